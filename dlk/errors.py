@@ -1,0 +1,60 @@
+"""What dlk raises, and how a mistake is described: where, what, and what to do next."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+
+class Place(NamedTuple):
+    """A line of a file, or a source without lines such as the command line."""
+
+    file: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return self.file if self.line is None else f"{self.file}:{self.line}"
+
+
+class Fault(NamedTuple):
+    """One mistake, or one warning."""
+
+    message: str
+    place: Place | None = None
+    hint: str = ""
+
+    def __str__(self) -> str:
+        text = f"{self.place}: {self.message}" if self.place else self.message
+        return f"{text}\n  {self.hint}" if self.hint else text
+
+
+class ConfigError(ValueError):
+    """A bad config, data file or flag, found before anything trained. Holds each fault once."""
+
+    def __init__(self, *faults: Fault | str) -> None:
+        unique = dict.fromkeys(Fault(f) if isinstance(f, str) else f for f in faults)
+        self.faults = list(unique)
+        super().__init__(*self.faults)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.faults))
+
+
+class NameCollision(ConfigError, NameError):
+    """Two runs would share one folder."""
+
+
+class SweepFailed(RuntimeError):
+    """Some runs failed; the others still ran. `records` holds every run's outcome."""
+
+    def __init__(self, message: str, records: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.records = list(records)
+
+
+def did_you_mean(word: str, valid: Iterable[str]) -> str:
+    """Return 'Did you mean "x"? ' for the nearest valid name, or "" if none is near."""
+    by_lower = {name.lower(): name for name in valid}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f'Did you mean "{by_lower[nearest[0]]}"? ' if nearest else ""
