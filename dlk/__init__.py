@@ -1,1 +1,38 @@
+"""Describe a whole training study in one file, and run it with one command."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dlk.errors import ConfigError, SweepFailed
+    from dlk.facts import Facts
+    from dlk.predict import Predict
+    from dlk.registry import register
+    from dlk.report import results
+    from dlk.train import Train
+
 __version__ = "0.1.0"
+__all__ = ["ConfigError", "Facts", "Predict", "SweepFailed", "Train", "register", "results"]
+
+# Loaded on first use, so that `dlk --help` and `dlk results` never wait for torch.
+_HOMES = {
+    "ConfigError": "dlk.errors",
+    "Facts": "dlk.facts",
+    "Predict": "dlk.predict",
+    "SweepFailed": "dlk.errors",
+    "Train": "dlk.train",
+    "register": "dlk.registry",
+    "results": "dlk.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dlk' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

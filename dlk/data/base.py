@@ -1,0 +1,66 @@
+"""What the built-in datamodules share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+
+from dlk.data.batches import Batches, Rows
+from dlk.data.splits import Splits
+from dlk.facts import Facts
+
+
+class DataModule(pl.LightningDataModule, ABC):
+    """Serves prepared splits as batches, and prepares raw input the same way for `predict`.
+
+    A subclass's constructor takes `data`, which is None when it is built only to predict, and
+    `fitted: Facts | None`, the facts stored with the weights that the run starts or predicts
+    from. Its preprocessing is taken from those when they are given, and fitted on `train` if not.
+    """
+
+    facts: Facts
+
+    def __init__(
+        self, train_batch_size: int, predict_batch_size: int, shuffle: bool, num_workers: int
+    ) -> None:
+        super().__init__()
+        self.train_batch_size = train_batch_size
+        self.predict_batch_size = predict_batch_size
+        self.shuffle = shuffle
+        self.num_workers = num_workers
+        self.splits: dict[str, Rows] = {}
+        self.notes: list[str] = []
+        """What was done to the data, a line each; shown once per sweep."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, data_path: str, settings: Mapping[str, Any]) -> Splits:
+        """Load `data_path`. `settings` holds the constructor's values named in `read_settings`."""
+
+    read_settings: tuple[str, ...] = ()
+
+    @abstractmethod
+    def read_input(self, source: Path | Any) -> Rows:
+        """Prepare raw, unlabelled input: a file, or the same in memory."""
+
+    def train_dataloader(self) -> Batches:
+        return Batches(
+            self.splits["train"],
+            self.train_batch_size,
+            shuffle=self.shuffle,
+            num_workers=self.num_workers,
+        )
+
+    def val_dataloader(self) -> Batches | list[Batches]:
+        return self._in_order("valid")
+
+    def test_dataloader(self) -> Batches | list[Batches]:
+        return self._in_order("test")
+
+    def _in_order(self, split: str) -> Batches | list[Batches]:
+        # An empty list of loaders is how Lightning is told to skip a stage.
+        return Batches(self.splits[split], self.predict_batch_size) if split in self.splits else []

@@ -1,0 +1,106 @@
+"""Learning-rate schedules. Each is a factor on the optimizer's own rates."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+Warmup = NonNegativeInt | Annotated[float, Field(gt=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Schedule(LRScheduler):
+    """Rises linearly through `warmup` steps, then follows `after_warmup`."""
+
+    interval = "step"
+
+    def __init__(self, optimizer: Optimizer, warmup: int) -> None:
+        self.warmup = warmup
+        super().__init__(optimizer)
+
+    def after_warmup(self, steps: int) -> float:
+        return 1.0
+
+    def get_lr(self) -> list[float]:  # type: ignore[override]
+        step = self.last_epoch
+        warming = step < self.warmup
+        factor = (step + 1) / self.warmup if warming else self.after_warmup(step - self.warmup)
+        return [float(rate) * factor for rate in self.base_lrs]
+
+
+class Constant(_Schedule):
+    """The optimizer's rate, after `warmup` steps."""
+
+    def __init__(self, optimizer: Optimizer, warmup: NonNegativeInt = 0) -> None:
+        super().__init__(optimizer, warmup)
+
+
+class Linear(_Schedule):
+    """Falls in a line to `final` times the rate. A `warmup` below 1 is a share of all steps."""
+
+    def __init__(
+        self, optimizer: Optimizer, total_steps: PositiveInt, warmup: Warmup = 0, final: Share = 0.0
+    ) -> None:
+        if not 0 <= total_steps < math.inf:
+            raise ValueError("the run has no known length: give the scheduler `total_steps`")
+        self.total_steps = total_steps
+        self.final = final
+        super().__init__(optimizer, round(warmup * total_steps if warmup < 1 else warmup))
+
+    def remaining(self, progress: float) -> float:
+        return 1 - progress
+
+    def after_warmup(self, steps: int) -> float:
+        progress = min(steps / max(self.total_steps - self.warmup, 1), 1.0)
+        return self.final + (1 - self.final) * self.remaining(progress)
+
+
+class Cosine(Linear):
+    """Falls along half a cosine to `final` times the rate. `warmup` is as for `linear`."""
+
+    def remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class WarmupDecay(_Schedule):
+    """After warm-up, decay^(steps/decay_steps), or 1/(1 + decay * iterations of `itersize`)."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        steps_per_iteration: PositiveFloat,
+        warmup: NonNegativeInt = 0,
+        decay: NonNegativeFloat = 1.0,
+        decay_type: Literal["exponential", "linear"] = "exponential",
+        decay_steps: PositiveInt = 1000,
+    ) -> None:
+        self.steps_per_iteration = steps_per_iteration
+        self.decay = decay
+        self.decay_type = decay_type
+        self.decay_steps = decay_steps
+        super().__init__(optimizer, warmup)
+
+    def after_warmup(self, steps: int) -> float:
+        if self.decay_type == "exponential":
+            return float(self.decay ** (steps / self.decay_steps))
+        return 1 / (1 + self.decay * steps / self.steps_per_iteration)
+
+
+class Plateau(ReduceLROnPlateau):
+    """Multiplies the rate by `factor` after `patience` epochs in which `monitor` got no better."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        factor: Annotated[float, Field(gt=0, lt=1)] = 0.5,
+        patience: NonNegativeInt = 2,
+        min_lr: NonNegativeFloat = 0.0,
+        monitor: str = "val_loss",
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
+        super().__init__(optimizer, mode=mode, factor=factor, patience=patience, min_lr=min_lr)
+        self.monitor = monitor

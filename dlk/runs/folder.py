@@ -1,0 +1,170 @@
+"""One run's folder, `save_dir/<name>/`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dlk.errors import ConfigError, Fault, Place
+from dlk.runs.files import replacing, to_json, write_json
+from dlk.runs.record import FORMAT, Record
+
+Row = dict[str, Any]
+
+
+class Locked(Exception):
+    """A live process owns the run."""
+
+
+class RunFolder:
+    """Reads are safe at any time. Writes belong inside `locked()`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def output_dir(self) -> Path:
+        """Where a trainer that is not dlk's may write what it likes."""
+        return self.path / "output"
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.ckpt"
+
+    def is_run(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def read_record(self) -> Record | None:
+        stored = self._read_json("run.json")
+        if stored is None:
+            return None
+        version = stored.get("format")
+        if not isinstance(version, int) or version > FORMAT:
+            message = f"has format {version!r}, and this dlk reads formats up to {FORMAT}."
+            hint = "Upgrade dlk, or move this folder out of its save_dir."
+            raise ConfigError(Fault(message, Place(str(self.path / "run.json")), hint))
+        return Record.from_json(stored)
+
+    def write_record(self, record: Record) -> None:
+        write_json(self.path / "run.json", vars(record))
+
+    def read_config(self) -> dict[str, Any] | None:
+        return self._read_json("config.json")
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_json(self.config_file, config)
+
+    def read_metrics(self) -> dict[str, float | None]:
+        return self._read_json("metrics.json") or {}
+
+    def write_metrics(self, metrics: Mapping[str, Any]) -> None:
+        write_json(self.path / "metrics.json", metrics)
+
+    def read_history(self) -> list[Row]:
+        try:
+            text = (self.path / "history.jsonl").read_text(encoding="utf-8")
+        except FileNotFoundError:
+            return []
+        # What follows the last line break is a row that is still being written.
+        return [json.loads(line) for line in text.split("\n")[:-1] if line]
+
+    def write_history(self, rows: Iterable[Row]) -> None:
+        with replacing(self.path / "history.jsonl") as file:
+            file.write("".join(f"{to_json(row)}\n" for row in rows).encode())
+
+    def append_history(self, row: Row) -> None:
+        """For readers of a live run. Checkpoints hold the rows too, and a resume rewrites them."""
+        with open(self.path / "history.jsonl", "a", encoding="utf-8") as file:
+            file.write(f"{to_json(row)}\n")
+
+    def read_progress(self) -> dict[str, Any]:
+        """A live run's `step`, `fraction` (None without a known end), `metric` and `notices`."""
+        with contextlib.suppress(ConfigError):  # never synced, so a power cut can empty it
+            return self._read_json(".progress.json") or {}
+        return {}
+
+    def write_progress(self, progress: Mapping[str, Any] | None) -> None:
+        if progress is None:
+            (self.path / ".progress.json").unlink(missing_ok=True)
+        else:
+            write_json(self.path / ".progress.json", progress, sync=False)
+
+    @contextlib.contextmanager
+    def locked(self, patience: float = 0.1) -> Iterator[None]:
+        """Own the run, or raise `Locked`. The system frees the lock when its owner dies.
+
+        The default patience outlasts another process's `is_live`.
+        """
+        import filelock
+
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=patience, poll_interval=0.02)
+        except filelock.Timeout:
+            raise Locked(self.name) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_live(self) -> bool:
+        """Whether a process is training this run now; a killed one still says "running"."""
+        if not self.path.is_dir():
+            return False
+        try:
+            with self.locked(patience=0):
+                return False
+        except Locked:
+            return True
+        except OSError:  # a read-only copy
+            return False
+
+    def _read_json(self, name: str) -> dict[str, Any] | None:
+        path = os.path.join(self.path, name)
+        try:
+            with open(path, "rb") as file:
+                value = json.loads(file.read())
+            if not isinstance(value, dict):
+                raise ValueError("it holds no JSON object")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError) as error:
+            hint = "Restore it, move the folder away, or train the run anew with --restart."
+            raise ConfigError(Fault(f"cannot be read: {error}.", Place(path), hint)) from None
+        return value
+
+
+def list_folders(save_dir: Path) -> list[RunFolder]:
+    """The folders that may hold runs, by name. Those whose name starts with a dot are dlk's own."""
+    try:
+        entries = list(os.scandir(save_dir))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    names = sorted(e.name for e in entries if e.is_dir() and not e.name.startswith("."))
+    return [RunFolder(save_dir / name) for name in names]
+
+
+def set_aside(folders: Iterable[RunFolder]) -> None:
+    """Move runs to `save_dir/.replaced/<time>/`, where nothing counts them."""
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    for folder in folders:
+        shelf = folder.path.parent / ".replaced" / stamp
+        shelf.mkdir(parents=True, exist_ok=True)
+        folder.path.rename(shelf / folder.name)

@@ -1,0 +1,57 @@
+"""The content of `run.json`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+FORMAT = 1
+
+State = Literal["running", "done", "failed", "interrupted", "pruned"]
+FINISHED = ("done", "pruned")
+
+
+@dataclass
+class Record:
+    """What a run is, and how far it got."""
+
+    format: int = FORMAT
+    name: str = ""
+    state: State = "running"
+    params: dict[str, Any] = field(default_factory=dict)
+    """Each searched path, as written, with this run's value."""
+    paths: dict[str, str] = field(default_factory=dict)
+    """Each key of `params`, spelled in full as `values` spells it."""
+    monitor: str = "val_loss"
+    mode: str = "min"
+    values: dict[str, Any] = field(default_factory=dict)
+    """Every value that can change the result, defaults included, by dotted path under `root`."""
+    hashes: dict[str, str] = field(default_factory=dict)
+    """Of the `data`, the starting `weights` and the `plugins`' source, where the run has them."""
+    started_from: str | None = None
+    """The checkpoint file that gave the starting weights."""
+    trial: int | None = None
+    """The sampler's trial, shared by the runs of one proposal."""
+    threads: int = 1
+    fused: bool = False
+    depends_on_budget: bool = False
+    """A schedule read the run's total length, so a larger budget makes it another run."""
+    stale: bool = False
+    """The plugins' source has changed since this run began."""
+    diverged: bool = False
+    error: str | None = None
+    notices: list[str] = field(default_factory=list)
+    attempts: int = 0
+    started: str = ""
+    elapsed: float = 0.0
+    """Seconds, over all the attempts that were not killed."""
+    host: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    git_commit: str | None = None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Record:
+        return cls(**{key: stored[key] for key in _FIELDS & stored.keys()})
+
+
+_FIELDS = {each.name for each in fields(Record)}
