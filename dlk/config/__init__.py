@@ -1,0 +1,24 @@
+"""The config language: text in, an ordered plan of runs out. It runs none of the user's code."""
+
+from dlk.config.expressions import Distribution
+from dlk.config.names import safe_name, with_suffix
+from dlk.config.paths import BUDGET_KEYS, INCIDENTAL_KEYS, kind_of
+from dlk.config.plan import Plan, load_plan
+from dlk.config.presets import list_presets
+from dlk.config.runs import PlannedRun
+from dlk.config.sections import Plugin, Section
+
+__all__ = [
+    "BUDGET_KEYS",
+    "INCIDENTAL_KEYS",
+    "Distribution",
+    "Plan",
+    "PlannedRun",
+    "Plugin",
+    "Section",
+    "kind_of",
+    "list_presets",
+    "load_plan",
+    "safe_name",
+    "with_suffix",
+]

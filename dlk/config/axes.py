@@ -1,0 +1,116 @@
+"""The axes of a search, and the choices along them that make a run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple, TypeVar
+
+from dlk.config.expressions import Distribution, Evaluator
+from dlk.config.faults import error, quote
+from dlk.config.limits import MAX_VALUES
+from dlk.config.node import Node, Steps, canonical, from_python
+from dlk.config.paths import split
+from dlk.errors import Place
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """One searched path. An axis has several when values move together."""
+
+    key: str
+    steps: Steps
+    place: Place
+    order: tuple[int, int]
+    candidates: tuple[Node, ...]
+    distribution: Distribution | None = None
+    source: str = "file"  # or "search" or "override", for the command line's
+    replaces: Column | None = None  # the command line's column, when it has taken this one's place
+
+    def taking(self, candidates: Sequence[Node], **changes: Any) -> Column:
+        return dataclasses.replace(self, candidates=tuple(candidates), **changes)
+
+
+Axis = tuple[Column, ...]
+
+
+class Choice(NamedTuple):
+    """The value that one run takes in one column."""
+
+    column: Column
+    owner: Steps  # the block that holds the `_search`
+    path: Steps
+    shown: Any
+
+
+class Variant(NamedTuple):
+    """One way in which a block resolves."""
+
+    node: Node
+    choices: tuple[Choice, ...] = ()
+
+
+class Axes:
+    """Reads each axis once, numbering them in the order in which they are met."""
+
+    def __init__(self) -> None:
+        self._evaluator = Evaluator()
+        self._known: dict[tuple[str, Node], Axis] = {}
+
+    def read(self, key: str, node: Node, source: str = "file") -> Axis:
+        if (key, node) not in self._known:
+            self._known[key, node] = self._read(key, node, source)
+        return self._known[key, node]
+
+    def _read(self, key: str, node: Node, source: str) -> Axis:
+        keys = [part.strip() for part in key.split(",")]
+        place, distribution = node.place, None
+        if len(set(keys)) < len(keys):
+            raise error(f"{quote(key)} names one path twice.", place)
+        if isinstance(node.value, str):
+            values = self._evaluator.evaluate(node.value, key, place)
+            if isinstance(values, Distribution):
+                distribution, values = values, [values.low]
+            node = from_python(values, place)
+        if not isinstance(node.value, list):
+            hint = 'Write [1, 2], or an expression such as "range(5)".'
+            if node.is_object:
+                hint = f"To search inside it, use a dotted key: {key}.NAME: [1, 2]."
+            raise error(f"the candidates for {quote(key)} are not a list.", place, hint)
+        if not node.value:
+            raise error(f"the list of candidates for {quote(key)} is empty.", place)
+        rows = [[row] if len(keys) == 1 else _paired(row, keys) for row in node.value]
+        number = len(self._known) + (0 if source == "file" else MAX_VALUES)  # the file's come first
+        return tuple(
+            Column(name, split(name, place), place, (number, index), values, distribution, source)
+            for index, (name, values) in enumerate(zip(keys, zip(*rows, strict=True), strict=True))
+        )
+
+
+def _paired(row: Node, keys: list[str]) -> list[Node]:
+    if not isinstance(row.value, list) or len(row.value) != len(keys):
+        message = f"each candidate for {quote(', '.join(keys))} must list {len(keys)} values."
+        raise error(message, row.place, f"This one is {quote(row.plain)}.")
+    return row.value
+
+
+def size(axis: Axis) -> int:
+    return len(axis[0].candidates)
+
+
+def title(candidate: Node) -> Any:
+    """What a candidate for a block is called: its preset or its `_name`."""
+    return (candidate.child("_base") or candidate.child("_name") or candidate).plain
+
+
+def distinct_rows(rows: Sequence[Sequence[Node]]) -> list[Sequence[Node]]:
+    return list({canonical([cell.plain for cell in row]): row for row in rows}.values())
+
+
+def first_fastest(lists: Sequence[Sequence[T]]) -> Iterator[tuple[T, ...]]:
+    """Every combination, with the first list varying fastest."""
+    return (combination[::-1] for combination in product(*reversed(lists)))

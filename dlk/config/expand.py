@@ -1,0 +1,174 @@
+"""Inheritance and search: a written block becomes the list of its variants."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dlk.config.axes import Axes, Axis, Variant, first_fastest
+from dlk.config.data import check_name, merge, resolve_data
+from dlk.config.faults import Faults, error, quote
+from dlk.config.limits import MAX_PRESET_USES, LimitError, check_depth, check_runs
+from dlk.config.node import REQUIRED, Node, Steps
+from dlk.config.paths import block_of, dotted, kind_of
+from dlk.config.presets import Presets
+from dlk.config.search import DrawKey, Search
+from dlk.errors import ConfigError, Fault, did_you_mean
+
+DIRECTIVES = ("_name", "_base", "_search", "_exclude", "_link")
+TOP_LEVEL = ("_focus", "_plugins", "_sampler", "_pruner", "_launcher")
+
+
+@dataclass
+class Expander:
+    """One expansion of one config."""
+
+    axes: Axes
+    presets: Presets
+    kinds: frozenset[str]
+    any_kind: bool
+    edits: Sequence[Axis]
+    drawn: Mapping[DrawKey, float]
+    _loading: list[Node] = field(default_factory=list)
+    _inherited: dict[tuple[Node, Steps], Node] = field(default_factory=dict)
+    _preset_uses: int = 0
+
+    def block(self, node: Node, path: Steps) -> list[Variant]:
+        """Resolve the module block or config block at `path`."""
+        check_depth(len(path), node.place)
+        is_module = path == block_of(path)
+        if node.value == REQUIRED:
+            return [Variant(node)]
+        if isinstance(node.value, str) and is_module:
+            return self._preset(node, path)
+        if not node.is_object:
+            expected = "an object or a preset's name" if is_module else "an object"
+            message = f"{quote(path[-1])} must be {expected}, not {quote(node.plain)}."
+            raise error(message, node.place)
+        faults = Faults()
+        axes = self._axes(node, faults)
+        searched = {column.steps for axis in axes for column in axis}
+        directives = tuple(
+            (key, node.value[key])
+            for key in ("_link", "_exclude")
+            if key in node.value and (key,) not in searched
+        )
+        with faults.gather():
+            if is_module:
+                _check_one_origin(node, searched)
+                variants = self._module(node, path, directives)
+            else:
+                variants = [Variant(_config(node, directives))]
+        faults.raise_any()
+        return Search(self, path, axes, self.edits).expand(variants) if axes else variants
+
+    def inherit(self, node: Node, base: Node, path: Steps) -> Node:
+        """Merge the resolved block `node` over the preset that `base` names."""
+        return merge(self._base(base, path), node, path)
+
+    def _axes(self, node: Node, faults: Faults) -> list[Axis]:
+        search = node.child("_search") or Node({}, node.place)
+        if not search.is_object:
+            faults.add(error("_search must be an object: {key: [candidates]}.", search.place))
+            return []
+        axes = []
+        for key, candidates in search.value.items():
+            with faults.gather():
+                axes.append(self.axes.read(key, candidates))
+        return axes
+
+    def _module(
+        self, node: Node, path: Steps, directives: tuple[tuple[str, Node], ...]
+    ) -> list[Variant]:
+        faults = Faults()
+        children: dict[str, list[Variant]] = {}
+        for key, child in node.value.items():
+            with faults.gather():
+                if key == "_name":
+                    children[key] = [Variant(check_name(child))]
+                elif key == "_base":
+                    self._base(child, path)
+                elif key not in DIRECTIVES:
+                    self._check_kind(key, child, path)
+                    children[key] = self.block(child, (*path, key))
+        faults.raise_any()
+        check_runs(math.prod(map(len, children.values())), node.place)
+        base = node.child("_base")
+        variants = []
+        for parts in first_fastest(list(children.values())):
+            entries = {key: part.node for key, part in zip(children, parts, strict=True)}
+            body = Node(entries, node.place, directives)
+            choices = tuple(choice for part in parts for choice in part.choices)
+            variants.append(Variant(self.inherit(body, base, path) if base else body, choices))
+        return variants
+
+    def _check_kind(self, key: str, child: Node, path: Steps) -> None:
+        kind = kind_of(key)
+        if "." in key:
+            hint = "Only keys in _search, _link, _exclude and _focus are paths; nest the blocks."
+        elif kind == "config" or kind in self.kinds or (self.any_kind and kind[:1] not in "_"):
+            return
+        elif key in TOP_LEVEL:
+            hint = "Put it at the top of the file, beside root."
+        else:
+            hint = did_you_mean(kind, [*self.kinds, *DIRECTIVES, "config"])
+            if not child.is_object:
+                hint += "A parameter goes inside config: {...}."
+            hint = hint or f"The kinds are: config, {', '.join(sorted(self.kinds))}."
+        raise error(f"{quote(key)} in {dotted(path)} is no kind of block.", child.place, hint)
+
+    def _preset(self, name: Node, path: Steps) -> list[Variant]:
+        preset = self.presets.get(kind_of(path[-1]), name.value, name.place)
+        if preset in self._loading:
+            files = [node.place.file for node in self._loading[self._loading.index(preset) :]]
+            message = f"preset {quote(name.value)} inherits from itself: a _base cycle."
+            raise error(message, name.place, " -> ".join([*files, preset.place.file]))
+        check_depth(len(self._loading), name.place)
+        self._preset_uses += 1
+        if self._preset_uses > MAX_PRESET_USES:
+            message = f"presets are used too many times; the limit is {MAX_PRESET_USES:,}."
+            raise LimitError(Fault(message, name.place))
+        self._loading.append(preset)
+        try:
+            return self.block(preset, path)
+        finally:
+            self._loading.pop()
+
+    def _base(self, name: Node, path: Steps) -> Node:
+        if not isinstance(name.value, str):
+            raise error(f"_base must be a preset's name, not {quote(name.plain)}.", name.place)
+        if (name, path) not in self._inherited:
+            edits, self.edits = self.edits, ()
+            try:
+                variants = self._preset(name, path)
+            finally:
+                self.edits = edits
+            if len(variants) > 1 or any(c.column.distribution for c in variants[0].choices):
+                message = f"preset {quote(name.value)} has a _search, so it cannot be a _base."
+                hint = f"To run its variants, write {path[-1]}: {quote(name.value)}."
+                raise error(message, name.place, hint)
+            self._inherited[name, path] = variants[0].node
+        return self._inherited[name, path]
+
+
+def _check_one_origin(node: Node, searched: set[Steps]) -> None:
+    hint = "_base takes the _name from its preset; keep one of them."
+    if "_base" in node.value and "_name" in node.value:
+        raise error("a block cannot have both _base and _name.", node.value["_name"].place, hint)
+    has_name = "_name" in node.value or ("_name",) in searched
+    if ("_base",) in searched and (has_name or "_base" in node.value):
+        message = f"a searched _base cannot sit beside {'_name' if has_name else 'another _base'}."
+        raise error(message, node.value["_search"].place, hint)
+
+
+def _config(node: Node, directives: tuple[tuple[str, Node], ...]) -> Node:
+    misplaced = [
+        Fault(f"{key} cannot sit in a config block.", child.place, "Move it up one level.")
+        for key, child in node.value.items()
+        if key in ("_name", "_base")
+    ]
+    if misplaced:
+        raise ConfigError(*misplaced)
+    entries = {key: child for key, child in node.value.items() if key not in DIRECTIVES}
+    return resolve_data(Node(entries, node.place, directives))

@@ -1,0 +1,48 @@
+"""Wording and gathering the faults of a config."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dlk.config.limits import LimitError
+from dlk.errors import ConfigError, Fault, Place
+
+MAX_QUOTED_CHARS = 200
+
+
+def error(message: str, place: Place, hint: str = "") -> ConfigError:
+    """An error with one fault."""
+    return ConfigError(Fault(message, place, hint.strip()))
+
+
+def quote(value: object) -> str:
+    """A user's value on one short line, with nothing in it that a terminal would act on."""
+    text = json.dumps(value, ensure_ascii=False)
+    if len(text) > MAX_QUOTED_CHARS:
+        text = f"{text[: MAX_QUOTED_CHARS // 2]}...{text[-MAX_QUOTED_CHARS // 2 :]}"
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class Faults:
+    """Lets independent steps all run, so that one report holds the faults of each."""
+
+    def __init__(self) -> None:
+        self._found: dict[Fault, None] = {}
+
+    def add(self, problem: ConfigError) -> None:
+        if isinstance(problem, LimitError):
+            raise problem
+        self._found.update(dict.fromkeys(problem.faults))
+
+    @contextmanager
+    def gather(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as problem:
+            self.add(problem)
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise ConfigError(*self._found)

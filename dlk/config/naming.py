@@ -1,0 +1,140 @@
+"""Choosing each run's name: from `_focus`, from root's `_name`, or from what was searched."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dlk.config.axes import Choice
+from dlk.config.faults import Faults, error, quote
+from dlk.config.labels import name_labels
+from dlk.config.links import why_missing
+from dlk.config.names import folder_key, literal, name_part, safe_name, with_suffix
+from dlk.config.node import MISSING, Node, Steps, canonical, value_at
+from dlk.config.paths import dotted, locate_in_run, split, within
+from dlk.config.runs import Linked, leaves
+from dlk.config.saved import Saved
+from dlk.errors import ConfigError, Fault, NameCollision
+
+
+@dataclass
+class Namer:
+    focus: Node
+    kinds: frozenset[str]
+    saved: Saved | None
+    fallback: str
+
+    def names(self, runs: Sequence[Linked]) -> list[str]:
+        labels = name_labels(choice for run in runs for choice in run.choices)
+        if self.saved:
+            names = self._rerun_names(runs, labels, self.saved)
+        elif self.focus.value:
+            names = self._focus_names(runs)
+        elif len(runs) == 1 and all(map(_is_fixed, runs[0].choices)):
+            names = [self._root_name(runs[0])]
+        else:
+            names = self._searched_names(runs, labels)
+        names = [safe_name(name) for name in names]
+        self._check_distinct(names, runs)
+        return names
+
+    def _root_name(self, run: Linked) -> str:
+        name = value_at(run.document, ("root", "_name"))
+        return self.fallback if name is MISSING else str(name)
+
+    def _searched_names(self, runs: Sequence[Linked], labels: dict[Steps, str]) -> list[str]:
+        names = [_joined(run.choices, labels) or self._root_name(run) for run in runs]
+        # Different values can print alike: 1 and "1", or 64 and [64].
+        uses = Counter(names)
+        return [
+            with_suffix(name, f"-{run.digest[:8]}") if uses[name] > 1 else name
+            for name, run in zip(names, runs, strict=True)
+        ]
+
+    def _focus_paths(self, run: Linked) -> list[Steps]:
+        return [
+            locate_in_run(run.written.shape, (), split(key, label.place), self.kinds, label.place)
+            for key, label in self.focus.value.items()
+        ]
+
+    def _focus_names(self, runs: Sequence[Linked]) -> list[str]:
+        faults = Faults()
+        names = []
+        paths = {run.written.shape: run for run in runs}
+        located = {shape: self._focus_paths(run) for shape, run in paths.items()}
+        for run in runs:
+            parts = []
+            entries = zip(self.focus.value.items(), located[run.written.shape], strict=True)
+            for (key, label), path in entries:
+                value = value_at(run.document, path)
+                if value is MISSING:
+                    message = f"the _focus path {quote(key)} does not exist."
+                    faults.add(error(message, label.place, why_missing(run.document, path)))
+                parts.append(literal(f"{label.value}{value}"))
+            faults.raise_any()
+            names.append("_".join(parts))
+        return names
+
+    def _rerun_names(
+        self, runs: Sequence[Linked], labels: dict[Steps, str], saved: Saved
+    ) -> list[str]:
+        """Names for a dumped config: its own name, or that name's form with the new values."""
+        old = saved.node.plain
+        was = {old.get("paths", {}).get(key): value for key, value in old.get("params", {}).items()}
+
+        def changed(run: Linked) -> list[Choice]:
+            return [
+                choice
+                for choice in run.choices
+                if choice.column.distribution
+                or canonical([choice.shown])
+                != canonical([was[p] for p in was if p == dotted(choice.path)])
+            ]
+
+        if len(runs) == 1 and "name" in old and not changed(runs[0]):
+            return [old["name"]]
+        if self.focus.value:
+            try:
+                names = self._focus_names(runs)
+            except ConfigError:
+                return self._searched_names(runs, labels)
+            for index, run in enumerate(runs):
+                shown = [run.links.origin_of(path) for path in self._focus_paths(run)]
+                unseen = [c for c in changed(run) if not any(within(p, c.path) for p in shown)]
+                names[index] = "_".join(filter(None, [names[index], _joined(unseen, labels)]))
+            if len(set(map(folder_key, names))) == len(names):
+                return names
+        return self._searched_names(runs, labels)
+
+    def _check_distinct(self, names: Sequence[str], runs: Sequence[Linked]) -> None:
+        first: dict[str, int] = {}
+        for index, name in enumerate(names):
+            other = first.setdefault(folder_key(name), index)
+            if other == index:
+                continue
+            differing = _differences(runs[other], runs[index])
+            keys = ", ".join(map(dotted, differing))
+            what = f"one name, {quote(name)}"
+            if name != names[other]:
+                what = f"names that differ only in case, {quote(names[other])} and {quote(name)}"
+            if self.focus.value:
+                message, place = f"_focus gives two runs {what}.", self.focus.place
+                hint = f"They differ in: {keys}. Add what tells them apart to _focus."
+            else:
+                message, place = f"two runs get {what}.", runs[index].place(differing[0])
+                hint = f"They differ in: {keys}. On macOS and Windows they would share a folder."
+            raise NameCollision(Fault(message, place, hint))
+
+
+def _is_fixed(choice: Choice) -> bool:
+    return choice.column.source == "file" and not choice.column.distribution
+
+
+def _joined(choices: Sequence[Choice], labels: dict[Steps, str]) -> str:
+    return "_".join(name_part(labels[choice.path], choice.shown) for choice in choices)
+
+
+def _differences(a: Linked, b: Linked) -> list[Steps]:
+    first, second = ({p: canonical(v) for p, v in leaves(run.document, ())} for run in (a, b))
+    return [path for path in first | second if first.get(path) != second.get(path)]

@@ -1,0 +1,158 @@
+"""PATH=VALUE and --search PATH=LIST: reading them, and fitting them to the file's own axes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from dlk.config.axes import Axes, Axis, Column, distinct_rows, size, title
+from dlk.config.faults import error, quote
+from dlk.config.limits import check_depth, check_runs
+from dlk.config.node import Node, Steps, canonical, from_python
+from dlk.config.paths import MODULE_KINDS, block_of, kind_of
+from dlk.errors import Place
+
+COMMAND_LINE = Place("command line")
+
+_JSON = json.JSONDecoder(parse_constant=str)
+_SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"'([^']*)'(?=\s*[,\]])|[^,\[\]]+")
+
+
+def split_override(text: str) -> tuple[str, str]:
+    path, equals, value = text.partition("=")
+    if not equals or not path.strip():
+        hint = "Write PATH=VALUE, as in optimizer.lr=0.01, with no spaces around the =."
+        raise error(f"{quote(text)} is not an override.", COMMAND_LINE, hint)
+    return path.strip(), value
+
+
+def parse_value(text: str) -> Node:
+    """A JSON literal, or a bracketed list that may hold bare words; otherwise the text itself."""
+    try:
+        stripped = text.strip()
+        value, end = _list(stripped, 0, 1) if stripped[:1] == "[" else _JSON.raw_decode(stripped)
+        if end < len(stripped):
+            value = text
+    except RecursionError:
+        check_depth(len(text), COMMAND_LINE)
+        raise
+    except json.JSONDecodeError:
+        value = text
+    except ValueError as problem:
+        if type(problem) is not ValueError:
+            raise
+        raise error(f"the number in {quote(text)} is too large.", COMMAND_LINE) from None
+    return from_python(value, COMMAND_LINE)
+
+
+def _list(text: str, start: int, depth: int) -> tuple[list[Any], int]:
+    check_depth(depth, COMMAND_LINE)
+    items: list[Any] = []
+    index = _skip_space(text, start + 1)
+    while not text.startswith("]", index):
+        item, index = _item(text, index, depth)
+        items.append(item)
+        index = _skip_space(text, index)
+        if text.startswith(",", index):
+            index = _skip_space(text, index + 1)
+        elif not text.startswith("]", index):
+            raise json.JSONDecodeError("not a list", text, index)
+    return items, index + 1
+
+
+def _item(text: str, index: int, depth: int) -> tuple[Any, int]:
+    if text.startswith("[", index):
+        return _list(text, index, depth + 1)
+    if text.startswith(('"', '{"', "{ ", "{}"), index):
+        return _JSON.raw_decode(text, index)
+    word = _WORD.match(text, index)
+    if word is None:
+        raise json.JSONDecodeError("not a list", text, index)
+    return word[1] if word[1] is not None else parse_value(word[0].strip()).plain, word.end()
+
+
+def _skip_space(text: str, index: int) -> int:
+    match = _SPACE.match(text, index)
+    return match.end() if match else index
+
+
+def read_override(text: str, axes: Axes) -> Axis:
+    path, value = split_override(text)
+    return axes.read(path, Node([parse_value(value)], COMMAND_LINE), "override")
+
+
+def read_search(text: str, axes: Axes) -> Axis:
+    path, value = split_override(text)
+    candidates = parse_value(value)
+    if re.search(r"\bfor\b.+\bin\b.*\(", value) and not value.lstrip().startswith('["'):
+        candidates = Node(value, COMMAND_LINE)
+    return axes.read(path, candidates, "search")
+
+
+def outline(path: Steps) -> Steps:
+    """`path` without the steps that a short spelling may leave out."""
+    block = block_of(path)
+    rest = path[len(block) :]
+    if rest in (("_name",), ("_base",)):
+        rest = ()
+    elif rest[:1] == ("config",) and len(rest) > 1:
+        rest = rest[1:]
+    return (block[1:] if block[:1] == ("root",) else block) + rest
+
+
+def aims_at(edit: Column, path: Steps) -> bool:
+    """Whether a column from the command line names the full `path`, however it spells it."""
+    wanted, found = outline(edit.steps), outline(path)
+    if wanted == found or not wanted:
+        return wanted == found
+    start = len(found) - len(wanted)
+    if start < 0 or found[start + 1 :] != wanted[1:] or start >= len(block_of(path)) - 1:
+        return False
+    is_variable = len(wanted) == 1 and kind_of(wanted[0]) not in MODULE_KINDS
+    return not is_variable and wanted[0] in (found[start], kind_of(found[start]))
+
+
+def fit(axis: Axis, paths: Sequence[Steps], edits: Sequence[Axis]) -> Axis:
+    """`axis`, with the command line's values in each column that it names.
+
+    The column stays where it is, so that runs keep their order and names their form.
+    """
+    for edit in edits:
+        for new in edit:
+            for index, path in enumerate(paths):
+                if aims_at(new, path):
+                    # Paired values are pinned here, and vary later as an axis of their own.
+                    values = new.candidates if len(edit) == 1 else new.candidates[:1]
+                    axis = _replace_column(axis, index, new.taking(values), path == block_of(path))
+    return axis
+
+
+def _replace_column(axis: Axis, index: int, new: Column, is_module: bool) -> Axis:
+    old = axis[index]
+    others = distinct_rows(
+        [[c.candidates[row] for c in axis if c is not old] for row in range(size(axis))]
+    )
+    values = []
+    for value in new.candidates:
+        named = [c for c in old.candidates if is_module and title(c) == value.plain]
+        if is_module and not named and new.steps[-1] == "_name":
+            named = [Node({"_name": value}, value.place)]
+        values += [row[0] for row in distinct_rows([[c] for c in named])] or [value]
+    before, after = ([c.plain for c in column] for column in (old.candidates, values))
+    if (
+        len(axis) == 1
+        and not (old.distribution or new.distribution)
+        and (canonical(before) == canonical(after))
+    ):
+        return (old.taking(values, replaces=new),)
+    check_runs(len(others) * len(values), new.place)
+    rows = [[*row[:index], value, *row[index:]] for value in values for row in others]
+    return tuple(
+        column.taking(cells, distribution=new.distribution, source=new.source, replaces=new)
+        if column is old
+        else column.taking(cells)
+        for column, cells in zip(axis, zip(*rows, strict=True), strict=True)
+    )

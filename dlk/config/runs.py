@@ -1,0 +1,131 @@
+"""From variants to runs: link, check and name."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dlk.config import links as linking
+from dlk.config.axes import Choice, Variant
+from dlk.config.edits import check_not_overwritten, counts_as_axis
+from dlk.config.faults import Faults, error, quote
+from dlk.config.limits import MAX_PLAN_BYTES, LimitError
+from dlk.config.node import REQUIRED, Node, Steps, canonical
+from dlk.config.paths import ROOT, dotted
+from dlk.config.saved import Saved, check_variable_reaches
+from dlk.errors import ConfigError, Fault, Place
+
+
+class Linked(NamedTuple):
+    """A run that has no name yet."""
+
+    document: dict[str, Any]
+    written: Node
+    links: linking.Links
+    choices: list[Choice]
+    digest: str
+
+    def place(self, path: Steps) -> Place:
+        return self.written.nearest(self.links.origin_of(path)).place
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """One run of a plan. Runs share parts of `root`, so copy it before changing it."""
+
+    name: str
+    root: dict[str, Any]
+    params: dict[str, Any]
+    paths: dict[str, str]
+    variables: frozenset[str]
+    linked: Linked = field(repr=False, compare=False)
+
+    def place(self, path: Sequence[str | int]) -> Place:
+        """Where the value at `path` under root was written, or the nearest thing around it."""
+        return self.linked.place((*ROOT, *map(str, path)))
+
+
+def link_all(
+    variants: Sequence[Variant], kinds: frozenset[str], saved: Saved | None
+) -> list[Linked]:
+    faults = Faults()
+    runs: dict[str, Linked] = {}
+    duplicate = None
+    for variant in variants:
+        try:
+            run = _link(variant, kinds, saved, len(variants))
+        except ConfigError as problem:
+            faults.add(problem)
+            continue
+        if runs.setdefault(run.digest, run) is not run:
+            duplicate = duplicate or _duplicate(runs[run.digest], run)
+    if duplicate:
+        faults.add(duplicate)
+    faults.raise_any()
+    return list(runs.values())
+
+
+def _link(variant: Variant, kinds: frozenset[str], saved: Saved | None, count: int) -> Linked:
+    links = linking.links_of(variant.node, kinds)
+    document = linking.apply(links, variant.node.plain)
+    text = canonical(document)
+    if len(text) * count > MAX_PLAN_BYTES:
+        message = f"{count:,} runs of this size pass the limit of {MAX_PLAN_BYTES:,} bytes."
+        raise LimitError(Fault(message, variant.node.place, "Move large data to a file."))
+    for choice in variant.choices:
+        if choice.column.source in ("override", "search") or choice.column.distribution:
+            check_not_overwritten(choice, links, variant.node.plain, document)
+            if saved:
+                check_variable_reaches(saved, choice, links)
+    choices = [choice for choice in variant.choices if counts_as_axis(choice, links)]
+    choices.sort(key=lambda choice: choice.column.order)
+    digest = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+    run = Linked(document, variant.node, links, choices, digest)
+    if f'"{REQUIRED}"' in text:
+        _check_filled(run)
+    return run
+
+
+def _check_filled(run: Linked) -> None:
+    unfilled = [path for path, value in leaves(run.document, ()) if value == REQUIRED]
+    faults = []
+    for path in unfilled:
+        origin = run.links.origin_of(path)
+        if origin == path or origin not in unfilled:
+            message = f'{quote(dotted(path))} is required ("{REQUIRED}") and has no value.'
+            hint = "Set it in the config, or on the command line as PATH=VALUE."
+            faults.append(Fault(message, run.place(path), hint))
+    if faults:
+        raise ConfigError(*faults)
+
+
+def _duplicate(first: Linked, second: Linked) -> ConfigError:
+    shown = Counter((c.path, canonical(c.shown)) for run in (first, second) for c in run.choices)
+    differing = [c for c in second.choices if shown[c.path, canonical(c.shown)] == 1]
+    if differing:
+        keys = ", ".join(quote(choice.column.key) for choice in differing)
+        hint = "A link or another search overwrites it, or its candidates come to the same."
+        return error(
+            f"duplicate runs: {keys} makes no difference.", differing[0].column.place, hint
+        )
+    for choice in second.choices:
+        values = Counter(canonical(candidate.plain) for candidate in choice.column.candidates)
+        if values[canonical(choice.shown)] > 1:
+            message = (
+                f"duplicate runs: {quote(choice.column.key)} lists {quote(choice.shown)} twice."
+            )
+            return error(message, choice.column.place)
+    place = second.choices[0].column.place if second.choices else second.written.place
+    return error("duplicate runs: two are equal.", place, "Look for a path that is searched twice.")
+
+
+def leaves(value: Any, path: Steps) -> Iterator[tuple[Steps, Any]]:
+    """Every scalar and empty container in a plain value, with its path."""
+    if not value or not isinstance(value, dict | list):
+        yield path, value
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from leaves(item, (*path, str(key)))

@@ -1,0 +1,275 @@
+"""One block's `_search`: putting each combination of candidates into each variant."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dlk.config.axes import Axis, Choice, Column, Variant, first_fastest, size, title
+from dlk.config.data import check_name, resolve_data
+from dlk.config.faults import Faults, error, quote
+from dlk.config.limits import check_runs
+from dlk.config.names import compact
+from dlk.config.node import Node, Shape, Steps, canonical, from_python
+from dlk.config.overrides import COMMAND_LINE, fit
+from dlk.config.paths import (
+    ROOT,
+    ROOT_KEYS,
+    block_of,
+    components,
+    dotted,
+    is_block,
+    kind_of,
+    locate,
+    within,
+)
+from dlk.errors import ConfigError
+
+if TYPE_CHECKING:
+    from dlk.config.expand import Expander
+
+DrawKey = tuple[Steps, tuple[int, int]]
+Cell = tuple[Column, int]
+
+
+class Search:
+    """The axes of the block at `owner`. The command line's own axes are the outermost search."""
+
+    def __init__(
+        self, expander: Expander, owner: Steps, axes: Sequence[Axis], edits: Sequence[Axis] = ()
+    ) -> None:
+        self.expander = expander
+        self.owner = owner
+        self.axes = axes
+        self.edits = edits
+        self._paths: dict[tuple[Shape, Column], Steps] = {}
+        self._fitted: dict[tuple[Any, ...], Axis] = {}
+        self._resolved: dict[tuple[Cell, Steps], list[Variant]] = {}
+        self._shown: dict[Column, list[Any]] = {}
+
+    def expand(self, variants: Sequence[Variant]) -> list[Variant]:
+        faults = Faults()
+        results: list[Variant] = []
+        for variant in variants:
+            axes = [self._fit(axis, variant.node) for axis in self.axes]
+            check_runs(len(variants) * math.prod(map(size, axes)), axes[0][0].place)
+            paths = {c: self._try_locate(c, variant.node) for axis in axes for c in axis}
+            for rows in first_fastest([range(size(axis)) for axis in axes]):
+                cells = [(c, row) for axis, row in zip(axes, rows, strict=True) for c in axis]
+                results += self._combine(variant, cells, paths, faults)
+                check_runs(len(results), axes[0][0].place)
+        faults.raise_any()
+        return results
+
+    def locate(self, column: Column, block: Node) -> Steps:
+        key = (block.shape, column)
+        if key not in self._paths:
+            kinds = self._kinds(column)
+            path = locate(block.shape, self.owner, column.steps, kinds, column.place)
+            if column.source != "file" and len(path) == 2 and block.find(path) is None:
+                found = [p for p in components(block.shape, ()) if p[-1] == path[-1]]
+                path = found[0] if len(found) == 1 else path
+            _check_searchable(column, path)
+            if path == (*ROOT, "config", *column.steps):
+                _check_variable(column, block.shape.at(ROOT[len(self.owner) :]), block.shape, kinds)
+            self._paths[key] = path
+        return self._paths[key]
+
+    def _kinds(self, column: Column) -> frozenset[str]:
+        """The kinds, as the candidates suggest: `manager.logger=false` sets a parameter."""
+        kinds, last = self.expander.kinds, frozenset({kind_of(column.steps[-1])})
+        values = [candidate.value for candidate in column.candidates]
+        has_blocks = any(isinstance(v, dict) and {"_name", "_base"} & set(v) for v in values)
+        is_child = len(column.steps) == 1 and len(self.owner) > 1
+        if self.expander.any_kind and (has_blocks or is_child):
+            return kinds | last
+        if len(column.steps) > 1 and not any(isinstance(v, str | dict | None) for v in values):
+            return kinds - last
+        return kinds
+
+    def _try_locate(self, column: Column, block: Node) -> Steps | None:
+        """None if the path is wrong, or leads into a block that another column has yet to add."""
+        try:
+            return self.locate(column, block)
+        except ConfigError:
+            return None
+
+    def _fit(self, axis: Axis, block: Node) -> Axis:
+        paths = [self._try_locate(c, block) or self.owner + c.steps for c in axis]
+        key = (axis, *paths)
+        if key not in self._fitted:
+            self._fitted[key] = fit(axis, paths, self.edits)
+        return self._fitted[key]
+
+    def _combine(
+        self, variant: Variant, cells: list[Cell], paths: dict[Column, Steps | None], faults: Faults
+    ) -> list[Variant]:
+        """Blocks go in first, then `_base`, then values, which may belong inside those blocks."""
+        blocks = [(cell, path) for cell in cells if (path := paths[cell[0]]) and is_block(path)]
+        states = [variant]
+        if blocks:
+            states = []
+            with faults.gather():
+                states = list(self._with_blocks(variant, blocks))
+        rest = [cell for cell in cells if all(cell is not other for other, _ in blocks)]
+        rest.sort(key=lambda cell: cell[0].steps[-1] != "_base")
+        is_reshaped = bool(blocks)
+        for cell in rest:
+            known = None if is_reshaped else paths[cell[0]]
+            is_reshaped = is_reshaped or cell[0].steps[-1] == "_base" or known is None
+            try:
+                states = [
+                    self._put(state, cell, path, part)
+                    for state in states
+                    for path in [known or self.locate(cell[0], state.node)]
+                    for part in self._resolve(cell, path)
+                ]
+            except ConfigError as problem:
+                faults.add(problem)
+        return states
+
+    def _with_blocks(self, variant: Variant, blocks: list[tuple[Cell, Steps]]) -> Iterator[Variant]:
+        options = [self._resolve(cell, path) for cell, path in blocks]
+        check_runs(math.prod(map(len, options)), blocks[0][0][0].place)
+        for parts in first_fastest(options):
+            state = variant
+            pairs = zip(blocks, parts, strict=True)
+            for (cell, path), part in sorted(pairs, key=lambda pair: len(pair[0][1])):
+                state = self._put(state, cell, path, part)
+            yield state
+
+    def _resolve(self, cell: Cell, path: Steps) -> list[Variant]:
+        """The variants of one candidate, each with the choice of it."""
+        if (cell, path) not in self._resolved:
+            column, row = cell
+            node = column.candidates[row]
+            if column.distribution:
+                drawn = self.expander.drawn.get((self.owner, column.order), node.value)
+                node = from_python(drawn, column.distribution.place)
+            shown = node.plain
+            if is_block(path):
+                variants = self._block(node, path)
+                shown = self._titles(column)[row]
+            elif path == (*block_of(path), "_name"):
+                variants = [Variant(check_name(node))]
+            else:
+                variants = [Variant(node if path[-1] == "_link" else resolve_data(node))]
+            choice = Choice(column, self.owner, path, shown)
+            self._resolved[cell, path] = [Variant(v.node, (choice, *v.choices)) for v in variants]
+        return self._resolved[cell, path]
+
+    def _block(self, node: Node, path: Steps) -> list[Variant]:
+        if node.place == COMMAND_LINE and path == block_of(path) != ROOT:
+            if node.value is None:
+                return [Variant(node)]
+            is_word = isinstance(node.value, str) and node.value.replace(".", "").isidentifier()
+            if is_word and not self.expander.presets.has(kind_of(path[-1]), node.value):
+                node = Node({"_name": node}, node.place)
+        return self.expander.block(node, path)
+
+    def _titles(self, column: Column) -> list[Any]:
+        """A short text for each block, with its contents only where its name is not enough."""
+        if column not in self._shown:
+            titles = [title(candidate) for candidate in column.candidates]
+            uses = Counter(map(canonical, titles))
+            self._shown[column] = [
+                compact(node.plain) if isinstance(name, dict) or uses[canonical(name)] > 1 else name
+                for name, node in zip(titles, column.candidates, strict=True)
+            ]
+        return self._shown[column]
+
+    def _put(self, state: Variant, cell: Cell, path: Steps, part: Variant) -> Variant:
+        column = cell[0]
+        inside = path[len(self.owner) :]
+        new: Node | None = part.node
+        if path[-1] in ("_base", "_link"):
+            inside, new = inside[:-1], self._with_directive(state.node, path, part.node)
+        elif part.node.value is None and path == block_of(path):
+            new = None
+        try:
+            node = state.node.put(inside, new)
+        except LookupError as problem:
+            message = f"{quote(column.key)} leads nowhere: cannot step to {quote(problem.args[0])}."
+            hint = "A step is a key of an object, or an index within a list that is written here."
+            raise error(message, column.place, hint) from None
+        choices = []
+        for old in state.choices:
+            if not within(old.path, path):
+                choices.append(old)
+            elif old.path == path:
+                # The earlier column keeps its spelling and its place in the name.
+                part = Variant(part.node, (_in_place_of(old, part.choices[0]), *part.choices[1:]))
+            elif new and is_block(path) and _outlives(old, path):
+                kept = state.node.find(old.path[len(self.owner) :])
+                if kept and new.is_object:
+                    node = node.put(old.path[len(self.owner) :], kept)
+                    choices.append(old)
+        return Variant(node, (*choices, *part.choices))
+
+    def _with_directive(self, block: Node, path: Steps, candidate: Node) -> Node:
+        target = block.find(path[len(self.owner) : -1]) or Node({}, candidate.place)
+        if not target.is_object:
+            raise error(f"{quote(dotted(path[:-1]))} is not an object.", candidate.place)
+        if path[-1] == "_link":
+            return Node(target.value, target.place, (("_link", candidate), *target.directives))
+        if "_name" in target.value:
+            hint = f"To put a preset in its place, set {path[-2]} itself to the preset's name."
+            message = f"cannot set the _base of {dotted(path[:-1])}: it already has a _name."
+            raise error(message, candidate.place, hint)
+        return self.expander.inherit(target, candidate, path[:-1])
+
+
+def _in_place_of(old: Choice, new: Choice) -> Choice:
+    if new.column.source == "file":
+        return new
+    column = old.column.taking(
+        (), distribution=new.column.distribution, source="search", replaces=new.column
+    )
+    owner = old.owner
+    if new.column.distribution:
+        column, owner = column.taking((), order=new.column.order), new.owner
+    return Choice(column, owner, new.path, new.shown)
+
+
+def _outlives(choice: Choice, replaced: Steps) -> bool:
+    """A parameter that is searched from outside a block also holds for the block's replacement."""
+    is_parameter = len(choice.path) == len(replaced) + 2 and choice.path[-2] == "config"
+    return is_parameter and not within(choice.owner, replaced)
+
+
+def _check_searchable(column: Column, path: Steps) -> None:
+    rest = path[len(block_of(path)) :]
+    is_misplaced = (
+        bool({"_search", "_exclude", "_focus"} & set(rest))
+        or "_link" in rest[:-1]
+        or "_base" in rest[1:]
+        or rest[1:] == ("_name",)
+        or (rest[:1] in (("_base",), ("_name",)) and len(rest) > 1)
+    )
+    if is_misplaced:
+        message = f"{quote(column.key)} cannot be set here: it would be {quote(dotted(path))}."
+        raise error(message, column.place, "_name and _base belong to module blocks, not config.")
+    if column.distribution and (is_block(path) or path[-1] in ("_base", "_name", "_link")):
+        raise error(f"{quote(column.key)} is a block, so it takes no distribution.", column.place)
+
+
+def _check_variable(column: Column, root: Shape, whole: Shape, kinds: frozenset[str]) -> None:
+    """Refuse a new key of root.config that was plainly meant as something else."""
+    key, written = column.steps[0], root.at(("config",)).children
+    sources = [s for _, n in whole.entries("_link") if n.is_object for s in n.value]
+    if key in ROOT_KEYS or key in written or any(key in s.split(".") for s in sources):
+        return
+    parameters = [
+        f"{path[-1]}.{key}"
+        for path in components(root, ())
+        if key in root.at((*path, "config")).children
+    ]
+    meant = parameters or difflib.get_close_matches(key, [*ROOT_KEYS, *written, *kinds], 1, 0.8)
+    is_block_like = any(c.child("_name") or c.child("_base") for c in column.candidates)
+    if meant or is_block_like:
+        hint = f"Did you mean {' or '.join(map(quote, meant))}?" if meant else ""
+        message = f"{quote(key)} is no key of root.config and no kind of block."
+        raise error(message, column.place, hint)

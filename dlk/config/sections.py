@@ -1,0 +1,123 @@
+"""The top of a config file: `_focus`, `_plugins`, `_sampler`, `_pruner` and `_launcher`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlk.config.faults import Faults, error, quote
+from dlk.config.node import REQUIRED, Node
+from dlk.config.overrides import COMMAND_LINE, parse_value, split_override
+from dlk.config.paths import MODULE_KINDS, kind_of, split
+from dlk.errors import Place, did_you_mean
+
+SECTIONS = ("_sampler", "_pruner", "_launcher")
+EXPANDED_KEYS = ("root", "_search", "_exclude", "_link")
+TOP_KEYS = (*EXPANDED_KEYS, "_focus", "_plugins", *SECTIONS, "_run")
+
+
+class Plugin(NamedTuple):
+    """`target` is the absolute path of a .py file, or a module's name."""
+
+    target: str
+    place: Place
+
+
+class Section:
+    """A top-level `{_name, config}`."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.name: str = node.plain["_name"]
+        self.config: dict[str, Any] = node.plain.get("config", {})
+
+    def place(self, key: str | None = None) -> Place:
+        """Where the parameter `key`, or else the section's name, was written."""
+        found = None if key is None else self._node.find(("config", key))
+        return (found or self._node.value["_name"]).place
+
+
+def check_top_level(document: Node, faults: Faults) -> None:
+    if "root" not in document.value:
+        nearest = [key for key in document.value if did_you_mean(key, ["root"])]
+        place = document.value[nearest[0]].place if nearest else document.place
+        found = f"; it starts with {quote(next(iter(document.value)))}" if document.value else ""
+        raise error(f'this config has no "root"{found}.', place, "Write {root: {...}}.")
+    for key, node in document.value.items():
+        if key not in TOP_KEYS:
+            is_block = kind_of(key) in MODULE_KINDS or key in ("config", "_name", "_base")
+            hint = "Move it inside root." if is_block else did_you_mean(key, TOP_KEYS)
+            hint = hint or f"The top level takes: {', '.join(TOP_KEYS[:-1])}."
+            faults.add(error(f"{quote(key)} cannot sit beside root.", node.place, hint))
+
+
+def is_top_level(override: str) -> bool:
+    return split_override(override)[0].partition(".")[0] in (*SECTIONS, "_focus", "_plugins")
+
+
+def override_top_level(document: Node, override: str) -> Node:
+    """Apply an override such as `_sampler.trials=60` or `_pruner=asha`."""
+    key, text = split_override(override)
+    path = split(key, COMMAND_LINE)
+    if path[0] in SECTIONS and len(path) > 1:
+        document = document.put(path[:1], _spelled_out(document.child(path[0])))
+        if path[1] not in ("_name", "config"):
+            path = (path[0], "config", *path[1:])
+    elif path[0] == "_focus" and len(path) > 1:
+        path = (path[0], ".".join(path[1:]))
+    try:
+        return document.put(path, parse_value(text))
+    except LookupError:
+        raise error(f"{quote(key)} leads nowhere.", COMMAND_LINE) from None
+
+
+def _spelled_out(node: Node | None) -> Node:
+    if node is None or node.value is None:
+        return Node({}, COMMAND_LINE)
+    return Node({"_name": node}, node.place) if isinstance(node.value, str) else node
+
+
+def read_section(document: Node, key: str) -> Section | None:
+    written = document.child(key)
+    if written is None or written.value is None:
+        return None
+    node = _spelled_out(written)
+    form = f'Write {key}: {{_name: "...", config: {{...}}}}.'
+    name = node.child("_name")
+    if name is None or not isinstance(name.value, str) or name.value == REQUIRED:
+        raise error(f"{key} needs a _name.", node.place, form)
+    for inner, child in node.value.items():
+        if inner not in ("_name", "config"):
+            raise error(f"{quote(inner)} belongs inside the config of {key}.", child.place, form)
+        if inner == "config" and not child.is_object:
+            raise error(f"the config of {key} must be an object.", child.place, form)
+    return Section(node)
+
+
+def read_focus(document: Node) -> Node:
+    focus = document.child("_focus")
+    if focus is None or focus.value is None:
+        return Node({}, document.place)
+    hint = 'Write _focus: {optimizer.lr: "lr="}.'
+    if not focus.is_object:
+        raise error("_focus must be an object of paths and labels.", focus.place, hint)
+    for path, label in focus.value.items():
+        if not isinstance(label.value, str):
+            raise error(f"the _focus label for {quote(path)} must be text.", label.place, hint)
+    return focus
+
+
+def read_plugins(document: Node, folder: Path) -> list[Plugin]:
+    node = document.child("_plugins") or Node([], document.place)
+    plugins = []
+    for entry in node.value if isinstance(node.value, list) else [node]:
+        target = entry.value if isinstance(entry.value, str) else ""
+        if target.endswith(".py") and target.isprintable():
+            home = Path.cwd() if entry.place == COMMAND_LINE else folder
+            target = os.path.abspath(home / os.path.expanduser(target))
+        elif not all(part.isidentifier() for part in target.split(".")):
+            message = f"the plugin {quote(entry.plain)} is no .py file and no module's name."
+            raise error(message, entry.place, 'Write _plugins: ["my_models.py", "my.package"].')
+        plugins.append(Plugin(target, entry.place))
+    return plugins
