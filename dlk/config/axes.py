@@ -16,6 +16,7 @@ from dlk.config.paths import split
 from dlk.errors import Place
 
 T = TypeVar("T")
+DrawKey = tuple[Steps, tuple[int, int]]  # a distribution: its block, and its column's order
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,10 @@ class Column:
     source: str = "file"  # or "search" or "override", for the command line's
     replaces: Column | None = None  # the command line's column, when it has taken this one's place
 
+    @property
+    def is_plain_override(self) -> bool:
+        return self.source == "override" and self.replaces is None
+
     def taking(self, candidates: Sequence[Node], **changes: Any) -> Column:
         return dataclasses.replace(self, candidates=tuple(candidates), **changes)
 
@@ -45,6 +50,7 @@ class Choice(NamedTuple):
     owner: Steps  # the block that holds the `_search`
     path: Steps
     shown: Any
+    draw: DrawKey | None = None  # set when the value comes from a distribution
 
 
 class Variant(NamedTuple):

@@ -16,8 +16,22 @@ from dlk.config.search import Search
 
 
 def last_wins(edits: Sequence[Axis]) -> list[Axis]:
-    """Of two edits that spell one path alike, keep the later."""
-    return list({tuple(column.steps for column in edit): edit for edit in edits}.values())
+    """Of two overrides of one path, or two searches, keep the later."""
+    kept: list[Axis] = []
+    for edit in edits:
+        for earlier in [e for e in kept if any(_same_path(a, b) for a in e for b in edit)]:
+            if earlier[0].source != edit[0].source or len(earlier) > len(edit):
+                keys = " and ".join(quote(", ".join(c.key for c in e)) for e in (earlier, edit))
+                raise error(f"{keys} set the same path.", COMMAND_LINE, "Keep one of them.")
+            kept.remove(earlier)
+        kept.append(edit)
+    return kept
+
+
+def _same_path(a: Column, b: Column) -> bool:
+    short, long = sorted((outline(a.steps), outline(b.steps)), key=len)
+    is_ending = len(short) > 1 and long[-len(short) :] == short
+    return a.steps[-1] == b.steps[-1] and (short == long or is_ending)
 
 
 def apply_edits(expander: Expander, variants: Sequence[Variant]) -> list[Variant]:
@@ -44,7 +58,11 @@ def apply_edits(expander: Expander, variants: Sequence[Variant]) -> list[Variant
 
 def _is_placed(edit: Axis, variant: Variant, locator: Search) -> bool:
     column = edit[0]
-    placed = [c for c in variant.choices if c.column.replaces and _same(c.column.replaces, column)]
+    placed = [
+        choice
+        for choice in variant.choices
+        if choice.column.replaces and choice.column.replaces.order == column.order
+    ]
     if len(edit) > 1 or not placed:
         return False
     path = locator.locate(column, variant.node)
@@ -52,10 +70,6 @@ def _is_placed(edit: Axis, variant: Variant, locator: Search) -> bool:
         options = " or ".join(dotted(p) for p in (path, *(choice.path for choice in placed)))
         raise error(f"{quote(column.key)} is ambiguous.", column.place, f"Write {options}.")
     return True
-
-
-def _same(a: Column, b: Column) -> bool:
-    return a.order == b.order
 
 
 def _cuts_in(before: Variant, after: Variant) -> bool:
@@ -69,12 +83,10 @@ def _cuts_in(before: Variant, after: Variant) -> bool:
     )
 
 
-def is_plain_override(choice: Choice) -> bool:
-    return choice.column.source == "override" and choice.column.replaces is None
-
-
 def _changes_nothing(choice: Choice, before: Variant, after: Variant) -> bool:
-    return is_plain_override(choice) and _equal_at(choice.path, before.node.plain, after.node.plain)
+    return choice.column.is_plain_override and _equal_at(
+        choice.path, before.node.plain, after.node.plain
+    )
 
 
 def _equal_at(path: Steps, a: object, b: object) -> bool:
@@ -88,7 +100,7 @@ def _equal_at(path: Steps, a: object, b: object) -> bool:
 
 def counts_as_axis(choice: Choice, links: Links) -> bool:
     """An override does not if all that it reaches is a budget or has no effect on results."""
-    if not is_plain_override(choice):
+    if not choice.column.is_plain_override:
         return True
     targets = [link.target for link in links.copies if link.source == choice.path]
     is_variable = choice.path[:2] == ("root", "config") and bool(targets)

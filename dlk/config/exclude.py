@@ -9,7 +9,7 @@ from typing import Any
 from dlk.config.axes import Variant
 from dlk.config.faults import error, quote
 from dlk.config.node import MISSING, Node, Shape, Steps, value_at
-from dlk.config.paths import block_of, locate_in_run, split
+from dlk.config.paths import Ambiguous, block_of, locate_in_run, split
 from dlk.errors import ConfigError, Fault
 
 Conditions = list[tuple[Steps, Any]]
@@ -53,9 +53,9 @@ def _conditions(rule: Node, shape: Shape, base: Steps, kinds: frozenset[str]) ->
     for key, wanted in rule.value.items():
         try:
             path = locate_in_run(shape, base, split(key, wanted.place), kinds, wanted.place)
-        except ConfigError as problem:
-            if "ambiguous" in problem.faults[0].message:
-                raise
+        except Ambiguous:
+            raise
+        except ConfigError:
             return []  # other runs may have the block that this one lacks
         conditions.append((path, wanted.plain))
     return conditions

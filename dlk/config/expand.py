@@ -6,14 +6,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dlk.config.axes import Axes, Axis, Variant, first_fastest
+from dlk.config.axes import Axes, Axis, DrawKey, Variant, first_fastest
 from dlk.config.data import check_name, merge, resolve_data
 from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import MAX_PRESET_USES, LimitError, check_depth, check_runs
 from dlk.config.node import REQUIRED, Node, Steps
 from dlk.config.paths import block_of, dotted, kind_of
 from dlk.config.presets import Presets
-from dlk.config.search import DrawKey, Search
+from dlk.config.search import Search
 from dlk.errors import ConfigError, Fault, did_you_mean
 
 DIRECTIVES = ("_name", "_base", "_search", "_exclude", "_link")

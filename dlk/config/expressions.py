@@ -68,6 +68,8 @@ class Evaluator:
                 raise ValueError(f"it is longer than {MAX_EXPRESSION_CHARS:,} characters")
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(text.strip(), mode="eval").body
+            if isinstance(tree, ast.Tuple) and text.rstrip().endswith("),") and len(tree.elts) == 1:
+                tree = tree.elts[0]  # unquoted in Hjson, the entry's comma is part of the text
             match tree:
                 case ast.Call(ast.Name(kind), args, []) if kind in DISTRIBUTIONS:
                     return _distribution(kind, [self.value(arg, {}) for arg in args], place)

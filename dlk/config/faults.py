@@ -10,6 +10,7 @@ from dlk.config.limits import LimitError
 from dlk.errors import ConfigError, Fault, Place
 
 MAX_QUOTED_CHARS = 200
+MAX_FAILED_STEPS = 500
 
 
 def error(message: str, place: Place, hint: str = "") -> ConfigError:
@@ -30,11 +31,16 @@ class Faults:
 
     def __init__(self) -> None:
         self._found: dict[Fault, None] = {}
+        self._failed_steps = 0
 
     def add(self, problem: ConfigError) -> None:
         if isinstance(problem, LimitError):
             raise problem
         self._found.update(dict.fromkeys(problem.faults))
+        self._failed_steps += 1
+        # One mistake fails every point of a grid; visiting them all would only delay the report.
+        if self._failed_steps >= MAX_FAILED_STEPS:
+            raise LimitError(*self._found)
 
     @contextmanager
     def gather(self) -> Iterator[None]:

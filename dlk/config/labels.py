@@ -46,8 +46,5 @@ def _shortest_distinct(items: set[T], spellings: Callable[[T], Sequence[str]]) -
         clashing = [o for group in users.values() if len(group) > 1 for o in group if len(o) > 1]
         if not clashing:
             return {item: options[0] for item, options in remaining.items()}
-        # Those that can add a block's name do so first, so that root's own `seed` stays `seed`.
-        longest = max(map(len, clashing))
         for options in clashing:
-            if len(options) > 3 or longest <= 3:
-                del options[0]
+            del options[0]

@@ -83,14 +83,12 @@ class Namer:
         old = saved.node.plain
         was = {old.get("paths", {}).get(key): value for key, value in old.get("params", {}).items()}
 
+        def is_old(choice: Choice) -> bool:
+            path = dotted(choice.path)
+            return path in was and canonical(was[path]) == canonical(choice.shown)
+
         def changed(run: Linked) -> list[Choice]:
-            return [
-                choice
-                for choice in run.choices
-                if choice.column.distribution
-                or canonical([choice.shown])
-                != canonical([was[p] for p in was if p == dotted(choice.path)])
-            ]
+            return [choice for choice in run.choices if choice.draw or not is_old(choice)]
 
         if len(runs) == 1 and "name" in old and not changed(runs[0]):
             return [old["name"]]

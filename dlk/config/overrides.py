@@ -16,7 +16,10 @@ from dlk.errors import Place
 
 COMMAND_LINE = Place("command line")
 
-_JSON = json.JSONDecoder(parse_constant=str)
+# An integer too long for int() becomes infinity, which `from_python` refuses.
+_JSON = json.JSONDecoder(
+    parse_constant=str, parse_int=lambda text: int(text) if len(text) < 400 else float(text)
+)
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"'([^']*)'(?=\s*[,\]])|[^,\[\]]+")
 
@@ -31,21 +34,14 @@ def split_override(text: str) -> tuple[str, str]:
 
 def parse_value(text: str) -> Node:
     """A JSON literal, or a bracketed list that may hold bare words; otherwise the text itself."""
+    stripped = text.strip()
     try:
-        stripped = text.strip()
         value, end = _list(stripped, 0, 1) if stripped[:1] == "[" else _JSON.raw_decode(stripped)
-        if end < len(stripped):
-            value = text
-    except RecursionError:
-        check_depth(len(text), COMMAND_LINE)
-        raise
     except json.JSONDecodeError:
-        value = text
-    except ValueError as problem:
-        if type(problem) is not ValueError:
-            raise
-        raise error(f"the number in {quote(text)} is too large.", COMMAND_LINE) from None
-    return from_python(value, COMMAND_LINE)
+        value, end = text, len(text)
+    except RecursionError:
+        raise error(f"{quote(text)} is nested too deeply.", COMMAND_LINE) from None
+    return from_python(value if end >= len(stripped) else text, COMMAND_LINE)
 
 
 def _list(text: str, start: int, depth: int) -> tuple[list[Any], int]:
@@ -87,7 +83,8 @@ def read_override(text: str, axes: Axes) -> Axis:
 def read_search(text: str, axes: Axes) -> Axis:
     path, value = split_override(text)
     candidates = parse_value(value)
-    if re.search(r"\bfor\b.+\bin\b.*\(", value) and not value.lstrip().startswith('["'):
+    # A comprehension would otherwise pass for a list of bare words.
+    if " for " in value and "(" in value and not re.match(r"\s*\[\s*\"[^\"]*\"\s*[,\]]", value):
         candidates = Node(value, COMMAND_LINE)
     return axes.read(path, candidates, "search")
 

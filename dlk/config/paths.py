@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dlk.config.faults import error, quote
 from dlk.config.limits import check_depth
 from dlk.config.node import Shape, Steps
-from dlk.errors import ConfigError, Place, did_you_mean
+from dlk.errors import ConfigError, Fault, Place, did_you_mean
 
 MODULE_KINDS = frozenset(
     {"root", "task", "manager", "callback", "datamodule", "imodel", "model", "embedding"}
@@ -33,6 +33,10 @@ HOMES = {
         ("model", "loss", "metric", "optimizer", "scheduler", "postprocessor"), ("task", "imodel")
     ),
 }
+
+
+class Ambiguous(ConfigError):
+    """A short path fits several blocks."""
 
 
 def kind_of(key: str) -> str:
@@ -75,7 +79,7 @@ def is_block(path: Steps) -> bool:
 def leaves_name_alone(path: Steps) -> bool:
     """Whether the value at `path` is a budget, or never changes a result."""
     in_logger = any(kind_of(step) == "logger" for step in block_of(path))
-    return in_logger or path[-1] in BUDGET_KEYS or path[-1] in INCIDENTAL_KEYS
+    return in_logger or path[-1] in BUDGET_KEYS | INCIDENTAL_KEYS or path == (*ROOT, "_name")
 
 
 def components(shape: Shape, path: Steps) -> Iterator[Steps]:
@@ -97,18 +101,19 @@ def locate(shape: Shape, base: Steps, steps: Steps, kinds: frozenset[str], place
         return locate(shape.at(ROOT), ROOT, inside, kinds, place) if inside else ROOT
     if head in shape.children or head in OWN_KEYS or kind_of(head) == "config":
         return _descend(shape, base, steps, kinds, place)
-    if base == ROOT and (head in ROOT_KEYS or head in shape.at(("config",)).children):
-        is_variable = len(steps) == 1 or not _named(head, shape, base)
-        if is_variable:
-            return (*ROOT, "config", *steps)
+    is_variable = base == ROOT and (head in ROOT_KEYS or head in shape.at(("config",)).children)
+    if is_variable and (len(steps) == 1 or not _named(head, shape, base)):
+        return (*ROOT, "config", *steps)
     adds_block = kind_of(head) in kinds and steps[1:] in ((), ("_name",), ("_base",))
     is_study = base == ROOT and bool({"imodel", "manager"} & set(shape.at(("task",)).children))
+    # The core reading of a lone kind adds a child, but the root of a study has no use for one.
     if adds_block and len(steps) == 1 and not is_study:
         return base + steps
     found = _named(head, shape, base, tagged=not adds_block or len(steps) > 1)
     if len(found) > 1:
         options = " or ".join(".".join((*path[len(base) :], *steps[1:])) for path in found)
-        raise error(f"{quote('.'.join(steps))} is ambiguous.", place, f"Write {options}.")
+        message = f"{quote('.'.join(steps))} is ambiguous."
+        raise Ambiguous(Fault(message, place, f"Write {options}."))
     if found:
         return _descend(shape.at(found[0][len(base) :]), found[0], steps[1:], kinds, place)
     if adds_block:
@@ -134,7 +139,7 @@ def locate_in_run(
         return locate(here, base, steps, kinds, place)
     if any(kind_of(step) == "config" for step in steps):
         return base + steps
-    is_near = len(steps) > 1 and _named(steps[0], here, base) if base else False
+    is_near = base and len(steps) > 1 and _named(steps[0], here, base)
     if is_near or (len(steps) == 1 and (kind_of(steps[0]) in kinds or steps[0] in OWN_KEYS)):
         return locate(here, base, steps, kinds, place)
     return locate(shape, (), steps, kinds, place)

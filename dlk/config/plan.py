@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk.config.axes import Axes, Axis, Choice, Variant
+from dlk.config.axes import Axes, Axis, DrawKey, Variant
 from dlk.config.count import RunCounter
 from dlk.config.edits import apply_edits, last_wins
 from dlk.config.exclude import exclude
@@ -23,7 +23,6 @@ from dlk.config.presets import Presets
 from dlk.config.read import read_file
 from dlk.config.runs import Linked, PlannedRun, link_all
 from dlk.config.saved import dump_links, read_saved
-from dlk.config.search import DrawKey
 from dlk.config.sections import (
     EXPANDED_KEYS,
     Plugin,
@@ -95,7 +94,9 @@ class Plan:
         check_top_level(document, faults)
         document = self._read_command_line(document, overrides, searches, faults)
         self._read_top_level(document, faults)
-        self.plugins = read_plugins(document, source.parent if source else Path())
+        self.plugins: list[Plugin] = []
+        with faults.gather():
+            self.plugins = read_plugins(document, source.parent if source else Path())
         self._kinds = MODULE_KINDS.union(plugin_kinds(self.plugins) if plugin_kinds else ())
         self._any_kind = plugin_kinds is None and bool(self.plugins)
         body = {key: node for key, node in document.value.items() if key in EXPANDED_KEYS}
@@ -147,7 +148,8 @@ class Plan:
         for text in searches:
             with faults.gather():
                 edits.append(read_search(text, self._axes))
-        self._edits = last_wins(edits)
+        with faults.gather():
+            self._edits = last_wins(edits)
         return document
 
     def _read_top_level(self, document: Node, faults: Faults) -> None:
@@ -176,12 +178,13 @@ class Plan:
 
     def _find_distributions(self, variants: Sequence[Variant]) -> None:
         sampled = {
-            _draw_key(choice): (choice, choice.column.distribution)
+            choice.draw: (choice, choice.column.distribution)
             for variant in variants
             for choice in variant.choices
-            if choice.column.distribution
+            if choice.draw and choice.column.distribution
         }
-        for draw, (choice, distribution) in sorted(sampled.items(), key=lambda item: item[0][1]):
+        for draw in sorted(sampled, key=lambda draw: sampled[draw][0].column.order):
+            choice, distribution = sampled[draw]
             key = self._keys[choice.owner, choice.column.key]
             if key in self.distributions:  # two candidates of one block each sample this key
                 key = f"{key}#{len(self.distributions) + 1}"
@@ -201,16 +204,10 @@ class Plan:
     def _planned(self, name: str, run: Linked) -> PlannedRun:
         params, paths = {}, {}
         for choice in run.choices:
-            key = (
-                self._draw_keys.get(_draw_key(choice))
-                or self._keys[choice.owner, choice.column.key]
-            )
+            written = self._keys[choice.owner, choice.column.key]
+            key = self._draw_keys[choice.draw] if choice.draw else written
             params[key], paths[key] = choice.shown, dotted(choice.path)
         variables = run.links.variables
         if self._saved:
             variables |= self._saved.variables
         return PlannedRun(name, run.document["root"], params, paths, variables, run)
-
-
-def _draw_key(choice: Choice) -> DrawKey:
-    return choice.owner, choice.column.order

@@ -11,7 +11,13 @@ from typing import Any
 from hjson import HjsonDecodeError, decoder
 
 from dlk.config.faults import error, quote
-from dlk.config.limits import MAX_FILE_BYTES, MAX_UNQUOTED_CHARS, LimitError, check_depth
+from dlk.config.limits import (
+    MAX_FILE_BYTES,
+    MAX_UNQUOTED_CHARS,
+    MAX_VALUES,
+    LimitError,
+    check_depth,
+)
 from dlk.config.node import REQUIRED, Node
 from dlk.errors import ConfigError, Fault, Place
 
@@ -25,6 +31,7 @@ _TAIL = re.compile(r",$|(?:,|\s)(?:#|//|/\*)")
 _LOOKS_LIKE_ENTRY = re.compile(r"[^\s:]+\s*:(?!//|\\)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _QUOTES = "Put the text in quotes: without them it runs to the end of the line."
+_LITERALS = "Other values are written as in JSON: 0.001, 10000, true, null."
 
 
 def read_file(path: Path, warnings: list[Fault]) -> Node:
@@ -43,6 +50,8 @@ def read_file(path: Path, warnings: list[Fault]) -> Node:
     except UnicodeDecodeError as problem:
         place = Place(place.file, content.count(b"\n", 0, problem.start) + 1)
         raise error("this file is not UTF-8 text.", place, "Save it as UTF-8.") from None
+    if text.count(",") + text.count("\n") > MAX_VALUES:
+        raise LimitError(Fault(f"too many values or lines; the limit is {MAX_VALUES:,}.", place))
     return _Reader(text, place.file, warnings).read()
 
 
@@ -74,10 +83,9 @@ class _Reader:
         except HjsonDecodeError as problem:
             raise self.syntax_error(problem) from None
         except IndexError:
-            # hjson runs off the end of the text in an unclosed comment or multi-line string.
-            opener = re.compile(r"/\*(?![\s\S]*\*/)|'''").search(self.text, self.entry_start)
-            place = self.place(opener.start() if opener else self.entry_start)
-            raise error("invalid Hjson: a /* or ''' is never closed.", place) from None
+            # hjson runs off the end of the text in an unclosed comment.
+            opener = self.text.find("/*", max(self.entry_start, self.text.rfind("*/") - 1))
+            raise error("invalid Hjson: this /* is never closed.", self.place(opener)) from None
         if extra:
             message = "invalid Hjson: text after the closing brace."
             raise error(message, self.place(end), "Look above for one } too many.")
@@ -99,9 +107,11 @@ class _Reader:
             message = f"invalid Hjson: the {self.text[start]} on this line is never closed."
             return error(message, self.place(start))
         reason = problem.msg.removesuffix(" at").removesuffix(" starting").replace(" %r", "")
-        if "escape" in reason:
+        if "multiline" in reason:
+            reason = "this ''' is never closed"
+        elif "escape" in reason:
             reason = "a backslash in quotes starts an escape; write \\\\ or / in a path"
-        at = key_start if "key name" in reason or "multiline" in reason else problem.pos - 1
+        at = key_start if "key name" in reason or "closed" in reason else problem.pos - 1
         return error(f"invalid Hjson: {reason}.", self.place(max(at, key_start)))
 
     def next_entry(self, index: int) -> int:
@@ -171,7 +181,7 @@ class _Reader:
             message = f"the text {quote(value)} swallows its closing {closing}."
             opener = self.opened[-1]
             if self.text[opener] == opening and self.place(opener) == place:
-                raise error(message, place, _QUOTES)
+                raise error(message, place, f"{_QUOTES} {_LITERALS}")
             self.suspect = self.suspect or Fault(message, place, _QUOTES)
             self.warnings.append(Fault(message, place, _QUOTES))
         elif tail := _TAIL.search(value):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,21 +16,19 @@ from dlk.config.node import Node, Shape, Steps, canonical, from_python
 from dlk.config.overrides import COMMAND_LINE, fit
 from dlk.config.paths import (
     ROOT,
-    ROOT_KEYS,
     block_of,
     components,
     dotted,
     is_block,
     kind_of,
     locate,
-    within,
 )
+from dlk.config.targets import carry_choices, check_searchable, check_variable
 from dlk.errors import ConfigError
 
 if TYPE_CHECKING:
     from dlk.config.expand import Expander
 
-DrawKey = tuple[Steps, tuple[int, int]]
 Cell = tuple[Column, int]
 
 
@@ -72,9 +69,9 @@ class Search:
             if column.source != "file" and len(path) == 2 and block.find(path) is None:
                 found = [p for p in components(block.shape, ()) if p[-1] == path[-1]]
                 path = found[0] if len(found) == 1 else path
-            _check_searchable(column, path)
+            check_searchable(column, path)
             if path == (*ROOT, "config", *column.steps):
-                _check_variable(column, block.shape.at(ROOT[len(self.owner) :]), block.shape, kinds)
+                check_variable(column, block.shape.at(ROOT[len(self.owner) :]), block.shape, kinds)
             self._paths[key] = path
         return self._paths[key]
 
@@ -146,8 +143,10 @@ class Search:
         if (cell, path) not in self._resolved:
             column, row = cell
             node = column.candidates[row]
+            draw = None
             if column.distribution:
-                drawn = self.expander.drawn.get((self.owner, column.order), node.value)
+                draw = (self.owner, column.order)
+                drawn = self.expander.drawn.get(draw, node.value)
                 node = from_python(drawn, column.distribution.place)
             shown = node.plain
             if is_block(path):
@@ -157,7 +156,7 @@ class Search:
                 variants = [Variant(check_name(node))]
             else:
                 variants = [Variant(node if path[-1] == "_link" else resolve_data(node))]
-            choice = Choice(column, self.owner, path, shown)
+            choice = Choice(column, self.owner, path, shown, draw)
             self._resolved[cell, path] = [Variant(v.node, (choice, *v.choices)) for v in variants]
         return self._resolved[cell, path]
 
@@ -182,32 +181,19 @@ class Search:
         return self._shown[column]
 
     def _put(self, state: Variant, cell: Cell, path: Steps, part: Variant) -> Variant:
-        column = cell[0]
-        inside = path[len(self.owner) :]
-        new: Node | None = part.node
-        if path[-1] in ("_base", "_link"):
-            inside, new = inside[:-1], self._with_directive(state.node, path, part.node)
-        elif part.node.value is None and path == block_of(path):
-            new = None
         try:
-            node = state.node.put(inside, new)
+            if path[-1] in ("_base", "_link"):
+                block = self._with_directive(state.node, path, part.node)
+                node = state.node.put(path[len(self.owner) : -1], block)
+            else:
+                is_removal = part.node.value is None and path == block_of(path)
+                node = state.node.put(path[len(self.owner) :], None if is_removal else part.node)
+            return carry_choices(state, Variant(node, part.choices), self.owner)
         except LookupError as problem:
+            column = cell[0]
             message = f"{quote(column.key)} leads nowhere: cannot step to {quote(problem.args[0])}."
             hint = "A step is a key of an object, or an index within a list that is written here."
             raise error(message, column.place, hint) from None
-        choices = []
-        for old in state.choices:
-            if not within(old.path, path):
-                choices.append(old)
-            elif old.path == path:
-                # The earlier column keeps its spelling and its place in the name.
-                part = Variant(part.node, (_in_place_of(old, part.choices[0]), *part.choices[1:]))
-            elif new and is_block(path) and _outlives(old, path):
-                kept = state.node.find(old.path[len(self.owner) :])
-                if kept and new.is_object:
-                    node = node.put(old.path[len(self.owner) :], kept)
-                    choices.append(old)
-        return Variant(node, (*choices, *part.choices))
 
     def _with_directive(self, block: Node, path: Steps, candidate: Node) -> Node:
         target = block.find(path[len(self.owner) : -1]) or Node({}, candidate.place)
@@ -220,56 +206,3 @@ class Search:
             message = f"cannot set the _base of {dotted(path[:-1])}: it already has a _name."
             raise error(message, candidate.place, hint)
         return self.expander.inherit(target, candidate, path[:-1])
-
-
-def _in_place_of(old: Choice, new: Choice) -> Choice:
-    if new.column.source == "file":
-        return new
-    column = old.column.taking(
-        (), distribution=new.column.distribution, source="search", replaces=new.column
-    )
-    owner = old.owner
-    if new.column.distribution:
-        column, owner = column.taking((), order=new.column.order), new.owner
-    return Choice(column, owner, new.path, new.shown)
-
-
-def _outlives(choice: Choice, replaced: Steps) -> bool:
-    """A parameter that is searched from outside a block also holds for the block's replacement."""
-    is_parameter = len(choice.path) == len(replaced) + 2 and choice.path[-2] == "config"
-    return is_parameter and not within(choice.owner, replaced)
-
-
-def _check_searchable(column: Column, path: Steps) -> None:
-    rest = path[len(block_of(path)) :]
-    is_misplaced = (
-        bool({"_search", "_exclude", "_focus"} & set(rest))
-        or "_link" in rest[:-1]
-        or "_base" in rest[1:]
-        or rest[1:] == ("_name",)
-        or (rest[:1] in (("_base",), ("_name",)) and len(rest) > 1)
-    )
-    if is_misplaced:
-        message = f"{quote(column.key)} cannot be set here: it would be {quote(dotted(path))}."
-        raise error(message, column.place, "_name and _base belong to module blocks, not config.")
-    if column.distribution and (is_block(path) or path[-1] in ("_base", "_name", "_link")):
-        raise error(f"{quote(column.key)} is a block, so it takes no distribution.", column.place)
-
-
-def _check_variable(column: Column, root: Shape, whole: Shape, kinds: frozenset[str]) -> None:
-    """Refuse a new key of root.config that was plainly meant as something else."""
-    key, written = column.steps[0], root.at(("config",)).children
-    sources = [s for _, n in whole.entries("_link") if n.is_object for s in n.value]
-    if key in ROOT_KEYS or key in written or any(key in s.split(".") for s in sources):
-        return
-    parameters = [
-        f"{path[-1]}.{key}"
-        for path in components(root, ())
-        if key in root.at((*path, "config")).children
-    ]
-    meant = parameters or difflib.get_close_matches(key, [*ROOT_KEYS, *written, *kinds], 1, 0.8)
-    is_block_like = any(c.child("_name") or c.child("_base") for c in column.candidates)
-    if meant or is_block_like:
-        hint = f"Did you mean {' or '.join(map(quote, meant))}?" if meant else ""
-        message = f"{quote(key)} is no key of root.config and no kind of block."
-        raise error(message, column.place, hint)
