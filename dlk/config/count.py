@@ -39,7 +39,7 @@ class RunCounter:
         total = 1
         for key, child in node.value.items():
             if key == "_search" and child.is_object:
-                total *= math.prod(self.axis(*entry, path) for entry in child.value.items())
+                total *= math.prod([self.axis(k, v, path) for k, v in child.value.items()])
             elif key[:1] != "_" and path == block_of(path) and not self.is_edited((*path, key)):
                 total *= self.block(child, (*path, key))
             if total > MAX_RUNS:

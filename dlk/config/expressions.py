@@ -186,7 +186,7 @@ class Evaluator:
         if len(args) != 3 or not all(map(_is_number, args)) or not isinstance(args[2], int):
             raise ValueError(f"{name} takes a start, an end and a whole number of values")
         count = args[2]
-        self.spend(4 * count)
+        self.spend(9 * count)  # fractions are slow
         # Exact fractions of the typed decimals, so that a point that should be 0 is 0.
         start, end = Fraction(repr(args[0])), Fraction(repr(args[1]))
         points = [float(start + (end - start) * i / max(count - 1, 1)) for i in range(count)]

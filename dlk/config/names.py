@@ -10,6 +10,7 @@ from typing import Any
 MAX_NAME_BYTES = 120
 
 _UNSAFE = frozenset('<>:"/\\|?*')
+_UNUSUAL = re.compile(r"[^A-Za-z0-9_=.-]")
 _DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
 _LOOKS_ENCODED = re.compile(r"%(?=[0-9A-Fa-f]{2})")
 _NEEDS_SHELL_QUOTES = re.compile(r"[ !#$&'();`\[\]{}]")
@@ -17,7 +18,7 @@ _NEEDS_SHELL_QUOTES = re.compile(r"[ !#$&'();`\[\]{}]")
 
 def safe_name(text: str) -> str:
     """`text` as one folder name. A name that is already safe comes back unchanged."""
-    name = "".join(c if c.isprintable() and c not in _UNSAFE else _encode(c) for c in text)
+    name = _UNUSUAL.sub(lambda m: m[0] if _is_allowed(m[0]) else _encode(m[0]), text)
     if name.startswith((".", " ")) or _DEVICE.match(name):
         name = _encode(name[0]) + name[1:]
     if name.endswith((".", " ")):
@@ -64,6 +65,10 @@ def name_part(label: str, value: Any) -> str:
     """One `label=value` of an automatic name, which a shell takes without quotes."""
     text = literal(f"{label}={compact(value)}")
     return _NEEDS_SHELL_QUOTES.sub(lambda match: _encode(match[0]), text)
+
+
+def _is_allowed(char: str) -> bool:
+    return char.isprintable() and char not in _UNSAFE
 
 
 def _encode(char: str) -> str:

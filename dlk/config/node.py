@@ -85,20 +85,26 @@ class Node:
         if not path:
             assert new is not None
             return new
-        step = path[0]
-        key = step if self.is_object else key_in(self.value, step)
-        if key is None:
+        return _put(self, path, new)
+
+
+# Remembering results lets the runs of a grid share every subtree that they agree on.
+@functools.lru_cache(maxsize=8192)
+def _put(node: Node, path: Steps, new: Node | None) -> Node:
+    step = path[0]
+    key = step if node.is_object else key_in(node.value, step)
+    if key is None:
+        raise LookupError(step)
+    if len(path) > 1:
+        child = node.child(step)
+        if child is None and _INDEX.fullmatch(path[1]):
             raise LookupError(step)
-        if len(path) > 1:
-            child = self.child(step)
-            if child is None and _INDEX.fullmatch(path[1]):
-                raise LookupError(step)
-            new = (child or Node({}, (new or self).place)).put(path[1:], new)
-        value = self.value.copy()
-        value[key] = new
-        if new is None:
-            del value[key]
-        return Node(value, self.place, self.directives)
+        new = _put(child or Node({}, (new or node).place), path[1:], new)
+    value = node.value.copy()
+    value[key] = new
+    if new is None:
+        del value[key]
+    return Node(value, node.place, node.directives)
 
 
 class Shape:

@@ -176,7 +176,7 @@ class _Reader:
         return Node(value, place), end
 
     def unquoted(self, value: str, place: Place, brackets: str) -> str:
-        opening, closing = brackets
+        opening, closing = brackets[0], brackets[1]
         if value.count(closing) > value.count(opening):
             message = f"the text {quote(value)} swallows its closing {closing}."
             opener = self.opened[-1]

@@ -70,7 +70,7 @@ class Search:
                 found = [p for p in components(block.shape, ()) if p[-1] == path[-1]]
                 path = found[0] if len(found) == 1 else path
             check_searchable(column, path)
-            if path == (*ROOT, "config", *column.steps):
+            if self.owner in ((), ROOT) and path == (*ROOT, "config", *column.steps):
                 check_variable(column, block.shape.at(ROOT[len(self.owner) :]), block.shape, kinds)
             self._paths[key] = path
         return self._paths[key]
@@ -164,6 +164,9 @@ class Search:
         if node.place == COMMAND_LINE and path == block_of(path) != ROOT:
             if node.value is None:
                 return [Variant(node)]
+            if isinstance(node.value, str) and node.value.startswith("{"):
+                hint = 'On the command line an object is JSON: {"_name": "sgd"}.'
+                raise error(f"{quote(node.value)} is not JSON.", node.place, hint)
             is_word = isinstance(node.value, str) and node.value.replace(".", "").isidentifier()
             if is_word and not self.expander.presets.has(kind_of(path[-1]), node.value):
                 node = Node({"_name": node}, node.place)
@@ -174,10 +177,12 @@ class Search:
         if column not in self._shown:
             titles = [title(candidate) for candidate in column.candidates]
             uses = Counter(map(canonical, titles))
-            self._shown[column] = [
-                compact(node.plain) if isinstance(name, dict) or uses[canonical(name)] > 1 else name
-                for name, node in zip(titles, column.candidates, strict=True)
-            ]
+            self._shown[column] = []
+            for name, node in zip(titles, column.candidates, strict=True):
+                # Blocks typed in different commands must not share a name either.
+                is_typed = node.is_object and node.place == COMMAND_LINE
+                is_vague = is_typed or isinstance(name, dict) or uses[canonical(name)] > 1
+                self._shown[column].append(compact(node.plain) if is_vague else name)
         return self._shown[column]
 
     def _put(self, state: Variant, cell: Cell, path: Steps, part: Variant) -> Variant:

@@ -68,6 +68,7 @@ def test_an_override_of_one_paired_value_leaves_the_other_searched(configs):
         ("manager.logger=false", "study"),
         ("logger=csv", "study"),
         ("_name=other", "other"),
+        ('loss={"_name": "a", "config": {"w": 1}}', "loss=a,w-1"),
     ],
 )
 def test_only_an_override_that_changes_the_result_is_in_the_name(configs, override, name):
@@ -134,6 +135,7 @@ def test_an_override_fills_a_required_value_or_block(configs):
         ("scheduler.warmup=1", 'no "scheduler"'),
         ("model.dropout.p=1", "leads nowhere"),
         ("model.dropout=0.5", "Set config.width instead"),
+        ("optimizer={_name: sgd}", "not JSON"),
         ("optimizer=3", "must be an object"),
         ("seed=1e999", "too large"),
         ("seed=" + "9" * 5000, "too large"),

@@ -41,6 +41,11 @@ def test_the_core_reading_wins_over_a_short_one(configs):
     assert plan.runs[0].root == {"loss": {"config": {"a": 1}}, "model": {"loss": {}}}
 
 
+def test_a_config_block_may_search_any_new_key(configs):
+    text = "root: {loss: {config: {w: 0}}, config: {_search: {w: [1], mod: [2]}}}"
+    assert configs.plan(text).runs[0].root["config"] == {"w": 1, "mod": 2}
+
+
 def test_paired_values_move_together(configs):
     search = '_search: {"model.hidden, optimizer.lr": [[[64], 0.01], [[128], 0.003]]}'
     assert [run.params for run in configs.plan(configs.study(search)).runs] == [
