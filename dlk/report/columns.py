@@ -1,0 +1,175 @@
+"""Which values get a column: all that vary, less those that another column implies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from dlk.report.entries import SEED, Entry
+
+MISSING: Any = object()
+
+
+class Column(NamedTuple):
+    label: str
+    path: str
+    """As `Record.values` spells it; empty for the data and the starting weights."""
+    searched: bool = False
+
+
+def token(value: Any) -> Hashable:
+    """Equal for equal values. To Lightning 1 and 1.0 differ, so they do here too."""
+    if isinstance(value, dict):
+        return json.dumps(value, sort_keys=True)
+    return None if value is MISSING else repr(value)
+
+
+def varying_paths(entries: list[Entry]) -> list[str]:
+    first = entries[0].record.values if entries else {}
+    steady = dict(first)
+    every = dict.fromkeys(first)
+    for entry in entries:
+        values = entry.record.values
+        if values.keys() != first.keys():
+            every.update(dict.fromkeys(values))
+        get = values.get
+        for path in [
+            p for p, v in steady.items() if (w := get(p, MISSING)) != v or type(w) is not type(v)
+        ]:
+            del steady[path]
+    return [path for path in every if path not in steady]
+
+
+def seed_paths(entries: list[Entry], varying: list[str]) -> set[str]:
+    """The seed, and the seeds of components that a link fills from it."""
+    named = [p for p in varying if p.endswith(("seed", "random_state"))]
+    linked = (p for p in named if all(e.record.values.get(p, e.seed) == e.seed for e in entries))
+    return {SEED, *linked} if SEED in varying else {SEED}
+
+
+def fill_columns(entries: list[Entry], varying: list[str]) -> list[Column]:
+    """Choose the columns, searched ones first and the seed last, and fill each entry's cells."""
+    labels: dict[str, str] = {}
+    written: dict[str, list[Any]] = {}
+    for index, entry in enumerate(entries):
+        for key, value in entry.record.params.items():
+            path = str(entry.record.paths.get(key, SEED if key == "seed" else key))
+            if path not in labels:
+                labels[path] = path if key in labels.values() else key
+                written[path] = [MISSING] * len(entries)
+            written[path][index] = value
+    table = {path: _completed(path, cells, entries, varying) for path, cells in written.items()}
+    tokens = {path: [token(cell) for cell in cells] for path, cells in table.items()}
+
+    # What can imply other values comes before them: variables, then names, outermost first.
+    def precedence(path: str) -> tuple[bool, bool, int]:
+        return not path.startswith("config."), not path.endswith("._name"), path.count(".")
+
+    seeds = seed_paths(entries, varying)
+    for path in sorted((p for p in varying if p not in table), key=precedence):
+        cells = [entry.record.values.get(path, MISSING) for entry in entries]
+        marks = [token(cell) for cell in cells]
+        if path == SEED or not (path in seeds or _is_implied(path, marks, tokens, written)):
+            table[path], tokens[path] = cells, marks
+
+    columns = [Column(label, path, True) for path, label in labels.items()]
+    for path in list(table)[len(labels) :]:
+        short = _short(path)
+        taken = any(_short(p) == short for p in table if p != path) or short in labels.values()
+        columns.append(Column(path if taken else short, path))
+    for column in columns:
+        for entry, cell in zip(entries, table[column.path], strict=True):
+            if cell is not MISSING:
+                entry.cells[column.label] = cell
+    columns += _hash_columns(entries, columns)
+    return sorted(columns, key=lambda column: column.path == SEED)
+
+
+def _completed(path: str, cells: list[Any], entries: list[Entry], varying: list[str]) -> list[Any]:
+    """Give the runs that did not search `path` the value that they had there."""
+    if not any(cell is MISSING for cell in cells):
+        return cells
+    block = _block(path) or path
+    inside = [p for p in varying if p.startswith(f"{block}.")]
+    is_block = any(p.startswith(f"{block}.") for e in entries[:1] for p in e.record.values)
+
+    def content(entry: Entry) -> Hashable:
+        return tuple(token(entry.record.values.get(p, MISSING)) for p in inside)
+
+    pairs = list(zip(entries, cells, strict=True))
+    spelling = {content(e): cell for e, cell in pairs if cell is not MISSING}
+
+    def find(entry: Entry) -> Any:
+        values = entry.record.values
+        value = _look_up(values, path)
+        if value is MISSING and (inside or is_block):
+            return spelling.get(content(entry), values.get(f"{block}._name", MISSING))
+        return value
+
+    return [find(entry) if cell is MISSING else cell for entry, cell in pairs]
+
+
+def _look_up(values: Mapping[str, Any], path: str) -> Any:
+    """The value at `path`, which may lead into a list or an object."""
+    if path in values or "." not in path:
+        return values.get(path, MISSING)
+    outer, _, step = path.rpartition(".")
+    holder = _look_up(values, outer)
+    try:
+        return holder[int(step) if isinstance(holder, list) else step]
+    except (LookupError, TypeError, ValueError):
+        return MISSING
+
+
+def _block(path: str) -> str:
+    """The block that a `_name` or `_base` at `path` chooses, or ""."""
+    outer, _, last = path.rpartition(".")
+    return outer if last in ("_name", "_base") else ""
+
+
+def _is_implied(
+    path: str, marks: list[Hashable], tokens: Mapping[str, list[Hashable]], searched: Iterable[str]
+) -> bool:
+    choosers = [tokens[p] for p in tokens if path.startswith(f"{_block(p) or p}.")]
+    choosers += [tokens[p] for p in tokens if p.startswith(f"{path}.")]
+    if choosers:
+        choices = list(zip(*choosers, strict=True))
+        if len(set(zip(choices, marks, strict=True))) == len(set(choices)):
+            return True
+    # Folders do not record links. Equal values count as one only where a link is likely.
+    leaf = path[path.rfind(".") :]
+    sources = {*searched, *(p for p in tokens if p.startswith("config.") or p.endswith(leaf))}
+    return len(set(marks) - {None}) > 1 and any(
+        all(mark is None or mark == other for mark, other in zip(marks, tokens[p], strict=True))
+        for p in sources - {SEED}
+    )
+
+
+def _short(path: str) -> str:
+    """`task.imodel.optimizer.config.lr` as a person types it: `optimizer.lr`."""
+    steps = path.split(".")
+    start = steps.index("config") if "config" in steps else len(steps) - 1
+    return ".".join(step for step in steps[max(start - 1, 0) :] if step != "config") or path
+
+
+def _hash_columns(entries: list[Entry], columns: list[Column]) -> list[Column]:
+    added = []
+    taken = {column.label for column in columns}
+
+    def add(label: str, cells: Iterable[str]) -> None:
+        added.append(Column(f"({label})" if label in taken else label, ""))
+        for entry, cell in zip(entries, cells, strict=True):
+            entry.cells[added[-1].label] = cell
+
+    data = [str(entry.record.hashes.get("data", "none")) for entry in entries]
+    by_path = next((c.label for c in columns if c.path == "config.data_path"), "")
+    paths = [token(entry.cells.get(by_path)) for entry in entries]
+    if len(set(zip(paths, data, strict=True))) > len(set(paths)):
+        add("data", (digest[:8] for digest in data))
+    weights = [str(entry.record.hashes.get("weights", "")) for entry in entries]
+    if len(set(weights)) > 1:
+        pairs = list(zip((entry.origin for entry in entries), weights, strict=True))
+        alike = len(set(pairs)) > len({name for name, _ in pairs})
+        add("started_from", (f"{name} {sha[:8]}".strip() if alike else name for name, sha in pairs))
+    return added

@@ -1,0 +1,223 @@
+"""Runs pooled into settings, and ranked."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlk.errors import ConfigError, Fault, Place
+from dlk.report.columns import MISSING, Column, fill_columns, seed_paths, token, varying_paths
+from dlk.report.entries import SEED, STATES, Entry, is_number, read_entries, without_descendants
+from dlk.runs.folder import RunFolder, list_folders
+
+
+class Stat(NamedTuple):
+    mean: float
+    sd: float | None
+    """The sample standard deviation; None for one value."""
+    n: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Stat:
+        n = len(values)
+        if min(values) == max(values):
+            return cls(values[0], 0.0 if n > 1 else None, n)
+        mean = math.fsum(value / n for value in values)
+        return cls(mean, math.hypot(*(value - mean for value in values)) / math.sqrt(n - 1), n)
+
+
+class Contest(NamedTuple):
+    """What runs must share to be ranked against each other."""
+
+    monitor: str
+    mode: str
+    data: str
+
+    def loss(self, score: float | None) -> float:
+        """Smaller is better, whatever the mode."""
+        return math.inf if score is None else -score if self.mode == "max" else score
+
+
+class Setting:
+    """The runs that differ in their seed alone."""
+
+    def __init__(self, runs: list[Entry], contest: Contest) -> None:
+        self.runs = sorted(runs, key=lambda r: (r.seed if is_number(r.seed) else 0, r.record.stale))
+        self.contest = contest
+        self.state = min((run.state for run in runs), key=STATES.index)
+        self.rank: int | None = None
+        # Each seed counts once, even if its folder was copied.
+        by_seed: dict[Hashable, Entry] = {}
+        for run in self.runs:
+            if run.state == self.state and self.state in ("done", "pruned"):
+                by_seed.setdefault(token(run.seed), run)
+        self.counted = list(by_seed.values())
+        self.score = self.stat(contest.monitor)
+
+    @property
+    def cells(self) -> dict[str, Any]:
+        return self.runs[0].cells
+
+    def stat(self, metric: str) -> Stat | None:
+        values = [value for run in self.counted if is_number(value := run.metrics.get(metric))]
+        return Stat.of(values) if values else None  # type: ignore[arg-type]
+
+
+@dataclass
+class Leaderboard:
+    save_dir: Path
+    settings: list[Setting]
+    """Best first, contest by contest. The first contest is the one that has the winner."""
+    columns: list[Column]
+    damaged: list[Fault]
+
+    @cached_property
+    def contests(self) -> list[Contest]:
+        return list(dict.fromkeys(setting.contest for setting in self.settings))
+
+    @cached_property
+    def ranked(self) -> list[Setting]:
+        """The settings that could win, best first."""
+        return [s for s in self.settings if s.rank and s.contest == self.contests[0]]
+
+    @cached_property
+    def best(self) -> Setting | None:
+        """The winning setting. A lone finished one needs no score to win."""
+        done = [setting for setting in self.settings if setting.state == "done"]
+        return self.ranked[0] if self.ranked else done[0] if len(done) == 1 else None
+
+    @cached_property
+    def best_run(self) -> Entry | None:
+        return min(self.best.counted, key=lambda r: r.score is None) if self.best else None
+
+    @property
+    def winner(self) -> RunFolder | None:
+        """The lowest finished seed of the setting with the best mean."""
+        return self.best_run.folder if self.best_run else None
+
+    @cached_property
+    def runs(self) -> list[tuple[Entry, Setting]]:
+        """Each run with its setting, by the run's own score."""
+        order = {contest: index for index, contest in enumerate(self.contests)}
+
+        def place(pair: tuple[Entry, Setting]) -> tuple[int, int, float]:
+            run, contest = pair[0], pair[1].contest
+            return order[contest], STATES.index(run.state), contest.loss(run.score)
+
+        return sorted(((run, s) for s in self.settings for run in s.runs), key=place)
+
+    @cached_property
+    def setting_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.path != SEED]
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """Every metric's name: the monitor first, and each test metric after its validation one."""
+        names = dict.fromkeys(contest.monitor for contest in self.contests)
+        for run, _ in self.runs:
+            names.update(dict.fromkeys(run.metrics))
+        monitors = {contest.monitor for contest in self.contests}
+        leading = sorted(names, key=lambda n: (n not in monitors, not n.startswith("val")))
+        paired = (each for name in leading for each in (name, twin(name)) if each in names)
+        return list(dict.fromkeys(paired))
+
+
+def twin(metric: str) -> str:
+    """The test metric that goes with a validation metric: `test/acc` for `val/acc`."""
+    prefix = next((p for p in ("validation", "valid", "val") if metric.startswith(p)), None)
+    return f"test{metric.removeprefix(prefix)}" if prefix else metric
+
+
+def count_states(runs: Iterable[Entry]) -> dict[str, int]:
+    counts = Counter(run.state for run in runs)
+    return {state: counts[state] for state in STATES if state in counts}
+
+
+def load(save_dir: Path, names: Collection[str] | None = None) -> Leaderboard:
+    """The leaderboard of the runs in `save_dir`, or of those in `names`."""
+    return _rank(save_dir, *read_entries(save_dir, names))
+
+
+def load_or_refuse(path: Path) -> Leaderboard:
+    """Like `load`, for a path that a user typed: a save_dir or one run, and never empty."""
+    if RunFolder(path).is_run():
+        run = path if path.name not in ("", "..") else path.resolve()
+        board = load(run.parent, [run.name])
+    else:
+        board = load(path)
+    if not board.settings:
+        raise ConfigError(*board.damaged or [_no_runs(path)])
+    return board
+
+
+def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> RunFolder:
+    """The winner's folder. `skip_descendants` ignores runs fine-tuned from this save_dir's own."""
+    entries, damaged = read_entries(save_dir)
+    board = _rank(save_dir, without_descendants(entries) if skip_descendants else entries, damaged)
+    if board.winner:
+        return board.winner
+    if not board.settings:
+        raise ConfigError(*damaged or [_no_runs(save_dir)])
+    counts = count_states(run for run, _ in board.runs)
+    if "done" in counts:
+        message = f"has no winner: no finished run reports {board.contests[0].monitor}."
+        hint = "Name one run's folder instead."
+    else:
+        found = ", ".join(f"{count} {state}" for state, count in counts.items())
+        message = f"has no winner: no run is done ({found})."
+        hint = "Finish the sweep, or name a checkpoint file instead."
+    raise ConfigError(Fault(message, Place(str(save_dir)), hint), *damaged)
+
+
+def _no_runs(path: Path) -> Fault:
+    hint = "Give the save_dir of a config that dlk-train has begun to train."
+    if not path.is_dir():
+        return Fault(
+            "is not a folder." if path.exists() else "does not exist.", Place(str(path)), hint
+        )
+    for inner in list_folders(path)[:100]:
+        if any(folder.is_run() for folder in list_folders(inner.path)[:10]):
+            hint = f"Did you mean {inner.path}?"
+            break
+    return Fault("holds no runs.", Place(str(path)), hint)
+
+
+def _rank(save_dir: Path, entries: list[Entry], damaged: list[Fault]) -> Leaderboard:
+    varying = varying_paths(entries)
+    columns = fill_columns(entries, varying)
+    seeds = seed_paths(entries, varying)
+    paths = [path for path in varying if path not in seeds]
+    # Whoever searches over data_path asks for one ranking across the data sets.
+    across_data = any(c.searched and c.path == "config.data_path" for c in columns)
+    groups: dict[tuple[Contest, Hashable], list[Entry]] = defaultdict(list)
+    for entry in entries:
+        record = entry.record
+        data, weights = str(record.hashes.get("data")), str(record.hashes.get("weights"))
+        contest = Contest(record.monitor, record.mode, "" if across_data else data)
+        values = [token(record.values.get(path, MISSING)) for path in paths]
+        groups[contest, (data, weights, *values)].append(entry)
+    settings = [Setting(runs, contest) for (contest, _), runs in groups.items()]
+
+    latest: dict[Contest, tuple[bool, str]] = {}
+    for setting in settings:
+        scored = setting.state == "done" and setting.score is not None
+        recency = scored, max(run.record.started for run in setting.runs)
+        latest[setting.contest] = max(recency, latest.get(setting.contest, recency))
+    order = {c: i for i, c in enumerate(sorted(latest, key=latest.__getitem__, reverse=True))}
+
+    def place(setting: Setting) -> tuple[int, int, float]:
+        loss = setting.contest.loss(setting.score.mean if setting.score else None)
+        return order[setting.contest], STATES.index(setting.state), loss
+
+    settings.sort(key=place)
+    ranks: Counter[Contest] = Counter()
+    for setting in settings:
+        if setting.state == "done" and setting.score:
+            ranks[setting.contest] += 1
+            setting.rank = ranks[setting.contest]
+    return Leaderboard(save_dir, settings, columns, damaged)

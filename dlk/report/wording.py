@@ -1,0 +1,66 @@
+"""Values and numbers as people read them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from dlk.report.entries import Entry, is_number
+from dlk.report.leaderboard import Leaderboard, Setting, Stat, count_states
+
+
+def value_text(value: Any) -> str:
+    """A config value: a word bare, anything else as JSON, and a sampled float to six digits."""
+    if isinstance(value, dict) and list(value) in (["_base"], ["_name"]):
+        (value,) = value.values()
+    if isinstance(value, str):
+        return value or '""'
+    if type(value) is float:
+        return repr(value if len(repr(value)) <= 12 else float(f"{value:.6g}"))
+    return str(value) if type(value) is int else json.dumps(value, ensure_ascii=False)
+
+
+def number_text(value: Any) -> str:
+    if not is_number(value):
+        return "-" if value is None else value_text(value)
+    if type(value) is int and abs(value) < 10**9:
+        return str(value)
+    size = abs(value)
+    if size and not 0.001 <= size < 1e6:
+        return f"{value:.2e}"
+    return f"{value:.4f}" if size < 100 else f"{value:.2f}"
+
+
+def stat_text(stat: Stat | None) -> str:
+    if stat is None:
+        return "-"
+    mean = number_text(stat.mean)
+    if stat.sd is None:
+        return mean
+    decimals = len(mean.partition(".")[2])
+    plain = decimals and "e" not in mean
+    return f"{mean} ± {f'{stat.sd:.{decimals}f}' if plain else number_text(stat.sd)}"
+
+
+def setting_text(board: Leaderboard, setting: Setting) -> str:
+    labels = (column.label for column in board.setting_columns if column.label in setting.cells)
+    pairs = [f"{label}={value_text(setting.cells[label])}" for label in labels]
+    return ", ".join(pairs) or (setting.counted or setting.runs)[0].name
+
+
+def states_text(runs: Iterable[Entry]) -> str:
+    """ "done" if all runs agree, else "2 done, 1 failed"."""
+    runs = list(runs)
+    stale = " (stale)" if any(run.record.stale for run in runs) else ""
+    if all(run.state == runs[0].state for run in runs):
+        return runs[0].state + stale
+    return counts_text(runs) + stale
+
+
+def counts_text(runs: Iterable[Entry]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in count_states(runs).items())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,62 @@
+import io
+import itertools
+
+import pytest
+from rich.console import Console
+
+from dlk.report import leaderboard, terminal
+from dlk.runs.folder import RunFolder
+from dlk.runs.record import Record
+
+PATHS = {
+    "seed": "config.seed",
+    "optimizer.lr": "task.imodel.optimizer.config.lr",
+    "model.hidden": "task.imodel.model.config.hidden",
+}
+
+
+class Sweep:
+    """Writes run folders as dlk-train does."""
+
+    def __init__(self, path):
+        self.path = path
+        self.numbers = itertools.count()
+
+    def add(self, loss=None, *, lr=None, seed=0, name=None, values=(), metrics=None, **fields):
+        params = {**({} if lr is None else {"optimizer.lr": lr}), "seed": seed}
+        params.update(fields.pop("params", {}))
+        spelled = {**PATHS, **fields.pop("paths", {})}
+        paths = {key: spelled.get(key, f"config.{key}") for key in params}
+        values = {
+            "task.imodel.optimizer._name": "adamw",
+            PATHS["optimizer.lr"]: 0.001,
+            **{paths[key]: value for key, value in params.items() if not isinstance(value, dict)},
+            **dict(values),
+        }
+        folder = RunFolder(self.path / (name or f"run{next(self.numbers):04}"))
+        folder.path.mkdir(parents=True)
+        fields = {"state": "done", "hashes": {"data": "d" * 16}, **fields}
+        folder.write_record(
+            Record(name=folder.name, params=params, paths=paths, values=values, **fields)
+        )
+        if loss is not None:
+            metrics = {"val_loss": loss, "test_loss": 10 - loss, **(metrics or {})}
+        if metrics:
+            folder.write_metrics(metrics)
+        return folder
+
+    def seeds(self, losses, **fields):
+        return [self.add(loss, seed=seed, **fields) for seed, loss in enumerate(losses)]
+
+    def board(self):
+        return leaderboard.load(self.path)
+
+    def text(self, width=80, tty=False, **options):
+        console = Console(file=io.StringIO(), width=width, force_terminal=tty, color_system=None)
+        terminal.print_leaderboard(self.board(), console, **options)
+        return console.file.getvalue()
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    return Sweep(tmp_path / "my runs")
