@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from dlk.data.table import Origin
 
 T = TypeVar("T")
 
@@ -15,6 +18,8 @@ class Splits(dict[str, Any]):
         super().__init__(splits or {})
         self.digest = digest
         """A hash of the content that was read, whatever its path: part of each run's identity."""
+        self.origins: dict[str, Origin] = {}
+        """Where each split's rows are in the user's files, for messages."""
         self.prepared: dict[Hashable, Any] = {}
 
 

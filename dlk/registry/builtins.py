@@ -11,7 +11,13 @@ BUILTINS: dict[str, dict[str, str]] = {
     "model": {
         "mlp": "dlk.models.mlp:MLP",
     },
-    "loss": {},
+    "loss": {
+        "cross_entropy": "dlk.optim.losses:CrossEntropy",
+        "focal": "dlk.optim.losses:Focal",
+        "huber": "dlk.optim.losses:Huber",
+        "l1": "dlk.optim.losses:L1",
+        "mse": "dlk.optim.losses:MSE",
+    },
     "optimizer": {
         "adam": "dlk.optim.optimizers:Adam",
         "adamw": "dlk.optim.optimizers:AdamW",

@@ -1,0 +1,92 @@
+"""From any form that a split takes in memory to a `Table`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.utils.data import IterableDataset, TensorDataset
+
+from dlk.data.splits import Splits
+from dlk.data.table import Column, Origin, Table, listing
+from dlk.errors import ConfigError
+
+FORMS = "Give a DataFrame, a list of dicts, a dict of arrays or a torch Dataset."
+
+
+def table_of(data: Mapping[str, Any], split: str, label: str = "label") -> Table:
+    """One split of what `Train.get_data` returned."""
+    known = data.origins if isinstance(data, Splits) else {}
+    origin = known.get(split, Origin("data", split))
+    # An override of get_data may have filtered the rows, and then their numbers would mislead.
+    if origin.numbers is not None and len(origin.numbers) != len(data[split]):
+        origin = Origin(origin.file, split)
+    return as_table(data[split], origin, label)
+
+
+def as_table(split: Any, origin: Origin, label: str = "label") -> Table:
+    """A row that is a tuple gives the columns `x` (or `x0`, `x1`, ...) and, last, the label."""
+    pairs: Iterable[tuple[Any, Any]]
+    if isinstance(split, pd.DataFrame | Mapping):
+        pairs = split.items()
+    elif isinstance(split, TensorDataset):
+        pairs = _named(split.tensors, label).items()
+    elif isinstance(split, IterableDataset):
+        pairs = _by_column(split, origin, label).items()
+    elif hasattr(split, "__getitem__") and hasattr(split, "__len__"):
+        pairs = _by_column((split[row] for row in range(len(split))), origin, label).items()
+    else:
+        raise ConfigError(origin.fault(None, f"a {type(split).__name__} is not a table.", FORMS))
+    named = [(str(name).strip(), _column(name, cells, origin)) for name, cells in pairs]
+    if twice := [name for name, count in Counter(n for n, _ in named).items() if count > 1]:
+        message = f"more than one column is named {listing(twice)}."
+        raise ConfigError(origin.fault(None, message, "Give each column its own name."))
+    lengths = {len(column): name for name, column in named}
+    if len(lengths) > 1:
+        sizes = ", ".join(f"{listing([name])} has {size} rows" for size, name in lengths.items())
+        raise ConfigError(origin.fault(None, f"the columns differ in length: {sizes}."))
+    return Table(dict(named), origin)
+
+
+def _named(items: Sequence[Any], label: str) -> dict[str, Any]:
+    inputs = ["x"] if len(items) <= 2 else [f"x{i}" for i in range(len(items) - 1)]
+    return dict(zip([*inputs, label], items, strict=False))
+
+
+def _by_column(rows: Iterable[Any], origin: Origin, label: str) -> dict[Any, list[Any]]:
+    columns: dict[Any, list[Any]] = {}
+    for position, row in enumerate(rows):
+        if isinstance(row, tuple):
+            row = row._asdict() if hasattr(row, "_asdict") else _named(row, label)
+        if not isinstance(row, Mapping):
+            message = f"a row must be a dict or a tuple, not a {type(row).__name__}."
+            raise ConfigError(origin.fault(position, message, FORMS))
+        for name in row:
+            if name not in columns:
+                columns[name] = [None] * position
+        for name, cells in columns.items():
+            cells.append(row.get(name))
+    return columns
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
+
+
+def _column(name: Any, cells: Any, origin: Origin) -> Column:
+    cells = _plain(cells)
+    if isinstance(cells, np.ndarray) and cells.ndim > 1:
+        return cells
+    if isinstance(cells, str | Mapping) or not hasattr(cells, "__len__"):
+        message = f"column {listing([name])} must hold a value for each row."
+        raise ConfigError(origin.fault(None, message, FORMS))
+    if getattr(cells, "dtype", object) == object:
+        return pd.Series([_plain(cell) for cell in cells], dtype=object).infer_objects()
+    return pd.Series(cells, copy=False).reset_index(drop=True)

@@ -1,0 +1,133 @@
+"""The target column: classes as indices, or numbers in their own units."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dlk.data.table import Table, listing
+from dlk.errors import ConfigError
+from dlk.facts import Facts
+
+Target = Literal["auto", "classes", "numbers"]
+
+MOST_GUESSED_CLASSES = 20
+NAME_IT = "The datamodule's `label` names the target column."
+
+
+def fit_label(train: Table, label: str, target: Target, fitted: Facts | None = None) -> Facts:
+    """The label's part of the facts. Complete them with `dataclasses.replace`.
+
+    For numbers, `preprocessing["target"]` holds the mean and spread that `regressor` scales by.
+    """
+    cells = _cells(train, label)
+    if target == "auto":
+        target = _guess(cells, fitted)
+    if target == "classes":
+        classes = _distinct(train, label, cells)
+        if fitted and set(map(_spelling, classes)) <= set(map(_spelling, fitted.classes)):
+            classes = fitted.classes
+        if len(classes) < 2:
+            message = f"every training row has the same label, {listing(classes)}."
+            raise ConfigError(train.origin.fault(None, message, NAME_IT))
+        return Facts(label=label, classes=classes, output_width=len(classes))
+    values = _numbers(train, label, cells).reshape(len(train), -1)
+    scale = {"mean": values.mean(0).tolist(), "std": [s or 1.0 for s in values.std(0).tolist()]}
+    if fitted and not fitted.classes and fitted.output_width == values.shape[1]:
+        scale = fitted.preprocessing.get("target", scale)
+    return Facts(label=label, output_width=values.shape[1], preprocessing={"target": scale})
+
+
+def encode_label(table: Table, facts: Facts) -> Tensor:
+    """Class indices, or float32 of shape (rows,) or (rows, targets)."""
+    cells = _cells(table, facts.label)
+    if not facts.classes:
+        values = _numbers(table, facts.label, cells)
+        if values[0].size != facts.output_width:
+            problem = f"holds {{}}, but in train it has {facts.output_width} numbers a row."
+            table.refuse(facts.label, np.ones(len(table)), problem)
+        return torch.tensor(values, dtype=torch.float32)
+    _distinct(table, facts.label, cells)
+    codes, distinct = pd.factorize(cells)
+    index = {_spelling(name): position for position, name in enumerate(facts.classes)}
+    indices = np.array([index.get(_spelling(name), -1) for name in distinct])[codes]
+    hint = f"Train has {listing(facts.classes)}. Correct the label, or add it to train."
+    table.refuse(facts.label, indices < 0, "holds {}, a label that no training row has.", hint)
+    return torch.tensor(indices, dtype=torch.int64)
+
+
+def describe_label(facts: Facts) -> str:
+    if facts.classes:
+        kind = f"{facts.num_classes} classes ({listing(facts.classes, 6)})"
+    else:
+        kind = "a number" if facts.output_width == 1 else f"{facts.output_width} numbers"
+    return f"{listing([facts.label])}: the label, {kind}"
+
+
+def _cells(table: Table, label: str) -> Any:
+    cells = table.column(label, NAME_IT)
+    if isinstance(cells, np.ndarray):
+        return cells
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        cells = cells.astype(object).infer_objects()
+    gaps = cells.isna()
+    if cells.dtype == "str":
+        cells = cells.str.strip()
+        gaps |= cells.isin(["", "nan", "NaN", "#N/A"])
+    table.refuse(label, gaps, "has no value.", "Give the row a label, or remove it.")
+    return cells
+
+
+def _guess(cells: Any, fitted: Facts | None) -> Target:
+    if isinstance(cells, np.ndarray) or np.ndim(cells.iloc[0]):
+        return "numbers"
+    if cells.dtype.kind not in "iuf":
+        return "classes"
+    if (cells % 1 != 0).any():
+        return "numbers"
+    if fitted:
+        return "classes" if fitted.classes else "numbers"
+    count = cells.nunique()
+    counted_off = cells.min() in (0, 1) and cells.max() <= count < len(cells) / 2
+    return "classes" if count <= MOST_GUESSED_CLASSES or counted_off else "numbers"
+
+
+def _distinct(table: Table, label: str, cells: Any) -> list[Any]:
+    if isinstance(cells, np.ndarray):
+        table.refuse(label, np.ones(len(table)), "holds {}, which is not one class.")
+    if cells.dtype == object:
+        table.refuse(label, ~cells.map(pd.api.types.is_scalar), "holds {}, which is not one class.")
+    if cells.dtype.kind == "f":
+        table.refuse(label, np.isinf(cells), "holds {}, which is not a class.")
+    classes = {_spelling(value): _plain(value) for value in cells.unique().tolist()}
+    return sorted(classes.values(), key=lambda value: (isinstance(value, str), value))
+
+
+def _plain(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if isinstance(value, int | float) else str(value).strip()
+
+
+def _spelling(value: Any) -> str:
+    """1, 1.0 and "1" are one class: the splits may come in different formats."""
+    return str(_plain(value))
+
+
+def _numbers(table: Table, label: str, cells: Any) -> np.ndarray:
+    if isinstance(cells, pd.Series) and np.ndim(cells.iloc[0]):
+        shapes = cells.map(np.shape)
+        problem = "holds {}, which is not as long as the first row's."
+        table.refuse(label, [shape != shapes.iloc[0] for shape in shapes], problem)
+        cells = np.stack(list(cells))
+    flat = pd.to_numeric(pd.Series(np.asarray(cells).ravel()), errors="coerce")
+    values: np.ndarray = flat.to_numpy("float64", na_value=np.nan).reshape(cells.shape)
+    usable = (np.abs(values) <= np.finfo("float32").max).reshape(len(values), -1).all(1)
+    hint = "A regressor needs a finite number in every row; for classes, use `classifier`."
+    table.refuse(label, ~usable, "holds {}, which is not a number.", hint)
+    return values

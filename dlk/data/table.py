@@ -1,0 +1,121 @@
+"""One split as named columns, which can say where each of its rows came from."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dlk.errors import ConfigError, Fault, Place, did_you_mean
+
+Column = Any
+"""A `pd.Series` with a cell per row, or an `np.ndarray` whose rows are arrays of one shape."""
+
+SHOWN_FAULTS = 3
+
+
+def name_key(name: str) -> str:
+    """What two spellings of one column's name have in common."""
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def find_name(name: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that spells `name`, exactly or else but for spaces and letter case."""
+    names = list(names)
+    if name in names:
+        return name
+    near = [other for other in names if name_key(other) == name_key(name)]
+    return near[0] if len(near) == 1 else None
+
+
+def quote(value: Any) -> str:
+    """A user's value for a message: short, and with no control characters."""
+    text = repr(value.item() if isinstance(value, np.generic) else value)
+    if isinstance(value, str):
+        text = f'"{repr(str(value))[1:-1]}"'
+    return text if len(text) <= 60 else f"{text[:56]}...{text[-1]}"
+
+
+def listing(values: Iterable[Any], most: int = 12) -> str:
+    values = list(values)
+    shown = ", ".join(map(quote, values[:most]))
+    return shown if len(values) <= most else f"{shown} and {len(values) - most} more"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a split's rows are in the user's file."""
+
+    file: str
+    part: str = ""
+    """The split's name, where one file holds several."""
+    numbers: np.ndarray | None = None
+    """Each row's number, counted from 1; None when they are simply in order."""
+    has_lines: bool = False
+    """Whether those numbers are lines of a text file."""
+    notes: tuple[str, ...] = ()
+    """What the reader passed over or decided."""
+
+    def fault(self, row: int | None, message: str, hint: str = "") -> Fault:
+        """A fault at this position in the split, or in the whole of it."""
+        where = [self.part] if self.part else []
+        line = None
+        if row is not None:
+            number = int(row + 1 if self.numbers is None else self.numbers[row])
+            if self.has_lines:
+                line = number
+            else:
+                where.append(f"row {number}")
+        prefix = f"{', '.join(where)}: " if where else ""
+        return Fault(prefix + message, Place(self.file, line), hint)
+
+    def select(self, rows: np.ndarray) -> Origin:
+        return replace(self, numbers=rows + 1 if self.numbers is None else self.numbers[rows])
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: dict[str, Column]
+    origin: Origin
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def find(self, name: str) -> str | None:
+        return find_name(name, self.columns)
+
+    def column(self, name: str, hint: str = "") -> Column:
+        """The column of this name, whatever its spaces and letter case."""
+        found = self.find(name)
+        if found is None:
+            known = f"{did_you_mean(name, self.columns)}It has: {listing(self.columns)}. {hint}"
+            message = f"there is no column {quote(name)}."
+            raise ConfigError(self.origin.fault(None, message, known.strip()))
+        return self.columns[found]
+
+    def strings(self, name: str, hint: str = "") -> list[str]:
+        """A column as text, with "" for each gap."""
+        cells: list[str] = self.column(name, hint).astype("str").fillna("").tolist()
+        return cells
+
+    def refuse(self, name: str, bad: Any, problem: str, hint: str = "") -> None:
+        """Raise if any of the mask `bad` is set. In `problem`, {} stands for the cell."""
+        rows = np.flatnonzero(bad)
+        if not len(rows):
+            return
+        column = self.column(name)
+        cells = column.iloc if isinstance(column, pd.Series) else column
+        shown = rows[:SHOWN_FAULTS]
+        messages = [f"column {quote(name)} {problem.replace('{}', quote(cells[r]))}" for r in shown]
+        if len(rows) > len(shown):
+            messages[-1] += f" So it is in {len(rows) - len(shown):,} more of the rows."
+        hints = [""] * (len(shown) - 1) + [hint]
+        raise ConfigError(*map(self.origin.fault, shown, messages, hints))
+
+    def frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.columns, copy=False)

@@ -1,0 +1,136 @@
+"""From `data_path` to splits: a pickle, a folder of tables, one table or a sample set."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dlk.data.files import FORMATS, format_of, read_table
+from dlk.data.forms import as_table
+from dlk.data.opening import digest_of, opened
+from dlk.data.partition import partition
+from dlk.data.samples import read_sample
+from dlk.data.splits import Splits
+from dlk.data.table import Origin, Table, listing
+from dlk.errors import ConfigError, Fault, Place, did_you_mean
+
+SPLIT_NAMES = {
+    "train": "train",
+    "valid": "valid",
+    "validation": "valid",
+    "val": "valid",
+    "dev": "valid",
+    "test": "test",
+}
+PICKLES = (".pkl", ".pickle")
+SMALLEST_TABLE = 4
+
+
+def read_tables(data_path: str, label: str = "label", text: Collection[str] = ()) -> Splits:
+    """A pickle's splits come as they were stored, and all others as DataFrames.
+
+    `label` is the column by which a single table is stratified, if it has one. In a CSV or TSV,
+    columns of numbers become numbers, except those named in `text`, which stay as typed.
+    """
+    if data_path.startswith("sklearn:"):
+        frame = read_sample(data_path.removeprefix("sklearn:"))
+        digest = hashlib.sha256(frame.to_numpy("<f8").tobytes()).hexdigest()
+        return _split(as_table(frame, Origin(data_path)), label, digest)
+    path = Path(data_path).expanduser()
+    if not data_path or not path.exists():
+        raise ConfigError(_absent(data_path, path))
+    if path.is_dir():
+        return _read_folder(path, label, text)
+    if format_of(path) in FORMATS:
+        table = read_table(path, text=text, expect=[label, *text])
+        return _split(table, label, digest_of({"all": path}))
+    return _read_pickle(path)
+
+
+def find_splits(folder: Path, formats: Collection[str] = FORMATS) -> dict[str, Path]:
+    """The folder's `train` file, and `valid` and `test` where it has them, in that order."""
+    found: dict[str, Path] = {}
+    files = sorted(path for path in folder.iterdir() if not path.is_dir())
+    for path in files:
+        kind = format_of(path)
+        split = SPLIT_NAMES.get(path.name.lower().removesuffix(".gz").removesuffix(kind))
+        if split and kind in formats and found.setdefault(split, path) != path:
+            message = f"both {found[split].name} and {path.name} could be the {split} split."
+            raise ConfigError(Fault(message, Place(str(folder)), "Move one of them away."))
+    if "train" not in found:
+        message = f"this folder has no file named train with one of {', '.join(formats)}."
+        hint = f"It has: {listing(path.name for path in files) or 'no files'}."
+        raise ConfigError(Fault(message, Place(str(folder)), hint))
+    return {split: found[split] for split in ("train", "valid", "test") if split in found}
+
+
+def _absent(data_path: str, path: Path) -> Fault:
+    if not data_path:
+        return Fault("data_path is not set.", hint="Give a file, a folder or sklearn:NAME.")
+    near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
+    hint = f"{near}A relative data_path starts from the working directory, {Path.cwd()}."
+    return Fault("there is no such file or folder.", Place(data_path), hint)
+
+
+def _read_folder(folder: Path, label: str, text: Collection[str]) -> Splits:
+    paths = find_splits(folder)
+    splits = Splits(digest=digest_of(paths))
+    expect = [label, *text]
+    for split, path in paths.items():
+        table = read_table(path, text=text, expect=expect)
+        splits[split], splits.origins[split] = table.frame(), table.origin
+        if split == "train":
+            # A code such as 007 must stay text in a split that happens to hold only digits.
+            text = [*text, *(name for name, cells in table.columns.items() if cells.dtype == "str")]
+    return splits
+
+
+def _split(table: Table, label: str, digest: str) -> Splits:
+    if len(table) < SMALLEST_TABLE:
+        message = f"{len(table)} rows are too few to split into train, valid and test."
+        raise ConfigError(table.origin.fault(None, message))
+    name = table.find(label)
+    parts = partition(len(table), None if name is None else table.columns[name])
+    pieces: dict[str, dict[str, pd.Series]] = {split: {} for split in parts}
+    # Column by column, so that the table is never held twice.
+    for name in list(table.columns):
+        cells = table.columns.pop(name)
+        for split, rows in parts.items():
+            pieces[split][name] = cells.take(rows).reset_index(drop=True)
+    splits = Splits({split: pd.DataFrame(pieces[split], copy=False) for split in parts}, digest)
+    splits.origins = {split: table.origin.select(rows) for split, rows in parts.items()}
+    return splits
+
+
+def _read_pickle(path: Path) -> Splits:
+    place = Place(str(path))
+    layout = 'It must hold {"data": {"train": ..., "valid": ..., "test": ...}}.'
+    with opened(path) as file:
+        # Under another name, only a file that starts as a pickle does is unpickled.
+        if format_of(path) not in PICKLES and file.read(1) != pickle.PROTO:
+            hint = f"Save it as one of {', '.join(FORMATS + PICKLES)}."
+            raise ConfigError(Fault("dlk does not read this kind of file.", place, hint))
+        file.seek(0)
+        try:
+            content: Any = pickle.load(file)
+        except Exception as error:  # unpickling runs code, which can raise anything
+            message = f"this pickle cannot be loaded: {type(error).__name__}: {error}"
+            hint = "It must be whole, and the classes in it importable: see `_plugins`."
+            raise ConfigError(Fault(message, place, hint)) from None
+    stored = content.get("data", content) if isinstance(content, Mapping) else content
+    if not isinstance(stored, Mapping):
+        raise ConfigError(Fault(f"this pickle holds a {type(stored).__name__}.", place, layout))
+    splits = Splits(digest=digest_of({"pickle": path}))
+    for name, split in stored.items():
+        if split is not None:
+            name = name if "valid" in stored else SPLIT_NAMES.get(name, name)
+            splits[name], splits.origins[name] = split, Origin(str(path), str(name))
+    if "train" not in splits:
+        message = f"this pickle has no train split, only {listing(stored) or 'an empty dict'}."
+        raise ConfigError(Fault(message, place, layout))
+    return splits

@@ -1,0 +1,1 @@
+"""Networks. Each is called with a batch, and returns logits or values."""
