@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeGuard
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.runs.folder import RunFolder, list_folders
@@ -57,7 +57,7 @@ class Entry:
         return self.source or PurePath(str(self.record.started_from or "scratch")).name
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 

@@ -63,9 +63,14 @@ class Setting:
     def cells(self) -> dict[str, Any]:
         return self.runs[0].cells
 
+    @property
+    def first(self) -> Entry:
+        """The run that stands for the setting: its lowest seed, among the finished if any is."""
+        return min(self.counted or self.runs, key=lambda run: run.score is None)
+
     def stat(self, metric: str) -> Stat | None:
         values = [value for run in self.counted if is_number(value := run.metrics.get(metric))]
-        return Stat.of(values) if values else None  # type: ignore[arg-type]
+        return Stat.of(values) if values else None
 
 
 @dataclass
@@ -93,7 +98,7 @@ class Leaderboard:
 
     @cached_property
     def best_run(self) -> Entry | None:
-        return min(self.best.counted, key=lambda r: r.score is None) if self.best else None
+        return self.best.first if self.best else None
 
     @property
     def winner(self) -> RunFolder | None:

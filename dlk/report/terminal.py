@@ -60,12 +60,16 @@ def print_leaderboard(
     prose += [("", "")] if rows else []
     prose += [(line, "" if i else "bold") for i, line in enumerate(verdict.answer(board))]
     prose += [(note, "yellow") for note in verdict.cautions(board)]
-    prose += [(f"Left out: {fault.place}: {fault.message}", "red") for fault in board.damaged]
+    prose += [(note, "red") for note in verdict.left_out(board)]
     lines += [(part, style) for text, style in prose for part in _wrap(printable(text), width)]
+    if board.winner:  # never wrapped, so that it can be copied
+        lines.append((printable(f"Winning run: {board.winner.path}"), "dim"))
+    encoding = console.encoding
     segments = []
     for text, style in lines:
         look = Style.parse(style) if style and console.is_terminal else None
-        segments += [Segment(text, look), Segment.line()]
+        written = text.encode(encoding, "backslashreplace").decode(encoding)
+        segments += [Segment(written, look), Segment.line()]
     console.print(Segments(segments), soft_wrap=True, end="")
 
 
@@ -75,7 +79,7 @@ def _table(
     whole = _columns(board, rows, per_run)
     columns, folded = (whole, []) if width is None else _fit(whole, width)
     header = _line(columns, [column.title for column in columns])
-    lines = []
+    lines: list[tuple[str, str]] = []
     previous = None
     for index, (setting, run) in enumerate(rows):
         if setting.contest != previous:

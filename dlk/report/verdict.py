@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
+from dlk.report.columns import MISSING, token
 from dlk.report.entries import is_number
 from dlk.report.leaderboard import Leaderboard, Setting, Stat, twin
 from dlk.report.wording import (
@@ -16,6 +18,7 @@ from dlk.report.wording import (
     value_text,
 )
 
+_MANY_VALUES = 12
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
@@ -72,8 +75,14 @@ def margin(board: Leaderboard) -> list[str]:
     best, second = board.ranked[:2]
     assert best.score and second.score
     gap = abs(best.score.mean - second.score.mean)
-    other = setting_text(board, second)
-    lead = f"It leads {other} by {number_text(gap)}" if gap else f"It ties with {other}"
+    changes = ", ".join(
+        f"{label}={value_text(second.cells[label]) if label in second.cells else '-'}"
+        for label in (column.label for column in board.setting_columns)
+        if token(best.cells.get(label, MISSING)) != token(second.cells.get(label, MISSING))
+    )
+    other = f"the runner-up ({changes or second.first.name})"
+    size = f"{gap:.2g}" if gap < 0.001 else number_text(gap)
+    lead = f"It leads {other} by {size}" if gap else f"It ties with {other}"
     close = rivals(board)
     if best.score.n == second.score.n == 1:
         return [f"{lead}; with one seed each, that may be chance. Search over seed to find out."]
@@ -87,7 +96,7 @@ def margin(board: Leaderboard) -> list[str]:
 
 
 def cautions(board: Leaderboard) -> list[str]:
-    notes = [*_edges(board), *_incomparable(board)]
+    notes = [*_edges(board), *incomparable(board)]
     if board.best and (left := [run for run in board.best.runs if run.state != "done"]):
         notes.append(f"The winner's mean leaves out some of its seeds: {counts_text(left)}.")
     if stale := sum(bool(run.record.stale) for run, _ in board.runs):
@@ -98,27 +107,41 @@ def cautions(board: Leaderboard) -> list[str]:
     return notes
 
 
+def left_out(board: Leaderboard) -> list[str]:
+    return [f"Left out: {fault.place}: {fault.message}" for fault in board.damaged]
+
+
 def _edges(board: Leaderboard) -> Iterator[str]:
     if not board.ranked[1:]:
         return
     best = board.ranked[0]
     peers = [setting for setting in board.settings if setting.contest == best.contest]
     for column in board.setting_columns:
-        value = best.cells.get(column.label)
-        tried = {cell for s in peers if is_number(cell := s.cells.get(column.label))}
+        value = _magnitude(best.cells.get(column.label))
+        tried = {x for s in peers if (x := _magnitude(s.cells.get(column.label))) is not None}
         # Of two values, either is an edge; and below a smallest value of 0 there is little to try.
-        if not (column.searched and is_number(value) and value and len(tried) > 2):
+        if not (column.searched and value and len(tried) > 2):
             continue
-        low, high = min(tried), max(tried)  # type: ignore[type-var]
-        if value in (low, high):
+        low, high = min(tried), max(tried)
+        scale = math.log if low > 0 and high > 20 * low else float
+        place = (scale(value) - scale(low)) / (scale(high) - scale(low))
+        # A sampler seldom draws the very end of its range.
+        reach = 0.05 if len(tried) > _MANY_VALUES else 0
+        if min(place, 1 - place) <= reach:
             yield (
-                f"{column.label}={value_text(value)} is at the edge of its range"
+                f"{column.label}={value_text(best.cells[column.label])} is at the edge of its range"
                 f" ({value_text(low)} to {value_text(high)}):"
-                f" try {'smaller' if value == low else 'larger'} values."
+                f" try {'smaller' if place < 0.5 else 'larger'} values."
             )
 
 
-def _incomparable(board: Leaderboard) -> Iterator[str]:
+def _magnitude(value: Any) -> float | None:
+    """A number, or the one number of a list such as `hidden: [64]`."""
+    number = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return number if is_number(number) else None
+
+
+def incomparable(board: Leaderboard) -> Iterator[str]:
     goals = list(dict.fromkeys(f"{c.monitor} ({c.mode})" for c in board.contests))
     data = {str(run.record.hashes.get("data")) for run, _ in board.runs}
     causes = ["used different data"] if len(data) > 1 else []

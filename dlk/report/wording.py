@@ -46,11 +46,11 @@ def stat_text(stat: Stat | None) -> str:
 def setting_text(board: Leaderboard, setting: Setting) -> str:
     labels = (column.label for column in board.setting_columns if column.label in setting.cells)
     pairs = [f"{label}={value_text(setting.cells[label])}" for label in labels]
-    return ", ".join(pairs) or (setting.counted or setting.runs)[0].name
+    return ", ".join(pairs) or setting.first.name
 
 
 def states_text(runs: Iterable[Entry]) -> str:
-    """ "done" if all runs agree, else "2 done, 1 failed"."""
+    """One state if the runs agree, or else a count of each."""
     runs = list(runs)
     stale = " (stale)" if any(run.record.stale for run in runs) else ""
     if all(run.state == runs[0].state for run in runs):

@@ -2,8 +2,11 @@ import io
 import itertools
 
 import pytest
+import typer
 from rich.console import Console
+from typer.testing import CliRunner
 
+from dlk.cli import results as commands
 from dlk.report import leaderboard, terminal
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
@@ -60,3 +63,11 @@ class Sweep:
 @pytest.fixture
 def sweep(tmp_path):
     return Sweep(tmp_path / "my runs")
+
+
+@pytest.fixture
+def cli():
+    app = typer.Typer()
+    app.command()(commands.results)
+    app.command()(commands.report)
+    return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
