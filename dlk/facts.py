@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from dlk.errors import ConfigError
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -27,7 +29,17 @@ class Facts:
     vocabulary_size: int | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict, repr=False)
     """What the datamodule fitted on the training split. Its layout is the datamodule's own."""
+    task: str = ""
+    """For language data, the datamodule's name: "text", "tokens", "ranking" or "parallel_text"."""
 
     @property
     def num_classes(self) -> int:
         return len(self.classes)
+
+
+def require_task(facts: Facts, who: str, *tasks: str) -> None:
+    """Refuse a component that was given another task's datamodule."""
+    if facts.task not in tasks:
+        wanted = " or ".join(f'"{task}"' for task in tasks)
+        found = f', not "{facts.task}"' if facts.task else ""
+        raise ConfigError(f"{who} needs the datamodule {wanted}{found}.")

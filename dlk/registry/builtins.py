@@ -3,13 +3,25 @@
 BUILTINS: dict[str, dict[str, str]] = {
     "datamodule": {
         "basic": "dlk.data.basic:Basic",
+        "parallel_text": "dlk.data.language.parallel:ParallelText",
+        "ranking": "dlk.data.language.ranking:Ranking",
+        "text": "dlk.data.language.text:Text",
+        "tokens": "dlk.data.language.tokens:Tokens",
     },
     "imodel": {
         "classifier": "dlk.imodels.classifier:Classifier",
         "regressor": "dlk.imodels.regressor:Regressor",
+        "reranker": "dlk.imodels.reranker:Reranker",
+        "seq2seq": "dlk.imodels.seq2seq:Seq2Seq",
+        "tagger": "dlk.imodels.tagger:Tagger",
     },
     "model": {
+        "knrm": "dlk.models.knrm:KNRM",
+        "lstm": "dlk.models.lstm:LSTM",
         "mlp": "dlk.models.mlp:MLP",
+        "pretrained": "dlk.models.pretrained:Pretrained",
+        "text_cnn": "dlk.models.text_cnn:TextCNN",
+        "transformer": "dlk.models.transformer:Transformer",
     },
     "loss": {
         "cross_entropy": "dlk.optim.losses:CrossEntropy",

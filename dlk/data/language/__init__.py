@@ -1,0 +1,1 @@
+"""Datamodules for text, tagging, reranking and translation, and the files they read."""

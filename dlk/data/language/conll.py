@@ -1,0 +1,107 @@
+"""CoNLL files: a word on each line, and a blank line between sentences."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from dlk.data.files import format_of
+from dlk.data.language.lines import by_split, existing, files_in, numbered_lines, refuse
+from dlk.data.opening import digest_of
+from dlk.data.partition import partition
+from dlk.data.splits import Splits
+from dlk.data.table import Origin, quote
+from dlk.errors import ConfigError, Fault, Place
+
+_SUFFIXES = (".conll", ".bio", ".iob", ".iob2")
+
+
+class Sentence(NamedTuple):
+    words: list[str]
+    tags: list[str]
+    line: int | None = None
+    """Of the first word."""
+
+
+def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
+    """A folder with a file for each split, or one file to split 70/15/15."""
+    path = existing(data_path)
+    hint = "Keep one file each with train, dev (or valid) and test in its name."
+    paths = by_split(path, files_in(path), hint) if path.is_dir() else {"all": path}
+    splits = Splits(digest=digest_of(paths))
+    for split, file in paths.items():
+        sentences, notes = read_conll(file, word_column, tag_column)
+        if len(sentences) < (4 if split == "all" else 1):
+            message = f"{len(sentences)} sentences are too few."
+            raise ConfigError(Fault(message, Place(str(file)), "A blank line ends each sentence."))
+        parts = partition(len(sentences)) if split == "all" else {split: range(len(sentences))}
+        for name, rows in parts.items():
+            splits[name] = [sentences[row] for row in rows]
+            splits.origins[name] = Origin(str(file), notes=notes)
+    return splits
+
+
+def _fields(line: str) -> list[str]:
+    # Only tabs and plain spaces separate: any other blank can be a word, or part of one.
+    line = line.rstrip("\t ")
+    if "\t" in line:
+        return [field.strip(" ") for field in line.split("\t")]
+    return [field for field in line.split(" ") if field] if line.strip() else []
+
+
+def read_conll(
+    path: Path, word_column: int, tag_column: int | None
+) -> tuple[list[Sentence], tuple[str, ...]]:
+    """The sentences, and a note of any lines that are not words."""
+    shapes = Counter(
+        (len(fields), "\t" in line)
+        for _, line in numbered_lines(path)
+        if (fields := _fields(line)) and not line.startswith(("# ", "-DOCSTART-"))
+    )
+    width, tabbed = max(shapes, key=shapes.__getitem__, default=(0, False))
+    columns = [word_column] if tag_column is None else [word_column, tag_column]
+    if shapes and len({c % width for c in columns if -width <= c < width}) < len(columns):
+        message = f"its lines have {width} column(s), so the word and the tag cannot be read."
+        hint = "Separate them with a tab or a space, and check `word_column` and `tag_column`."
+        raise ConfigError(Fault(message, Place(str(path)), hint))
+
+    sentences: list[Sentence] = []
+    faults = []
+    skipped, inside = 0, False
+    for number, line in numbered_lines(path):
+        fields = _fields(line)
+        # "#" is also a word, so a comment is a line before a sentence that has another shape.
+        odd = len(fields) != width or (tabbed and "\t" not in line)
+        if not fields:
+            inside = False
+        elif fields[0] == "-DOCSTART-" or (line.startswith("# ") and odd and not inside):
+            skipped, inside = skipped + 1, False
+        elif len(fields) != width or not all(fields[column] for column in columns):
+            message = f"{quote(line)} does not have the {width} columns of the other lines."
+            hint = "Each line needs a word and its tag; a blank line ends a sentence."
+            faults.append(Fault(message, Place(str(path), number), hint))
+        else:
+            if not inside:
+                sentences.append(Sentence([], [], number))
+                inside = True
+            sentences[-1].words.append(sys.intern(fields[word_column]))
+            if tag_column is not None:
+                sentences[-1].tags.append(sys.intern(fields[tag_column]))
+    refuse(faults)
+    note = f"{path.name}: {skipped:,} comment or -DOCSTART- lines are not words"
+    return sentences, (note,) if skipped else ()
+
+
+def is_conll(path: Path, tags: Collection[str]) -> bool:
+    """Whether input to `predict` has a word on each line, rather than a sentence."""
+    rows = (
+        _fields(line)
+        for _, line in numbered_lines(path)
+        if not line.startswith(("# ", "-DOCSTART-"))
+    )
+    return format_of(path) in _SUFFIXES or all(
+        len(fields) < 2 or any(field in tags for field in fields[1:]) for fields in rows
+    )

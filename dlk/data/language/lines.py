@@ -1,0 +1,98 @@
+"""Files of plain lines: reading them, and telling from their names which split they hold."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dlk.data.files import FORMATS, format_of, read_table
+from dlk.data.forms import as_table
+from dlk.data.opening import opened_text
+from dlk.data.table import Origin, Table, listing
+from dlk.errors import ConfigError, Fault, Place
+
+_SPLIT_MARKS = {
+    "train": re.compile("train"),
+    "valid": re.compile("(?<![a-z])(valid|validation|val|dev|testa)(?![a-z])"),
+    "test": re.compile("(?<![a-z])(test|testb)(?![a-z])"),
+}
+_SHOWN_FAULTS = 5
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with opened_text(path) as file:
+        for number, line in enumerate(file, 1):
+            yield number, line.removesuffix("\n")
+
+
+def read_lines(path: Path) -> list[str]:
+    return [line for _, line in numbered_lines(path)]
+
+
+def existing(data_path: str) -> Path:
+    path = Path(data_path).expanduser()
+    if not data_path:
+        raise ConfigError("data_path is not set.")
+    if not path.exists():
+        hint = f"A relative data_path starts from the working directory, {Path.cwd()}."
+        raise ConfigError(Fault("there is no such file or folder.", Place(data_path), hint))
+    return path
+
+
+def files_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise ConfigError(Fault("this must be a folder.", Place(str(folder))))
+    return sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
+
+
+def only_one(folder: Path, paths: Sequence[Path], role: str, hint: str) -> Path:
+    if len(paths) == 1:
+        return paths[0]
+    if paths:
+        message = f"{listing(path.name for path in paths)} could each be the {role}."
+    else:
+        message = f"no file here is the {role}."
+        hint += f" The folder has: {listing(path.name for path in files_in(folder)) or 'no files'}."
+    raise ConfigError(Fault(message, Place(str(folder)), hint))
+
+
+def by_split(folder: Path, paths: Iterable[Path], hint: str) -> dict[str, Path]:
+    """`train`, and perhaps `valid` and `test`, among names such as `eng.train` or `dev.conll`."""
+    paths = list(paths)
+    found: dict[str, Path] = {}
+    for split, mark in _SPLIT_MARKS.items():
+        matching = [path for path in paths if mark.search(path.name.lower())]
+        if matching or split == "train":
+            path = only_one(folder, matching, f"{split} split", hint)
+            if path in found.values():
+                raise ConfigError(Fault("this name fits two splits.", Place(str(path)), hint))
+            found[split] = path
+    return found
+
+
+def refuse(faults: Iterable[Fault]) -> None:
+    """Raise the first few of these, if there are any."""
+    faults = list(faults)
+    shown, rest = faults[:_SHOWN_FAULTS], faults[_SHOWN_FAULTS:]
+    if rest:
+        shown[-1] = shown[-1]._replace(message=f"{shown[-1].message} {len(rest):,} more follow.")
+    if shown:
+        raise ConfigError(*(fault._replace(hint="") for fault in shown[:-1]), shown[-1])
+
+
+def is_table(path: Path) -> bool:
+    return format_of(path) in FORMATS
+
+
+def input_table(source: Any, columns: Sequence[str]) -> Table:
+    """Input to `predict`: a table, or strings or a file of lines that fill the first column."""
+    origin = Origin("input")
+    if isinstance(source, Path):
+        if is_table(source):
+            return read_table(source, text=columns, expect=columns)
+        origin, source = Origin(str(source), has_lines=True), read_lines(source)
+    if isinstance(source, list | tuple) and all(isinstance(row, str) for row in source):
+        source = {columns[0]: source}
+    return as_table(source, origin)
