@@ -7,33 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from pydantic import NonNegativeInt, PositiveInt
 
+from dlk.data.arrays import encode_array, encode_sequence, fit_array, holds_arrays
 from dlk.data.base import DataModule
-from dlk.data.forms import table_of
-from dlk.data.labels import Target, describe_label, encode_label, fit_label
-from dlk.data.matrix import TableBatch
+from dlk.data.batches import Rows
+from dlk.data.columns import Kind, Spec, fit_columns
+from dlk.data.files import read_table
+from dlk.data.forms import as_table, table_of
+from dlk.data.labels import NAME_IT, Target, describe_label, encode_label, fit_label
+from dlk.data.notes import describe_columns, describe_unused
+from dlk.data.rows import Arrangement, TableRows, encode_inputs
 from dlk.data.splits import Splits, prepare_once
+from dlk.data.table import Origin, Table, gathering
 from dlk.data.tables import read_tables
+from dlk.errors import ConfigError, Fault
 from dlk.facts import Facts
-
-
-class TableRows:
-    def __init__(self, tensors: Any, matrix: Any, layout: Any) -> None:
-        self.tensors, self.matrix, self.layout = tensors, matrix, layout
-
-    def __len__(self) -> int:
-        return len(self.matrix)
-
-    def take(self, indices: torch.Tensor) -> TableBatch:
-        tensors = {name: t.index_select(0, indices) for name, t in self.tensors.items()}
-        return TableBatch(tensors, self.matrix.index_select(0, indices), self.layout)
+from dlk.optim.losses import IGNORED
 
 
 class Basic(DataModule):
-    """Tables, vectors and padded sequences, as dicts of tensors by column name."""
+    """Tables, vectors and padded sequences, as dicts of tensors by column name.
+
+    `label` names the target column (null for none), and `target` says whether it holds classes or
+    numbers; "auto" follows the imodel. `columns` overrides the guess of what a column is.
+    """
 
     read_settings = ("label",)
 
@@ -41,42 +39,129 @@ class Basic(DataModule):
         self,
         data: Mapping[str, Any] | None,
         fitted: Facts | None = None,
-        label: str = "label",
+        label: str | None = "label",
         target: Target = "auto",
+        columns: dict[str, Kind] | None = None,
         train_batch_size: PositiveInt = 32,
         predict_batch_size: PositiveInt = 256,
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
     ) -> None:
         super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers)
+        if fitted and "table" not in fitted.preprocessing:
+            fitted = None  # the weights come from another datamodule's run
         if data is None:
-            assert fitted is not None
+            if fitted is None:
+                raise ConfigError('datamodule "basic" needs data: set data_path.')
             self.facts = fitted
             return
-
-        def prepare() -> Any:
-            tables = {s: table_of(data, s, label) for s in ("train", "valid", "test") if s in data}
-            facts = fit_label(tables["train"], label, target, fitted)
-            names = [name for name in tables["train"].columns if name != label]
-            values = {s: np.column_stack([t.column(n) for n in names]) for s, t in tables.items()}
-            mean, std = values["train"].mean(0), values["train"].std(0)
-            layout = {name: position for position, name in enumerate(names)}
-            rows = {
-                s: TableRows(
-                    {label: encode_label(tables[s], facts)},
-                    torch.tensor((v - mean) / np.where(std, std, 1), dtype=torch.float32),
-                    layout,
-                )
-                for s, v in values.items()
-            }
-            return replace(facts, inputs=names, input_width=len(names)), rows
-
-        self.facts, self.splits = prepare_once(data, (label, target, repr(fitted)), prepare)
-        self.notes = [describe_label(self.facts)]
+        key = repr((Basic, label, target, columns, fitted and vars(fitted)))
+        self.facts, splits, notes = prepare_once(
+            data, key, lambda: _prepare(data, label, target, columns or {}, fitted)
+        )
+        self.splits, self.notes = dict(splits), list(notes)
 
     @classmethod
     def read(cls, data_path: str, settings: Mapping[str, Any]) -> Splits:
-        return read_tables(data_path, settings.get("label", "label"))
+        return read_tables(data_path, settings.get("label", "label") or "")
 
     def read_input(self, source: Path | Any) -> TableRows:
-        raise NotImplementedError
+        specs = self.facts.preprocessing["table"]
+        if isinstance(source, Path):
+            text = [name for name, spec in specs.items() if _holds_words(spec)]
+            table = read_table(source, text=text, expect=specs)
+        else:
+            table = as_table(source, Origin("input"), self.facts.label)
+        rows = encode_inputs(table, Arrangement(specs if len(table) else {}))
+        self.notes = table.origin.described() + rows.notes
+        return rows
+
+
+def _holds_words(spec: Spec) -> bool:
+    return spec["kind"] == "category" and not spec["numeric"]
+
+
+def _prepare(
+    data: Mapping[str, Any],
+    label: str | None,
+    target: Target,
+    kinds: Mapping[str, Kind],
+    fitted: Facts | None,
+) -> tuple[Facts, dict[str, Rows], list[str]]:
+    tables = _tables(data, label or "label")
+    train = tables["train"]
+    with gathering() as attempt:
+        with attempt:
+            facts = _fit_label(train, label, target, fitted)
+        # Without its label, the table would be blamed for a column that is no input.
+        if label is None or train.find(label):
+            with attempt:
+                specs = fitted.preprocessing["table"] if fitted else None
+                specs = specs or fit_columns(train, label, kinds)
+    arrangement = Arrangement(specs)
+    facts = replace(
+        facts,
+        inputs=arrangement.inputs,
+        input_width=arrangement.input_width,
+        preprocessing={**facts.preprocessing, "table": specs, "lengths": arrangement.lengths},
+    )
+
+    notes = ["columns are prepared as they were for the starting weights"] if fitted else []
+    notes += describe_columns(specs)
+    if "label" in facts.preprocessing:
+        notes += describe_columns({facts.label: facts.preprocessing["label"]})
+    elif label is not None:
+        notes.append(describe_label(facts))
+    splits: dict[str, Rows] = {}
+    with gathering() as attempt:
+        for split, table in tables.items():
+            rows = None
+            with attempt:
+                splits[split] = rows = encode_inputs(table, arrangement)
+                notes += table.origin.described() + rows.notes
+                notes += describe_unused(table, [*specs, facts.label])
+            if label is not None:
+                with attempt:
+                    _add_label(table, facts, rows)
+    return facts, splits, list(dict.fromkeys(notes))
+
+
+def _tables(data: Mapping[str, Any], label: str) -> dict[str, Table]:
+    if not isinstance(data, Mapping) or data.get("train") is None:
+        hint = 'It must be a dict {"train": ..., "valid": ..., "test": ...}.'
+        raise ConfigError(Fault("the data has no train split.", hint=hint))
+    names = [name for name in ("train", "valid", "test") if data.get(name) is not None]
+    tables = {name: table_of(data, name, label) for name in names}
+    for name, table in tables.items():
+        if not len(table):
+            hint = "" if name == "train" else "Fill it, or remove it."
+            raise ConfigError(table.origin.fault(None, f"the {name} split has no rows.", hint))
+    return tables
+
+
+def _fit_label(train: Table, label: str | None, target: Target, fitted: Facts | None) -> Facts:
+    if label is None:
+        if target != "auto":
+            raise ConfigError(
+                Fault("this imodel needs a label, but `label` is null.", hint=NAME_IT)
+            )
+        return Facts()
+    # Only the user's own imodel leaves `target` open, and its arrays are best left as they are.
+    if target == "auto" and holds_arrays(train.column(label, NAME_IT)):
+        spec = fit_array(train, label)
+        if spec and (spec["kind"] == "sequence" or spec["dtype"] != "float32"):
+            return Facts(label=label, preprocessing={"label": spec})
+    return fit_label(train, label, target, fitted)
+
+
+def _add_label(table: Table, facts: Facts, rows: TableRows | None) -> None:
+    """`rows` is None where the inputs had faults; the label's own are still worth finding."""
+    name, spec = facts.label, facts.preprocessing.get("label")
+    if spec and spec["kind"] == "sequence":
+        ragged = encode_sequence(table, name, spec, IGNORED if spec["dtype"] == "int64" else 0)
+        if rows is not None:
+            rows.sequences[name] = ragged
+    else:
+        labels = encode_array(table, name, spec) if spec else encode_label(table, facts)
+        if rows is not None:
+            rows.tensors[name] = labels

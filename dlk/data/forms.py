@@ -42,14 +42,18 @@ def as_table(split: Any, origin: Origin, label: str = "label") -> Table:
     else:
         raise ConfigError(origin.fault(None, f"a {type(split).__name__} is not a table.", FORMS))
     named = [(str(name).strip(), _column(name, cells, origin)) for name, cells in pairs]
-    if twice := [name for name, count in Counter(n for n, _ in named).items() if count > 1]:
-        message = f"more than one column is named {listing(twice)}."
-        raise ConfigError(origin.fault(None, message, "Give each column its own name."))
+    check_names([name for name, _ in named], origin)
     lengths = {len(column): name for name, column in named}
     if len(lengths) > 1:
         sizes = ", ".join(f"{listing([name])} has {size} rows" for size, name in lengths.items())
         raise ConfigError(origin.fault(None, f"the columns differ in length: {sizes}."))
     return Table(dict(named), origin)
+
+
+def check_names(names: Iterable[str], origin: Origin) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        message = f"more than one column is named {listing(twice)}."
+        raise ConfigError(origin.fault(None, message, "Give each column its own name."))
 
 
 def _named(items: Sequence[Any], label: str) -> dict[str, Any]:
@@ -59,6 +63,7 @@ def _named(items: Sequence[Any], label: str) -> dict[str, Any]:
 
 def _by_column(rows: Iterable[Any], origin: Origin, label: str) -> dict[Any, list[Any]]:
     columns: dict[Any, list[Any]] = {}
+    position = -1
     for position, row in enumerate(rows):
         if isinstance(row, tuple):
             row = row._asdict() if hasattr(row, "_asdict") else _named(row, label)
@@ -70,6 +75,8 @@ def _by_column(rows: Iterable[Any], origin: Origin, label: str) -> dict[Any, lis
                 columns[name] = [None] * position
         for name, cells in columns.items():
             cells.append(row.get(name))
+    if position >= 0 and not columns:
+        raise ConfigError(origin.fault(None, "the rows have no columns."))
     return columns
 
 
@@ -87,6 +94,10 @@ def _column(name: Any, cells: Any, origin: Origin) -> Column:
     if isinstance(cells, str | Mapping) or not hasattr(cells, "__len__"):
         message = f"column {listing([name])} must hold a value for each row."
         raise ConfigError(origin.fault(None, message, FORMS))
-    if getattr(cells, "dtype", object) == object:
-        return pd.Series([_plain(cell) for cell in cells], dtype=object).infer_objects()
-    return pd.Series(cells, copy=False).reset_index(drop=True)
+    if hasattr(cells, "dtype") and not pd.api.types.is_object_dtype(cells):
+        return pd.Series(cells, copy=False).reset_index(drop=True)
+    column = pd.Series(list(cells), dtype=object)
+    if pd.api.types.infer_dtype(column) in ("mixed", "mixed-integer", "unknown-array"):
+        column = pd.Series([_plain(cell) for cell in cells], dtype=object)
+    numeric = pd.api.types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float")
+    return pd.to_numeric(column, errors="coerce") if numeric else column.infer_objects()

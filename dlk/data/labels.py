@@ -9,13 +9,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from dlk.data.numbers import parse_numbers
 from dlk.data.table import Table, listing
+from dlk.data.values import coded, look_alikes, plain, spelling
 from dlk.errors import ConfigError
 from dlk.facts import Facts
 
 Target = Literal["auto", "classes", "numbers"]
 
 MOST_GUESSED_CLASSES = 20
+SLIP_RARITY = 10
 NAME_IT = "The datamodule's `label` names the target column."
 
 
@@ -29,8 +32,9 @@ def fit_label(train: Table, label: str, target: Target, fitted: Facts | None = N
         target = _guess(cells, fitted)
     if target == "classes":
         classes = _distinct(train, label, cells)
-        if fitted and set(map(_spelling, classes)) <= set(map(_spelling, fitted.classes)):
+        if fitted and set(map(spelling, classes)) <= set(map(spelling, fitted.classes)):
             classes = fitted.classes
+        _refuse_slips(train, label, cells)
         if len(classes) < 2:
             message = f"every training row has the same label, {listing(classes)}."
             raise ConfigError(train.origin.fault(None, message, NAME_IT))
@@ -53,9 +57,11 @@ def encode_label(table: Table, facts: Facts) -> Tensor:
         return torch.tensor(values, dtype=torch.float32)
     _distinct(table, facts.label, cells)
     codes, distinct = pd.factorize(cells)
-    index = {_spelling(name): position for position, name in enumerate(facts.classes)}
-    indices = np.array([index.get(_spelling(name), -1) for name in distinct])[codes]
+    index = {spelling(name): position for position, name in enumerate(facts.classes)}
+    indices = np.array([index.get(spelling(name), -1) for name in distinct])[codes]
     hint = f"Train has {listing(facts.classes)}. Correct the label, or add it to train."
+    if cells.dtype.kind in "iuf":
+        hint += ' If these are amounts, use "regressor" (the datamodule\'s target: "numbers").'
     table.refuse(facts.label, indices < 0, "holds {}, a label that no training row has.", hint)
     return torch.tensor(indices, dtype=torch.int64)
 
@@ -63,6 +69,8 @@ def encode_label(table: Table, facts: Facts) -> Tensor:
 def describe_label(facts: Facts) -> str:
     if facts.classes:
         kind = f"{facts.num_classes} classes ({listing(facts.classes, 6)})"
+        for group in look_alikes(map(spelling, facts.classes)):
+            kind += f"; {listing(group)} look alike but are kept apart"
     else:
         kind = "a number" if facts.output_width == 1 else f"{facts.output_width} numbers"
     return f"{listing([facts.label])}: the label, {kind}"
@@ -75,7 +83,7 @@ def _cells(table: Table, label: str) -> Any:
     if isinstance(cells.dtype, pd.CategoricalDtype):
         cells = cells.astype(object).infer_objects()
     gaps = cells.isna()
-    if cells.dtype == "str":
+    if isinstance(cells.dtype, pd.StringDtype):
         cells = cells.str.strip()
         gaps |= cells.isin(["", "nan", "NaN", "#N/A"])
     table.refuse(label, gaps, "has no value.", "Give the row a label, or remove it.")
@@ -103,20 +111,20 @@ def _distinct(table: Table, label: str, cells: Any) -> list[Any]:
         table.refuse(label, ~cells.map(pd.api.types.is_scalar), "holds {}, which is not one class.")
     if cells.dtype.kind == "f":
         table.refuse(label, np.isinf(cells), "holds {}, which is not a class.")
-    classes = {_spelling(value): _plain(value) for value in cells.unique().tolist()}
+    classes = {spelling(value): plain(value) for value in cells.unique().tolist()}
     return sorted(classes.values(), key=lambda value: (isinstance(value, str), value))
 
 
-def _plain(value: Any) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if isinstance(value, int | float) else str(value).strip()
-
-
-def _spelling(value: Any) -> str:
-    """1, 1.0 and "1" are one class: the splits may come in different formats."""
-    return str(_plain(value))
+def _refuse_slips(train: Table, label: str, cells: pd.Series) -> None:
+    """A rare look-alike of a common class is a slip of the hand, not a class of its own."""
+    codes, spellings = coded(cells)
+    counts = dict(zip(spellings, np.bincount(codes, minlength=len(spellings)), strict=True))
+    for group in look_alikes(spellings):
+        rarest, *_, commonest = sorted(group, key=counts.__getitem__)
+        if counts[rarest] * SLIP_RARITY <= counts[commonest]:
+            hint = f"Other rows have {listing([commonest])}. Spell them alike, or clearly apart."
+            problem = "holds {}, which is nearly another label."
+            train.refuse(label, codes == spellings.index(rarest), problem, hint)
 
 
 def _numbers(table: Table, label: str, cells: Any) -> np.ndarray:
@@ -125,8 +133,8 @@ def _numbers(table: Table, label: str, cells: Any) -> np.ndarray:
         problem = "holds {}, which is not as long as the first row's."
         table.refuse(label, [shape != shapes.iloc[0] for shape in shapes], problem)
         cells = np.stack(list(cells))
-    flat = pd.to_numeric(pd.Series(np.asarray(cells).ravel()), errors="coerce")
-    values: np.ndarray = flat.to_numpy("float64", na_value=np.nan).reshape(cells.shape)
+    flat = cells if isinstance(cells, pd.Series) else pd.Series(cells.ravel())
+    values = parse_numbers(flat).values.reshape(cells.shape)
     usable = (np.abs(values) <= np.finfo("float32").max).reshape(len(values), -1).all(1)
     hint = "A regressor needs a finite number in every row; for classes, use `classifier`."
     table.refuse(label, ~usable, "holds {}, which is not a number.", hint)

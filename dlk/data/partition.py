@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from dlk.data.values import coded
+
 
 def partition(size: int, labels: pd.Series | None = None) -> dict[str, np.ndarray]:
     """Each split's rows, in file order. Labels that look like classes keep their shares."""
@@ -22,11 +24,11 @@ def partition(size: int, labels: pd.Series | None = None) -> dict[str, np.ndarra
 
 def _classes(labels: pd.Series) -> np.ndarray | None:
     try:
-        codes, distinct = pd.factorize(labels, use_na_sentinel=False)
+        distinct = labels.unique()
     except TypeError:  # each label is a list
         return None
     most = max(len(labels) // 5, min(len(labels) // 2, 20))
-    return np.asarray(codes) if len(distinct) <= most else None
+    return coded(labels)[0] if len(distinct) <= most else None
 
 
 def _scramble(numbers: np.ndarray) -> np.ndarray:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,16 +19,17 @@ Column = Any
 """A `pd.Series` with a cell per row, or an `np.ndarray` whose rows are arrays of one shape."""
 
 SHOWN_FAULTS = 3
+MOST_FAULTS = 24
 
 
+@functools.lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
     """What two spellings of one column's name have in common."""
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-def find_name(name: str, names: Iterable[str]) -> str | None:
+def find_name(name: str, names: Collection[str]) -> str | None:
     """The one of `names` that spells `name`, exactly or else but for spaces and letter case."""
-    names = list(names)
     if name in names:
         return name
     near = [other for other in names if name_key(other) == name_key(name)]
@@ -35,6 +38,8 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
 
 def quote(value: Any) -> str:
     """A user's value for a message: short, and with no control characters."""
+    if isinstance(value, np.ndarray):
+        value = value[:20].tolist()
     text = repr(value.item() if isinstance(value, np.generic) else value)
     if isinstance(value, str):
         text = f'"{repr(str(value))[1:-1]}"'
@@ -45,6 +50,30 @@ def listing(values: Iterable[Any], most: int = 12) -> str:
     values = list(values)
     shown = ", ".join(map(quote, values[:most]))
     return shown if len(values) <= most else f"{shown} and {len(values) - most} more"
+
+
+class _Attempt:
+    def __init__(self) -> None:
+        self.faults: list[Fault] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, ConfigError):
+            self.faults += error.faults
+        return isinstance(error, ConfigError)
+
+
+@contextlib.contextmanager
+def gathering() -> Iterator[_Attempt]:
+    """Each `with attempt:` inside may fail; their faults are raised together at the end."""
+    attempt = _Attempt()
+    yield attempt
+    if attempt.faults:
+        rest = len(attempt.faults) - MOST_FAULTS
+        more = [f"There are {rest} more faults in the data."] if rest > 0 else []
+        raise ConfigError(*attempt.faults[:MOST_FAULTS], *more)
 
 
 @dataclass(frozen=True)
@@ -73,6 +102,10 @@ class Origin:
                 where.append(f"row {number}")
         prefix = f"{', '.join(where)}: " if where else ""
         return Fault(prefix + message, Place(self.file, line), hint)
+
+    def described(self) -> list[str]:
+        """The reader's notes, each under the file's name."""
+        return [f"{self.file}: {note}" for note in self.notes]
 
     def select(self, rows: np.ndarray) -> Origin:
         return replace(self, numbers=rows + 1 if self.numbers is None else self.numbers[rows])
@@ -113,7 +146,7 @@ class Table:
         shown = rows[:SHOWN_FAULTS]
         messages = [f"column {quote(name)} {problem.replace('{}', quote(cells[r]))}" for r in shown]
         if len(rows) > len(shown):
-            messages[-1] += f" So it is in {len(rows) - len(shown):,} more of the rows."
+            messages[-1] += f" Rows with this fault: {len(rows):,}."
         hints = [""] * (len(shown) - 1) + [hint]
         raise ConfigError(*map(self.origin.fault, shown, messages, hints))
 

@@ -1,0 +1,73 @@
+"""Dates as people write them, and as a model can use them."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from dlk.data.numbers import SAMPLE, filled
+from dlk.data.table import Table
+
+_YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?([Tt ]\d.*)?"
+_YEAR_LAST = r"(\d\d?)([-/.])(\d\d?)[-/.](?:\d{4}|\d\d)(?:,? \d.*)?"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
+_DAY = r"\d\d?(st|nd|rd|th)?"
+_NAMED = rf"([a-z]+,? )?({_DAY}[- ]{_MONTH}|{_MONTH} {_DAY}),?[- ](\d{{4}}|\d\d)(,? \d.*)?"
+_ANY = f"(({_YEAR_FIRST})|({_YEAR_LAST})|({_NAMED}))"
+
+PERIODS = (365.2425, 7.0, 1.0)
+WIDTH = 1 + 2 * len(PERIODS)
+ISO = "Write dates as 2024-01-31."
+
+
+def holds_dates(cells: pd.Series) -> bool:
+    if cells.dtype.kind == "M":
+        return True
+    text = filled(cells.dropna().iloc[:SAMPLE]).dropna()
+    return bool(text.str.lower().str.fullmatch(_ANY).mean() >= 0.9)
+
+
+def parse_days(table: Table, name: str, order: str = "") -> tuple[np.ndarray, str]:
+    """Days since 1970, NaN at gaps; and which of "day" and "month" came first in 01/02/2024.
+
+    `order` settles that where the column's own values do not.
+    """
+    cells = table.column(name)
+    if cells.dtype.kind != "M":
+        text = filled(cells)
+        codes, distinct = pd.factorize(text)
+        spelled = pd.Series(distinct, dtype="str")
+        stamps = _stamps(spelled.where(spelled.str.fullmatch(_YEAR_FIRST)), "ISO8601")
+        rest = spelled[stamps.isna() & spelled.str.lower().str.fullmatch(_ANY)]
+        parts = rest[rest.str.fullmatch(_YEAR_LAST)].str.extract(_YEAR_LAST)
+        first, second = parts[0].astype(int), parts[2].astype(int)
+        order = _order(first, second, parts[1]) or order
+        unsure = parts.index[(first != second) & (first <= 12) & (second <= 12)]
+        if not order:
+            problem = "holds {}, where either the day or the month could come first."
+            table.refuse(name, np.isin(codes, unsure), problem, ISO)
+        stamps = stamps.fillna(_stamps(rest.drop(parts.index), "mixed"))
+        stamps = stamps.fillna(_stamps(rest[parts.index], "mixed", dayfirst=order == "day"))
+        cells = stamps.reindex(codes).reset_index(drop=True)
+        table.refuse(name, text.notna() & cells.isna(), "holds {}, which is not a date.", ISO)
+    since = pd.to_datetime(cells, utc=True) - pd.Timestamp("1970-01-01", tz="UTC")
+    return since.dt.total_seconds().to_numpy() / 86400, order
+
+
+def seasons(days: np.ndarray) -> list[np.ndarray]:
+    """The place in the year, the week and the day, each as a point on a circle."""
+    angles = [days % period / period * 2 * np.pi for period in PERIODS]
+    return [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+
+
+def _stamps(text: pd.Series, layout: str, dayfirst: bool = False) -> pd.Series:
+    stamps = pd.to_datetime(text, format=layout, dayfirst=dayfirst, utc=True, errors="coerce")
+    return stamps.dt.as_unit("us")
+
+
+def _order(first: pd.Series, second: pd.Series, separators: pd.Series) -> str:
+    day, month = (first > 12).any(), (second > 12).any()
+    if day != month:
+        return "day" if day else "month"
+    # Nobody who writes dots puts the month first.
+    return "day" if not day and len(separators) and (separators == ".").all() else ""

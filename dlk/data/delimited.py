@@ -1,0 +1,231 @@
+"""CSV and TSV files, read so that every row keeps its line and none is lost or merged."""
+
+from __future__ import annotations
+
+import csv
+from array import array
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dlk.data.dialect import LINES_LOOKED_AT, find_dialect
+from dlk.data.forms import check_names
+from dlk.data.numbers import SAMPLE, decimal_mark, is_padded_code, parse_numbers
+from dlk.data.opening import opened_text
+from dlk.data.table import SHOWN_FAULTS, Origin, Table, name_key, quote
+from dlk.errors import ConfigError, Fault, Place
+
+Record = tuple[int, int, list[str]]
+"""A row's first line, its last line and its cells."""
+
+CELLS_PER_CHUNK = 200_000
+LONGEST_CELL = 2**24
+MOST_TSV_LINES_PER_ROW = 1000
+QUOTING = 'Put a cell that holds the delimiter, a quote or a line break in "...", with "" for ".'
+
+
+def read_delimited(path: Path, usual: str, text: Collection[str], expect: Collection[str]) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    with opened_text(path) as file:
+        head = list(islice(file, LINES_LOOKED_AT))
+        if any("\0" in line for line in head):
+            message = "this file holds NUL characters: it is damaged, or is not UTF-8 text."
+            raise ConfigError(Fault(message, Place(str(path)), "Save it again, as UTF-8."))
+        try:
+            delimiter, skipped = find_dialect(head, usual, expect)
+        except csv.Error as error:
+            raise ConfigError(_broken(error, Place(str(path)))) from None
+        lines = chain(head[skipped:], file)
+        if delimiter == "\t":
+            records = _tab_records(lines, skipped + 1)
+        else:
+            records = _quoted_records(lines, skipped + 1, delimiter, path)
+        cells = _Cells(path, delimiter, records)
+    title = next((line.strip() for line in head[:skipped] if line.strip(delimiter + " \n")), "")
+    if title:
+        cells.notes.insert(0, f"the header is line {skipped + 1}; skipped above it: {quote(title)}")
+    origin = Origin(str(path), "", np.asarray(cells.lines), True, tuple(cells.notes))
+    columns = cells.columns()
+    check_names([name for name, _ in columns], origin)
+    return Table(_typed(columns, delimiter, {name_key(name) for name in text}), origin)
+
+
+def _broken(error: csv.Error, place: Place) -> Fault:
+    cause = "a quote in this row is not closed where its cell ends."
+    if "field limit" in str(error):
+        cause = f"a quote is not closed, or a cell has more than {LONGEST_CELL:,} characters."
+    return Fault(cause, place, QUOTING)
+
+
+def _quoted_records(
+    lines: Iterable[str], start: int, delimiter: str, path: Path
+) -> Iterator[Record]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    before = start - 1
+    try:
+        for cells in reader:
+            end = before + reader.line_num
+            yield start, end, cells
+            start = end + 1
+    except csv.Error as error:
+        raise ConfigError(_broken(error, Place(str(path), start))) from None
+
+
+def _tab_records(lines: Iterator[str], number: int) -> Iterator[Record]:
+    """A quote is plain text, unless it wraps a whole cell as spreadsheets and pandas write it."""
+    ahead: deque[str] = deque()
+    width = 0
+    while line := ahead.popleft() if ahead else next(lines, ""):
+        cells, more = line.rstrip("\n").split("\t"), 0
+        if line.startswith('"') or '\t"' in line:
+            cells, more = _unquoted(line, ahead, lines, width) or (list(map(_unwrap, cells)), 0)
+        width = width or len(cells)
+        yield number, number + more, cells
+        number += more + 1
+        for _ in range(more):
+            ahead.popleft()
+
+
+def _unquoted(
+    line: str, ahead: deque[str], lines: Iterator[str], width: int
+) -> tuple[list[str], int] | None:
+    """The row as a spreadsheet means it and how many more lines it takes, if it is well formed."""
+
+    def one_row() -> Iterator[str]:
+        yield line
+        whole = line.count("\t") + 1 == width
+        for position in range(MOST_TSV_LINES_PER_ROW):
+            if position == len(ahead):
+                ahead.extend(islice(lines, 1))
+                if position == len(ahead):
+                    return
+            # Two lines that are each a row on their own are two rows, whatever their quotes say.
+            if ahead[position].count("\t") + 1 == width:
+                if whole:
+                    return
+                whole = True
+            yield ahead[position]
+
+    reader = csv.reader(one_row(), delimiter="\t", strict=True)
+    try:
+        cells = next(reader)
+    except csv.Error:
+        return None
+    return (cells, reader.line_num - 1) if width in (0, len(cells)) else None
+
+
+def _unwrap(cell: str) -> str:
+    wrapped = len(cell) > 1 and cell[0] == cell[-1] == '"'
+    inner = cell[1:-1]
+    return inner.replace('""', '"') if wrapped and '"' not in inner.replace('""', "") else cell
+
+
+class _Cells:
+    """Gathers records into Arrow columns a chunk at a time: Python strings are far larger."""
+
+    def __init__(self, path: Path, delimiter: str, records: Iterator[Record]) -> None:
+        self.header = [name.strip() for name in next(records, (0, 0, []))[2]]
+        if not any(self.header):
+            raise ConfigError(Fault("this file is empty.", Place(str(path))))
+        self.lines = array("q")
+        self.notes: list[str] = []
+        self.chunks: list[list[pa.Array]] = [[] for _ in self.header]
+        width = len(self.header)
+        named = max(position for position, name in enumerate(self.header, 1) if name)
+        flat: list[str] = []
+        faults: list[Fault] = []
+        empty, joined = [], []
+        for start, end, cells in records:
+            if not (cells and cells[0].strip()) and not "".join(cells).strip():
+                if len(cells) > 1:
+                    empty.append(start)
+                # In a CSV of one column, "" is a row and a blank line is not.
+                if not (width == 1 and cells == [""] and delimiter != "\t"):
+                    continue
+            if len(cells) != width:
+                if len(cells) < named or "".join(cells[width:]).strip():
+                    message = f"this row has {len(cells)} cells, but the header has {named}."
+                    faults.append(Fault(message, Place(str(path), start)))
+                    if len(faults) == SHOWN_FAULTS:
+                        break
+                cells = (cells + [""] * width)[:width]
+            if cells == self.header and width > 1:
+                faults.append(Fault("this row repeats the header.", Place(str(path), start)))
+            if end > start and any(_holds_rows(cell, delimiter, width) for cell in cells):
+                joined.append(start)
+            flat += cells
+            self.lines.append(start)
+            if len(flat) >= CELLS_PER_CHUNK:
+                self._store(flat)
+        if faults:
+            hint = f"Each row needs a cell for each column, and nothing may follow them. {QUOTING}"
+            raise ConfigError(*faults[:-1], faults[-1]._replace(hint=hint))
+        self._store(flat)
+        if empty:
+            self.notes.append(f"skipped rows of empty cells: {len(empty)}, from line {empty[0]}")
+        if joined:
+            self.notes.append(
+                f"line {joined[0]} opens a quote that takes in what look like other rows; "
+                "if it is a stray one, remove it"
+            )
+
+    def _store(self, flat: list[str]) -> None:
+        cells, width = pa.array(flat, pa.string()), len(self.header)
+        for position, chunks in enumerate(self.chunks):
+            chunks.append(cells.take(np.arange(position, len(flat), width)))
+        flat.clear()
+
+    def columns(self) -> list[tuple[str, pa.ChunkedArray]]:
+        """Hand over the columns, but for those with neither a name nor a value."""
+        columns = zip(self.header, map(pa.chunked_array, self.chunks), strict=True)
+        self.chunks = []
+        return [
+            (name or f"Unnamed: {position}", cells)
+            for position, (name, cells) in enumerate(columns)
+            if name or "".join(cells.unique().to_pylist()).strip()
+        ]
+
+
+def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
+    breaks = cell.count("\n")
+    return width > 1 and breaks > 0 and cell.count(delimiter) == breaks * (width - 1)
+
+
+def _typed(
+    columns: list[tuple[str, pa.ChunkedArray]], delimiter: str, text: set[str]
+) -> dict[str, pd.Series]:
+    # Looking for decimal commas is slow on a wide table, and most have no comma in any cell.
+    heads = [_series(cells[:SAMPLE]) for name, cells in columns if name_key(name) not in text]
+    commas = any(head.str.contains(",", regex=False).any() for head in heads)
+    mark = (decimal_mark(heads) or ("," if delimiter == ";" else "")) if commas else ""
+    typed = {}
+    while columns:
+        name, strings = columns.pop(0)
+        cells = _series(strings)
+        numbers = None if name_key(name) in text else _as_numbers(cells, mark)
+        typed[name] = cells.mask(cells == "") if numbers is None else pd.Series(numbers, copy=False)
+        del strings, cells
+        pa.default_memory_pool().release_unused()
+    return typed
+
+
+def _series(cells: pa.ChunkedArray) -> pd.Series:
+    return pd.Series(cells, dtype="str")
+
+
+def _as_numbers(cells: pd.Series, mark: str) -> np.ndarray | None:
+    head = cells.iloc[:SAMPLE]
+    if parse_numbers(head, mark or ".").bad.any() or is_padded_code(cells):
+        return None
+    if head.str.fullmatch(r"-?\d{1,19}").all():
+        try:
+            return np.array(pa.array(cells).cast(pa.int64()))
+        except pa.ArrowInvalid:
+            pass
+    values, bad = parse_numbers(cells, mark)
+    return None if bad.any() else np.array(values)
