@@ -131,6 +131,7 @@ def _compare_ids(
         "queries in the candidates have no topic and are not used": [
             name for name in ranked if name not in topics
         ],
+        "topics have no text": [name for name in usable if not topics[name]],
         "judged queries have no candidates and score 0": [n for n in usable if n not in ranked],
     }
     return tuple(f"{len(ids):,} {case} ({listing(ids, 5)})" for case, ids in cases.items() if ids)

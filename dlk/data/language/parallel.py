@@ -166,4 +166,6 @@ class ParallelText(LanguageModule):
 
     def read_input(self, source: Path | Any) -> ParallelRows:
         texts = input_table(source, ["text"]).strings("text")
-        return ParallelRows(self.tokenizer, [Pair(text, ()) for text in texts], self.prefix)
+        rows = ParallelRows(self.tokenizer, [Pair(text, ()) for text in texts], self.prefix)
+        self.notes += note_cuts("input", rows.lengths, self.tokenizer.room())
+        return rows

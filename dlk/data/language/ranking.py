@@ -222,7 +222,9 @@ class Ranking(LanguageModule):
             given = pd.to_numeric(table.column("score"), errors="coerce").astype("float64")
             table.refuse("score", ~np.isfinite(given), "holds {}, which is not a number.")
             scores = _standardised(names.get("query_id", queries), given, self.depth)
-        return Pairs(self.tokenizer, texts, scores, ids)
+        pairs = Pairs(self.tokenizer, texts, scores, ids)
+        self.notes += note_cuts("input", pairs.lengths, self.tokenizer.room(2))
+        return pairs
 
 
 def _as_columns(folder: Path) -> dict[str, list[Any]]:

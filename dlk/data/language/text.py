@@ -124,4 +124,6 @@ class Text(LanguageModule):
 
     def read_input(self, source: Path | Any) -> TextRows:
         columns = self.facts.preprocessing["columns"]
-        return TextRows(self.tokenizer, input_table(source, columns), columns, {})
+        rows = TextRows(self.tokenizer, input_table(source, columns), columns, {})
+        self.notes += note_cuts("input", rows.lengths, self.tokenizer.room(len(columns)))
+        return rows

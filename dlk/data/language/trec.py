@@ -23,6 +23,7 @@ _RECORD_ID = re.compile(
 )
 _TOPIC_TEXT = re.compile(r"<(?:title|query)>\s*(?:Topic:)?(.*?)(?=</?[a-z]+>)", re.I | re.DOTALL)
 _DOCUMENT_TEXT = re.compile(r"<(title|headline|text)>(.*?)</\1>", re.IGNORECASE | re.DOTALL)
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _TAG = re.compile(r"</?[a-z][^<>]*>", re.IGNORECASE)
 
 
@@ -65,14 +66,19 @@ def _table_records(path: Path) -> Iterator[tuple[Place | None, str, str]]:
 
 def _tabbed_records(path: Path) -> Iterator[tuple[Place, str, str]]:
     for number, line in numbered_lines(path):
-        name, tab, text = line.partition("\t")
+        name, tab, text = map(_unquoted, line.partition("\t"))
         if not line.strip() or (number == 1 and name_key(name) in _ID_NAMES):
             continue
         place = Place(str(path), number)
-        if not tab and len(line.split()) > 1:
+        if not tab:
             hint = "Write each text on one line, after its id and a tab."
             raise ConfigError(Fault(f"{quote(line)} has no tab.", place, hint))
         yield place, name.strip(), text
+
+
+def _unquoted(field: str) -> str:
+    """Undo a spreadsheet's quoting. Any other quote is text, and never reaches past its line."""
+    return field[1:-1].replace('""', '"') if _QUOTED.fullmatch(field) else field
 
 
 def _tagged_records(path: Path) -> Iterator[tuple[Place, str, str]]:

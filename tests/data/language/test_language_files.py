@@ -83,6 +83,7 @@ def test_parallel_lines_end_only_at_line_ends(write, tmp_path):
     ("name", "text"),
     [
         ("t.tsv", 'id\ttext\n7\t"wing &\tflap\n8\tlift\n'),
+        ("t.tsv", '"7"\t"""wing & flap"\r\n"8"\t"lift"\r\n'),
         ("t.txt", '<top>\n<num> Number: 7\n<title> "wing & flap\n<desc> no\n</top>\n'
                   "<top><num>8</num><title>lift</title></top>"),
         ("t.xml", '<topics><topic number="7"><query>"wing &amp; flap</query></topic>\n'
