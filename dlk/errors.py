@@ -28,6 +28,9 @@ class Fault(NamedTuple):
         text = f"{self.place}: {self.message}" if self.place else self.message
         return f"{text}\n  {self.hint}" if self.hint else text
 
+    def as_warning(self) -> Fault:
+        return self._replace(message=f"warning: {self.message}")
+
 
 class ConfigError(ValueError):
     """A bad config, data file or flag, found before anything trained. Holds each fault once."""

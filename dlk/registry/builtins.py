@@ -49,6 +49,9 @@ BUILTINS: dict[str, dict[str, str]] = {
         "early_stopping": "dlk.managers.lightning.callbacks:EarlyStopping",
         "weight_averaging": "dlk.managers.lightning.callbacks:WeightAveraging",
     },
+    "launcher": {
+        "local": "dlk.sweep.launchers.local:Local",
+    },
     "logger": {
         "mlflow": "pytorch_lightning.loggers:MLFlowLogger",
         "tensorboard": "pytorch_lightning.loggers:TensorBoardLogger",

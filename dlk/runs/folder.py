@@ -47,6 +47,23 @@ class RunFolder:
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
 
+    @property
+    def sources_dir(self) -> Path:
+        return self.path / "plugins"
+
+    def find_source(self, file: str) -> str:
+        """A plugin file, or this run's copy of it if the file is gone."""
+        copy = self.sources_dir / os.path.basename(file)
+        return str(copy) if not os.path.exists(file) and copy.is_file() and self.is_run() else file
+
+    def keep_sources(self, files: Iterable[str]) -> None:
+        """Copy the user's source files in, so that the folder can be moved and still predict."""
+        for file in filter(os.path.isfile, files):
+            content, copy = Path(file).read_bytes(), self.sources_dir / os.path.basename(file)
+            copy.parent.mkdir(exist_ok=True)
+            with replacing(copy) as target:
+                target.write(content)
+
     def is_run(self) -> bool:
         return (self.path / "run.json").is_file()
 

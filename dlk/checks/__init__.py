@@ -1,0 +1,1 @@
+"""Everything that is verified before a run starts."""

@@ -1,0 +1,116 @@
+"""Checks that need more than a constructor's types: the monitor, and trial builds."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from dlk import assembly
+from dlk.errors import did_you_mean
+from dlk.registry import catalog
+from dlk.registry.blueprint import Blueprint
+from dlk.registry.component import FACTORY_KINDS, Component, Problem
+
+if TYPE_CHECKING:
+    from dlk.weights.start import StartingWeights
+
+_HIGHER_IS_BETTER = ("accuracy", "acc", "f1", "map", "ndcg10", "bleu")
+_LOWER_IS_BETTER = ("loss", "rmse")
+
+
+def class_problems(blueprint: Blueprint) -> Iterator[Problem]:
+    """The lightning manager trains only LightningModules, fed only by LightningDataModules."""
+    manager = blueprint.parts.get("manager")
+    if not manager or not getattr(manager.target, "needs_imodel", False):
+        return
+    import pytorch_lightning as pl
+
+    for part, base in (("imodel", pl.LightningModule), ("datamodule", pl.LightningDataModule)):
+        component = blueprint.parts.get(part)
+        if (
+            component
+            and isinstance(component.target, type)
+            and not issubclass(component.target, base)
+        ):
+            message = f'{part} "{component.name}" is no pytorch_lightning.{base.__name__}.'
+            is_twin = any(c.__module__.startswith("lightning.") for c in component.target.__mro__)
+            hint = "Change its import to `import pytorch_lightning as L`." if is_twin else ""
+            yield Problem((*component.path, "_name"), message, hint)
+
+
+def monitor_problems(blueprint: Blueprint) -> Iterator[Problem]:
+    imodel = blueprint.parts.get("imodel")
+    is_builtin = imodel and catalog.is_builtin("imodel", imodel.name)
+    monitors = [(c, c.value("monitor")) for c in blueprint.components() if c.kind != "imodel"]
+    for component, monitor in [(blueprint.config, blueprint.settings.monitor), *monitors]:
+        follows = component.kind and monitor == blueprint.settings.monitor
+        if not isinstance(monitor, str) or follows:
+            continue
+        path = (*component.path, "config", "monitor")
+        if imodel and is_builtin:
+            reports = [f"val_{name}" for name in imodel.target.reports] + ["train_loss"]  # type: ignore[attr-defined]
+            if monitor not in reports:
+                message = f'monitor is "{monitor}", which imodel "{imodel.name}" cannot choose by.'
+                near = next((r for r in reports if r.startswith(monitor)), monitor)
+                hint = f"{did_you_mean(near, reports)}It reports: {', '.join(reports)}."
+                yield Problem(path, message, hint)
+        elif monitor.startswith(("test_", "test/")):
+            message = f'monitor is "{monitor}", but test metrics never choose.'
+            yield Problem(path, message, "Monitor a validation metric.")
+
+
+def mode_warnings(blueprint: Blueprint) -> Iterator[Problem]:
+    monitor, mode = blueprint.settings.monitor, blueprint.settings.mode
+    backwards = _HIGHER_IS_BETTER if mode == "min" else _LOWER_IS_BETTER
+    if monitor.replace("/", "_").rpartition("_")[2] in backwards:
+        worst, other = ("lowest", "max") if mode == "min" else ("highest", "min")
+        message = f'mode is "{mode}", so the {worst} {monitor} wins.'
+        yield Problem(("config", "mode"), message, f'Did you mean mode: "{other}"?')
+
+
+def describe(component: Component, *, without: tuple[str, ...] = ()) -> str:
+    """Equal for components that build the same object, their children of some kinds aside."""
+    kept = [c for c in component.walk() if c.kind not in without]
+    return json.dumps([(c.path, c.name, c.arguments) for c in kept], default=str)
+
+
+def is_all_builtin(component: Component) -> bool:
+    return all(
+        catalog.is_builtin(c.kind, c.name) for c in component.walk() if c.kind not in FACTORY_KINDS
+    )
+
+
+def group_patterns(imodel: Component) -> list[Any]:
+    return [
+        group["match"]
+        for c in imodel.walk()
+        if c.kind == "optimizer" and catalog.is_builtin(c.kind, c.name)
+        for group in c.value("groups")
+    ]
+
+
+def try_imodel(
+    blueprint: Blueprint, datamodule: Callable[[], Any], start: StartingWeights | None
+) -> None:
+    """Build it and load its starting weights. A user's constructor fails its own run instead."""
+    component = blueprint.parts["imodel"]
+    try:
+        imodel = assembly.build_imodel(blueprint, lambda: assembly.facts_of(datamodule()))
+    except Exception:
+        if is_all_builtin(component):
+            raise
+        return
+    assembly.initialise(imodel, blueprint, start)
+    if group_patterns(component) and (factory := getattr(imodel, "make_optimizer", None)):
+        from dlk.optim.optimizers import NamedParameters
+
+        factory(NamedParameters(imodel))
+
+
+def try_optimizer(optimizer: Component) -> None:
+    """torch checks ranges and combinations in its constructors."""
+    if optimizer.target.__module__.startswith(("torch.", "dlk.")) and not optimizer.value("groups"):
+        torch = sys.modules["torch"]
+        optimizer.build({}, [torch.zeros(1, 1, requires_grad=True)])

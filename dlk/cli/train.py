@@ -1,0 +1,121 @@
+"""`dlk-train`, also known as `dlk train`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from dlk.cli.version import Version
+from dlk.errors import SweepFailed
+
+if TYPE_CHECKING:
+    from dlk.runs.job import RunResult
+
+
+def _flag(name: str, text: str) -> Any:
+    return Option(name, help=text)
+
+
+def _value(name: str, metavar: str, text: str, **more: Any) -> Any:
+    return Option(name, metavar=metavar, help=text, show_default=False, **more)
+
+
+def train(
+    config: Annotated[
+        Path, Argument(metavar="CONFIG", help="A study's file, or a run or sweep folder.")
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        Argument(metavar="[PATH=VALUE]...", help="Set a value; it replaces a search over PATH."),
+    ] = None,
+    search: Annotated[
+        list[str] | None, _value("--search", "PATH=LIST", "Add or replace an axis.")
+    ] = None,
+    ckpt: Annotated[
+        str, _value("--ckpt", "CKPT", "Start from a checkpoint, a run's best or a sweep's winner.")
+    ] = "",
+    dry_run: Annotated[bool, _flag("--dry-run", "Print the plan and write nothing.")] = False,
+    as_json: Annotated[bool, _flag("--json", "With --dry-run: print it as JSON.")] = False,
+    no_check: Annotated[
+        bool, _flag("--no-check", "With --dry-run: skip components and data, and run no code.")
+    ] = False,
+    presets: Annotated[
+        list[Path] | None, _value("--presets", "DIR", "Look for DIR/<kind>/<name>.hjson first.")
+    ] = None,
+    only: Annotated[str | None, _value("--only", "GLOB", "Train a subset, by name.")] = None,
+    restart: Annotated[
+        bool, _flag("--restart", "Set the old folders aside and start over.")
+    ] = False,
+    debug: Annotated[
+        bool, _flag("--debug", "A few batches of the first run, in this process; keep nothing.")
+    ] = False,
+    fail_fast: Annotated[bool, _flag("--fail-fast", "Start no new run after a failure.")] = False,
+    workers: Annotated[
+        int | None,
+        _value("--workers", "N", "Runs side by side; by default one per core, or per GPU.", min=1),
+    ] = None,
+    fuse: Annotated[bool, _flag("--fuse", "Train compatible runs as one batched model.")] = False,
+    launcher: Annotated[
+        str | None, _value("--launcher", "local|ray|slurm", "Where the runs execute.")
+    ] = None,
+    version: Version = False,
+) -> None:
+    """Train every run of a study that is not finished yet."""
+    if (as_json or no_check) and not dry_run:
+        raise typer.BadParameter("--json and --no-check go with --dry-run.")
+    edits = [*(overrides or []), *([f"_launcher._name={launcher}"] if launcher else [])]
+    if no_check:
+        from dlk.cli.plan import show_unchecked
+
+        show_unchecked(config, edits, search or [], presets or [], only, as_json=as_json)
+        return
+
+    from dlk.train import Train
+
+    driver = Train(
+        config,
+        ckpt,
+        workers,
+        overrides=edits,
+        search=search or [],
+        presets=presets or [],
+        only=only,
+        restart=restart,
+        debug=debug,
+        fail_fast=fail_fast,
+        fuse=fuse,
+    )
+    # Even one worker gets a process per run, so that a crash costs only that run.
+    driver._options = dataclasses.replace(driver._options, in_process=False)
+    if dry_run:
+        from dlk.cli.plan import show_checked
+
+        show_checked(driver._sweep(), as_json=as_json)
+        return
+    try:
+        results = driver.run()
+    except SweepFailed as failure:
+        _show_results(failure.records)
+        raise
+    if debug:
+        metrics = ", ".join(
+            f"{key} {value:.4g}" for key, value in results[0].metrics.items() if value is not None
+        )
+        print(f"{results[0].name} runs, and nothing was kept. After a few batches: {metrics}")
+    else:
+        _show_results(results)
+
+
+def _show_results(results: "list[RunResult]") -> None:
+    from rich.console import Console
+
+    from dlk.report import leaderboard, terminal
+
+    names: dict[Path, set[str]] = {}
+    for result in results:
+        names.setdefault(result.path.parent, set()).add(result.name)
+    for save_dir, some in names.items():
+        board = leaderboard.load(save_dir, some)
+        terminal.print_leaderboard(board, Console(), per_run=True, limit=30)

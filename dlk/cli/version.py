@@ -1,0 +1,18 @@
+"""The `--version` option that both programs have."""
+
+from typing import Annotated
+
+import typer
+
+import dlk
+
+
+def _show(wanted: bool) -> None:
+    if wanted:
+        print(f"dlk {dlk.__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", callback=_show, is_eager=True, help="Show the version.")
+]

@@ -1,0 +1,1 @@
+"""Managers: each trains one run."""

@@ -1,0 +1,1 @@
+"""The manager that trains on PyTorch Lightning."""

@@ -1,0 +1,128 @@
+"""What a Lightning run leaves behind as it trains: history, best weights and resume points."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dlk.managers.lightning.internals import Trainer
+from dlk.managers.lightning.loader import Indexed
+from dlk.runs.context import RunContext, numbers
+from dlk.stopping import Interrupted
+from dlk.weights import files
+from dlk.weights.best import Best
+from dlk.weights.files import Checkpoint
+
+
+class Journal:
+    """Every rank has one, and only rank 0's writes."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        context: RunContext,
+        best: Best,
+        last: Checkpoint | None,
+        checkpoint_steps: int | None,
+    ) -> None:
+        self.trainer, self.context, self.best = trainer, context, best
+        self.checkpoint_steps = checkpoint_steps
+        self.is_writer, self.is_shared = trainer.is_global_zero, trainer.world_size > 1
+        saved = last["dlk"] if last else {}
+        self._validation_keys: set[str] = set(saved.get("validation_keys", ()))
+        self._validated_step: int | None = saved.get("validated_step")
+        self._unsettled: dict[str, float] | None = None
+        self._must_explain = last is not None
+        trainer.fit_loop.journal = self
+        if last:
+            trainer.fit_loop.resumed_state = saved["ranks"][trainer.global_rank]
+
+    def between_steps(self) -> None:
+        context, step = self.context, self.trainer.global_step
+        if self._must_explain:
+            self._explain_resume()
+        due, stop = context.checkpoint_due(step, self.checkpoint_steps), context.stop_requested
+        if self.is_shared:
+            flags = torch.tensor([due, stop], device=self.trainer.strategy.root_device).int()
+            dist.all_reduce(flags, dist.ReduceOp.MAX)
+            due, stop = flags.tolist()
+        if due or (stop and step):
+            self.save()
+        if stop:
+            raise Interrupted
+        if self.is_writer:
+            context.show_progress(step, self.trainer.fit_loop.fraction_done)
+
+    def validated(self, metrics: dict[str, Any]) -> None:
+        """The row waits for `settle`, so that an epoch's training means can join it."""
+        latest = self.trainer.latest_metrics()
+        unlogged = {key: value for key, value in latest.items() if key.startswith("val")}
+        self._unsettled = numbers(unlogged | metrics)
+        self._validation_keys.update(self._unsettled)
+        self._validated_step = self.trainer.global_step
+
+    def needs_validation(self) -> bool:
+        return self._validated_step != self.trainer.global_step
+
+    def settle(self, *, epoch: int, epoch_ended: bool, closing: bool = False) -> None:
+        validation, self._unsettled = self._unsettled, None
+        if (validation is None and not epoch_ended) or not self.is_writer:
+            return
+        context, monitor = self.context, self.context.record.monitor
+        row = dict(validation or {})
+        if epoch_ended:
+            latest = numbers(self.trainer.latest_metrics())
+            row |= {key: latest[key] for key in latest.keys() - self._validation_keys}
+        if row:
+            context.add_row(self.trainer.global_step, epoch, row)
+        waits_for_epoch_end = monitor.startswith("train") and not epoch_ended
+        if monitor not in row and (validation is None or waits_for_epoch_end):
+            return
+        context.score(row)
+        chosen = {key: row[key] for key in sorted({monitor, *(validation or ())})}
+        self.best.offer(chosen, self.dump_weights, closing=closing)
+        is_last = closing or (self.trainer.fit_loop.fraction_done() or 0) >= 1
+        if not is_last and not self.trainer.should_stop:
+            context.consult_pruner()
+
+    def save(self) -> None:
+        ranks = [self.trainer.fit_loop.unsaved_state()]
+        if self.is_shared:
+            mine, ranks = ranks[0], [{}] * self.trainer.world_size
+            dist.all_gather_object(ranks, mine)
+        if not self.is_writer:
+            return
+        with self.context.saving(self.trainer.global_step):
+            ours = self.context.portable | {
+                "history": self.context.history,
+                "validation_keys": sorted(self._validation_keys),
+                "validated_step": self._validated_step,
+                "ranks": ranks,
+            }
+            # Best goes first: it may be ahead of last, but never behind.
+            self.best.write()
+            checkpoint = _loadable(self.trainer.dump(weights_only=False)) | {"dlk": ours}
+            files.save(checkpoint, self.context.folder.checkpoint("last"))
+
+    def dump_weights(self) -> Checkpoint:
+        return _loadable(self.trainer.dump(weights_only=True))
+
+    def _explain_resume(self) -> None:
+        self._must_explain = False
+        if not all(isinstance(loader, Indexed) for loader in self.trainer.fit_loop.loaders):
+            self.context.notice(
+                "The training loader is not a plain DataLoader over an indexable dataset, so "
+                "resuming reads its epoch again up to the saved batch. That is exact only if the "
+                "loader's order and content follow from the global random seeds."
+            )
+
+
+def _loadable(checkpoint: Checkpoint) -> Checkpoint:
+    """Drop hyperparameters that are objects: config.json says how to build them."""
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        if key in checkpoint:
+            checkpoint[key] = {k: v for k, v in checkpoint[key].items() if files.is_plain(v)}
+            checkpoint.pop(key.replace("hyper_parameters", "hparams_type"), None)
+    return checkpoint

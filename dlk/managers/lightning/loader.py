@@ -1,0 +1,196 @@
+"""A training loader whose batches are a pure function of (seed, epoch, position)."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from dlk import stopping
+from dlk.data.batches import Batches
+from dlk.seeding import derive_seed, reseed
+
+Key = tuple[int, Any]
+"""The seed under which a batch is built, and its indices."""
+
+
+def seed_for(purpose: str, seed: int, epoch: int, batch: int = 0, rank: int = 0) -> int:
+    """The seed of an epoch's "order", or of a batch's "rows" or training "step"."""
+    return derive_seed(purpose, seed, epoch, batch, rank)
+
+
+def resumable(loader: Any, seed: int, rank: int, ranks: int) -> Replayed:
+    """Wrap a loader so that an epoch can be entered at any batch."""
+    is_plain = (
+        type(loader) is DataLoader
+        and not isinstance(loader.dataset, IterableDataset)
+        and isinstance(loader.sampler, Sized)
+        and isinstance(loader.batch_sampler, Sized)
+    )
+    if is_plain or isinstance(loader, Batches):
+        return Indexed(loader, seed, rank, ranks)
+    return (SizedReplayed if _length(loader) is not None else Replayed)(loader, seed, rank, ranks)
+
+
+class Replayed:
+    """Any iterable. To reach a batch it loads those before it, under the same seeds."""
+
+    def __init__(self, loader: Any, seed: int, rank: int, ranks: int) -> None:
+        self.loader, self.seed, self.rank, self.ranks = loader, seed, rank, ranks
+        self._epoch: int | None = None
+        self._position = 0
+
+    def enter(self, epoch: int, position: int) -> None:
+        """Make the next iterator start here."""
+        self._epoch, self._position = epoch, position
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._epoch is None:  # Lightning makes an iterator before it knows the epoch
+            return
+        # Beside a longer loader this one goes round again, and the position counts on.
+        skip = self._position % length if (length := _length(self)) else self._position
+        first = self._position - skip
+        for batch in self._batches(self._epoch, first, skip):
+            reseed(self._seed("step", self._position))
+            self._position += 1
+            yield batch
+
+    def _seed(self, purpose: str, position: int) -> int:
+        assert self._epoch is not None
+        return seed_for(purpose, self.seed, self._epoch, position, self.rank)
+
+    def _batches(self, epoch: int, first: int, skip: int) -> Iterator[Any]:
+        self._seed_order(epoch, first)
+        batches = iter(self.loader)
+        for index in itertools.count():
+            reseed(self._seed("rows", first + index))
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            if index >= skip:
+                yield batch
+
+    def _seed_order(self, epoch: int, first: int) -> None:
+        seed = seed_for("order", self.seed, epoch, first)
+        reseed(seed)
+        for owner in (self.loader, getattr(self.loader, "sampler", None)):
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                generator.manual_seed(derive_seed(seed, "own generator"))
+
+    def close(self) -> None:
+        """End the loader's processes."""
+
+    def __getattr__(self, name: str) -> Any:
+        # Users reach `trainer.train_dataloader.dataset`. Lightning must not find a state to save.
+        if name in ("loader", "state_dict", "load_state_dict") or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+
+class SizedReplayed(Replayed):
+    def __len__(self) -> int:
+        return len(self.loader)
+
+
+class Indexed(Replayed):
+    """dlk's `Batches`, or a plain DataLoader: used batches are skipped without being loaded."""
+
+    def __init__(self, loader: Any, seed: int, rank: int, ranks: int) -> None:
+        super().__init__(loader, seed, rank, ranks)
+        is_sharded = isinstance(getattr(loader, "sampler", None), DistributedSampler)
+        self._shards = 1 if is_sharded else ranks
+        self._source = _Source(loader)
+        self._keys = _Keys()
+        self._pool: DataLoader[Any] | None = None
+
+    def __len__(self) -> int:
+        return -(-len(self.loader) // self._shards)
+
+    def _batches(self, epoch: int, first: int, skip: int) -> Iterator[Any]:
+        self._seed_order(epoch, first)
+        loader = self.loader
+        order = loader.order() if isinstance(loader, Batches) else list(loader.batch_sampler)
+        # Every rank takes as many steps, so the last round wraps to the epoch's first batches.
+        offset = self.rank % self._shards
+        keys = (
+            (self._seed("rows", first + i), order[(i * self._shards + offset) % len(order)])
+            for i in range(skip, -(-len(order) // self._shards))
+        )
+        if not loader.num_workers:
+            return map(self._source.__getitem__, keys)
+        self._keys.current = list(keys)
+        self._pool = self._pool or self._start_pool()
+        return iter(self._pool)
+
+    def _start_pool(self) -> DataLoader[Any]:
+        def like_theirs(name: str, default: Any) -> Any:
+            return getattr(self.loader, name, default)
+
+        return DataLoader(
+            self._source,
+            sampler=self._keys,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.loader.num_workers,
+            generator=torch.Generator(),
+            worker_init_fn=_WorkerStart(like_theirs("worker_init_fn", None)),
+            persistent_workers=like_theirs("persistent_workers", True),
+            pin_memory=like_theirs("pin_memory", False),
+            prefetch_factor=like_theirs("prefetch_factor", None),
+            timeout=like_theirs("timeout", 0),
+            multiprocessing_context=like_theirs("multiprocessing_context", None),
+        )
+
+    def close(self) -> None:
+        self._pool = None
+
+
+class _Source(Dataset[Any]):
+    """Builds each batch under its own seed, so it is the same in whichever process."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __getitem__(self, key: Key) -> Any:
+        seed, indices = key
+        reseed(seed)
+        if isinstance(self.loader, Batches):
+            return self.loader.rows.take(indices)
+        dataset = self.loader.dataset
+        take = getattr(dataset, "__getitems__", None)
+        return self.loader.collate_fn(take(indices) if take else [dataset[i] for i in indices])
+
+
+class _Keys(Iterable[Key]):
+    current: Sequence[Key] = ()
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.current)
+
+
+class _WorkerStart:
+    def __init__(self, users: Callable[[int], None] | None) -> None:
+        self.users = users
+
+    def __call__(self, worker: int) -> None:
+        stopping.exit_with_parent()
+        # The user's function expects their own dataset, not its wrapper.
+        info = torch.utils.data.get_worker_info()
+        if self.users and info:
+            vars(info)["dataset"] = info.dataset.loader.dataset  # type: ignore[attr-defined]
+            self.users(worker)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None

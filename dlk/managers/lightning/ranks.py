@@ -1,0 +1,74 @@
+"""Several devices in one run. Lightning's own launcher would start the whole sweep again."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning.plugins.environments import LightningEnvironment
+
+from dlk import stopping
+
+
+class Rank(LightningEnvironment):
+    """One rank of one machine, whatever Slurm's or torchrun's variables say."""
+
+    def __init__(self, rank: int = 0) -> None:
+        super().__init__()
+        self._rank = rank
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self._rank
+
+    def node_rank(self) -> int:
+        return 0
+
+
+def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
+    """Call `work(rank)` in this process as rank 0, and in a fork of it for each other rank."""
+    if torch.cuda.is_initialized():
+        raise RuntimeError("this process has used CUDA and cannot fork ranks: pass workers=None")
+
+    def join_and_work(rank: int) -> None:
+        dist.init_process_group(
+            backend, Path(meeting, "store").as_uri(), rank=rank, world_size=count
+        )
+        work(rank)
+
+    def other_rank(rank: int) -> None:
+        stopping.exit_with_parent()
+        with contextlib.suppress(stopping.Interrupted):  # rank 0 saves and reports
+            join_and_work(rank)
+
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a fork that uses more hangs if its parent ever did
+    with tempfile.TemporaryDirectory(prefix="dlk-") as meeting:
+        fork = multiprocessing.get_context("fork")
+        others = [fork.Process(target=other_rank, args=(rank,)) for rank in range(1, count)]
+        try:
+            for process in others:
+                process.start()
+            join_and_work(0)
+            for process in others:
+                process.join()
+        finally:
+            for process in others:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            torch.set_num_threads(threads)

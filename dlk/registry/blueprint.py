@@ -1,0 +1,138 @@
+"""A run's whole config as components: its settings, datamodule, manager and imodel."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from dlk.config import kind_of, safe_name
+from dlk.errors import did_you_mean
+from dlk.registry.component import Component, Problem, Resolver, Steps
+from dlk.registry.schema import schema_of
+
+PARTS = ("datamodule", "manager", "imodel")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `root.config` holds, besides variables that feed links."""
+
+    save_dir: Annotated[str, Field(min_length=1)] = "runs"
+    data_path: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    monitor: str = "val_loss"
+    mode: Literal["min", "max"] = "min"
+    threads: PositiveInt | None = None
+    freeze: str | Sequence[str] = ()
+    reinit: str | Sequence[str] = ()
+
+    def patterns(self, key: Literal["freeze", "reinit"]) -> list[str]:
+        value = getattr(self, key)
+        return [value] if isinstance(value, str) else list(value)
+
+
+@dataclass
+class Blueprint:
+    settings: Settings
+    config: Component
+    """The settings as a component, which knows what was written and what is a default."""
+    parts: dict[str, Component]
+    problems: list[Problem]
+
+    @property
+    def save_dir(self) -> Path:
+        return Path(self.settings.save_dir).expanduser()
+
+    def components(self) -> Iterator[Component]:
+        for part in self.parts.values():
+            yield from part.walk()
+
+
+class Blueprints:
+    """Makes blueprints. The runs of a sweep share most blocks, and each is resolved once."""
+
+    def __init__(self, variables: Collection[str], replaced: Collection[str] = ()) -> None:
+        self.variables = variables
+        self.replaced = replaced
+        """The parts, and "data", that a subclass of Train builds in its own way."""
+        self._resolved: dict[str, tuple[Component | None, list[Problem]]] = {}
+
+    def of(self, root: Mapping[str, Any]) -> Blueprint:
+        resolver = Resolver(self.variables)
+        config = Component("", "root.config", (), Settings)
+        resolver.fill(config, root.get("config", {}), {})
+        settings = Settings(**config.arguments)
+        if "save_dir" not in config.arguments and isinstance(root.get("_name"), str):
+            settings = dataclasses.replace(settings, save_dir=f"runs/{safe_name(root['_name'])}")
+        task = root.get("task", {})
+        _refuse_strays(resolver, (), root, ["task"])
+        _refuse_strays(resolver, ("task",), task, PARTS)
+        resolver.refuse_unless_variables(("task", "config"), task.get("config", {}))
+        blueprint = Blueprint(settings, config, {}, resolver.problems)
+
+        blocks = {"manager": {"_name": "lightning"}} | {p: task[p] for p in PARTS if p in task}
+        has_data = settings.data_path is not None or "data" in self.replaced
+        if "imodel" in blocks and has_data and "datamodule" not in self.replaced:
+            blocks.setdefault("datamodule", {"_name": "basic"})
+        for part, block in blocks.items():
+            self._add(blueprint, part, block)
+        self._require_parts(blueprint, blocks, has_data)
+        self._lend(blueprint)
+        return blueprint
+
+    def _add(self, blueprint: Blueprint, part: str, block: Mapping[str, Any]) -> None:
+        goal = {"monitor": blueprint.settings.monitor, "mode": blueprint.settings.mode}
+        key = json.dumps([part, block, goal], default=repr)
+        if key not in self._resolved:
+            resolver = Resolver(self.variables, goal)
+            self._resolved[key] = resolver.resolve(("task", part), block), resolver.problems
+        component, problems = self._resolved[key]
+        if component:
+            blueprint.parts[part] = component
+        if component or part not in self.replaced:
+            blueprint.problems.extend(problems)
+
+    def _require_parts(self, blueprint: Blueprint, blocks: Collection[str], has_data: bool) -> None:
+        manager, datamodule = blueprint.parts.get("manager"), blueprint.parts.get("datamodule")
+        needs_imodel = manager and getattr(manager.target, "needs_imodel", False)
+        if needs_imodel and "imodel" not in blocks and not {"imodel", "manager"} & {*self.replaced}:
+            hint = 'Add one to root.task, such as imodel: {_name: "classifier", model: {...}}.'
+            blueprint.problems.append(Problem(("task",), "this run has no imodel to train.", hint))
+        takes_data = datamodule and "data" in datamodule.supplied
+        if datamodule and takes_data and not has_data and "datamodule" not in self.replaced:
+            if schema_of(datamodule.target).parameters["data"].default is None:
+                takes_data = hasattr(datamodule.target, "read_settings")
+            if takes_data and "data_path" not in (p.path[-1] for p in blueprint.problems):
+                message = f'datamodule "{datamodule.name}" needs data_path in root.config.'
+                blueprint.problems.append(Problem(("config",), message))
+
+    def _lend(self, blueprint: Blueprint) -> None:
+        """Fill what a datamodule `borrows`, so that a pretrained model is named only once."""
+        datamodule = blueprint.parts.get("datamodule")
+        borrows = getattr(datamodule.target, "borrows", {}) if datamodule else {}
+        for parameter, (name, theirs) in borrows.items():
+            lenders = [c for c in blueprint.components() if (c.kind, c.name) == ("model", name)]
+            if datamodule and lenders and datamodule.arguments.get(parameter) is None:
+                datamodule = blueprint.parts["datamodule"] = dataclasses.replace(
+                    datamodule,
+                    arguments=datamodule.arguments | {parameter: lenders[0].value(theirs)},
+                    defaults={k: v for k, v in datamodule.defaults.items() if k != parameter},
+                )
+
+
+def _refuse_strays(
+    resolver: Resolver, path: Steps, block: Mapping[str, Any], allowed: Sequence[str]
+) -> None:
+    resolver.refuse_tagged_configs(path, block)
+    for key in block:
+        if key != "_name" and kind_of(key) != "config" and key not in allowed:
+            home = "root.task" if key in PARTS else "the component that takes it"
+            hint = did_you_mean(key, allowed) or f"Move it into {home}."
+            message = f'nothing uses a "{key}" block in {".".join(("root", *path))}.'
+            resolver.problems.append(Problem((*path, key), message, hint))

@@ -1,0 +1,78 @@
+"""Which class a name stands for."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.registry.builtins import BUILTINS
+
+Target = Callable[..., Any]
+T = TypeVar("T", bound=Target)
+
+_registered: dict[str, dict[str, Target]] = {}
+
+
+def register(kind: str, name: str) -> Callable[[T], T]:
+    """Make a class available as `{_name: name}` in blocks of this kind."""
+    if name in BUILTINS.get(kind, {}):
+        raise ValueError(f'the {kind} "{name}" is built in; register yours under another name')
+
+    def add(target: T) -> T:
+        _registered.setdefault(kind, {})[name] = target
+        return target
+
+    return add
+
+
+def registered(outside: Collection[str]) -> list[tuple[str, str, Target]]:
+    """What was registered outside these modules, as in a notebook, for a worker to register too."""
+    return [
+        (kind, name, target)
+        for kind, targets in _registered.items()
+        for name, target in targets.items()
+        if target.__module__ not in outside and not target.__module__.startswith("dlk_plugin_")
+    ]
+
+
+def kinds() -> list[str]:
+    return list(BUILTINS | _registered)
+
+
+def names(kind: str) -> list[str]:
+    return sorted({*BUILTINS.get(kind, {}), *_registered.get(kind, {})})
+
+
+def is_builtin(kind: str, name: str) -> bool:
+    return name in BUILTINS.get(kind, {})
+
+
+def lookup(kind: str, name: str) -> Target:
+    """The class behind a registered name or an import path."""
+    if name in _registered.get(kind, {}):
+        return _registered[kind][name]
+    if is_builtin(kind, name):
+        builtin: Target = pkgutil.resolve_name(BUILTINS[kind][name])
+        return builtin
+    if "." not in name and ":" not in name:
+        known = f"There are: {', '.join(names(kind))}. " if names(kind) else ""
+        hint = f"{did_you_mean(name, names(kind))}{known}Yours needs _plugins or an import path."
+        raise ConfigError(Fault(f'there is no {kind} named "{name}".', hint=hint))
+    return import_callable(name)
+
+
+def import_callable(path: str) -> Target:
+    """Import `package.module.Name` or `package.module:Name`."""
+    try:
+        target: Target = pkgutil.resolve_name(path)
+    except Exception as error:  # the module is the user's, and can raise anything
+        hint = ""
+        if isinstance(error, AttributeError) and error.name and error.obj is not None:
+            hint = did_you_mean(error.name, dir(error.obj))
+        message = f'cannot import "{path}": {type(error).__name__}: {error}'
+        raise ConfigError(Fault(message, hint=hint)) from None
+    if not callable(target):
+        raise ConfigError(f'"{path}" is not a class or a function.')
+    return target

@@ -1,0 +1,162 @@
+"""A constructor, read as the schema of its component."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import re
+import sys
+import types
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import pydantic
+
+from dlk.registry.catalog import Target
+
+REQUIRED = inspect.Parameter.empty
+
+# What a Python programmer types without quotes, and Hjson hands over as a string.
+_PYTHON_LITERAL = re.compile(r"True|False|None|[-+]?(\d[\d_]*\.?|\.\d)[\d_]*([eE][-+]?\d+)?")
+_JSON_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    name: str
+    annotation: Any = Any
+    default: Any = REQUIRED
+    forwarded: bool = False
+    """It belongs to the class that the constructor hands its other keywords to."""
+
+    def names_class(self, name: str) -> bool:
+        """Whether the annotation is dlk's class of this name, alone or in a union."""
+        if isinstance(self.annotation, str):  # imported only under TYPE_CHECKING
+            return re.search(rf"\b{name}\b", self.annotation) is not None
+        options = typing.get_args(self.annotation) or (self.annotation,)
+        return any(
+            isinstance(option, type)
+            and option.__name__ == name
+            and option.__module__.startswith("dlk.")
+            for option in options
+        )
+
+    def convert(self, value: Any) -> Any:
+        """Give a config's value this parameter's type, or raise pydantic's ValidationError."""
+        literal = value if isinstance(self.default, str) and self._untyped else _literals(value)
+        try:
+            return self._validate(literal)
+        except pydantic.ValidationError:
+            if literal == value:
+                raise
+            return self._validate(value)
+
+    def _validate(self, value: Any) -> Any:
+        result = self._adapter.validate_python(value)
+        if isinstance(value, bool) and not isinstance(result, bool):  # true is not the number 1
+            return self._adapter.validate_python(value, strict=True)
+        return list(result) if isinstance(result, Iterator) else result
+
+    @property
+    def _untyped(self) -> bool:
+        return self.annotation is Any or isinstance(self.annotation, str)
+
+    @functools.cached_property
+    def _adapter(self) -> pydantic.TypeAdapter[Any]:
+        annotation = self.annotation
+        if self._untyped:
+            by_default = {bool: bool | None, float: float | None, int: int | float | None}
+            annotation = by_default.get(type(self.default), Any)
+        elif self.default is None:
+            annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
+        # A class with a pydantic config of its own takes no other, unless it is wrapped.
+        config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+        try:
+            return pydantic.TypeAdapter(typing.NewType("Value", annotation), config=config)
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError):
+            return pydantic.TypeAdapter(Any)
+
+    @property
+    def type_name(self) -> str:
+        return _type_name(self.annotation)
+
+
+@dataclass(frozen=True)
+class Schema:
+    parameters: dict[str, Parameter]
+    takes_any: bool
+    """The constructor has `**kwargs`, so no keyword can be called unknown."""
+
+
+@functools.cache
+def schema_of(target: Target) -> Schema:
+    """Read a constructor. A class whose `**kwargs` go to another names it in `forwards_to`."""
+    function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
+    try:
+        declared = list(inspect.signature(function).parameters.values())
+    except ValueError:  # written in C
+        return Schema({}, takes_any=True)
+    if isinstance(target, type):
+        inherited_blank = function.__qualname__ in ("object.__init__", "Module.__init__")
+        if inherited_blank or function.__qualname__ == "LightningModule.__init__":
+            return Schema({}, takes_any=False)
+        declared = declared[1:]
+    scope = vars(sys.modules.get(target.__module__, types)) | getattr(
+        inspect.unwrap(function), "__globals__", {}
+    )
+    parameters = {
+        p.name: Parameter(p.name, _evaluate(p.annotation, scope), p.default)
+        for p in declared
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
+    if (other := getattr(target, "forwards_to", None)) is None:
+        return Schema(parameters, any(p.kind is p.VAR_KEYWORD for p in declared))
+    for name, p in schema_of(other).parameters.items():
+        parameters.setdefault(name, Parameter(name, p.annotation, p.default, forwarded=True))
+    return Schema(parameters, takes_any=False)
+
+
+def _evaluate(annotation: Any, scope: dict[str, Any]) -> Any:
+    if annotation is inspect.Parameter.empty:
+        return Any
+    holder = types.SimpleNamespace(__annotations__={"value": annotation})
+    try:
+        return typing.get_type_hints(holder, scope, include_extras=True)["value"]
+    except Exception:  # one name that is absent at run time must not cost the other parameters
+        return str(annotation)
+
+
+def _literals(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_literals(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _literals(item) for key, item in value.items()}
+    # A string that spells a JSON number was quoted on purpose.
+    if not isinstance(value, str) or _JSON_NUMBER.fullmatch(value):
+        return value
+    try:
+        return ast.literal_eval(value) if _PYTHON_LITERAL.fullmatch(value) else value
+    except (SyntaxError, ValueError):
+        return value
+
+
+def _type_name(annotation: Any) -> str:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        limits = [m for note in arguments[1:] for m in getattr(note, "metadata", [note])]
+        signs = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+        bounds = [f"{s} {getattr(m, k)}" for m in limits for k, s in signs.items() if hasattr(m, k)]
+        return f"{_type_name(arguments[0])} {' and '.join(bounds)}".strip()
+    if origin is typing.Literal:
+        return " | ".join(f'"{a}"' if isinstance(a, str) else str(a) for a in arguments)
+    if origin in (typing.Union, types.UnionType):
+        return " | ".join(map(_type_name, arguments))
+    if origin is not None and arguments:
+        return f"{_type_name(origin)}[{', '.join(map(_type_name, arguments))}]"
+    special = {type(None): "null", Ellipsis: "..."}
+    if not isinstance(annotation, list) and annotation in special:
+        return special[annotation]
+    return str(getattr(annotation, "__name__", annotation))

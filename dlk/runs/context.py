@@ -1,0 +1,149 @@
+"""A run in progress, as its manager sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from dlk import stopping
+from dlk.errors import ConfigError, did_you_mean
+from dlk.runs.folder import Row, RunFolder
+from dlk.runs.record import Record
+
+
+class Diverged(ArithmeticError):
+    """The loss or the monitor is no longer a finite number."""
+
+
+class Pruned(BaseException):
+    """The pruner has ended this run. Not an Exception, so that users' code lets it by."""
+
+
+class RunContext:
+    """Given to a manager's parameter of this type. It keeps the history and paces checkpoints."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        record: Record,
+        seed: int,
+        *,
+        debug: bool = False,
+        should_prune: Callable[[RunContext], bool] | None = None,
+    ) -> None:
+        self.folder = folder
+        self.record = record
+        self.seed = seed
+        self.debug = debug
+        self.should_prune = should_prune
+        self.history: list[Row] = []
+        self.metrics: dict[str, float] = {}
+        """What becomes `metrics.json` when the run ends."""
+        self.portable: dict[str, Any] = {}
+        """What each checkpoint carries so that it can be used alone: the config and the facts."""
+        self._saved_step = 0
+        self.began = self._saved_at = self._shown_at = time.monotonic()
+        self._save_every = 2.0
+
+    @property
+    def stop_requested(self) -> bool:
+        """When true, save and raise `stopping.Interrupted`."""
+        return bool(stopping.received())
+
+    def log(self, text: str) -> None:
+        with open(self.folder.log_file, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def resume(self, step: int, history: list[Row]) -> None:
+        """Go back to a checkpoint, or to the start: rows written after it will be written again."""
+        self._saved_step = step
+        self.history = list(history)
+        if self.record.attempts != 1:
+            self.folder.write_history(self.history)
+        if step:
+            self.log(f"resuming from step {step}")
+
+    def add_row(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
+        """Add to the history. Raises `Diverged`."""
+        row = {"step": step, "epoch": epoch} | {
+            key: metrics[key] for key in sorted(metrics) if key not in ("step", "epoch")
+        }
+        self.history.append(row)
+        self.folder.append_history(row)
+        self.log("  ".join(f"{key}={value:.6g}" for key, value in row.items()))
+        for key, value in metrics.items():
+            if not math.isfinite(value) and (key == self.record.monitor or key.endswith("loss")):
+                raise Diverged(f"diverged: {key} is {value} at step {step}")
+
+    def consult_pruner(self) -> None:
+        """Call after each row that holds the monitor, unless it is the last. Raises `Pruned`."""
+        if self.should_prune and self.should_prune(self):
+            raise Pruned
+
+    def score(self, metrics: Mapping[str, float]) -> float:
+        """The monitor's value, signed so that lower is better."""
+        monitor = self.record.monitor
+        if monitor not in metrics:
+            raise ConfigError(
+                f'monitor is "{monitor}", which this run does not report. '
+                f"{did_you_mean(monitor, metrics)}It reports: {', '.join(metrics) or 'nothing'}."
+            )
+        return metrics[monitor] if self.record.mode == "min" else -metrics[monitor]
+
+    def keep_metrics(self, reported: Any) -> None:
+        """Add to the final metrics: a mapping, or a list of them as Lightning's `test` returns."""
+        for metrics in reported if isinstance(reported, list) else [reported]:
+            if isinstance(metrics, Mapping):
+                self.metrics |= numbers(metrics)
+
+    def checkpoint_due(self, step: int, every: int | None) -> bool:
+        """Every so many steps or else by the clock, and before stopping."""
+        if step == self._saved_step:
+            return False
+        if every:
+            return step // every > self._saved_step // every or self.stop_requested
+        return time.monotonic() - self._saved_at >= self._save_every or self.stop_requested
+
+    @contextlib.contextmanager
+    def saving(self, step: int) -> Iterator[None]:
+        """Time a checkpoint: the next is due when this one cost 1% of the run, in 2 to 60 s."""
+        began = time.monotonic()
+        self.folder.checkpoint("last").parent.mkdir(parents=True, exist_ok=True)
+        yield
+        self._saved_step, self._saved_at = step, time.monotonic()
+        self._save_every = min(max(100 * (self._saved_at - began), 2.0), 60.0)
+
+    def show_progress(self, step: int, fraction: Callable[[], float | None]) -> None:
+        """Cheap enough for every step: it writes at most once a second."""
+        if time.monotonic() - self._shown_at < 1:
+            return
+        self._shown_at = time.monotonic()
+        monitor = self.record.monitor
+        latest = next((row[monitor] for row in reversed(self.history) if monitor in row), None)
+        progress = {"step": step, "fraction": fraction(), "metric": latest}
+        self.folder.write_progress(progress | {"notices": self.record.notices})
+
+    def notice(self, text: str) -> None:
+        """Tell the user. The command prints each notice once, however many runs give it."""
+        self.log(text)
+        if text not in self.record.notices:
+            self.record.notices.append(text)
+
+    def note_budget_was_read(self) -> None:
+        if not self.record.depends_on_budget:
+            self.record.depends_on_budget = True
+            if self.record.attempts:
+                self.folder.write_record(self.record)
+
+
+def numbers(metrics: Mapping[Any, Any]) -> dict[str, float]:
+    """The entries that are single numbers, whatever library made them, as floats."""
+    found = {}
+    for key, value in metrics.items():
+        if not isinstance(value, str):
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):
+                found[str(key)] = float(value)
+    return found

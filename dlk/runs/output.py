@@ -1,0 +1,33 @@
+"""Where a run's prints go: to its log in a worker, and to the terminal in the caller's process."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+from typing import TextIO
+
+from dlk.runs.folder import RunFolder
+
+_terminal: TextIO | None = None
+
+
+def own_the_process() -> None:
+    """Declare that this process exists for one task, so its output may be redirected for good."""
+    global _terminal
+    _terminal = open(os.dup(2), "w", buffering=1, errors="replace")  # noqa: SIM115
+
+
+def redirect_to(folder: RunFolder) -> None:
+    if _terminal is None:
+        return
+    log = open(folder.log_file, "a", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
+    sys.stdout = sys.stderr = log
+    faulthandler.enable(log)  # a crash in native code leaves its traceback too
+
+
+def terminal() -> TextIO:
+    """The command's own stderr, for output that must stream past the log."""
+    return _terminal or sys.stderr

@@ -1,0 +1,59 @@
+"""SIGTERM and Ctrl-C set a flag, which a run obeys at the next point where it can save."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+
+_received = 0
+
+
+class Interrupted(BaseException):
+    """Ends a run or a sweep after a signal. Not an Exception, so that users' code lets it by."""
+
+
+def received() -> int:
+    """The first signal that asked this process to stop, or 0."""
+    return _received
+
+
+def request(signum: int = signal.SIGTERM) -> None:
+    global _received
+    _received = _received or signum
+
+
+@contextlib.contextmanager
+def catching(*, second_ctrl_c_raises: bool) -> Iterator[None]:
+    """Turn both signals into the flag, which is cleared on the way out."""
+    global _received
+
+    def handle(signum: int, frame: object) -> None:
+        again = _received and signum == signal.SIGINT
+        request(signum)
+        if again and second_ctrl_c_raises:
+            raise Interrupted
+
+    in_main = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    previous = {signum: signal.signal(signum, handle) for signum in signals}
+    try:
+        yield
+    finally:
+        for signum, handler in previous.items():
+            signal.signal(signum, handler or signal.SIG_DFL)
+        _received = 0
+
+
+def exit_with_parent() -> None:
+    """In a child of `multiprocessing`: end at once when the parent dies, even by `kill -9`."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,1 @@
+"""What to run next (sources, samplers, pruners) and where (launchers)."""

@@ -1,0 +1,135 @@
+"""The sweep's loop: hand tasks to a launcher, and read from the folders how they ended."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+
+from dlk import stopping
+from dlk.errors import ConfigError
+from dlk.runs import identity
+from dlk.runs.folder import Locked
+from dlk.runs.identity import Relation
+from dlk.runs.job import Job, RunResult
+from dlk.runs.record import FINISHED, Record
+from dlk.sweep.launchers.base import Launcher, Task
+from dlk.sweep.source import Source
+from dlk.sweep.view import View
+
+_POLL_SECONDS = 0.2
+
+
+class Engine:
+    def __init__(self, source: Source, launcher: Launcher, view: View, *, fail_fast: bool) -> None:
+        self.source, self.launcher, self.view = source, launcher, view
+        self.fail_fast = fail_fast
+        self._running: set[Task] = set()
+        self._results: dict[Job, RunResult] = {}
+        self._halted = False
+
+    def run(self) -> list[RunResult]:
+        """Raises KeyboardInterrupt or SystemExit(143), after the runs have saved, on a signal."""
+        with stopping.catching(second_ctrl_c_raises=True), self.view.showing(self.source):
+            try:
+                self._loop()
+            except stopping.Interrupted:
+                pass
+            finally:
+                self.launcher.close()
+            for task in self._running:
+                self._settle(task, "")
+            signum = stopping.received()
+        if signum:
+            self.view.say("Stopped. The same command goes on from here.")
+            raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(128 + signum)
+        return [self._results.get(job) or _untouched(job) for job in self.source.jobs]
+
+    def _loop(self) -> None:
+        is_stopping = False
+        while True:
+            if stopping.received() and not is_stopping:
+                is_stopping = self._halted = True
+                self.launcher.interrupt(stopping.received())
+                if self._running:
+                    self.view.say("Saving the runs in progress; Ctrl-C again stops at once.")
+            if not self._halted:
+                self._fill()
+            if self._running:
+                for task, cause in self.launcher.collect(_POLL_SECONDS):
+                    self._running.remove(task)
+                    self._settle(task, cause)
+            elif self.source.waiting and not self._halted:
+                time.sleep(_POLL_SECONDS)  # for runs that another command is training
+            else:
+                return
+            self.view.refresh()
+
+    def _fill(self) -> None:
+        tasks = []
+        while len(self._running) < self.launcher.slots and (task := self.source.take()):
+            tasks.append(task)
+            self._running.add(task)
+            self.view.started(task)
+        if tasks:
+            self.launcher.submit(tasks)
+
+    def _settle(self, task: Task, cause: str) -> None:
+        for job in task:
+            result, notices = _outcome(job, cause)
+            self._results[job] = result
+            self.source.tell(job, result)
+            self.view.ended(job, result, notices)
+            self._halted |= self.fail_fast and result.state == "failed"
+
+
+def _outcome(job: Job, cause: str) -> tuple[RunResult, list[str]]:
+    try:
+        record = job.folder.read_record()
+        if not (record and record.state in FINISHED and _is_this_run(job, record)):
+            record = _close_if_abandoned(job, cause)
+        metrics = job.folder.read_metrics() if record and record.state in FINISHED else {}
+    except Locked:
+        return _result(job, "running"), []
+    except (OSError, ConfigError) as error:
+        return _result(job, "failed", cause or str(error)), []
+    if record is None:
+        if stopping.received():
+            return _result(job, "waiting"), []
+        return _result(job, "failed", cause or "a different run took this name meanwhile"), []
+    return _result(job, record.state, record.error, metrics), record.notices
+
+
+def _close_if_abandoned(job: Job, cause: str) -> Record | None:
+    """The run's record, once it says what became of a process that could not say so itself."""
+    with job.folder.locked():
+        record = job.folder.read_record()
+        if record is None or not _is_this_run(job, record):
+            return None
+        if record.state == "running":
+            was_lost = cause and not stopping.received()
+            record.state, record.error = ("failed", cause) if was_lost else ("interrupted", None)
+            with contextlib.suppress(OSError):  # the disk may be what failed
+                job.folder.write_progress(None)
+                job.folder.write_record(record)
+                with open(job.folder.log_file, "a", encoding="utf-8") as log:
+                    log.write(f"{record.state}: {cause or 'stopped before it could save'}\n")
+        return record
+
+
+def _is_this_run(job: Job, record: Record) -> bool:
+    return identity.compare(record, job.record, job.defaults) is Relation.SAME
+
+
+def _result(
+    job: Job, state: str, error: str | None = None, metrics: dict[str, float | None] | None = None
+) -> RunResult:
+    trained = state not in ("running", "waiting")
+    params, path = job.record.params, job.folder.path
+    return RunResult(job.name, state, params, metrics or {}, path, error, trained)
+
+
+def _untouched(job: Job) -> RunResult:
+    record = job.folder.read_record() if job.is_finished else None
+    state, metrics = (record.state, job.folder.read_metrics()) if record else ("waiting", {})
+    return RunResult(job.name, state, job.record.params, metrics, job.folder.path)

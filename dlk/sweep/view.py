@@ -1,0 +1,161 @@
+"""What a sweep shows while it runs: one live view on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from dlk.report.terminal import printable
+from dlk.runs.job import Job, RunResult
+from dlk.sweep.launchers.base import Task
+from dlk.sweep.source import Source
+
+_MOST_ROWS = 12
+_PLAIN_STATUS_SECONDS = 60
+
+
+class View:
+    def __init__(self, *, may_animate: bool = False) -> None:
+        self._console = Console(stderr=True, highlight=False, force_jupyter=False)
+        self._animates = may_animate and sys.stderr.isatty() and not self._console.is_dumb_terminal
+        self._live: Live | None = None
+        self._said: set[str] = set()
+        self._running: dict[Job, dict[str, Any]] = {}
+        self._states: dict[Job, str] = {}
+        self._best: tuple[float, str] | None = None
+        self._trained = 0
+        self._began = self._polled = self._reported = time.monotonic()
+
+    def say(self, text: str, style: str = "") -> None:
+        text = "\n".join(map(printable, text.split("\n")))
+        if self._live:
+            self._console.print(Text(text, style), soft_wrap=True)
+        else:
+            print(text, file=sys.stderr, flush=True)
+
+    def say_once(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            if text not in self._said:
+                self._said.add(text)
+                self.say(text)
+
+    @contextlib.contextmanager
+    def showing(self, source: Source) -> Iterator[None]:
+        self._source = source
+        self._finished_before = [job for job in source.jobs if job.is_finished]
+        before = len(self._finished_before)
+        already = f"; {before} already finished" if before else ""
+        self.say(f"{source.waiting} run{'s' * (source.waiting != 1)} to train{already}")
+        self._began = time.monotonic()
+        if not self._animates or not source.waiting:
+            yield
+            return
+        for job in self._finished_before:
+            self._consider(job, job.folder.read_metrics())
+        # No refresh thread: a worker forked while it held a lock would inherit that lock.
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        with self._live:
+            yield
+        self._live = None
+
+    def started(self, task: Task) -> None:
+        for job in task:
+            self._running[job] = {}
+            self._states.pop(job, None)
+
+    def ended(self, job: Job, result: RunResult, notices: Iterable[str]) -> None:
+        self._running.pop(job, None)
+        self._states[job] = "elsewhere" if result.state == "running" else result.state
+        self._trained += result.trained
+        self.say_once(notices)
+        if result.state == "done":
+            self._consider(job, result.metrics)
+        if result.state == "running":
+            self.say_once([f"{job.name}: left to the other command that is training it"])
+        elif result.state == "failed":
+            log = os.path.relpath(job.folder.log_file)
+            see = f"\n  see {log}" if os.path.exists(log) else ""
+            self.say(f"{self._counter()} {job.name}: failed: {result.error}{see}", "red")
+        elif not self._live:
+            monitor = _metric(job, result.metrics.get(job.record.monitor))
+            self.say(f"{self._counter()} {job.name}: {result.state}  {monitor}".rstrip())
+
+    def refresh(self) -> None:
+        now = time.monotonic()
+        if now - self._polled < 0.2:
+            return
+        self._polled = now
+        for job in list(self._running)[: 4 * _MOST_ROWS]:
+            self._running[job] = progress = job.folder.read_progress()
+            self.say_once(progress.get("notices", ()))
+        if self._live:
+            self._live.update(self._render(), refresh=True)
+        elif now - self._reported >= _PLAIN_STATUS_SECONDS:
+            self._reported = now
+            self.say(self._summary())
+            for job, progress in list(self._running.items())[:_MOST_ROWS]:
+                self.say(
+                    f"  {job.name}: {_position(progress)}  {_metric(job, progress.get('metric'))}"
+                )
+
+    def _consider(self, job: Job, metrics: dict[str, float | None]) -> None:
+        if (value := metrics.get(job.record.monitor)) is not None:
+            score = value if job.record.mode == "min" else -value
+            if self._best is None or score < self._best[0]:
+                self._best = score, f"best so far: {_metric(job, value)} ({job.name})"
+
+    def _counter(self) -> str:
+        total = len(self._states) + len(self._running) + self._source.waiting
+        return f"[{len(self._states)}/{total}]"
+
+    def _summary(self) -> str:
+        counts = Counter({"done": len(self._finished_before), "running": len(self._running)})
+        counts.update({"failed": 0, "waiting": self._source.waiting})
+        counts.update(self._states.values())
+        summary = ", ".join(f"{count} {state}" for state, count in counts.items())
+        under_way = sum(progress.get("fraction") or 0 for progress in self._running.values())
+        if spent := self._trained + under_way:
+            to_go = self._source.waiting + len(self._running) - under_way
+            seconds = round((time.monotonic() - self._began) * to_go / spent)
+            summary += f"; about {datetime.timedelta(seconds=seconds)} left"
+        return summary
+
+    def _render(self) -> RenderableType:
+        rows = Table.grid(padding=(0, 2))
+        rows.add_column(
+            overflow="ellipsis", no_wrap=True, max_width=max(self._console.width - 56, 16)
+        )
+        for job, progress in list(self._running.items())[:_MOST_ROWS]:
+            bar = ProgressBar(1, progress.get("fraction") or 0, width=16)
+            metric = Text(printable(_metric(job, progress.get("metric"))))
+            rows.add_row(Text(printable(job.name)), bar, _position(progress), metric)
+        best = [Text(printable(self._best[1]), "green")] if self._best else []
+        return Group(Text(self._summary(), "bold"), rows, *best)
+
+
+def _position(progress: dict[str, Any]) -> str:
+    if progress.get("fraction") is not None:
+        return f"{progress['fraction']:4.0%}"
+    return f"step {progress['step']}" if progress else ""
+
+
+def _metric(job: Job, value: float | None) -> str:
+    return "" if value is None else f"{job.record.monitor} {value:.4g}"

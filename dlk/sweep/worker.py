@@ -1,0 +1,41 @@
+"""What happens to a task where it runs."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+
+from dlk import stopping
+from dlk.runs import attempt
+from dlk.runs.context import RunContext
+from dlk.runs.folder import Locked
+from dlk.runs.job import Job
+from dlk.sweep.launchers.base import Task
+
+
+class Worker:
+    """A launcher's `Work`. It can be pickled whenever `train` can."""
+
+    def __init__(self, train: Callable[[Job, RunContext], None]) -> None:
+        self.train = train
+
+    def __call__(self, task: Task) -> str:
+        return "; ".join(filter(None, map(self.train_alone, task)))
+
+    def train_alone(self, job: Job) -> str:
+        if stopping.received():
+            return ""
+        try:
+            with job.folder.locked():
+                if attempt.is_still_wanted(job):
+                    with attempt.recording(job) as context:
+                        self.train(job, context)
+        except (Locked, stopping.Interrupted):
+            pass
+        except KeyboardInterrupt:
+            stopping.request(signal.SIGINT)
+        except (Exception, SystemExit) as error:
+            if job.debug:
+                raise
+            return attempt.describe(error)
+        return ""

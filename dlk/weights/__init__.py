@@ -1,0 +1,1 @@
+"""Checkpoint files: writing, finding, starting from and predicting with them."""

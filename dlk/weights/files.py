@@ -1,0 +1,107 @@
+"""Checkpoints are written whole or not at all, and are loaded without running code."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import pathlib
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from lightning_fabric.utilities.data import AttributeDict
+
+from dlk.errors import ConfigError, Fault, Place
+from dlk.runs.files import replacing
+
+Checkpoint = dict[str, Any]
+
+# Inert containers that turn up in the hyperparameters and the state of plain LightningModules.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    AttributeDict,
+    (AttributeDict, "lightning.fabric.utilities.data.AttributeDict"),
+    collections.defaultdict,
+    pathlib.PosixPath,
+    pathlib.WindowsPath,
+    np.ndarray,
+    np.dtype,
+    np.zeros(1).__reduce__()[0],
+    np.float64().__reduce__()[0],
+    *{type(np.dtype(code)) for code in "?bhilBHILefd"},
+    *(dict, list, int, float),
+]
+
+
+def save(checkpoint: Checkpoint, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        writer = _Writer(file)
+        try:
+            torch.save(checkpoint, writer)  # type: ignore[arg-type]
+        except RuntimeError:
+            if writer.error:
+                raise writer.error from None
+            raise
+
+
+class _Writer:
+    """Remembers why a write failed: torch reports a full disk as "unexpected pos"."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.flush = file.flush
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self.file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+def load(path: Path, hint: str = "") -> Checkpoint:
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:  # torch itself does not verify the checksums
+                if damaged := archive.testzip():
+                    raise ValueError(f"its part {damaged} fails its checksum")
+        with torch.serialization.safe_globals(_HARMLESS):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        if not isinstance(checkpoint, dict):
+            raise ValueError("it holds no mapping")
+    except Exception as error:  # a damaged archive can make the unpickler raise anything
+        raise ConfigError(Fault(_explain(error), Place(str(path)), hint)) from None
+    return checkpoint
+
+
+def load_own(path: Path) -> Checkpoint | None:
+    """A checkpoint that this run wrote earlier, if there is one."""
+    if not path.exists():
+        return None
+    hint = "Restore it, or train the run anew with --restart."
+    checkpoint = load(path, hint)
+    if "dlk" not in checkpoint:
+        raise ConfigError(Fault("dlk did not write this checkpoint.", Place(str(path)), hint))
+    return checkpoint
+
+
+def _explain(error: Exception) -> str:
+    _, refused, rest = str(error).partition("Unsupported global: GLOBAL ")
+    if refused:
+        return f"this checkpoint holds a {rest.split()[0]}, and loading that could run code."
+    if isinstance(error, OSError) and error.filename:
+        return f"this checkpoint cannot be read: {error.strerror}."
+    return f"this checkpoint is damaged, or is none: {str(error).partition('. ')[0][:200]}."
+
+
+def is_plain(value: Any) -> bool:
+    """Whether torch's safe loader takes this value as it is."""
+    if type(value) in (dict, collections.OrderedDict):
+        return all(map(is_plain, value)) and all(map(is_plain, value.values()))
+    if type(value) in (list, tuple, set):
+        return all(map(is_plain, value))
+    return type(value) in (type(None), bool, int, float, str, bytes, torch.Tensor)

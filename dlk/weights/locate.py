@@ -1,0 +1,37 @@
+"""What a user means by a checkpoint or a config: a file, a run folder or a sweep's winner."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from dlk.errors import ConfigError, Fault, Place
+from dlk.runs.folder import RunFolder
+
+
+def find_run(folder: Path, *, for_training: bool) -> RunFolder:
+    """The run in this folder, or the winner of the sweep in it.
+
+    For training, runs that were fine-tuned from this sweep do not count: the command that made
+    them must pick the same source when it is run again.
+    """
+    if (run := RunFolder(folder)).is_run():
+        return run
+    from dlk.report.leaderboard import find_winner
+
+    return find_winner(folder, skip_descendants=for_training)
+
+
+def find_checkpoint(source: str | os.PathLike[str], *, for_training: bool = False) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        path = find_run(path, for_training=for_training).checkpoint("best")
+    if not path.is_file():
+        hint = "Name a checkpoint file, a trained run's folder, or a sweep's save_dir."
+        raise ConfigError(Fault("there is no such checkpoint.", Place(str(path)), hint))
+    return path
+
+
+def find_config(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    return find_run(path, for_training=True).config_file if os.path.isdir(path) else path

@@ -1,0 +1,175 @@
+"""A run that is stopped at any step ends with the same bits as one that never was."""
+
+import pytest
+
+import dlk
+
+STOPPER = '''
+import os, signal
+import pytorch_lightning as pl
+import dlk
+
+@dlk.register("callback", "stopper")
+class Stopper(pl.Callback):
+    """Ends each attempt as soon as it has made some progress, in the way that STOP_BY names."""
+
+    batches = 0
+
+    def on_train_batch_end(self, trainer, *rest):
+        self.batches += 1
+        if os.environ.get("STOP_BY") == "signal" and trainer.global_rank == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if os.environ.get("STOP_BY") == "crash" and self.batches > trainer.accumulate_grad_batches:
+            raise RuntimeError("crash")
+'''
+
+OWN_MODULE = """
+import random
+import numpy as np
+import torch, torchmetrics
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+class Noisy(Dataset):
+    def __len__(self): return 26
+    def __getitem__(self, i):
+        noise = torch.randn(3) + random.random() + np.random.rand()
+        return torch.tensor([i, i % 2, 1.0]) / 9 + noise / 9, i % 2
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Noisy()[i] for i in torch.randperm(26).tolist())
+
+@dlk.register("imodel", "own")
+class Own(pl.LightningModule):
+    def __init__(self, num_workers=0, stream=False, manual=False):
+        super().__init__()
+        self.save_hyperparameters()
+        self.automatic_optimization = not manual
+        nn = torch.nn
+        self.net = nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 2))
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(False)
+            self.net[1].eval()
+
+    def training_step(self, batch, index):
+        logits = self.net(batch[0])
+        loss = torch.nn.functional.cross_entropy(logits, batch[1])
+        self.accuracy(logits, batch[1])
+        self.log("train_loss", loss, on_step=True, on_epoch=True, sync_dist=True)
+        self.log("train_worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
+        self.log("train_accuracy", self.accuracy, on_step=False, on_epoch=True)
+        if self.hparams.manual:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+        return loss
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.05)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def train_dataloader(self):
+        if self.hparams.stream:
+            return DataLoader(Stream(), batch_size=8)
+        return DataLoader(Noisy(), batch_size=8, shuffle=True, num_workers=self.hparams.num_workers)
+
+    def val_dataloader(self):
+        return DataLoader(Noisy(), batch_size=16)
+"""
+
+BUILT_IN = {
+    "plain": [],
+    "accumulation and cosine": ["manager.accumulate_grad_batches=3", "scheduler=cosine"],
+    "plateau and early stop": [
+        "manager.max_epochs=6",
+        "optimizer.lr=0.5",
+        'scheduler={"_name": "plateau", "config": {"patience": 0}}',
+        'task.manager.callback={"_name": "early_stopping", "config": {"patience": 2}}',
+    ],
+    "max_steps and itersize": ["manager.max_steps=7", "manager.itersize=96"],
+    "weight averaging and workers": [
+        'task.manager.callback={"_name": "weight_averaging", "config": {"decay": 0.5}}',
+        "datamodule.num_workers=1",
+    ],
+    "rare validation": ["manager.max_epochs=3", "manager.check_val_every_n_epoch=2"],
+}
+OWN = {
+    "plain": [],
+    "workers and max_steps": ["imodel.num_workers=2", "manager.max_steps=6"],
+    "iterable": ["imodel.stream=true"],
+    "manual optimisation": ["imodel.manual=true"],
+}
+
+
+def assert_resumes_exactly(lab, monkeypatch, stop_by, overrides):
+    lab.task["manager"]["callback@stop"] = {"_name": "stopper"}
+    lab.task["manager"]["config"]["checkpoint_steps"] = 1 if stop_by == "crash" else 1000
+    [unbroken] = lab.train("save_dir=unbroken", *overrides)
+
+    monkeypatch.setenv("STOP_BY", stop_by)
+    for stops in range(40):  # noqa: B007
+        try:
+            [resumed] = lab.train("save_dir=broken", *overrides)
+            break
+        except (SystemExit, dlk.SweepFailed) as stop:
+            assert getattr(stop, "code", 0) == 143 or "crash" in str(stop)
+    assert stops >= lab.checkpoint(unbroken.path)["global_step"] - 1
+    assert resumed.state == "done"
+    lab.assert_same_bits(unbroken.path, resumed.path)
+
+
+def use_own_module(lab):
+    lab.plugin(STOPPER + OWN_MODULE)
+    lab.task["imodel"] = {"_name": "own"}
+    del lab.task["datamodule"], lab.config["root"]["config"]["data_path"]
+
+
+@pytest.mark.parametrize("stop_by", ["signal", "crash"])
+@pytest.mark.parametrize("case", BUILT_IN)
+def test_built_ins_resume_exactly_from_every_step(lab, monkeypatch, case, stop_by):
+    lab.plugin(STOPPER)
+    assert_resumes_exactly(lab, monkeypatch, stop_by, BUILT_IN[case])
+
+
+@pytest.mark.parametrize("stop_by", ["signal", "crash"])
+@pytest.mark.parametrize("case", OWN)
+def test_a_users_own_module_resumes_exactly_from_every_step(lab, monkeypatch, case, stop_by):
+    use_own_module(lab)
+    assert_resumes_exactly(lab, monkeypatch, stop_by, OWN[case])
+
+
+@pytest.mark.parametrize("devices", [2, 3])
+def test_several_devices_resume_exactly(lab, monkeypatch, devices):
+    use_own_module(lab)
+    lab.task["manager"]["config"] |= {"devices": devices, "accelerator": "cpu"}
+    assert_resumes_exactly(lab, monkeypatch, "signal", [])
+
+
+def test_loader_workers_do_not_change_the_result(lab):
+    use_own_module(lab)
+    [alone] = lab.train("save_dir=alone")
+    [helped] = lab.train("save_dir=helped", "imodel.num_workers=2")
+    lab.assert_same_bits(alone.path, helped.path)
+
+
+@pytest.mark.parametrize(
+    ("short", "long"),
+    [
+        ("max_epochs=2", "max_epochs=4"),
+        ("max_steps=3", "max_steps=8"),
+        ("max_steps=6", "max_steps=7"),
+    ],
+)
+def test_a_raised_budget_ends_where_the_longer_run_would(lab, short, long):
+    lab.task["manager"]["config"]["max_epochs"] = 9
+    [unbroken] = lab.train("save_dir=unbroken", f"manager.{long}")
+    lab.train("save_dir=raised", f"manager.{short}")
+    [raised] = lab.train("save_dir=raised", f"manager.{long}")
+    assert "resuming from step" in (raised.path / "log.txt").read_text()
+    lab.assert_same_bits(unbroken.path, raised.path)
