@@ -50,6 +50,8 @@ def fit_array(table: Table, name: str, *, ragged: bool = False) -> dict[str, Any
     if not kinds & set("biuf"):
         return None
     dtype = "float32" if "f" in kinds else "bool" if kinds == {"b"} else "int64"
+    if all(array.dtype == "uint8" for array in arrays):
+        dtype = "uint8"  # images, which would grow eightfold
     longest = max(arrays, key=len)
     ragged = ragged or any(len(array) != len(longest) for array in arrays)
     return {"kind": "sequence" if ragged else "array", "shape": list(longest.shape), "dtype": dtype}

@@ -96,8 +96,9 @@ def _prepare(
         # Without its label, the table would be blamed for a column that is no input.
         if label is None or train.find(label):
             with attempt:
-                specs = fitted.preprocessing["table"] if fitted else None
-                specs = specs or fit_columns(train, label, kinds)
+                specs = (
+                    fitted.preprocessing["table"] if fitted else fit_columns(train, label, kinds)
+                )
     arrangement = Arrangement(specs)
     facts = replace(
         facts,

@@ -14,7 +14,7 @@ import pandas as pd
 
 from dlk.data.arrays import fit_array, holds_arrays
 from dlk.data.dates import holds_dates, parse_days
-from dlk.data.numbers import SAMPLE, filled, is_padded_code, looks_like_number, parse_numbers
+from dlk.data.numbers import SAMPLE, filled, is_code, looks_like_number, parse_numbers
 from dlk.data.table import Table, gathering, quote
 from dlk.data.values import coded
 from dlk.errors import ConfigError
@@ -139,19 +139,19 @@ def _guess(train: Table, name: str, *, alone: bool) -> Kind | Spec:
 
 
 def _guess_number(name: str, cells: pd.Series) -> Kind | Spec:
-    if not (cells.iloc[:SAMPLE] % 1 == 0).all():
+    values = parse_numbers(cells).values
+    values = values[~np.isnan(values)]
+    if not len(values) or np.isinf(values).any() or (values != values.round()).any():
         return "number"
     if _ID_NAME.fullmatch(name):
-        distinct = cells.nunique()
-        if 2 * distinct > len(cells) and (cells.is_unique or _SURELY_ID_NAME.fullmatch(name)):
+        distinct, surely = len(np.unique(values)), _SURELY_ID_NAME.fullmatch(name)
+        if surely and distinct <= min(MOST_CATEGORIES, len(values) // 2):
+            return "category"
+        if surely or distinct == len(values):
             return _left_out("looks like an id", "id")
-        if _SURELY_ID_NAME.fullmatch(name):
-            few = distinct <= MOST_CATEGORIES
-            return "category" if few else _left_out("looks like an id", "id")
     # Train holds most, not all, of a single file's rows: its row numbers have holes.
-    dense = float(cells.max()) - float(cells.min()) < 2 * len(cells)
-    counts_up = dense and cells.is_monotonic_increasing and cells.is_unique
-    if counts_up and len(cells) >= FEWEST_ROWS_OF_A_COUNTER:
+    counts_up = (np.diff(values) > 0).all() and values[-1] - values[0] < 2 * len(values)
+    if counts_up and len(values) >= FEWEST_ROWS_OF_A_COUNTER:
         return _left_out("counts the rows", "id")
     return "number"
 
@@ -164,7 +164,7 @@ def _guess_text(name: str, text: pd.Series, *, alone: bool) -> Kind | Spec:
         return "number"
     sample = distinct.iloc[:SAMPLE]
     numeric = looks_like_number(sample)
-    if not is_padded_code(sample) and not _SURELY_ID_NAME.fullmatch(name):
+    if not is_code(sample) and not _SURELY_ID_NAME.fullmatch(name):
         # A few words among many numbers are mistakes to report, not grounds to drop the column.
         others = int((~numeric).sum())
         if not others or (numeric.sum() >= 6 and others <= max(2, len(sample) // 10)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 from array import array
 from collections import deque
@@ -12,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dlk.data.dialect import LINES_LOOKED_AT, find_dialect
 from dlk.data.forms import check_names
-from dlk.data.numbers import SAMPLE, decimal_mark, is_padded_code, parse_numbers
+from dlk.data.numbers import SAMPLE, decimal_mark, is_code, parse_numbers
 from dlk.data.opening import opened_text
 from dlk.data.table import SHOWN_FAULTS, Origin, Table, name_key, quote
 from dlk.errors import ConfigError, Fault, Place
@@ -199,17 +201,19 @@ def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
 def _typed(
     columns: list[tuple[str, pa.ChunkedArray]], delimiter: str, text: set[str]
 ) -> dict[str, pd.Series]:
-    # Looking for decimal commas is slow on a wide table, and most have no comma in any cell.
-    heads = [_series(cells[:SAMPLE]) for name, cells in columns if name_key(name) not in text]
-    commas = any(head.str.contains(",", regex=False).any() for head in heads)
-    mark = (decimal_mark(heads) or ("," if delimiter == ";" else "")) if commas else ""
+    heads = [cells[:SAMPLE] for name, cells in columns if name_key(name) not in text]
+    mark = ""
+    # Looking for decimal commas is slow on a wide table, and few have a comma between digits.
+    if any(_has(head, r"^[^a-zA-Z]*\d,\d") for head in heads):
+        marked = (_series(head) for head in heads if _has(head, "[.,]"))
+        mark = decimal_mark(marked) or ("," if delimiter == ";" else "")
+    del heads
     typed = {}
     while columns:
         name, strings = columns.pop(0)
-        cells = _series(strings)
-        numbers = None if name_key(name) in text else _as_numbers(cells, mark)
-        typed[name] = cells.mask(cells == "") if numbers is None else pd.Series(numbers, copy=False)
-        del strings, cells
+        numbers = None if name_key(name) in text else _as_numbers(strings, mark)
+        typed[name] = _series(_with_gaps(strings)) if numbers is None else pd.Series(numbers)
+        del strings, numbers
         pa.default_memory_pool().release_unused()
     return typed
 
@@ -218,14 +222,23 @@ def _series(cells: pa.ChunkedArray) -> pd.Series:
     return pd.Series(cells, dtype="str")
 
 
-def _as_numbers(cells: pd.Series, mark: str) -> np.ndarray | None:
-    head = cells.iloc[:SAMPLE]
-    if parse_numbers(head, mark or ".").bad.any() or is_padded_code(cells):
+def _has(cells: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
+
+
+def _with_gaps(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def _as_numbers(strings: pa.ChunkedArray, mark: str) -> np.ndarray | None:
+    if _has(strings, r"^0\d+$|^0[xX]") and is_code(_series(strings)):
         return None
-    if head.str.fullmatch(r"-?\d{1,19}").all():
-        try:
-            return np.array(pa.array(cells).cast(pa.int64()))
-        except pa.ArrowInvalid:
-            pass
-    values, bad = parse_numbers(cells, mark)
-    return None if bad.any() else np.array(values)
+    # Arrow's own parser settles most columns at a tenth of the cost.
+    for kind in (pa.int64(),) if mark == "," else (pa.int64(), pa.float64()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            _with_gaps(strings[:SAMPLE]).cast(kind)
+            return np.asarray(_with_gaps(strings).cast(kind))
+    if parse_numbers(_series(strings[:SAMPLE]), mark or ".").bad.any():
+        return None
+    values, bad = parse_numbers(_series(strings), mark)
+    return None if bad.any() else values

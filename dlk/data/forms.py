@@ -94,8 +94,10 @@ def _column(name: Any, cells: Any, origin: Origin) -> Column:
     if isinstance(cells, str | Mapping) or not hasattr(cells, "__len__"):
         message = f"column {listing([name])} must hold a value for each row."
         raise ConfigError(origin.fault(None, message, FORMS))
+    if getattr(cells, "dtype", None) == "float16":  # pandas cannot hash these
+        cells = cells.astype("float32")
     if hasattr(cells, "dtype") and not pd.api.types.is_object_dtype(cells):
-        return pd.Series(cells, copy=False).reset_index(drop=True)
+        return pd.Series(getattr(cells, "array", cells), copy=False)
     column = pd.Series(list(cells), dtype=object)
     if pd.api.types.infer_dtype(column) in ("mixed", "mixed-integer", "unknown-array"):
         column = pd.Series([_plain(cell) for cell in cells], dtype=object)

@@ -95,7 +95,7 @@ def _guess(cells: Any, fitted: Facts | None) -> Target:
         return "numbers"
     if cells.dtype.kind not in "iuf":
         return "classes"
-    if (cells % 1 != 0).any():
+    if ((values := parse_numbers(cells).values) != values.round()).any():
         return "numbers"
     if fitted:
         return "classes" if fitted.classes else "numbers"

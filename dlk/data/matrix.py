@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -11,11 +11,16 @@ from torch.utils import _pytree as pytree
 Layout = Mapping[str, int | slice]
 
 
-class TableBatch(MutableMapping[str, Any], dict[str, Any]):
-    """A column is cut from `matrix` only when asked for: 64 views cost more than a small forward.
+if TYPE_CHECKING:
+    _Dict = MutableMapping[str, Any]
+else:
 
-    MutableMapping comes first so that `items`, `get` and the rest go through the methods below.
-    """
+    class _Dict(MutableMapping, dict):
+        """A true dict whose `items`, `get` and the rest go through its subclass's methods."""
+
+
+class TableBatch(_Dict):
+    """A column is cut from `matrix` only when asked for: 64 views cost more than a small model."""
 
     def __init__(
         self, tensors: Any = (), matrix: Tensor | None = None, layout: Layout | None = None

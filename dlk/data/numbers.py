@@ -77,9 +77,11 @@ def looks_like_number(text: pd.Series) -> pd.Series:
     return _bare(text).str.fullmatch(f"(({_SPELLINGS['.']})|({_SPELLINGS[',']}))")
 
 
-def is_padded_code(text: pd.Series) -> bool:
-    """Whether digits such as 007 or 02134 make this a column of codes, not of amounts."""
-    return bool(text.str.fullmatch(r"0\d+").any() and text.dropna().str.isdigit().all())
+def is_code(cells: pd.Series) -> bool:
+    """Whether cells such as 007 or 0x1F make this a column of codes, not of amounts."""
+    text = filled(cells).dropna()
+    padded = text.str.fullmatch(r"0\d+").any() and text.str.isdigit().all()
+    return bool(padded or text.str.match("0[xX]").any())
 
 
 def _proven(point: pd.Series, comma: pd.Series) -> str:

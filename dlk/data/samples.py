@@ -13,7 +13,7 @@ def read_sample(name: str) -> pd.DataFrame:
     if name not in NAMES:
         hint = f"{did_you_mean(name, NAMES)}There are: {', '.join(NAMES)}."
         raise ConfigError(Fault(f'there is no sample set "sklearn:{name}".', hint=hint))
-    # Imported here because it takes about a second.
+    # Imported here so that other data never waits for it.
     from sklearn import datasets
 
     bunch = getattr(datasets, f"load_{name}")()

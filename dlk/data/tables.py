@@ -96,12 +96,12 @@ def _split(table: Table, label: str, digest: str) -> Splits:
         raise ConfigError(table.origin.fault(None, message))
     name = table.find(label)
     parts = partition(len(table), None if name is None else table.columns[name])
-    pieces: dict[str, dict[str, pd.Series]] = {split: {} for split in parts}
+    pieces: dict[str, dict[str, Any]] = {split: {} for split in parts}
     # Column by column, so that the table is never held twice.
     for name in list(table.columns):
         cells = table.columns.pop(name)
         for split, rows in parts.items():
-            pieces[split][name] = cells.take(rows).reset_index(drop=True)
+            pieces[split][name] = cells.array.take(rows)
     splits = Splits({split: pd.DataFrame(pieces[split], copy=False) for split in parts}, digest)
     splits.origins = {split: table.origin.select(rows) for split, rows in parts.items()}
     return splits
@@ -128,8 +128,8 @@ def _read_pickle(path: Path) -> Splits:
     splits = Splits(digest=digest_of({"pickle": path}))
     for name, split in stored.items():
         if split is not None:
-            name = name if "valid" in stored else SPLIT_NAMES.get(name, name)
-            splits[name], splits.origins[name] = split, Origin(str(path), str(name))
+            name = str(name if "valid" in stored else SPLIT_NAMES.get(name, name))
+            splits[name], splits.origins[name] = split, Origin(str(path), name)
     if "train" not in splits:
         message = f"this pickle has no train split, only {listing(stored) or 'an empty dict'}."
         raise ConfigError(Fault(message, place, layout))

@@ -16,7 +16,7 @@ def plain(value: Any) -> bool | int | float | str:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if type(value) in (bool, int, float):
-        return value  # type: ignore[no-any-return]
+        return value
     return " ".join(unicodedata.normalize("NFC", str(value)).split())
 
 
