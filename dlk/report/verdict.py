@@ -87,8 +87,10 @@ def margin(board: Leaderboard) -> list[str]:
     if best.score.n == second.score.n == 1:
         return [f"{lead}; with one seed each, that may be chance. Search over seed to find out."]
     if second in close:
-        more = f", as for {counted(len(close) - 1, 'more setting')}" if close[1:] else ""
-        return [f"{lead}, which is within seed noise{more} (t-test, 95%)."]
+        more = (
+            f" The same holds for {counted(len(close) - 1, 'more setting')}." if close[1:] else ""
+        )
+        return [f"{lead}, which is within seed noise (t-test, 95%).{more}"]
     if close:
         noisy = f"{counted(len(close), 'setting')} further down cannot be told from it"
         return [f"{lead}, a clear gap, but {noisy}: within seed noise (t-test, 95%)."]

@@ -5,7 +5,7 @@
   const names = [...new Set(data.curves.flatMap(Object.keys))];
   if (!names.length) {
     $("curve-note").textContent = "No run has recorded a history.";
-    $("curves").querySelectorAll("label").forEach((label) => (label.hidden = true));
+    $("curve-x").parentElement.hidden = true;
     return;
   }
   $("curve-note").textContent =
@@ -20,17 +20,22 @@
 
   const liked = [data.monitor, data.monitor.replace(/^val/, "train"), "train_loss", ...names];
   const firstTwo = [...new Set(liked.filter((name) => names.includes(name)))].slice(0, 2);
+  const suitsLog = (name) => wantsLog(data.curves[0][name]?.mean ?? []);
   const panels = firstTwo.map((name) => {
-    const choice = element("select", { onchange: redraw, ariaLabel: "Metric" }, ...names.map((n) => new Option(n, n)));
+    const log = element("input", { type: "checkbox", checked: suitsLog(name), onchange: redraw });
+    const choice = element("select", { ariaLabel: "Metric" }, ...names.map((n) => new Option(n, n)));
     choice.value = name;
+    choice.onchange = () => {
+      log.checked = suitsLog(choice.value);
+      redraw();
+    };
     const chart = element("div");
-    $("curve-charts").append(element("figure", {}, element("figcaption", {}, choice), chart));
-    return { choice, chart };
+    const caption = element("figcaption", {}, choice, element("label", {}, log, " Log scale"));
+    $("curve-charts").append(element("figure", {}, caption, chart));
+    return { choice, log, chart };
   });
-  const opening = data.curves.slice(0, 5).flatMap((curves) => firstTwo.flatMap((n) => curves[n]?.mean ?? []));
-  $("curve-log").checked = opening.length > 0 && wantsLog(opening);
 
-  function traces(index, name, colour) {
+  function traces(index, name, colour, log) {
     const curve = Object.hasOwn(data.curves[index], name) && data.curves[index][name];
     if (!curve) return [];
     const x = curve[$("curve-x").value];
@@ -43,7 +48,7 @@
     };
     if (!curve.sd) return [line];
     // A log axis has no place for a band that reaches zero.
-    const floor = (mean) => ($("curve-log").checked ? mean / 4 : -Infinity);
+    const floor = (mean) => (log ? mean / 4 : -Infinity);
     const upper = curve.mean.map((mean, i) => mean + sd(i));
     const lower = curve.mean.map((mean, i) => (mean > sd(i) ? mean - sd(i) : Math.max(mean - sd(i), floor(mean))));
     const band = {
@@ -55,16 +60,15 @@
 
   function redraw() {
     const ticked = [...board.ticked].map((index, i) => [index, COLOURS[i % COLOURS.length]]);
-    for (const { choice, chart } of panels) {
-      draw(chart, [...ticked].reverse().flatMap(([index, colour]) => traces(index, choice.value, colour)), {
-        height: 290, xaxis: axis(titled($("curve-x").value)), yaxis: valueAxis($("curve-log").checked),
-      });
+    for (const { choice, log, chart } of panels) {
+      const lines = [...ticked].reverse().flatMap(([i, colour]) => traces(i, choice.value, colour, log.checked));
+      draw(chart, lines, { height: 290, xaxis: axis(titled($("curve-x").value)), yaxis: valueAxis(log.checked) });
     }
     const key = ([index, colour]) =>
       element("span", {}, element("i", { style: `background: ${colour}` }), clip(data.settings[index].label, 160));
     $("legend").replaceChildren(...ticked.map(key));
   }
 
-  $("curve-x").onchange = $("curve-log").onchange = redraw;
+  $("curve-x").onchange = redraw;
   board.onTick.push(redraw);
 })();

@@ -55,7 +55,10 @@ const board = (() => {
       state.rows.sort((a, b) => cell(b).length - cell(a).length || sort.way * compareCells(cell(a), cell(b)));
     }
     if (!hasChosen) {
-      state.ticked = new Set([...new Set(state.rows.map((row) => row.setting))].slice(0, FIRST_CURVES));
+      // One diverged curve would flatten all the others.
+      const sound = state.rows.filter((row) => row.state !== "diverged");
+      const leading = new Set((sound.length ? sound : state.rows).map((row) => row.setting));
+      state.ticked = new Set([...leading].slice(0, FIRST_CURVES));
     }
     show();
     state.onTick.forEach((redraw) => redraw());
