@@ -6,7 +6,7 @@ import typer
 from rich.console import Console
 from typer.testing import CliRunner
 
-from dlk.cli import results as commands
+from dlk.cli.results import report, results
 from dlk.report import leaderboard, terminal
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
@@ -68,6 +68,6 @@ def sweep(tmp_path):
 @pytest.fixture
 def cli():
     app = typer.Typer()
-    app.command()(commands.results)
-    app.command()(commands.report)
+    app.command()(results)
+    app.command()(report)
     return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
