@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ class Ranked(NamedTuple):
     judgements: dict[str, int]
     before: list[str]
     after: list[str]
-    losses: list[float]
+    loss: float | None
 
 
 class Reranker(IModel):
@@ -68,16 +67,15 @@ class Reranker(IModel):
         values = Tensor(scores)
         grades = Tensor([max(judgements.get(name, 0), 0) for name in before[: len(scores)]])
         losses = F.softplus(values - values[:, None])[grades[:, None] > grades]
-        return Ranked(
-            batch["query"], judgements, before, after, losses.mean()[None].tolist()[: len(losses)]
-        )
+        loss = losses.mean().item() if len(losses) else None
+        return Ranked(batch["query"], judgements, before, after, loss)
 
     def evaluate(self, outputs: list[Any]) -> Mapping[str, float]:
         library = _library()
         measures = {name: library.parse_measure(text) for name, text in _MEASURES.items()}
         qrels = {ranked.query: ranked.judgements for ranked in outputs}
-        losses = [loss for ranked in outputs for loss in ranked.losses]
-        metrics = {"loss": math.fsum(losses) / max(len(losses), 1)}
+        losses = [ranked.loss for ranked in outputs if ranked.loss is not None]
+        metrics = {"loss": sum(losses) / max(len(losses), 1)}
         for prefix, stage in (("", "after"), ("first_stage_", "before")):
             run = {ranked.query: _falling(getattr(ranked, stage)) for ranked in outputs}
             values = library.calc_aggregate(measures.values(), qrels, run)

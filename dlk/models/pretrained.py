@@ -41,9 +41,9 @@ class Pretrained(EncoderDecoder):
 def _load(facts: Facts, name: str) -> nn.Module:
     tokenizer = facts.preprocessing["tokenizer"]
     restored = facts.preprocessing["restored"]
-    if restored and "model_config" not in tokenizer:
-        raise ConfigError('the checkpoint is not of a "pretrained" model.')
-    if not restored and tokenizer["name"] != name:
+    if restored and tokenizer["name"] != name:
+        raise ConfigError(f'the checkpoint was made with "{tokenizer["name"]}", not "{name}".')
+    if tokenizer["name"] != name:
         raise ConfigError(
             f'"{name}" needs its own tokenizer, not "{tokenizer["name"]}": '
             "leave the datamodule's `tokenizer` unset."

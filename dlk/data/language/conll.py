@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlk.data.files import format_of
-from dlk.data.language.lines import by_split, existing, files_in, numbered_lines, refuse
+from dlk.data.language.lines import (
+    by_split,
+    existing,
+    files_in,
+    note_unread,
+    numbered_lines,
+    refuse,
+)
 from dlk.data.opening import digest_of
 from dlk.data.partition import partition
 from dlk.data.splits import Splits
@@ -31,6 +38,7 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
     path = existing(data_path)
     hint = "Keep one file each with train, dev (or valid) and test in its name."
     paths = by_split(path, files_in(path), hint) if path.is_dir() else {"all": path}
+    unread = note_unread(files_in(path), paths.values()) if path.is_dir() else ()
     splits = Splits(digest=digest_of(paths))
     for split, file in paths.items():
         sentences, notes = read_conll(file, word_column, tag_column)
@@ -40,7 +48,7 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
         parts = partition(len(sentences)) if split == "all" else {split: range(len(sentences))}
         for name, rows in parts.items():
             splits[name] = [sentences[row] for row in rows]
-            splits.origins[name] = Origin(str(file), notes=notes)
+            splits.origins[name] = Origin(str(file), notes=unread + notes)
     return splits
 
 

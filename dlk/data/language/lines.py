@@ -72,6 +72,11 @@ def by_split(folder: Path, paths: Iterable[Path], hint: str) -> dict[str, Path]:
     return found
 
 
+def note_unread(paths: Iterable[Path], read: Iterable[Path]) -> tuple[str, ...]:
+    names = sorted(path.name for path in set(paths) - set(read))
+    return (f"{listing(names)}: not read, since the name fits no split",) if names else ()
+
+
 def refuse(faults: Iterable[Fault]) -> None:
     """Raise the first few of these, if there are any."""
     faults = list(faults)
@@ -94,5 +99,5 @@ def input_table(source: Any, columns: Sequence[str]) -> Table:
             return read_table(source, text=columns, expect=columns)
         origin, source = Origin(str(source), has_lines=True), read_lines(source)
     if isinstance(source, list | tuple) and all(isinstance(row, str) for row in source):
-        source = {columns[0]: source}
+        source = dict.fromkeys(columns[:1] if source else columns, source)
     return as_table(source, origin)

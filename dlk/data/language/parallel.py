@@ -12,11 +12,19 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
-from dlk.data.language.lines import by_split, existing, files_in, input_table, read_lines
+from dlk.data.language.lines import (
+    by_split,
+    existing,
+    files_in,
+    input_table,
+    note_unread,
+    read_lines,
+)
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings, padded
 from dlk.data.opening import digest_of
 from dlk.data.partition import partition
 from dlk.data.splits import Splits
+from dlk.data.table import Origin
 from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
 
@@ -55,6 +63,8 @@ def read_parallel(data_path: str, source: str, target: str) -> Splits:
         splits |= {name: [pairs[row] for row in rows] for name, rows in parts.items()}
         read |= {f"{split}.{i}": file for i, file in enumerate([path, *targets])}
     splits.digest = digest_of(read)
+    notes = note_unread(sources, chosen.values())
+    splits.origins = {split: Origin(str(folder), notes=notes) for split in splits}
     return splits
 
 

@@ -55,6 +55,12 @@ def test_one_conll_file_is_split_without_losing_a_sentence(write):
     assert len({s.words[0] for rows in splits.values() for s in rows}) == 20
 
 
+def test_a_file_that_fits_no_split_is_mentioned(write, tmp_path):
+    write("train.conll", "a O\n")
+    write("eval.conll", "a O\n")
+    assert '"eval.conll": not read' in read_tagged(str(tmp_path), 0, -1).origins["train"].notes[0]
+
+
 def test_two_files_for_one_split_are_refused(write, tmp_path):
     write("train.conll", "a O\n")
     write("train_old.conll", "a O\n")

@@ -139,6 +139,7 @@ def test_a_pretrained_run_needs_only_its_folder(
     shutil.rmtree(source)
     moved = shutil.move(run, tmp_path / "moved")
     assert len(before) == 2
+    assert dlk.Predict(moved).run([]) == []
     assert dlk.Predict(moved).run(rows) == before
     again = study(example, data, "again", ckpt=moved, lr=0, **settings)
     torch.testing.assert_close(weights(again), weights(moved), rtol=0, atol=0)
