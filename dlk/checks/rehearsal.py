@@ -36,7 +36,7 @@ def class_problems(blueprint: Blueprint) -> Iterator[Problem]:
         ):
             message = f'{part} "{component.name}" is no pytorch_lightning.{base.__name__}.'
             is_twin = any(c.__module__.startswith("lightning.") for c in component.target.__mro__)
-            hint = "Change its import to `import pytorch_lightning as L`." if is_twin else ""
+            hint = "Write `import pytorch_lightning as L` in its module." if is_twin else ""
             yield Problem((*component.path, "_name"), message, hint)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import typer
 
+from dlk import startup
 from dlk.cli.init import init
 from dlk.cli.listing import list_components
 from dlk.cli.predict import predict
@@ -62,10 +63,8 @@ def _run_as_program(application: typer.Typer) -> None:
     # Until a sweep takes the signals over nothing has been written, so they end the process.
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda received, frame: os._exit(128 + received))
-    # Runs are forked from this process, and may use several threads only if it never has.
     if application is train_app or sys.argv[1:2] == ["train"]:
-        os.environ["OMP_NUM_THREADS"] = "1"
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        startup.prepare()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = run(application)

@@ -115,7 +115,11 @@ def _show_results(results: "list[RunResult]") -> None:
 
     names: dict[Path, set[str]] = {}
     for result in results:
-        names.setdefault(result.path.parent, set()).add(result.name)
+        names.setdefault(_short(result.path.parent), set()).add(result.name)
     for save_dir, some in names.items():
         board = leaderboard.load(save_dir, some)
         terminal.print_leaderboard(board, Console(), per_run=True, limit=30)
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

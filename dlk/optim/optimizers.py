@@ -73,13 +73,48 @@ def _tensors(params: Iterable[Any]) -> Iterable[Any]:
             yield item[1] if isinstance(item, tuple) else item
 
 
-class _Fusable(torch.optim.Optimizer):
+class _Adam(torch.optim.Adam):
+    """Calls torch's fused kernel directly: for a small model, the way there costs more than it."""
+
     # Lightning refuses to clip gradients under mixed precision when a fused step claims the
     # unscaling for itself.
     _step_supports_amp_scaling = property(lambda self: False, lambda self, value: None)
 
+    def step(self, closure: Any = None) -> Any:
+        if closure is not None or not all(map(self._is_routine, self.param_groups)):
+            return super().step(closure)
+        for group in self.param_groups:
+            params = group["params"]
+            steps, means, squares = (
+                [self.state[p][key] for p in params] for key in ("step", "exp_avg", "exp_avg_sq")
+            )
+            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            with torch.no_grad():
+                torch._foreach_add_(steps, _ONE, alpha=1)
+                kernel(
+                    *(params, [p.grad for p in params], means, squares, [], steps),
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=False,
+                )
+        return None
 
-class AdamW(_Fusable, torch.optim.AdamW):
+    def _is_routine(self, group: dict[str, Any]) -> bool:
+        params = group["params"]
+        return bool(group["fused"] and params) and all(
+            p.grad is not None and p in self.state and p.is_cpu and p.dtype is torch.float32
+            for p in params
+        )
+
+
+_ONE = torch.tensor(1.0)
+
+
+class AdamW(_Adam, torch.optim.AdamW):
     """Adam with decoupled weight decay."""
 
     def __init__(
@@ -97,7 +132,7 @@ class AdamW(_Fusable, torch.optim.AdamW):
         )
 
 
-class Adam(_Fusable, torch.optim.Adam):
+class Adam(_Adam):
     """Adam; its weight decay is an L2 penalty."""
 
     def __init__(

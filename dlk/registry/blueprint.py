@@ -83,7 +83,7 @@ class Blueprints:
         for part, block in blocks.items():
             self._add(blueprint, part, block)
         self._require_parts(blueprint, blocks, has_data)
-        self._lend(blueprint)
+        _inform_datamodule(blueprint)
         return blueprint
 
     def _add(self, blueprint: Blueprint, part: str, block: Mapping[str, Any]) -> None:
@@ -112,18 +112,24 @@ class Blueprints:
                 message = f'datamodule "{datamodule.name}" needs data_path in root.config.'
                 blueprint.problems.append(Problem(("config",), message))
 
-    def _lend(self, blueprint: Blueprint) -> None:
-        """Fill what a datamodule `borrows`, so that a pretrained model is named only once."""
-        datamodule = blueprint.parts.get("datamodule")
-        borrows = getattr(datamodule.target, "borrows", {}) if datamodule else {}
-        for parameter, (name, theirs) in borrows.items():
-            lenders = [c for c in blueprint.components() if (c.kind, c.name) == ("model", name)]
-            if datamodule and lenders and datamodule.arguments.get(parameter) is None:
-                datamodule = blueprint.parts["datamodule"] = dataclasses.replace(
-                    datamodule,
-                    arguments=datamodule.arguments | {parameter: lenders[0].value(theirs)},
-                    defaults={k: v for k, v in datamodule.defaults.items() if k != parameter},
-                )
+
+def _inform_datamodule(blueprint: Blueprint) -> None:
+    """Tell it what the imodel already says, so that a user says nothing twice."""
+    datamodule, imodel = blueprint.parts.get("datamodule"), blueprint.parts.get("imodel")
+    if not datamodule or not imodel:
+        return
+    told = {}
+    # Whole numbers are classes to a classifier, and amounts to a regressor.
+    if datamodule.value("target") == "auto" and hasattr(imodel.target, "target"):
+        told["target"] = imodel.target.target
+    for parameter, (name, theirs) in getattr(datamodule.target, "borrows", {}).items():
+        lenders = [c for c in imodel.walk() if (c.kind, c.name) == ("model", name)]
+        if lenders and datamodule.arguments.get(parameter) is None:
+            told[parameter] = lenders[0].value(theirs)
+    defaults = {key: value for key, value in datamodule.defaults.items() if key not in told}
+    blueprint.parts["datamodule"] = dataclasses.replace(
+        datamodule, arguments=datamodule.arguments | told, defaults=defaults
+    )
 
 
 def _refuse_strays(

@@ -43,7 +43,9 @@ BUILTINS: dict[str, dict[str, str]] = {
         "warmup_decay": "dlk.optim.schedulers:WarmupDecay",
     },
     "manager": {
+        "container": "dlk.managers.container.manager:ContainerManager",
         "lightning": "dlk.managers.lightning.manager:LightningManager",
+        "steps": "dlk.managers.steps.manager:StepsManager",
     },
     "callback": {
         "early_stopping": "dlk.managers.lightning.callbacks:EarlyStopping",
@@ -51,10 +53,19 @@ BUILTINS: dict[str, dict[str, str]] = {
     },
     "launcher": {
         "local": "dlk.sweep.launchers.local:Local",
+        "ray": "dlk.sweep.launchers.ray:Ray",
+        "slurm": "dlk.sweep.launchers.slurm:Slurm",
+    },
+    "sampler": {
+        "random": "dlk.sweep.samplers:Random",
+        "tpe": "dlk.sweep.samplers:TPE",
+    },
+    "pruner": {
+        "asha": "dlk.sweep.pruners:ASHA",
+        "median": "dlk.sweep.pruners:Median",
     },
     "logger": {
-        "mlflow": "pytorch_lightning.loggers:MLFlowLogger",
-        "tensorboard": "pytorch_lightning.loggers:TensorBoardLogger",
-        "wandb": "pytorch_lightning.loggers:WandbLogger",
+        "mlflow": "dlk.managers.lightning.loggers:MLflow",
+        "tensorboard": "dlk.managers.lightning.loggers:TensorBoard",
     },
 }

@@ -6,7 +6,9 @@ import pkgutil
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+from dlk import startup
 from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.registry import lightning_alias
 from dlk.registry.builtins import BUILTINS
 
 Target = Callable[..., Any]
@@ -63,8 +65,15 @@ def lookup(kind: str, name: str) -> Target:
     return import_callable(name)
 
 
+def before_users_code() -> None:
+    startup.stop_deferring()
+    lightning_alias.install()
+
+
 def import_callable(path: str) -> Target:
     """Import `package.module.Name` or `package.module:Name`."""
+    if not path.startswith("torch."):
+        before_users_code()
     try:
         target: Target = pkgutil.resolve_name(path)
     except Exception as error:  # the module is the user's, and can raise anything

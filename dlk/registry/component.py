@@ -207,11 +207,11 @@ class Resolver:
         kind, _, tag = key.partition("@")
         options = [f"{kind}_{tag}", f"{tag}_{kind}", tag] if tag else [kind]
         options += [f"{kind}s", f"{kind}es", kind]
-        name = next((o for o in options if o in schema.parameters), None)
-        if name is None and schema.takes_any and not tag:
+        name = next((o for o in options if o in schema.parameters), "")
+        if not name and schema.takes_any and not tag:
             name = kind
         is_list = name in (f"{kind}s", f"{kind}es")
-        if name is None or (name in owner.children and not is_list):
+        if not name or (name in owner.children and not is_list):
             slots = [kind for p in schema.parameters if (kind := block_kind(p))]
             hint = f"Its blocks are: {', '.join(slots)}." if slots else "It takes no blocks."
             self._add((*owner.path, key), owner, f'has no place for the block "{key}".', hint)

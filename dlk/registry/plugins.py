@@ -25,6 +25,7 @@ def load_plugins(plugins: Iterable[Plugin]) -> list[ModuleType]:
     _load_entry_points()
     modules, faults = [], []
     for plugin in plugins:
+        catalog.before_users_code()
         is_file = plugin.target.endswith(".py")
         if is_file and not os.path.isfile(plugin.target):
             faults.append(Fault(f"there is no plugin file {plugin.target}.", plugin.place))
@@ -81,6 +82,7 @@ def _raised_at(error: BaseException, path: str) -> Place | None:
 def _load_entry_points() -> None:
     """An entry names a module that registers its components, or is `kind.name = module:Class`."""
     for entry in importlib.metadata.entry_points(group="dlk.components"):
+        catalog.before_users_code()
         try:
             loaded = entry.load()
             kind, _, name = entry.name.partition(".")

@@ -47,6 +47,10 @@ class Parameter:
     def convert(self, value: Any) -> Any:
         """Give a config's value this parameter's type, or raise pydantic's ValidationError."""
         literal = value if isinstance(self.default, str) and self._untyped else _literals(value)
+        # Without a type, an integer default still says that 1e5 means a count.
+        is_whole = isinstance(literal, float) and literal > 1 and literal.is_integer()
+        if self._untyped and type(self.default) is int and is_whole:
+            return int(literal)
         try:
             return self._validate(literal)
         except pydantic.ValidationError:
@@ -75,7 +79,8 @@ class Parameter:
         # A class with a pydantic config of its own takes no other, unless it is wrapped.
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         try:
-            return pydantic.TypeAdapter(typing.NewType("Value", annotation), config=config)
+            wrapped: Any = typing.cast(Any, typing.NewType)("Value", annotation)
+            return pydantic.TypeAdapter(wrapped, config=config)
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError):
             return pydantic.TypeAdapter(Any)
 

@@ -29,7 +29,14 @@ class Shelf:
         self.claimed: set[str] = set()
         # Runs stored by other releases have other keys, so there is an index per set of keys.
         self._indexes: dict[frozenset[str], dict[str, list[str]]] = {}
-        for folder in list_folders(save_dir):
+        self.read_new()
+
+    def read_new(self) -> list[str]:
+        """Read the runs that have appeared since the last time, and return their names."""
+        known = len(self.records)
+        for folder in list_folders(self.save_dir):
+            if folder.name in self.records:
+                continue
             try:
                 record = folder.read_record()
             except ConfigError as error:
@@ -39,6 +46,7 @@ class Shelf:
                 self.records[folder.name] = record
                 index = self._indexes.setdefault(frozenset(record.values), defaultdict(list))
                 index[identity.digest(record, record.values)].append(folder.name)
+        return list(self.records)[known:]
 
     def claim(self, job: Job, relation: Relation, *, anywhere: bool) -> bool:
         """Point the job at a stored run that stands in this relation to it, if one is free."""
@@ -55,6 +63,8 @@ class Shelf:
                 job.folder = RunFolder(self.save_dir / name)
                 job.is_finished = relation is Relation.SAME and stored.state in FINISHED
                 job.seen_attempts = stored.attempts
+                if job.record.trial is None:  # as when a trial is resumed from its config.json
+                    job.record.trial = stored.trial
                 return True
         return False
 
@@ -90,7 +100,7 @@ class Reconciler:
         self.restart = restart
         self.shelves: dict[Path, Shelf] = {}
         self._to_set_aside: list[RunFolder] = []
-        self._to_mark: list[tuple[RunFolder, bool]] = []
+        self._to_amend: list[tuple[Job, bool]] = []
         self.warnings: list[Fault] = []
 
     def shelf(self, job: Job) -> Shelf:
@@ -118,14 +128,14 @@ class Reconciler:
             else:
                 for fault in faults:
                     conflicts[fault].append(job.name)
-                self._note_changed_source(job)
+                self._note_changes(job)
         if conflicts:
             raise _refusal(conflicts)
         if live := [folder.name for folder in self._to_set_aside if folder.is_live()]:
             raise ConfigError(
                 f"--restart: another command is training {_some(live)}. Stop it first."
             )
-        if stale := [folder.name for folder, is_stale in self._to_mark if is_stale]:
+        if stale := [job.name for job, is_stale in self._to_amend if is_stale]:
             message = f"the plugin source has changed since {_some(stale)} trained."
             hint = "Their results are kept and marked as stale; --restart trains them anew."
             self.warnings.append(Fault(message, hint=hint))
@@ -148,23 +158,26 @@ class Reconciler:
         if not job.folder.path.with_name(job.record.name).exists():
             job.folder = RunFolder(job.folder.path.with_name(job.record.name))
 
-    def _note_changed_source(self, job: Job) -> None:
+    def _note_changes(self, job: Job) -> None:
         stored = self.shelf(job).records.get(job.name)
         if stored and (stored.state in FINISHED or job.folder.checkpoint("last").exists()):
             is_stale = stored.hashes.get("plugins") != job.record.hashes.get("plugins")
-            if is_stale or stored.stale:
-                self._to_mark.append((job.folder, is_stale))
+            lacks_values = job.record.values.keys() - stored.values.keys()
+            if is_stale or stored.stale or lacks_values:
+                self._to_amend.append((job, is_stale))
 
     def apply(self) -> None:
         """Make the changes that `match` decided on."""
         set_aside(self._to_set_aside)
-        for folder, is_stale in self._to_mark:
-            with contextlib.suppress(Locked), folder.locked():
-                record = folder.read_record()
-                if record and record.stale != is_stale:
-                    record.stale = is_stale
-                    folder.write_record(record)
-        self._to_set_aside, self._to_mark = [], []
+        for job, is_stale in self._to_amend:
+            with contextlib.suppress(Locked), job.folder.locked():
+                if record := job.folder.read_record():
+                    # With the defaults of newer parameters, old runs pool with new ones.
+                    values = job.record.values | record.values
+                    if (record.stale, record.values) != (is_stale, values):
+                        record.stale, record.values = is_stale, values
+                        job.folder.write_record(record)
+        self._to_set_aside, self._to_amend = [], []
 
 
 def _refusal(conflicts: dict[Fault, list[str]]) -> ConfigError:

@@ -19,12 +19,14 @@ def build_section(
     resolver = Resolver(variables=())
     component = resolver.resolve((kind,), block)
     for path, message, hint in resolver.problems:
-        faults.append(Fault(message, section and section.place(path[-1]), hint))
+        faults.append(Fault(message, section.place(path[-1]) if section else None, hint))
     if component is None or resolver.problems:
         return None
     try:
         return component.build({})
     except ValueError as error:
         found = error.faults if isinstance(error, ConfigError) else [Fault(f"_{kind}: {error}")]
-        faults += [f._replace(place=f.place or (section and section.place())) for f in found]
+        faults += [
+            f._replace(place=f.place or (section.place() if section else None)) for f in found
+        ]
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
-from pytorch_lightning import Trainer, callbacks
+from pytorch_lightning import callbacks
 from torch.optim.swa_utils import get_ema_avg_fn
 
 
@@ -23,9 +23,6 @@ class EarlyStopping(callbacks.EarlyStopping):
         super().__init__(
             monitor, min_delta, patience, mode=mode, check_on_train_epoch_end=on_epoch_end
         )
-
-    def _should_skip_check(self, trainer: Trainer) -> bool:
-        return super()._should_skip_check(trainer) or trainer.should_stop
 
 
 class WeightAveraging(callbacks.WeightAveraging):

@@ -9,15 +9,23 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
-from unittest import mock
 
 import pytorch_lightning as pl
 import torch
 from lightning_fabric.utilities.data import _set_sampler_epoch
 from pytorch_lightning.loops import _FitLoop
-from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultMetric
+from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
+from pytorch_lightning.plugins import Precision
+from pytorch_lightning.profilers import PassThroughProfiler
+from pytorch_lightning.strategies import SingleDeviceStrategy
+from pytorch_lightning.trainer.connectors.logger_connector.result import (
+    _ResultCollection,
+    _ResultMetric,
+)
+from pytorch_lightning.utilities import move_data_to_device
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torchmetrics import Metric
 
@@ -25,6 +33,21 @@ from dlk.managers.lightning.loader import Replayed, resumable, seed_for
 from dlk.seeding import reseed
 
 _LOG_FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
+_BATCH_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "optimizer_zero_grad",
+    "on_before_backward",
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+    "on_train_batch_end",
+)
 
 
 class Journal(Protocol):
@@ -99,10 +122,12 @@ class ExactLoop(_FitLoop):
         self.epoch_loop = stock.epoch_loop
         self.seed, self.itersize = seed, itersize
         self.batches_per_iteration: float | None = None
+        self.epoch_loop._results = _Results(training=True)
+        self.epoch_loop.val_loop._results = _Results(training=False)
 
     @property
     def loaders(self) -> list[Replayed]:
-        return self._combined_loader.flattened if self._combined_loader else []
+        return [] if self._combined_loader is None else self._combined_loader.flattened
 
     @property
     def mid_epoch(self) -> bool:
@@ -116,8 +141,11 @@ class ExactLoop(_FitLoop):
 
     def setup_data(self) -> None:
         if self._combined_loader is None or self._should_reload_train_dl:
-            with mock.patch.object(self.trainer.strategy, "process_dataloader", self._wrap):
+            vars(self.trainer.strategy)["process_dataloader"] = self._wrap
+            try:
                 super().setup_data()
+            finally:
+                del self.trainer.strategy.process_dataloader
 
     def _wrap(self, loader: Any) -> Replayed:
         trainer = self.trainer
@@ -185,13 +213,14 @@ class ExactLoop(_FitLoop):
             loader.enter(trainer.current_epoch, entered_at)
         iter(fetcher)
         fetcher.fetched += entered_at
+        advance = LeanStep(trainer) if LeanStep.suffices(trainer) else steps.advance
         while not steps.done:
             if progress.ready > entered_at:
                 self.journal.settle(epoch=trainer.current_epoch, epoch_ended=False)
                 if progress.ready % trainer.accumulate_grad_batches == 0:
                     self.journal.between_steps()
             try:
-                steps.advance(fetcher)
+                advance(fetcher)
                 steps.on_advance_end(fetcher)
             except StopIteration:
                 return False
@@ -234,11 +263,11 @@ class ExactLoop(_FitLoop):
             },
             "logged": [_describe(each) for each in logged if not each.has_reset],
         }
-        return pl.utilities.move_data_to_device(state, torch.device("cpu"))  # type: ignore[no-any-return]
+        return move_data_to_device(state, torch.device("cpu"))
 
     def _put_back(self, saved: dict[str, Any]) -> None:
         trainer, module = self.trainer, self.trainer.lightning_module
-        state = pl.utilities.move_data_to_device(saved, module.device)
+        state = move_data_to_device(saved, module.device)
         trainer.should_stop = state["should_stop"]
         connector = trainer._logger_connector
         connector._callback_metrics.update(state["callback_metrics"])
@@ -258,6 +287,101 @@ class ExactLoop(_FitLoop):
             value = sums["value"] if sums else module.get_submodule(call["metric_attribute"])
             results.log(**call, value=value, batch_size=1, sync_dist_fn=trainer.strategy.reduce)
             vars(results[f"{call['fx']}.{call['name']}"]).update(sums)
+
+
+class LeanStep:
+    """Lightning's training step, without the two dozen hook calls that nobody listens to.
+
+    It does the same arithmetic in the same order, in about a third of the time for a small model.
+    """
+
+    @staticmethod
+    def suffices(trainer: pl.Trainer) -> bool:
+        module = trainer.lightning_module
+        listeners: list[tuple[Any, type]] = [(module, pl.LightningModule)]
+        listeners += [(trainer.datamodule, pl.LightningDataModule)]  # type: ignore[attr-defined]
+        listeners += [(callback, pl.Callback) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+        return (
+            module.automatic_optimization
+            and type(trainer.strategy) is SingleDeviceStrategy
+            and type(trainer.precision_plugin) is Precision
+            and type(trainer.profiler) is PassThroughProfiler  # type: ignore[attr-defined]
+            and type(trainer.fit_loop._data_fetcher) is _PrefetchDataFetcher
+            and type(trainer.optimizers[0]).__module__.startswith(("torch.optim.", "dlk."))
+            and not isinstance(trainer.optimizers[0], torch.optim.LBFGS)
+            and not any(
+                hook in vars(listener) or getattr(type(listener), hook) is not getattr(base, hook)
+                for listener, base in listeners
+                for hook in _BATCH_HOOKS
+                if listener is not None and hasattr(base, hook)
+            )
+        )
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self.steps, self.optimizer = trainer.fit_loop.epoch_loop, trainer.optimizers[0]
+        self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self.device = trainer.strategy.root_device
+        self.takes_index = "batch_idx" in self.steps._build_kwargs(OrderedDict(), None, 0)
+
+    def __call__(self, fetcher: Any) -> None:
+        steps, connector = self.steps, self.trainer._logger_connector
+        progress = steps.batch_progress
+        batch, index = next(fetcher)[0], progress.current.ready
+        progress.is_last_batch = fetcher.done
+        if self.device.type != "cpu":
+            batch = move_data_to_device(batch, self.device)
+        progress.increment_ready()
+        connector.on_batch_start(batch)
+        if batch is not None:
+            progress.increment_started()
+            self._train_on(batch, index)
+        progress.increment_processed()
+        if self.trainer.lr_scheduler_configs:
+            steps.update_lr_schedulers("step", update_plateau_schedulers=False)
+            if steps._num_ready_batches_reached():
+                steps.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        if not all(logged.has_reset for logged in steps._results.values()):
+            connector.on_batch_end()
+        progress.increment_completed()
+        if self.trainer.loggers:
+            connector.update_train_step_metrics()
+
+    def _train_on(self, batch: Any, index: int) -> None:
+        trainer, module = self.trainer, self.module
+        vars(module)["_current_fx_name"] = "training_step"  # `self.log` asks where it is called
+        output = module.training_step(*(batch, index)[: 1 + self.takes_index])
+        vars(module)["_current_fx_name"] = None
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        window = trainer.accumulate_grad_batches
+        if index % window == 0:
+            for parameter in self.parameters:
+                parameter.grad = None
+        if loss is not None:
+            (loss if window == 1 else loss / window).backward()
+        if window > 1 and self.steps._should_accumulate():
+            return
+        counter = self.steps.automatic_optimization.optim_progress.optimizer.step
+        counter.increment_ready()
+        if trainer.gradient_clip_val:
+            clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+            module.clip_gradients(self.optimizer, *clipping)
+        self.optimizer.step()
+        counter.increment_completed()
+
+
+class _Results(_ResultCollection):
+    def __setitem__(self, key: str, logged: _ResultMetric) -> None:
+        logged.__class__ = _Logged
+        super().__setitem__(key, logged)
+
+
+class _Logged(_ResultMetric):
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        # Lightning searches all of this object's attributes for tensors to move at every `log`,
+        # which is most of that call's cost.
+        is_there = self.is_tensor and args == (self.value.device,)
+        return self if is_there else super().to(*args, **kwargs)
 
 
 def _describe(logged: _ResultMetric) -> dict[str, Any]:

@@ -171,6 +171,9 @@ class _Keys(Iterable[Key]):
     def __iter__(self) -> Iterator[Key]:
         return iter(self.current)
 
+    def __len__(self) -> int:
+        return len(self.current)
+
 
 class _WorkerStart:
     def __init__(self, users: Callable[[int], None] | None) -> None:

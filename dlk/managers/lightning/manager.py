@@ -77,14 +77,17 @@ class LightningManager:
             raise ValueError('a run trains on one machine, with the strategy "auto" or "ddp"')
         if arguments.get("limit_train_batches") == 0:
             raise ValueError("limit_train_batches is 0, so nothing would train")
+        if arguments.get("devices") in (0, []):
+            raise ValueError("devices must be 1 or more")
         own = ("checkpoint_steps", "itersize", "devices", "accelerator", "strategy", "profiler")
         portable = {key: value for key, value in arguments.items() if key not in own}
         accelerator = arguments.get("accelerator", "auto")
         if accelerator not in ("auto", "cpu", "gpu", "cuda", "mps"):
             raise ValueError(f'accelerator is "{accelerator}", not auto, cpu, gpu, cuda or mps')
         # The devices may be another machine's, so the rest is checked on the CPU.
+        portable |= {"accelerator": "cpu", "plugins": [Rank()]}
         with _quiet(), _restoring_flags():
-            pl.Trainer(**_BASE | portable | {"accelerator": "cpu", "plugins": [Rank()]})
+            pl.Trainer(**_BASE | portable)
         return {"max_epochs": _with_budget(arguments).get("max_epochs")}
 
     @classmethod
