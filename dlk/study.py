@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlk import assembly
 from dlk.checks.preflight import source_dir
+from dlk.checks.rehearsal import try_optimizer
 from dlk.config import Plugin, load_plan
-from dlk.errors import Fault, Place
+from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
+from dlk.managers.base import OwnStart
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprints
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.runs.folder import RunFolder
+from dlk.runs.job import Job
 from dlk.weights.locate import find_checkpoint, find_config
 
 if TYPE_CHECKING:
@@ -53,6 +58,7 @@ class Study:
         variables = {path for run in self.plan.runs for path in run.variables}
         self.blueprints = Blueprints(variables, replaced)
         self._data: dict[str, Splits] = {}
+        self._first_root = self.plan.runs[0].root
 
     def _import_plugins(self, plugins: list[Plugin]) -> list[str]:
         if self._home:
@@ -73,6 +79,24 @@ class Study:
             self._data[key] = assembly.load_data(blueprint)
         return self._data[key]
 
+    def warm(self, task: Sequence[Job]) -> None:
+        """In a process elsewhere: import and load what the checks did in the command's own."""
+        for job in task:
+            blueprint = self.blueprints.of(job.root)
+            for optimizer in (c for c in blueprint.components() if c.kind == "optimizer"):
+                try_optimizer(optimizer)  # torch imports much for its first one
+            if self.start and self.start.digest != job.record.hashes.get("weights"):
+                raise ConfigError(f"{self.start.path} is not the file that the command checked.")
+            if "data" in self.blueprints.replaced or not blueprint.settings.data_path:
+                continue
+            data = self.data(job.root)
+            if data.digest and data.digest != job.record.hashes.get("data"):
+                path = blueprint.settings.data_path
+                raise ConfigError(f"{path} does not hold the data that the command checked.")
+            datamodule = blueprint.parts.get("datamodule")
+            if datamodule and catalog.is_builtin("datamodule", datamodule.name):
+                assembly.build_datamodule(blueprint, data, self.fitted)  # its tensors are kept
+
     def forget_files(self) -> None:
         """Read the data and the starting weights anew, as they may have changed."""
         self._data = {}
@@ -82,13 +106,20 @@ class Study:
     def start(self) -> StartingWeights | None:
         if not self.ckpt:
             return None
-        from dlk.weights.start import StartingWeights
-
-        start = StartingWeights(find_checkpoint(self.ckpt, for_training=True))
+        start = self._read_start(find_checkpoint(self.ckpt, for_training=True))
         if self._expected_weights not in (None, start.digest):
             message = "these starting weights have changed since this config was written."
             self.plan.warnings.append(Fault(message, Place(str(start.path))))
         return start
+
+    def _read_start(self, path: Path) -> StartingWeights:
+        manager = self.blueprints.of(self._first_root).parts.get("manager")
+        if manager and hasattr(manager.target, "hash_start"):
+            own = OwnStart(Path(os.path.abspath(path)), manager.target.hash_start(path))
+            return cast("StartingWeights", own)
+        from dlk.weights.start import StartingWeights
+
+        return StartingWeights(path)
 
     @property
     def fitted(self) -> Facts | None:
@@ -109,4 +140,8 @@ class Study:
         vars(self).update(state)
         for folder in self.import_dirs:
             make_importable(folder)
-        load_plugins(self.plugins)
+        # By name where possible: a launcher has shipped the source under it.
+        load_plugins(
+            p._replace(target=name) if name in sys.modules or importlib.util.find_spec(name) else p
+            for p, name in zip(self.plugins, self.plugin_modules, strict=True)
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import json
 import os
@@ -15,6 +16,7 @@ from dlk.checks import provenance, rehearsal
 from dlk.checks.values import Values, hash_object, hash_text
 from dlk.config import Plan, PlannedRun
 from dlk.errors import ConfigError, Fault
+from dlk.extras import require
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.registry.component import FACTORY_KINDS, Component, Problem, Steps
@@ -37,10 +39,11 @@ class Preflight:
         get_data: Callable[[dict[str, Any]], Any],
         start: Callable[[], StartingWeights | None],
         plugin_modules: Sequence[str],
+        restart: bool = False,
     ) -> None:
         self.plan, self.blueprints = plan, blueprints
         self.get_data, self.get_start = get_data, start
-        self.plugin_modules = plugin_modules
+        self.plugin_modules, self.restart = plugin_modules, restart
         self.warnings: dict[Fault, None] = {}
         self.notes: dict[str, None] = {}
         """What the datamodules say that they did."""
@@ -68,13 +71,15 @@ class Preflight:
 
     def _job(self, run: PlannedRun, blueprint: Blueprint) -> Job | None:
         failures = self._failures
+        run, blueprint = self._inheriting(run, blueprint)
         problems = [
             *blueprint.problems,
             *rehearsal.class_problems(blueprint),
             *rehearsal.monitor_problems(blueprint),
         ]
         self._faults += _placed(run, problems)
-        self.warnings |= dict.fromkeys(_placed(run, rehearsal.mode_warnings(blueprint)))
+        if not problems:
+            self.warnings |= dict.fromkeys(_placed(run, rehearsal.mode_warnings(blueprint)))
         broken = {problem.path[:2] for problem in problems}
         self._once(
             run, ("config", "save_dir"), blueprint.save_dir, _check_folder, blueprint.save_dir
@@ -97,6 +102,20 @@ class Preflight:
         if sources := self._sources(blueprint):
             hashes["plugins"] = hash_text(sorted(map(self._values.hash_file, sources)))
         return self._describe(run, blueprint, values, defaults, hashes)
+
+    def _inheriting(self, run: PlannedRun, blueprint: Blueprint) -> tuple[PlannedRun, Blueprint]:
+        """The run with the values that its manager takes from a checkpoint."""
+        manager, start = blueprint.parts.get("manager"), self._start
+        if not manager or blueprint.problems or not hasattr(manager.target, "inherit"):
+            return run, blueprint
+        path = blueprint.save_dir / run.name
+        asked = manager.arguments, None if self.restart else RunFolder(path), start and start.path
+        taken = self._once(run, manager.path, (manager, path), manager.target.inherit, *asked)
+        if not taken:
+            return run, blueprint
+        root = json.loads(json.dumps(run.root))
+        root["task"]["manager"].setdefault("config", {}).update(taken)
+        return dataclasses.replace(run, root=root), self.blueprints.of(root)
 
     def _once(
         self, run: PlannedRun, path: Steps, key: Hashable, check: Callable[..., Any], *args: Any
@@ -121,8 +140,21 @@ class Preflight:
         if component.kind == "optimizer":
             rehearsal.try_optimizer(component)
         if component.kind == "logger":
+            if package := getattr(component.target, "needs", None):
+                require(package, f'logger "{component.name}"')
             return {}, set()
-        return self._values.of(component, save_dir, checked or {})
+        return self._values.of(component, save_dir, self._hash_folders(checked or {}, save_dir))
+
+    def _hash_folders(self, value: Any, save_dir: str) -> Any:
+        if isinstance(value, dict):
+            return {key: self._hash_folders(item, save_dir) for key, item in value.items()}
+        if not (isinstance(value, Path) and value.is_dir()):
+            return value
+        if Path(save_dir).expanduser().resolve().is_relative_to(value.resolve()):
+            raise ValueError(f'the input "{value}" holds save_dir, so each run would change it.')
+        if value not in self._results:
+            self._results[value] = f"sha256:{self._values.hash_tree(value)}"
+        return self._results[value]
 
     def _check_data(
         self, run: PlannedRun, blueprint: Blueprint, broken: set[Steps]
@@ -178,6 +210,9 @@ class Preflight:
 
     def _sources(self, blueprint: Blueprint) -> list[str]:
         modules = frozenset(c.target.__module__ for c in blueprint.components())
+        manager = blueprint.parts.get("manager")
+        if manager and hasattr(manager.target, "source_modules"):
+            modules |= frozenset(manager.target.source_modules(manager.arguments))
         if modules not in self._results:
             self._results[modules] = provenance.source_files([*modules, *self.plugin_modules])
         sources: list[str] = self._results[modules]
@@ -254,6 +289,8 @@ def _as_faults(error: Exception, run: PlannedRun, path: Steps) -> list[Fault]:
         # A fault that starts with a key's name, such as "freeze: ...", belongs on its line.
         key = fault.message.partition(":")[0]
         at = ("config", key) if key in ("freeze", "reinit") else path
+        if path[-1] == "manager" and " " not in key:
+            at = (*path, "config", *key.split("."))
         if key == "optimizer groups":
             at = (*path, "optimizer", "config", "groups")
         if fault.place and fault.place.line is None:

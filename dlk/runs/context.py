@@ -74,9 +74,15 @@ class RunContext:
         self.history.append(row)
         self.folder.append_history(row)
         self.log("  ".join(f"{key}={value:.6g}" for key, value in row.items()))
+        if key := self.divergent(metrics):
+            raise Diverged(f"diverged: {key} is {metrics[key]} at step {step}")
+
+    def divergent(self, metrics: Mapping[str, float]) -> str | None:
+        """The name of a loss, or of the monitor, that is not finite."""
         for key, value in metrics.items():
             if not math.isfinite(value) and (key == self.record.monitor or key.endswith("loss")):
-                raise Diverged(f"diverged: {key} is {value} at step {step}")
+                return key
+        return None
 
     def consult_pruner(self) -> None:
         """Call after each row that holds the monitor, unless it is the last. Raises `Pruned`."""

@@ -1,0 +1,1 @@
+"""The `container` manager, for a trainer in any language."""

@@ -1,0 +1,143 @@
+"""Every call to the container engine: Docker, or whatever answers at DOCKER_HOST."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlk import extras
+from dlk.errors import ConfigError, Fault
+
+LABEL = "dlk.run"
+GRACE_SECONDS = 10
+
+
+class ContainerFailed(RuntimeError):
+    """The engine, the container or what it left behind has failed the run."""
+
+
+class Mount(NamedTuple):
+    source: Path
+    target: str
+    read_only: bool
+
+
+class Engine:
+    def __init__(self) -> None:
+        self._sdk = extras.require("docker", 'the manager "container"')
+        try:
+            self._api = self._sdk.from_env().api  # which asks the engine for its version
+        except (self._sdk.errors.DockerException, OSError) as error:
+            where = os.environ.get("DOCKER_HOST") or "Docker's default address"
+            message = f"no container engine answers at {where}: {_cause(error)}."
+            hint = "Start Docker, or set DOCKER_HOST to its socket or Podman's."
+            raise ConfigError(Fault(message, hint=hint)) from None
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        import requests
+
+        self._api.close()
+        if isinstance(error, self._sdk.errors.DockerException | requests.RequestException):
+            raise ContainerFailed(f"the container engine failed: {_cause(error)}") from error
+
+    def image(self, name: str) -> dict[str, Any]:
+        try:
+            found: dict[str, Any] = self._api.inspect_image(name)
+        except self._sdk.errors.NotFound:
+            hint = "Prepare the image first, with `docker build` or `docker pull`."
+            raise ConfigError(Fault(f'image: the engine has no "{name}".', hint=hint)) from None
+        return found
+
+    def remove_all(self, label: str) -> int:
+        found = self._api.containers(all=True, filters={"label": f"{LABEL}={label}"})
+        for container in found:
+            self._remove(container["Id"])
+        return len(found)
+
+    @contextlib.contextmanager
+    def running(
+        self,
+        image: str,
+        command: Sequence[str],
+        arguments: Sequence[str],
+        *,
+        label: str,
+        mounts: Sequence[Mount],
+        environment: Mapping[str, str],
+        gpus: int | Sequence[str],
+    ) -> Iterator[str]:
+        """A started container's id. `gpus` are their ids, or how many; -1 is all of them."""
+        types = self._sdk.types
+        which = {"count": gpus} if isinstance(gpus, int) else {"device_ids": list(gpus)}
+        host = self._api.create_host_config(
+            mounts=[types.Mount(m.target, str(m.source), "bind", m.read_only) for m in mounts],
+            device_requests=[types.DeviceRequest(capabilities=[["gpu"]], **which)]
+            if gpus
+            else None,
+            log_config=types.LogConfig(type="json-file"),  # not every driver can be read back
+        )
+        # As the entry point, the command replaces the image's own, which may be a shell.
+        container = self._api.create_container(
+            image,
+            list(arguments),
+            entrypoint=list(command),
+            labels={LABEL: label},
+            environment=dict(environment),
+            host_config=host,
+        )["Id"]
+        with _reaping(container):
+            try:
+                self._api.start(container)
+                yield container
+            finally:
+                self._remove(container)
+
+    def logs(self, container: str) -> Iterator[bytes]:
+        """Both streams from their beginning, until the container ends."""
+        yield from self._api.logs(container, stream=True, follow=True)
+
+    def wait(self, container: str) -> int:
+        return int(self._api.wait(container)["StatusCode"])
+
+    def stop(self, container: str) -> None:
+        self._api.stop(container, timeout=GRACE_SECONDS)
+
+    def _remove(self, container: str) -> None:
+        try:
+            self._api.remove_container(container, v=True, force=True)
+        except self._sdk.errors.APIError as error:
+            if error.status_code not in (404, 409):  # gone, or being removed by a reaper
+                raise
+
+
+@contextlib.contextmanager
+def _reaping(container: str) -> Iterator[None]:
+    """The engine, not this process, is the container's parent, so `kill -9` would not end it."""
+    reaper = subprocess.Popen(
+        [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), container],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield
+    finally:
+        reaper.kill()
+        reaper.communicate()
+
+
+def _cause(error: BaseException) -> str:
+    """The engine's own words or the system's, without the layers of HTTP around them."""
+    while not getattr(error, "explanation", None) and (inner := error.__context__):
+        error = inner
+    words = getattr(error, "explanation", None) or getattr(error, "strerror", None)
+    return str(words or error)

@@ -1,0 +1,201 @@
+"""The `container` manager: runs an image's `/train`, and reads the metrics that it leaves."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import shlex
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, StrictBool
+
+from dlk.errors import ConfigError, Fault
+from dlk.managers.base import check_monitor
+from dlk.managers.container.engine import ContainerFailed, Engine, Mount
+from dlk.managers.container.metrics import read_metrics
+from dlk.runs import output
+from dlk.runs.context import RunContext
+from dlk.stopping import Interrupted
+
+MOST_OPTS_BYTES = 100_000
+"""Linux takes at most 128 KiB in one argument."""
+
+_INPUT_NAME = re.compile(r"\w[\w.-]*")
+_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class ContainerManager:
+    """Runs `/train --json ARGS` in an image, and reads its /output/metrics.json.
+
+    `inputs` names files and folders to mount read-only; ARGS holds their paths, and `opts`.
+    `command` replaces /train. `gpu` is true for all the visible GPUs, or how many.
+    """
+
+    def __init__(
+        self,
+        context: RunContext,
+        image: Annotated[str, Field(min_length=1)],
+        command: str | list[str] = "/train",
+        inputs: dict[str, Path] | None = None,
+        opts: dict[str, Any] | None = None,
+        gpu: StrictBool | NonNegativeInt = False,
+    ) -> None:
+        self.context, self.command, self.gpu = context, _words(command), gpu
+        self.inputs, self.opts = _expanded(inputs), opts or {}
+        # The id that was checked, as the name may move to a new build during a sweep.
+        self.image = context.record.values.get("task.manager.config.image", image)
+        self._last_line = ""
+
+    @classmethod
+    def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        inputs, opts = _expanded(arguments.get("inputs")), arguments.get("opts") or {}
+        faults = []
+        for name, path in inputs.items():
+            if not _INPUT_NAME.fullmatch(name):
+                hint = 'Use letters, digits, "_", "." and "-".'
+                faults.append(Fault(f'inputs: "{name}" cannot name a folder.', hint=hint))
+            elif not (path.is_file() or path.is_dir()):
+                faults.append(Fault(f"inputs.{name}: there is no file or folder {path}."))
+        if len(json.dumps(opts)) > MOST_OPTS_BYTES:
+            message = f"opts: they take more than {MOST_OPTS_BYTES:,} bytes as JSON."
+            faults.append(Fault(message, hint="Put them in a file, and name it in inputs."))
+        try:
+            _words(arguments.get("command", "/train"))
+        except ValueError as error:
+            faults.append(Fault(f"command: {error}."))
+        try:
+            with Engine() as engine:
+                image = engine.image(arguments["image"])["Id"]
+        except ConfigError as error:
+            faults += error.faults
+        except ContainerFailed as error:
+            faults.append(Fault(f"image: {error}"))
+        if faults:
+            raise ConfigError(*faults)
+        return {"image": image, "inputs": inputs, "opts": opts}
+
+    @classmethod
+    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
+        return int(arguments.get("gpu", 0))
+
+    @classmethod
+    def hash_start(cls, file: Path) -> str:
+        message = 'the manager "container" takes no --ckpt.'
+        raise ConfigError(Fault(message, hint="Name the file or folder in its inputs."))
+
+    def fit(self, model: None = None, datamodule: None = None) -> None:
+        context, folder = self.context, self.context.folder
+        label, metrics_file = str(folder.path.resolve()), folder.output_dir / "metrics.json"
+        context.resume(0, [])
+        with Engine() as engine:
+            # This process holds the run's lock, so any container of the run is a dead attempt's.
+            if count := engine.remove_all(label):
+                context.log(f"removed {count} container(s) that an earlier attempt left")
+            folder.output_dir.mkdir(exist_ok=True)
+            metrics_file.unlink(missing_ok=True)
+            user = (engine.image(self.image).get("Config") or {}).get("User") or "0"
+            if user.partition(":")[0] not in ("0", "root"):
+                folder.output_dir.chmod(0o777)  # that user is nobody whom this machine knows
+            status = self._run(engine, label)
+        if status:
+            why = " (killed, as when memory runs out)" if status == 137 else ""
+            last = f": {self._last_line[:300]}" if self._last_line else ""
+            raise ContainerFailed(f"the container exited with status {status}{why}{last}")
+        self._keep(metrics_file)
+
+    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
+        return self.context.metrics
+
+    def _run(self, engine: Engine, label: str) -> int:
+        context = self.context
+        # A file keeps its name, as trainers tell formats by it.
+        paths = {
+            name: f"/input/{name}" if path.is_dir() else f"/input/{name}/{path.name}"
+            for name, path in self.inputs.items()
+        }
+        mounts = [Mount(self.inputs[name].resolve(), path, True) for name, path in paths.items()]
+        args = {"inputs": paths, "opts": self.opts, "output": "/output", "seed": context.seed}
+        arguments = ["--json", json.dumps(args)]
+        context.log(f"running in {self.image}: {shlex.join([*self.command, *arguments])}")
+        with engine.running(
+            self.image,
+            self.command,
+            arguments,
+            label=label,
+            mounts=[*mounts, Mount(context.folder.output_dir.resolve(), "/output", False)],
+            environment={"OMP_NUM_THREADS": str(context.record.threads)},
+            gpus=self._gpus(),
+        ) as container:
+            status: Future[int] = Future()
+            follower = threading.Thread(
+                target=self._follow, args=(engine, container, status), daemon=True
+            )
+            follower.start()
+            while follower.is_alive():
+                if context.stop_requested:
+                    engine.stop(container)
+                    follower.join(5)  # for its last words
+                    raise Interrupted
+                follower.join(0.1)
+            return status.result()
+
+    def _follow(self, engine: Engine, container: str, status: Future[int]) -> None:
+        """In a thread, as both calls block and a signal only sets a flag."""
+        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        try:
+            with open(self.context.folder.log_file, "a", encoding="utf-8") as log:
+                for chunk in engine.logs(container):
+                    text = decoder.decode(chunk)
+                    print(text, end="", file=log, flush=True)
+                    self._show(text)
+            status.set_result(engine.wait(container))
+        except Exception as error:
+            status.set_exception(error)
+
+    def _show(self, text: str) -> None:
+        lines = [_CONTROL.sub("", line) for line in text.splitlines()]
+        self._last_line = next((line for line in reversed(lines) if line.strip()), self._last_line)
+        shown = "".join(f"{self.context.folder.name} | {line}\n" for line in lines)
+        with contextlib.suppress(OSError):  # a closed terminal must not cost the run
+            print(shown, end="", file=output.terminal(), flush=True)
+
+    def _gpus(self) -> int | Sequence[str]:
+        """The engine does not see CUDA_VISIBLE_DEVICES, by which launchers hand out GPUs."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if not self.gpu or visible is None:
+            return -1 if self.gpu is True else int(self.gpu)
+        ids = [each for each in visible.replace(" ", "").split(",") if each not in ("", "-1")]
+        if len(ids) < self.gpu:
+            raise ContainerFailed(
+                f'gpu is {json.dumps(self.gpu)}, but CUDA_VISIBLE_DEVICES is "{visible}".'
+            )
+        return ids if self.gpu is True else ids[: self.gpu]
+
+    def _keep(self, file: Path) -> None:
+        context = self.context
+        metrics, others = read_metrics(file)
+        if context.record.monitor in others:
+            raise ContainerFailed(f'{file}: "{context.record.monitor}" is not a number.')
+        if others:
+            context.notice(f"Left in output/metrics.json, as no numbers: {json.dumps(others)}.")
+        context.add_row(1, 0, metrics)
+        check_monitor(context, metrics)
+        context.keep_metrics(metrics)
+
+
+def _words(command: str | Sequence[str]) -> list[str]:
+    words = shlex.split(command) if isinstance(command, str) else list(command)
+    if not words or not words[0]:
+        raise ValueError("it names no program")
+    return words
+
+
+def _expanded(inputs: Mapping[str, Path] | None) -> dict[str, Path]:
+    return {name: path.expanduser() for name, path in (inputs or {}).items()}

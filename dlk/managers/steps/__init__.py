@@ -1,0 +1,1 @@
+"""The `steps` manager, for any framework or none."""

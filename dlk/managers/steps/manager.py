@@ -1,0 +1,225 @@
+"""The `steps` manager: builds a callable from hyperparameters, and calls it once a step."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import json
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a trainer may import late)
+from pydantic import PositiveInt
+from threadpoolctl import threadpool_limits
+
+from dlk import machine
+from dlk.errors import ConfigError, Fault, Place
+from dlk.managers.base import check_monitor
+from dlk.managers.steps import checkpoint
+from dlk.managers.steps.checkpoint import Progress
+from dlk.managers.steps.hyperparameters import agreed, has_null, inherited
+from dlk.registry.catalog import import_callable
+from dlk.runs.context import Pruned, RunContext, numbers
+from dlk.runs.files import replacing, write_json
+from dlk.runs.folder import RunFolder
+from dlk.seeding import derive_seed, reseed
+from dlk.stopping import Interrupted
+
+DEBUG_STEPS = 3
+_RESTART = "Restore it, or train the run anew with --restart."
+
+
+class StepsManager:
+    """Calls `trainer(hyperparameters)` once, and what that returns once a step.
+
+    `trainer` is an import path. A step returns a dict of metrics or any JSON state. The callable's
+    `state_dict()` is saved every `checkpoint_steps` steps, or else by the clock. `max_steps` is a
+    total; without it, the run trains until it is stopped.
+    """
+
+    def __init__(
+        self,
+        context: RunContext,
+        trainer: str,
+        hyperparameters: dict[str, Any] | None = None,
+        max_steps: PositiveInt | None = None,
+        checkpoint_steps: PositiveInt | None = None,
+    ) -> None:
+        self.context, self.trainer = context, trainer
+        self.hyperparameters = hyperparameters or {}
+        self.max_steps = min(max_steps or DEBUG_STEPS, DEBUG_STEPS) if context.debug else max_steps
+        self.checkpoint_steps = checkpoint_steps
+
+    @classmethod
+    def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        path = arguments["trainer"]
+        try:
+            build = import_callable(path)
+        except ConfigError as error:
+            fault = error.faults[0]
+            hint = fault.hint or 'For Make in my_trainer.py, write "my_trainer.Make".'
+            raise ConfigError(Fault(f"trainer: {fault.message}", hint=hint)) from None
+        try:
+            with contextlib.suppress(ValueError):  # written in C, so it has no signature
+                inspect.signature(build).bind({})
+        except TypeError as error:
+            message = f'trainer: "{path}" must take one argument, the hyperparameters ({error}).'
+            raise ConfigError(message) from None
+        return {"hyperparameters": arguments.get("hyperparameters") or {}}
+
+    @classmethod
+    def source_modules(cls, arguments: Mapping[str, Any]) -> list[str]:
+        path = arguments["trainer"]
+        named = path.partition(":")[0] if ":" in path else path.rpartition(".")[0]
+        return [named, getattr(import_callable(path), "__module__", None) or named]
+
+    @classmethod
+    def hash_start(cls, file: Path) -> str:
+        return checkpoint.digest(file)
+
+    @classmethod
+    def inherit(
+        cls, arguments: Mapping[str, Any], folder: RunFolder | None, start: Path | None
+    ) -> dict[str, Any]:
+        """In a run's own folder, contradictions are left to the rules for running again."""
+        given = values = arguments.get("hyperparameters") or {}
+        if start:
+            stored = checkpoint.read_progress(start, verify=False)
+            values = agreed(given, stored.hyperparameters, start)
+        elif folder and has_null(given):
+            with contextlib.suppress(ConfigError):  # absent; or damaged, which `fit` will say
+                stored = checkpoint.read_progress(folder.checkpoint("last"), verify=False)
+                values = inherited(given, stored.hyperparameters)
+        return {} if values == given else {"hyperparameters": values}
+
+    def fit(self, model: None = None, datamodule: None = None) -> None:
+        context, threads = self.context, self.context.record.threads
+        progress, source = self._starting_point()
+        # Building may load more libraries, so the limit is set again after it.
+        with threadpool_limits(threads):
+            trainer = self._build(progress, source)
+            context.resume(progress.step, progress.history)
+            with threadpool_limits(threads), machine.threads(threads):
+                try:
+                    self._train(trainer, progress)
+                except (Pruned, Interrupted):
+                    if progress.step:
+                        self._conclude(trainer, progress)
+                    raise
+                self._conclude(trainer, progress)
+        check_monitor(context, progress.metrics)
+
+    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
+        return self.context.metrics
+
+    def _starting_point(self) -> tuple[Progress, Path | None]:
+        """Where this attempt begins, and the checkpoint that holds the trainer's state there."""
+        last = self.context.folder.checkpoint("last")
+        if last.exists():
+            progress = checkpoint.read_progress(last, _RESTART)
+            agreed(self.hyperparameters, progress.hyperparameters, last)
+            if self.max_steps and progress.step > self.max_steps:
+                message = f"is at step {progress.step}, past max_steps ({self.max_steps})."
+                raise ConfigError(Fault(message, Place(str(last)), "Raise max_steps."))
+            return progress, last
+        if self.context.record.started_from:
+            start = Path(self.context.record.started_from)
+            stored = checkpoint.read_progress(start).hyperparameters
+            return Progress(agreed(self.hyperparameters, stored, start)), start
+        return Progress(self.hyperparameters), None
+
+    def _build(self, progress: Progress, source: Path | None) -> Callable[[], Any]:
+        context, build = self.context, import_callable(self.trainer)
+        had_torch = "torch" in sys.modules
+        reseed(context.seed)
+        trainer: Callable[[], Any] = build(copy.deepcopy(progress.hyperparameters))
+        if not callable(trainer):
+            raise ConfigError(
+                f'trainer "{self.trainer}" returned a {type(trainer).__name__}. '
+                "It must return a callable, which takes one step at each call."
+            )
+        if not had_torch and "torch" in sys.modules:
+            context.notice(
+                f'"{self.trainer}" imported torch while it was being built, too late for the seed '
+                "to reach its initial weights. Import torch at the top of its module."
+            )
+        if not checkpoint.keeps_state(trainer) and source:
+            context.notice(
+                f'"{self.trainer}" has no state_dict and load_state_dict, so it goes on as if '
+                "newly built: whatever it had learned and kept in memory is gone."
+            )
+        if source:
+            checkpoint.restore(source, trainer, _RESTART if progress.step else "")
+        return trainer
+
+    def _train(self, trainer: Callable[[], Any], progress: Progress) -> None:
+        context, total = self.context, self.max_steps
+
+        def fraction() -> float | None:
+            return progress.step / total if total else None
+
+        while progress.step != total:
+            if context.stop_requested:
+                raise Interrupted
+            if context.checkpoint_due(progress.step, self.checkpoint_steps):
+                self._save(trainer, progress)
+            reseed(derive_seed(context.seed, "step", progress.step))
+            returned = progress.returned = trainer()
+            progress.step += 1
+            metrics = numbers(returned) if isinstance(returned, Mapping) else {}
+            progress.metrics |= metrics
+            progress.unwritten |= metrics
+            if progress.unwritten and (has_row(progress.step) or context.divergent(metrics)):
+                row, progress.unwritten = progress.unwritten, {}
+                self._add_row(progress, row)
+                if context.record.monitor in row and progress.step != total:
+                    context.consult_pruner()
+            context.show_progress(progress.step, fraction)
+
+    def _add_row(self, progress: Progress, row: Mapping[str, float]) -> None:
+        epoch = progress.metrics.get("epoch", 0.0)
+        self.context.add_row(progress.step, int(epoch) if epoch.is_integer() else 0, row)
+
+    def _save(self, trainer: Callable[[], Any], progress: Progress) -> None:
+        context, folder = self.context, self.context.folder
+        returned = progress.returned
+        is_metrics = isinstance(returned, Mapping) and len(numbers(returned)) == len(returned)
+        with context.saving(progress.step):
+            progress.history, progress.returned = context.history, _as_json(returned)
+            if returned is not None and not is_metrics:
+                folder.output_dir.mkdir(exist_ok=True)
+                write_json(folder.output_dir / "state.json", progress.returned)
+            checkpoint.save(folder.checkpoint("last"), progress, trainer)
+
+    def _conclude(self, trainer: Callable[[], Any], progress: Progress) -> None:
+        context, folder = self.context, self.context.folder
+        self._save(trainer, progress)
+        with (
+            open(folder.checkpoint("last"), "rb") as last,
+            replacing(folder.checkpoint("best")) as best,
+        ):
+            shutil.copyfileobj(last, best)
+        # After the checkpoint: a run that goes on must not keep a row that an unbroken one lacks.
+        if progress.unwritten:
+            self._add_row(progress, progress.unwritten)
+        context.keep_metrics(progress.metrics)
+        if self.max_steps is None:  # being stopped is the only end that it has
+            folder.write_metrics(context.metrics)
+
+
+def has_row(step: int) -> bool:
+    """Every step up to 1,000, every tenth up to 10,000, and so on: 3,700 rows for a million."""
+    return step < 1000 or step % 10 ** (len(str(step)) - 3) == 0
+
+
+def _as_json(returned: Any) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.loads(json.dumps(returned, default=plain))
