@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlk.config import load_plan
 from dlk.sweep.selection import select
+from dlk.sweep.space import known_runs
 
 if TYPE_CHECKING:
     from dlk.sweep.sweep import Sweep
+
+_SAMPLED = "These are the trials known so far: the _sampler proposes the others as the study runs."
 
 
 class _Row(NamedTuple):
@@ -38,13 +41,17 @@ def show_unchecked(
     plan = load_plan(config, overrides=overrides, searches=searches, presets=presets)
     for warning in plan.warnings:
         print(warning.as_warning(), file=sys.stderr)
-    runs = select(plan.runs, only)
+    if plan.sampler:
+        print(_SAMPLED, file=sys.stderr)
+    runs = select(known_runs(plan), only)
     _show([_Row(run.name, run.root, run.params) for run in runs], as_json=as_json)
 
 
 def show_checked(sweep: Sweep, *, as_json: bool) -> None:
     for message in sweep.messages:
         print(message, file=sys.stderr)
+    if sweep.sampler:
+        print(_SAMPLED, file=sys.stderr)
     rows = []
     for job in sweep.jobs:
         action = "skip" if job.is_finished else "resume" if job.seen_attempts else "train"

@@ -1,0 +1,146 @@
+"""Which point to try next. Optuna's study is built anew for each trial, so none is ever stored."""
+
+from __future__ import annotations
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from dlk.config import Distribution
+from dlk.sweep.space import Point, Space, rounded
+
+if TYPE_CHECKING:
+    import optuna
+
+TrialCount = Annotated[int, Field(ge=1, le=100_000)]
+
+_INFORMED_DRAWS = 8
+_BLIND_DRAWS = 200
+_MOST_TO_LIST = 200_000
+
+
+class Outcome(NamedTuple):
+    """How a trial went, over its seeds."""
+
+    point: Point
+    state: Literal["done", "pruned", "failed", "running"]
+    loss: float = 0.0
+    """The mean of the monitor, signed so that lower is better."""
+    validations: int = 0
+    """How far a pruned trial got."""
+
+
+class Sampler(ABC):
+    """Its constructor's typed parameters are the `config` of `_sampler`."""
+
+    def __init__(self, trials: TrialCount = 20, seed: NonNegativeInt = 0) -> None:
+        self.trials, self.seed = trials, seed
+
+    @abstractmethod
+    def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
+        """A fresh one: one that was kept would go on where a resumed study's starts over."""
+
+    def proposals(self, space: Space, number: int, history: Sequence[Outcome]) -> Iterator[Point]:
+        """Points for trial `number`. The caller takes the first that is new and can train."""
+        import optuna
+
+        chance = random.Random(f"{self.seed} {number}")
+        informed = _study(self.optuna_sampler(chance.getrandbits(32)))
+        informed.add_trials(_frozen(space, outcome) for outcome in history)
+        for _ in range(_INFORMED_DRAWS):
+            yield _draw(informed, space)
+        blind = _study(optuna.samplers.RandomSampler(chance.getrandbits(32)))
+        for _ in range(_BLIND_DRAWS):
+            yield _draw(blind, space)
+        if space.size <= _MOST_TO_LIST:  # chance would be slow to find the last few
+            yield from chance.sample(points := list(space.every_point()), len(points))
+
+
+class Random(Sampler):
+    """Draws `trials` points independently."""
+
+    def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
+        import optuna
+
+        return optuna.samplers.RandomSampler(seed)
+
+    def proposals(self, space: Space, number: int, history: Sequence[Outcome]) -> Iterator[Point]:
+        return super().proposals(space, number, ())
+
+
+class TPE(Sampler):
+    """Draws at random until `startup` trials have ended, and then near the best ones so far."""
+
+    def __init__(
+        self, trials: TrialCount = 20, seed: NonNegativeInt = 0, startup: PositiveInt = 10
+    ) -> None:
+        super().__init__(trials, seed)
+        self.startup = startup
+
+    def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
+        import optuna
+
+        # The constant liar steers away from the trials that other workers have in hand.
+        return optuna.samplers.TPESampler(
+            seed=seed, n_startup_trials=self.startup, multivariate=True, constant_liar=True
+        )
+
+
+def _study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
+    import optuna
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        return optuna.create_study(sampler=sampler, study_name="dlk")
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+def _draw(study: optuna.Study, space: Space) -> Point:
+    import optuna
+
+    trial = study.ask()
+    listed = space.choose(lambda name, count: trial.suggest_categorical(name, range(count)))
+    drawn = []
+    for key in space.sampled_keys(listed):
+        each = space.distributions[key]
+        if each.kind == "randint":
+            value: float = trial.suggest_int(key, int(each.low), int(each.high))
+        else:
+            value = trial.suggest_float(key, each.low, each.high, log=each.kind == "loguniform")
+        drawn.append((key, rounded(each, value)))
+    study.tell(trial, state=optuna.trial.TrialState.FAIL)  # so that the next draw ignores it
+    return Point(listed, tuple(drawn))
+
+
+def _frozen(space: Space, outcome: Outcome) -> optuna.trial.FrozenTrial:
+    from optuna.distributions import CategoricalDistribution
+    from optuna.trial import TrialState, create_trial
+
+    params: dict[str, Any] = dict(outcome.point.drawn)
+    distributions = {key: _distribution(space.distributions[key]) for key in params}
+    for name, (index, count) in space.choices(outcome.point.listed).items():
+        params[name], distributions[name] = index, CategoricalDistribution(range(count))
+    endings: dict[str, dict[str, Any]] = {
+        "done": {"value": outcome.loss},
+        "running": {"state": TrialState.RUNNING},
+        "pruned": {
+            "state": TrialState.PRUNED,
+            "intermediate_values": {outcome.validations: outcome.loss},
+        },
+        # TPE ignores FAIL, and would go back there. Pruned with no value, a trial ranks last.
+        "failed": {"state": TrialState.PRUNED},
+    }
+    return create_trial(params=params, distributions=distributions, **endings[outcome.state])
+
+
+def _distribution(written: Distribution) -> optuna.distributions.BaseDistribution:
+    from optuna.distributions import FloatDistribution, IntDistribution
+
+    if written.kind == "randint":
+        return IntDistribution(int(written.low), int(written.high))
+    return FloatDistribution(written.low, written.high, log=written.kind == "loguniform")

@@ -1,0 +1,230 @@
+"""What a sampler chooses from: the listed settings, and the distributions beside them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlk.config import Distribution, Plan, PlannedRun, safe_name
+from dlk.errors import Fault
+from dlk.runs.reconcile import Shelf
+from dlk.runs.record import Record
+
+Listed = tuple[tuple[str, str], ...]
+"""Each listed key but the seed, with its value as JSON."""
+Choose = Callable[[str, int], int]
+"""Given a choice's name and its number of options, an option's index."""
+
+_DIGITS = 4
+_LARGEST = 2**53
+_INSIDE = 0.4321
+"""Where a range is probed besides its ends: no whole number, which would pass for an int."""
+
+
+class Point(NamedTuple):
+    """One trial's values."""
+
+    listed: Listed
+    drawn: tuple[tuple[str, float], ...]
+
+
+class Space:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.distributions = plan, plan.distributions
+        self._grid = functools.lru_cache(maxsize=8)(self._expand)
+        self._lows = {key: each.low for key, each in self.distributions.items()}
+        highs = {key: each.high for key, each in self.distributions.items()}
+        inside = {key: _inside(each) for key, each in self.distributions.items()}
+        grids = [self._at(values) for values in (self._lows, highs, inside)]
+        probed = {run.linked.digest: run for grid in grids for run in _flat(grid)}
+        self.probes = list(probed.values()) or plan.runs
+        """The listed grid with the distributions at both ends and inside, to check."""
+        self.runs_per_trial = max((len(runs) for g in grids for runs in g.values()), default=1)
+        self.settings = {self._listed(run): run for run in self.probes}
+        self._chosen: dict[Listed, dict[str, tuple[int, int]]] = {}
+        self._by_paths: dict[tuple[str, ...], dict[tuple[str, ...], Listed]] = defaultdict(dict)
+        fixed = set.intersection(*map(set, self.settings))
+        for listed, run in sorted(self.settings.items(), key=lambda item: -len(item[0])):
+            varying = [pair for pair in listed if pair not in fixed]
+            paths = tuple(run.paths[key] for key, _ in varying)
+            self._by_paths[paths][tuple(value for _, value in varying)] = listed
+
+    def faults(self) -> Iterator[Fault]:
+        """What no sampler can search."""
+        paths = {key: path for run in self.settings.values() for key, path in run.paths.items()}
+        low_names = {run.name: run.linked.digest for run in _flat(self._at(self._lows))}
+        for key, each in self.distributions.items():
+            if is_seed(paths.get(key, "")):
+                hint = f'List the seeds, as in {key}: "range(3)": each trial is run with them all.'
+                yield Fault(f'"{key}" is averaged over, never sampled.', each.place, hint)
+            elif not _is_drawable(each):
+                yield Fault(f'the range of "{key}" is too wide to draw from.', each.place)
+            elif self.plan.focus:
+                moved = _flat(self._at(self._lows | {key: each.high}))
+                if any(low_names.get(r.name, r.linked.digest) != r.linked.digest for r in moved):
+                    message = f'_focus gives one name to trials that differ in "{key}".'
+                    yield Fault(message, each.place, "Add it to _focus.")
+
+    def runs(self, point: Point) -> list[PlannedRun]:
+        """One for each seed; none if `_exclude` drops the point."""
+        return self._at(self._lows | dict(point.drawn)).get(point.listed, [])
+
+    def sampled_keys(self, listed: Listed) -> list[str]:
+        """A distribution inside one candidate of a block exists only beside that candidate."""
+        return [key for key in self.distributions if key in self.settings[listed].params]
+
+    def choose(self, choose: Choose) -> Listed:
+        """Pick key by key among the settings left, so paired and excluded values hold."""
+        return self._narrow(lambda name, _, options: choose(name, len(options)))
+
+    def choices(self, listed: Listed) -> dict[str, tuple[int, int]]:
+        """The choices that lead to this setting: by name, the index and the number of options."""
+        if listed not in self._chosen:
+            made = self._chosen[listed] = {}
+
+            def follow(name: str, key: str, options: list[str]) -> int:
+                made[name] = options.index(dict(listed).get(key, "")), len(options)
+                return made[name][0]
+
+            self._narrow(follow)
+        return self._chosen[listed]
+
+    def point_of(self, record: Record) -> Point | None:
+        """Where a stored run lies, unless that is outside this space."""
+        searched = {record.paths.get(key): value for key, value in record.params.items()}
+        stored: dict[Any, Any] = record.values | searched
+        for paths, settings in self._by_paths.items():
+            listed = settings.get(tuple(_text(stored[p]) if p in stored else "" for p in paths))
+            if listed is None:
+                continue
+            drawn = []
+            for key in self.sampled_keys(listed):
+                each = self.distributions[key]
+                value: Any = stored.get(self.settings[listed].paths[key])
+                is_whole = each.kind == "randint"
+                if type(value) not in (int, int if is_whole else float):
+                    return None
+                if not each.low <= value <= each.high:
+                    return None
+                drawn.append((key, value if is_whole else float(value)))
+            return Point(listed, tuple(drawn))
+        return None
+
+    @functools.cached_property
+    def size(self) -> float:
+        """How many points there are at most; infinite with a range of floats."""
+        counts = {
+            key: each.high - each.low + 1 if each.kind == "randint" else math.inf
+            for key, each in self.distributions.items()
+        }
+        return sum(math.prod(counts[k] for k in self.sampled_keys(s)) for s in self.settings)
+
+    def every_point(self) -> Iterator[Point]:
+        """Of a space whose size is finite."""
+        for listed in self.settings:
+            keys = self.sampled_keys(listed)
+            ends = [self.distributions[key] for key in keys]
+            for values in itertools.product(*(range(int(e.low), int(e.high) + 1) for e in ends)):
+                yield Point(listed, tuple(zip(keys, values, strict=True)))
+
+    def _narrow(self, pick: Callable[[str, str, list[str]], int]) -> Listed:
+        left = self._tables
+        for key in self._listed_keys:
+            options = list(dict.fromkeys(table.get(key, "") for table in left))
+            if len(options) > 1:
+                # Optuna wants the same options whenever it meets a name again.
+                value = options[pick(f"{key} in {options}", key, options)]
+                left = [table for table in left if table.get(key, "") == value]
+        return tuple(left[0].items())
+
+    @functools.cached_property
+    def _tables(self) -> list[dict[str, str]]:
+        return [dict(listed) for listed in self.settings]
+
+    @functools.cached_property
+    def _listed_keys(self) -> list[str]:
+        return list(dict.fromkeys(key for listed in self.settings for key, _ in listed))
+
+    def _listed(self, run: PlannedRun) -> Listed:
+        return listed_values(run.params, run.paths, self.distributions)
+
+    def _at(self, values: Mapping[str, float]) -> dict[Listed, list[PlannedRun]]:
+        return self._grid(tuple(values.items()))
+
+    def _expand(self, values: tuple[tuple[str, float], ...]) -> dict[Listed, list[PlannedRun]]:
+        grid = defaultdict(list)
+        for run in self.plan.trial(dict(values)):
+            grid[self._listed(run)].append(run)
+        return grid
+
+
+def is_seed(path: str) -> bool:
+    return path.endswith(".seed")
+
+
+def listed_values(
+    params: Mapping[str, Any], paths: Mapping[str, str], sampled: Mapping[str, Any]
+) -> Listed:
+    """What the seeds of one setting share."""
+    keys = (key for key in params if key not in sampled and not is_seed(paths.get(key, "")))
+    return tuple((key, _text(params[key])) for key in keys)
+
+
+def rounded(distribution: Distribution, value: float) -> float:
+    """Short enough for a folder's name, and fine enough for a narrow range."""
+    kind, low, high, _ = distribution
+    if kind == "randint":
+        return int(value)
+    scale = min(high - low, value) if kind == "loguniform" else high - low
+    short = round(float(value), _DIGITS - math.ceil(math.log10(scale)))
+    return min(max(short, low), high) + 0.0  # -0.0 would name a folder of its own
+
+
+def known_runs(plan: Plan) -> list[PlannedRun]:
+    """A grid's runs, or those of the trials proposed so far, judging by the folders' names."""
+    if plan.sampler is None:
+        return plan.runs
+    records = Shelf(_save_dir(plan.runs[0].root)).records
+    if not records:
+        return []
+    space, numbered = Space(plan), []
+    for name, record in records.items():
+        if record.trial is not None and (point := space.point_of(record)):
+            runs = space.runs(point)
+            if any(run.name in (name, record.name) for run in runs):
+                numbered.append((record.trial, runs))
+    numbered.sort(key=lambda pair: pair[0])
+    return list({run.name: run for _, runs in numbered for run in runs}.values())
+
+
+def _save_dir(root: Mapping[str, Any]) -> Path:
+    usual = f"runs/{safe_name(root['_name'])}" if isinstance(root.get("_name"), str) else "runs"
+    return Path(str(root.get("config", {}).get("save_dir", usual))).expanduser()
+
+
+def _is_drawable(distribution: Distribution) -> bool:
+    kind, low, high, _ = distribution
+    return max(-low, high) <= _LARGEST if kind == "randint" else math.isfinite(high - low)
+
+
+def _inside(distribution: Distribution) -> float:
+    kind, low, high, _ = distribution
+    if kind == "randint":
+        return (low + high) // 2
+    value = low * (1 - _INSIDE) + high * _INSIDE
+    short = rounded(distribution, value) if _is_drawable(distribution) else value
+    return short + 0.5 if short.is_integer() and short + 0.5 < high else short
+
+
+def _flat(grid: Mapping[Listed, Sequence[PlannedRun]]) -> list[PlannedRun]:
+    return [run for runs in grid.values() for run in runs]
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
