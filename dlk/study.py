@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from dlk import assembly
 from dlk.checks.preflight import source_dir
-from dlk.checks.rehearsal import try_optimizer
 from dlk.config import Plugin, load_plan
 from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
@@ -80,11 +79,11 @@ class Study:
         return self._data[key]
 
     def warm(self, task: Sequence[Job]) -> None:
-        """In a process elsewhere: import and load what the checks did in the command's own."""
+        """Import and load what these runs need, in the process that they will be forked from."""
         for job in task:
             blueprint = self.blueprints.of(job.root)
-            for optimizer in (c for c in blueprint.components() if c.kind == "optimizer"):
-                try_optimizer(optimizer)  # torch imports much for its first one
+            if "manager" in blueprint.parts:
+                getattr(blueprint.parts["manager"].target, "warm_up", lambda: None)()
             if self.start and self.start.digest != job.record.hashes.get("weights"):
                 raise ConfigError(f"{self.start.path} is not the file that the command checked.")
             if "data" in self.blueprints.replaced or not blueprint.settings.data_path:

@@ -13,6 +13,7 @@ from typing import Any
 
 from dlk import assembly
 from dlk.checks.preflight import Preflight
+from dlk.checks.values import hash_text
 from dlk.config import PlannedRun, safe_name
 from dlk.errors import ConfigError, SweepFailed
 from dlk.facts import Facts
@@ -22,6 +23,7 @@ from dlk.runs.context import RunContext
 from dlk.runs.job import Job, RunResult
 from dlk.runs.reconcile import Reconciler
 from dlk.study import Study
+from dlk.sweep.space import known_runs
 from dlk.sweep.sweep import Options, Sweep
 from dlk.sweep.worker import Worker
 
@@ -61,17 +63,20 @@ class Train:
             search,
             [*map(Path, presets)],
         )
-        plan = self._study.plan
-        self.configs: list[Config] = [json.loads(json.dumps({"root": r.root})) for r in plan.runs]
-        self.config_names = [run.name for run in plan.runs]
-        self.focus = plan.focus
+        self._list_runs()
+        self.focus = self._study.plan.focus
         self.ckpt = self._study.ckpt
         self._turn: tuple[Job, RunContext] | None = None
         self._datamodule: tuple[Config, Any] | None = None
 
     def run(self) -> list[RunResult]:
         """Check everything, train what is missing, and raise `SweepFailed` if any run failed."""
-        results = self._sweep().run()
+        sweep = self._sweep()
+        try:
+            results = sweep.run()
+        finally:
+            if sweep.sampler:
+                self._list_runs()
         if failed := [result for result in results if result.state == "failed"]:
             causes = "".join(f"\n  {result.name}: {result.error}" for result in failed[:10])
             raise SweepFailed(f"{len(failed)} of {len(results)} runs failed:{causes}", results)
@@ -93,7 +98,6 @@ class Train:
 
     def dump_config(self, config: Config, name: str) -> None:
         job, context = self._turn_of(config, name)
-        job.folder.path.mkdir(parents=True, exist_ok=True)
         job.folder.write_config(job.config_json(config, context.record))
 
     def get_data(self, config: Config) -> dict[str, Any]:
@@ -113,18 +117,44 @@ class Train:
         self._initialise(imodel, config, data)
         return imodel
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker needs no list of all the runs, unless a subclass's steps may read it."""
+        return vars(self) | ({"configs": [], "config_names": []} if type(self) is Train else {})
+
+    def _list_runs(self) -> None:
+        """With a sampler, these are the trials known so far."""
+        runs = known_runs(self._study.plan)
+        self.configs: list[Config] = [json.loads(json.dumps({"root": r.root})) for r in runs]
+        self.config_names = [run.name for run in runs]
+        self._sampled = self._digest() if self._study.plan.sampler else None
+
+    def _digest(self) -> str:
+        return hash_text([repr(self.configs), *self.config_names])
+
     def _sweep(self) -> Sweep:
+        if self._sampled and self._sampled != self._digest():
+            raise ConfigError("A _sampler chooses the runs: change the config, not Train.configs.")
         self._study.ckpt = os.fspath(self.ckpt or "")
         self._study.forget_files()
         pairs = zip(self.configs, self.config_names, strict=True)
         planned = {run.name: run for run in self._study.plan.runs}
         runs = [self._planned(config["root"], name, planned.get(name)) for config, name in pairs]
-        return Sweep(self._preflight(), runs, Worker(self._train_job), self._options)
+        worker = Worker(self._train_job, self._study.warm)
+        if self._options.fuse:
+            from dlk.fuse.fuser import Fuser
+
+            worker = Fuser(worker, self._study, self._own_steps())
+        return Sweep(self._preflight(), runs, worker, self._options)
 
     def _preflight(self) -> Preflight:
         study = self._study
         return Preflight(
-            study.plan, study.blueprints, self.get_data, lambda: study.start, study.plugin_modules
+            study.plan,
+            study.blueprints,
+            self.get_data,
+            lambda: study.start,
+            study.plugin_modules,
+            self._options.restart,
         )
 
     def _planned(self, root: Config, name: str, run: PlannedRun | None) -> PlannedRun:
@@ -165,10 +195,11 @@ class Train:
         if self._turn:
             return self._turn
         job = self._lone_job(config, name)
+        job.folder.path.mkdir(parents=True, exist_ok=True)
         return job, RunContext(job.folder, copy.deepcopy(job.record), job.seed)
 
     def _lone_job(self, config: Config, name: str) -> Job:
-        run = next((run for run in self._study.plan.runs if run.name == name), None)
+        run = next((run for run in known_runs(self._study.plan) if run.name == name), None)
         return self._preflight().jobs([self._planned(config, name, run)])[0]
 
     def _blueprint(self, config: Config) -> Blueprint:
@@ -197,6 +228,11 @@ class Train:
         imodel._origin_valid_data = (data or {}).get("valid")
         imodel._origin_test_data = (data or {}).get("test")
         imodel._dlk_initialised = True
+
+    def _own_steps(self) -> list[str]:
+        steps = [f"get_{part}" for part in ("data", "datamodule", "manager", "imodel")]
+        steps = ["run_oneturn", "dump_config", *steps]
+        return [s for s in steps if s in vars(self) or getattr(type(self), s) != getattr(Train, s)]
 
     def _replaced(self) -> set[str]:
         """The parts whose step a subclass overrides."""

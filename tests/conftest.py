@@ -124,3 +124,20 @@ def lab(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def repository():
     return REPOSITORY
+
+
+@pytest.fixture
+def sweep_on(lab):
+    """Makes `lab` a study for the launcher of this name; see tests/clusters/sweeps.py."""
+    import runpy
+
+    made = []
+
+    def make(launcher):
+        sweep = runpy.run_path(str(REPOSITORY / "tests/clusters/sweeps.py"))["Sweep"]
+        made.append(sweep(lab, launcher))
+        return made[-1]
+
+    yield make
+    for sweep in made:
+        sweep.close()

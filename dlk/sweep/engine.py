@@ -53,7 +53,9 @@ class Engine:
                 self.launcher.interrupt(stopping.received())
                 if self._running:
                     self.view.say("Saving the runs in progress; Ctrl-C again stops at once.")
-            if not self._halted:
+            if self._halted:
+                self._running.difference_update(self.launcher.withdraw())
+            else:
                 self._fill()
             if self._running:
                 for task, cause in self.launcher.collect(_POLL_SECONDS):
@@ -97,6 +99,8 @@ def _outcome(job: Job, cause: str) -> tuple[RunResult, list[str]]:
         if stopping.received():
             return _result(job, "waiting"), []
         return _result(job, "failed", cause or "a different run took this name meanwhile"), []
+    if record.state == "interrupted" and cause and not stopping.received():
+        return _result(job, "failed", cause), record.notices  # as when Slurm cancels its job
     return _result(job, record.state, record.error, metrics), record.notices
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dlk import stopping
 from dlk.runs import attempt
@@ -11,13 +11,27 @@ from dlk.runs.context import RunContext
 from dlk.runs.folder import Locked
 from dlk.runs.job import Job
 from dlk.sweep.launchers.base import Task
+from dlk.sweep.source import Grid, Source
 
 
 class Worker:
     """A launcher's `Work`. It can be pickled whenever `train` can."""
 
-    def __init__(self, train: Callable[[Job, RunContext], None]) -> None:
+    def __init__(
+        self, train: Callable[[Job, RunContext], None], warm: Callable[[Task], None]
+    ) -> None:
         self.train = train
+        self.warm = warm
+
+    def source(
+        self,
+        jobs: Sequence[Job],
+        order: Sequence[Job],
+        slots: Callable[[], int],
+        say: Callable[[str], None],
+    ) -> Source:
+        """A task for each unfinished run. `--fuse` makes groups instead, enough for the slots."""
+        return Grid(jobs, [(job,) for job in order if not job.is_finished])
 
     def __call__(self, task: Task) -> str:
         return "; ".join(filter(None, map(self.train_alone, task)))

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Protocol
 
 from dlk.runs.job import Job
 
 Task = tuple[Job, ...]
 """The jobs that one process trains: one, or a group to be fused."""
 
-Work = Callable[[Task], str]
-"""Trains a task and writes its folders. Returns "", or a cause that they could not be told."""
+
+class Work(Protocol):
+    def __call__(self, task: Task) -> str:
+        """Train a task and write its folders. Return "", or a cause that they could not be told."""
+
+    def warm(self, task: Task) -> None:
+        """In a new process: import and load what the task needs, once for all its forks."""
 
 
 class Ended(NamedTuple):
@@ -32,6 +37,9 @@ class Launcher(ABC):
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         """Get ready for jobs like these, or raise ConfigError. Nothing has been written yet."""
 
+    def pace(self) -> None:  # noqa: B027
+        """Take no more tasks than can run at once: the later ones depend on how these end."""
+
     @abstractmethod
     def submit(self, tasks: Sequence[Task]) -> None:
         """Start these tasks."""
@@ -43,6 +51,10 @@ class Launcher(ABC):
     @abstractmethod
     def interrupt(self, signum: int) -> None:
         """Ask every task to save and stop. They still come back through `collect`."""
+
+    def withdraw(self) -> list[Task]:
+        """Start nothing more, and give back the tasks that `collect` will therefore not return."""
+        return []
 
     @abstractmethod
     def close(self) -> None:

@@ -4,21 +4,71 @@ from __future__ import annotations
 
 import logging
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
+from types import ModuleType
 
 from dlk import stopping
 from dlk.runs import output
-from dlk.sweep.launchers.base import Task, Work
+from dlk.sweep.launchers.base import Ended, Task, Work
+from dlk.sweep.launchers.parcel import Parcel, pack
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
+class Children:
+    """The tasks that run on one machine: the command's own, a Ray node or a Slurm job's."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._parcel = work if isinstance(work, Parcel) else None
+        self.gpus: dict[Child, Sequence[str]] = {}
+        """Each running child, with the GPUs that it was given."""
+
+    def start(self, task: Task, gpus: Sequence[str] | None = None) -> None:
+        """Without `gpus`, the task sees all that this process does."""
+        environment = {"OMP_NUM_THREADS": str(task[0].record.threads)}
+        if gpus is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        work = self._work
+        if not (fork := _can_fork(task)):
+            work = self._parcel = self._parcel or Parcel(work)
+        self.gpus[Child(work, task, environment, fork=fork)] = gpus or ()
+
+    def collect(self, timeout: float) -> list[Ended]:
+        multiprocessing.connection.wait([child.process.sentinel for child in self.gpus], timeout)
+        ended = [child for child in self.gpus if not child.process.is_alive()]
+        for child in ended:
+            del self.gpus[child]
+        return [Ended(child.task, child.finish()) for child in ended]
+
+    def signal(self, signum: int) -> None:
+        for child in self.gpus:
+            if child.process.is_alive():
+                os.kill(child.process.pid, signum)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        while self.gpus:
+            self.gpus.popitem()[0].finish()
+
+
+def _can_fork(task: Task) -> bool:
+    """A fork cannot use CUDA, or several threads, once its parent has."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return False
+    if torch and task[0].record.threads > 1 and torch.get_num_threads() > 1:
+        return False
+    return sys.platform == "linux"
+
+
 class Child:
-    """Forked from this warm process where that is safe, and spawned where it is not."""
+    """Forked from this warm process, or else spawned, for which `work` must be a `Parcel`."""
 
     def __init__(
         self, work: Work, task: Task, environment: Mapping[str, str], *, fork: bool
@@ -26,19 +76,16 @@ class Child:
         self.task = task
         context = multiprocessing.get_context("fork" if fork else "spawn")
         self._answer, sender = context.Pipe(duplex=False)
-        if fork:
-            payload: tuple[Work, Task] | bytes = (work, task)
-        else:
-            import cloudpickle
-
-            payload = cloudpickle.dumps((work, task))
-        self.process = context.Process(target=_main, args=(payload, environment, sender))  # type: ignore[attr-defined]
-        self.process.start()
+        arguments = (work, task if fork else pack(task), environment, sender)
+        self.process = context.Process(target=_main, args=arguments)  # type: ignore[attr-defined]
+        script = sys.modules["__main__"]
+        try:
+            if not fork:  # or the child would run the user's script again, guarded or not
+                sys.modules["__main__"] = ModuleType("__main__")
+            self.process.start()
+        finally:
+            sys.modules["__main__"] = script
         sender.close()
-
-    def signal(self, signum: int) -> None:
-        if self.process.is_alive():
-            os.kill(self.process.pid, signum)
 
     def finish(self) -> str:
         """Call once the process has ended, or has been killed: why, if it could not say."""
@@ -58,17 +105,15 @@ class Child:
 
 
 def _main(
-    payload: tuple[Work, Task] | bytes, environment: Mapping[str, str], answer: Connection
+    work: Work, task: Task | bytes, environment: Mapping[str, str], answer: Connection
 ) -> None:
     stopping.exit_with_parent()
     os.environ.update(environment)
     # A terminal's Ctrl-C arrives here twice, as the parent passes it on; only the parent forces.
     with stopping.catching(second_ctrl_c_raises=False):
-        if isinstance(payload, bytes):
-            import cloudpickle
-
-            payload = cloudpickle.loads(payload)
-        work, task = payload  # type: ignore[misc]
+        if isinstance(task, bytes):
+            assert isinstance(work, Parcel)
+            task = tuple(work.load(task))
         _take_over_logging()
         answer.send(work(task)[:2000])
         for signum in _STOP_SIGNALS:

@@ -1,0 +1,114 @@
+"""The Ray launcher's two kinds of actor, and the check that a node can take part."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dlk.errors import ConfigError, Fault
+from dlk.runs.attempt import describe
+from dlk.runs.job import Job
+from dlk.sweep.launchers.host import Host
+from dlk.sweep.launchers.parcel import Parcel
+
+_PATIENCE_SECONDS = 3
+
+
+class Order(NamedTuple):
+    number: int
+    task: bytes
+    gpus: Sequence[str]
+
+
+class Seat:
+    """Holds one run's CPUs and GPUs in Ray's books, while the run is a fork of its node's actor.
+
+    A task could not: Ray lends a task's CPUs out while it waits for another actor.
+    """
+
+    def where(self) -> tuple[str, list[str]]:
+        import ray
+
+        context = ray.get_runtime_context()
+        return context.get_node_id(), [str(gpu) for gpu in context.get_accelerator_ids()["GPU"]]
+
+
+class Node:
+    """One for each node, which reserves nothing."""
+
+    def check(self, parcel: Parcel, needs: Mapping[str, Fault]) -> list[Fault]:
+        """Get ready, or say why runs cannot train here."""
+        name = f"the Ray node {socket.gethostname()} ({_address()})"
+        faults = [
+            fault._replace(message=f"{name} {fault.message}")
+            for path, fault in needs.items()
+            if not _appears(path)
+        ]
+        self._parcel, self._host = parcel, Host(parcel)
+        try:
+            parcel.unpack()
+        except Exception as error:
+            hint = "Install the same packages on every node."
+            faults.append(Fault(f"{name} cannot load the study: {describe(error)}", hint=hint))
+        return faults
+
+    def exchange(self, orders: Sequence[Order], stop: bool) -> dict[int, str]:
+        """Start these, and wait a moment for any to end."""
+        for order in orders:
+            self._host.start(order.number, self._parcel.load(order.task), order.gpus)
+        return self._host.collect(0.1, stop=stop)
+
+
+def _address() -> str:
+    import ray
+
+    return str(ray.util.get_node_ip_address())
+
+
+def _appears(path: str) -> bool:
+    """A network file system can take a moment to show a new file."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not os.path.exists(path) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return os.path.exists(path)
+
+
+class Needs:
+    """The paths that every node must see, each with the fault to report if one does not."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._save_dirs = {job.folder.path.parent: job for job in jobs}
+        data = {job.root.get("config", {}).get("data_path"): job for job in jobs}
+        hint = "Put it at this path on every node, as a shared file system does."
+        self._files = {}
+        for written, job in data.items():
+            if isinstance(written, str) and (path := Path(written).expanduser()).exists():
+                place = job.place(["config", "data_path"]) if job.place else None
+                self._files[str(path.absolute())] = Fault(f"cannot see {written}.", place, hint)
+        for weights in filter(None, {job.record.started_from for job in jobs}):
+            self._files[os.path.abspath(weights)] = Fault(f"cannot see {weights}.", hint=hint)
+
+    @contextlib.contextmanager
+    def laid_out(self) -> Iterator[dict[str, Fault]]:
+        """A folder of the same name proves nothing, so each save_dir gets a file for a while."""
+        needs = dict(self._files)
+        hint = "Choose one on a file system that all the nodes share, under the same path."
+        with contextlib.ExitStack() as probes:
+            for save_dir, job in self._save_dirs.items():
+                place = job.place(["config", "save_dir"]) if job.place else None
+                nearest = next(path for path in (save_dir, *save_dir.parents) if path.exists())
+                try:
+                    probe = probes.enter_context(
+                        tempfile.NamedTemporaryFile(dir=nearest, prefix=".dlk-probe-")
+                    )
+                except OSError as error:
+                    message = f"cannot write in {nearest}: {error.strerror}."
+                    raise ConfigError(Fault(message, place)) from None
+                needs[probe.name] = Fault(f"cannot see the save_dir {save_dir}.", place, hint)
+            yield needs

@@ -1,0 +1,173 @@
+"""What every launcher promises. Ray and Slurm take part under scripts/test-clusters."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+WITH_PROCESSES = ["local", "ray", "slurm"]
+
+
+@pytest.fixture(params=["inline", *WITH_PROCESSES])
+def sweep(request, sweep_on):
+    return sweep_on(request.param)
+
+
+def test_every_run_trains_once_and_a_failure_is_only_its_own(sweep):
+    sweep.count([0, 1, 2], raise_at=1)
+    first = sweep.run()
+    assert first.code == 1
+    assert "x1: failed: ArithmeticError: cannot count that" in first.err
+    assert sweep.of_each("state") == {"x0": "done", "x1": "failed", "x2": "done"}
+    assert "Traceback" in Path("runs/x1/log.txt").read_text()
+    assert Path("runs/x0/plugins/counter.py").read_text() == Path("counter.py").read_text()
+
+    assert sweep.run().code == 1
+    assert sweep.of_each("attempts") == {"x0": 1, "x1": 2, "x2": 1}
+
+
+def test_ctrl_c_saves_and_stops_and_the_same_command_goes_on(sweep, lab):
+    sweep.count([0, 1, 2])
+    Path("hold").touch()
+    command = sweep.start("--workers=1")
+    assert sweep.await_held(command) == ["x0"]
+    command.send_signal(signal.SIGINT)
+    assert sweep.finish(command).code == 130
+    assert sweep.of_each("state") == {"x0": "interrupted"}
+
+    Path("hold").unlink()
+    assert sweep.run().code == 0
+    assert set(sweep.of_each("state").values()) == {"done"}
+    assert "resuming from step 2" in Path("runs/x0/log.txt").read_text()
+    assert [row["step"] for row in lab.history("runs/x0")] == [1, 2, 3, 4]
+
+
+def test_fail_fast_starts_nothing_more(sweep):
+    sweep.count([0, 1, 2, 3], raise_at=0)
+    Path("hold-1").touch()  # Slurm may have started the next before the news is in
+    command = sweep.start("--fail-fast", "--workers=1")
+    assert any("x0: failed" in line for line in command.stderr)
+    if sweep.launcher == "slurm":
+        sweep.lab.wait_for(lambda: [*Path("runs").glob(".slurm/*/halted")])
+    Path("hold-1").unlink()
+    assert sweep.finish(command).code == 1
+    assert sweep.of_each("state").keys() <= {"x0", "x1"}
+
+
+def test_a_sampler_and_a_pruner_work(sweep, lab):
+    sweep.count("uniform(0, 9)")
+    lab.config["_sampler"] = {"_name": "tpe", "config": {"trials": 6, "startup": 2}}
+    lab.config["_pruner"] = "asha"
+    result = sweep.run("--workers=1")
+    assert result.code == 0, result.err
+    states = list(sweep.of_each("state").values())
+    assert len(states) == 6
+    assert set(states) == {"done", "pruned"}
+    if sweep.launcher == "slurm":
+        assert result.err.count("Submitted 1 job ") == 6  # each proposed after the last had ended
+
+
+@pytest.mark.parametrize("launcher", WITH_PROCESSES)
+def test_a_killed_run_fails_alone_and_each_log_is_its_own(sweep_on, launcher):
+    sweep = sweep_on(launcher)
+    sweep.count([0, 1, 2], die_at=1)
+    result = sweep.run()
+    assert result.code == 1
+    assert sweep.of_each("state") == {"x0": "done", "x1": "failed", "x2": "done"}
+    assert "SIGKILL" in sweep.of_each("error")["x1"]
+    log = Path("runs/x2/log.txt").read_text()
+    assert log.count("counting with") == log.count("counting with 2") == 1
+
+
+SCRIPT = """
+import os, sys
+import dlk
+from dlk.sweep.launchers import child
+from shop.prices import PRICE
+
+with open("script-ran", "a") as file:
+    file.write("once")
+child._can_fork = lambda task: False  # as on macOS, or once CUDA has started
+
+@dlk.register("manager", "from_main")
+class FromMain:
+    def __init__(self, x: int = 0):
+        self.x = x
+    def fit(self, model, datamodule):
+        pass
+    def test(self, model, datamodule):
+        return {"val_loss": self.x * PRICE + self.extra, "pid": os.getpid()}
+
+class Mine(dlk.Train):
+    def get_manager(self, config, name):
+        manager = super().get_manager(config, name)
+        manager.extra = self.extra + len(self.configs) + int(open("relative.txt").read())
+        return manager
+
+train = Mine("study.hjson", workers=2)
+train.extra = 10
+results = train.run()
+assert os.getpid() not in [result.metrics["pid"] for result in results]
+print([result.metrics["val_loss"] for result in results])
+"""
+
+
+@pytest.mark.parametrize("launcher", WITH_PROCESSES)
+def test_a_new_process_gets_the_scripts_classes_plugins_and_directory(sweep_on, lab, launcher):
+    sweep_on(launcher).count([1, 2])
+    lab.plugin(Path("counter.py").read_text(), "not-a-name.py")
+    lab.config["root"]["task"]["manager"]["_name"] = "from_main"
+    lab.write()
+    Path("shop").mkdir()
+    Path("shop/prices.py").write_text("PRICE = 1000")
+    Path("relative.txt").write_text("100")
+    Path("script.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert done.stdout == "[1112.0, 2112.0]\n", done.stderr
+    assert Path("script-ran").read_text() == "once"
+
+
+@pytest.mark.parametrize("launcher", ["local", "slurm"])  # Ray's is in tests/clusters
+def test_a_new_process_trains_to_the_same_bits(sweep_on, lab, launcher, monkeypatch):
+    rows = [f"{i % 7},{i % 3},{'ab'[i % 7 > 3]}" for i in range(120)]
+    Path("table.csv").write_text("\n".join(["u,v,label", *rows]))
+    lab.config["root"]["config"]["data_path"] = "table.csv"
+    lab.train("save_dir=here")
+    sweep_on(launcher)
+    monkeypatch.setattr("dlk.sweep.launchers.child._can_fork", lambda task: False)
+    (there,) = lab.train()
+    lab.assert_same_bits(there.path, next(Path("here").glob("*/run.json")).parent)
+
+
+def test_an_object_that_cannot_travel_is_refused_in_one_line(sweep_on, lab, monkeypatch):
+    import threading
+
+    from dlk import Train
+    from dlk.errors import ConfigError
+
+    sweep_on("local").count([0])
+    monkeypatch.setattr("dlk.sweep.launchers.child._can_fork", lambda task: False)
+    train = Train(lab.config)
+    train.lock = threading.Lock()
+    with pytest.raises(ConfigError, match=r"cannot be sent to another process.*lock"):
+        train.run()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--launcher=ray"], "needs the address of a running cluster"),
+        (["--launcher=ray", "_launcher.address=local"], "never starts one"),
+        (["--launcher=ray", "_launcher.address=h:1", "_launcher.gpus=1.5"], "whole numbers"),
+        (["--launcher=slurm", "_launcher.minuts=5"], 'Did you mean "minutes"'),
+        (["--launcher=slurm", '_launcher.sbatch={"array": "1-9"}'], "sets --array itself"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_plan(sweep_on, lab, monkeypatch, arguments, message):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    sweep_on("local").count([0])
+    result = lab.dlk("train", lab.write(), "--dry-run", *arguments)
+    assert result.code == 2
+    assert message in result.err
