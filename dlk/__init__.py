@@ -11,16 +11,30 @@ if TYPE_CHECKING:
     from dlk.predict import Predict
     from dlk.registry import register
     from dlk.report import results
+    from dlk.runs.context import RunContext
+    from dlk.stopping import Interrupted
     from dlk.train import Train
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "Facts", "Predict", "SweepFailed", "Train", "register", "results"]
+__all__ = [
+    "ConfigError",
+    "Facts",
+    "Interrupted",
+    "Predict",
+    "RunContext",
+    "SweepFailed",
+    "Train",
+    "register",
+    "results",
+]
 
 # Loaded on first use, so that `dlk --help` and `dlk results` never wait for torch.
 _HOMES = {
     "ConfigError": "dlk.errors",
     "Facts": "dlk.facts",
+    "Interrupted": "dlk.stopping",
     "Predict": "dlk.predict",
+    "RunContext": "dlk.runs.context",
     "SweepFailed": "dlk.errors",
     "Train": "dlk.train",
     "register": "dlk.registry",

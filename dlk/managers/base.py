@@ -25,6 +25,8 @@ class Manager(Protocol):
         counts by the content of its file or folder.
     `gpus_wanted(arguments)`
         How many GPUs a launcher should pick for the run.
+    `warm_up()`
+        Does, in a process that runs will be forked from, what each would otherwise do once.
     `source_modules(arguments)`
         Names of modules whose source counts as a plugin's.
     `hash_start(checkpoint)`

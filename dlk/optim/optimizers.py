@@ -74,15 +74,18 @@ def _tensors(params: Iterable[Any]) -> Iterable[Any]:
 
 
 class _Adam(torch.optim.Adam):
-    """Calls torch's fused kernel directly: for a small model, the way there costs more than it."""
+    """Can call torch's fused kernel directly: for a small model, the way there costs more."""
 
     # Lightning refuses to clip gradients under mixed precision when a fused step claims the
     # unscaling for itself.
     _step_supports_amp_scaling = property(lambda self: False, lambda self, value: None)
 
-    def step(self, closure: Any = None) -> Any:
-        if closure is not None or not all(map(self._is_routine, self.param_groups)):
-            return super().step(closure)
+    def quick_step(self) -> None:
+        """The same bits as `step`."""
+        is_hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        if is_hooked or not all(map(self._is_routine, self.param_groups)):
+            self.step()
+            return
         for group in self.param_groups:
             params = group["params"]
             steps, means, squares = (
@@ -101,7 +104,6 @@ class _Adam(torch.optim.Adam):
                     amsgrad=False,
                     maximize=False,
                 )
-        return None
 
     def _is_routine(self, group: dict[str, Any]) -> bool:
         params = group["params"]

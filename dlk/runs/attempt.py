@@ -11,6 +11,8 @@ import time
 import traceback
 from collections.abc import Iterator
 
+from loguru import logger
+
 from dlk import machine, stopping
 from dlk.runs import identity, output
 from dlk.runs.context import Diverged, Pruned, RunContext
@@ -111,8 +113,6 @@ def recording(job: Job) -> Iterator[RunContext]:
 @contextlib.contextmanager
 def _capturing_logs(folder: RunFolder) -> Iterator[None]:
     """Send what users' code logs, with loguru or with `logging`, to this run's log."""
-    from loguru import logger
-
     handler = logging.FileHandler(folder.log_file, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     sink = logger.add(handler, format="{message}", diagnose=False)

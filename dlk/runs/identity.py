@@ -37,7 +37,9 @@ def compare(stored: Record, wanted: Record, defaults: Collection[str]) -> Relati
     if not changed:
         return Relation.SAME
     larger = all(_limit(wanted.values.get(k)) >= _limit(stored.values.get(k)) for k in changed)
-    if not larger or stored.depends_on_budget:
+    # A run with no limit at all, once stopped, can be given one.
+    is_endless = all(_limit(stored.values.get(key)) == math.inf for key in BUDGET_PATHS)
+    if not (larger or (is_endless and stored.state != "done")) or stored.depends_on_budget:
         return Relation.DIFFERENT
     return Relation.SAME if stored.state == "pruned" else Relation.LARGER_BUDGET
 

@@ -67,6 +67,8 @@ def load(path: Path, hint: str = "") -> Checkpoint:
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:  # torch itself does not verify the checksums
+                if "progress.json" in archive.namelist():
+                    raise ValueError("it belongs to the manager `steps`, and holds no weights")
                 if damaged := archive.testzip():
                     raise ValueError(f"its part {damaged} fails its checksum")
         with torch.serialization.safe_globals(_HARMLESS):

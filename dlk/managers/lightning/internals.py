@@ -321,6 +321,7 @@ class LeanStep:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.steps, self.optimizer = trainer.fit_loop.epoch_loop, trainer.optimizers[0]
         self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self.step = getattr(self.optimizer, "quick_step", self.optimizer.step)
         self.device = trainer.strategy.root_device
         self.takes_index = "batch_idx" in self.steps._build_kwargs(OrderedDict(), None, 0)
 
@@ -366,7 +367,7 @@ class LeanStep:
         if trainer.gradient_clip_val:
             clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
             module.clip_gradients(self.optimizer, *clipping)
-        self.optimizer.step()
+        self.step()
         counter.increment_completed()
 
 

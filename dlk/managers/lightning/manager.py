@@ -21,6 +21,7 @@ from pytorch_lightning.utilities.warnings import PossibleUserWarning
 from dlk.managers.lightning.internals import Trainer
 from dlk.managers.lightning.journal import Journal
 from dlk.managers.lightning.ranks import Rank, run_ranks
+from dlk.managers.lightning.warm_up import warm_up
 from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.seeding import reseed
 from dlk.weights import files
@@ -96,6 +97,10 @@ class LightningManager:
         devices = arguments.get("devices", 1)
         on_cpu = arguments.get("accelerator") == "cpu"
         return max(devices, 0) if isinstance(devices, int) and not on_cpu else 0
+
+    @classmethod
+    def warm_up(cls) -> None:
+        warm_up(LightningManager)
 
     def fit(self, model: pl.LightningModule, datamodule: Any = None) -> None:
         folder = self.context.folder
