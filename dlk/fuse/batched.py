@@ -1,0 +1,65 @@
+"""One imodel's loss, computed for many runs' weights at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from dlk.fuse.chance import Chance
+from dlk.fuse.feed import Feed
+from dlk.fuse.parts import Parts
+
+
+def tensors_of(imodel: nn.Module) -> dict[str, Tensor]:
+    return dict(imodel.named_parameters()) | dict(imodel.named_buffers())
+
+
+class Batched:
+    """The first run lends its code, and each brings its own weights, rows and chance."""
+
+    def __init__(self, runs: Sequence[Parts]) -> None:
+        first, seeds = runs[0], [run.job.seed for run in runs]
+        self._imodel = first.imodel
+        self.feed = Feed(first.datamodule.train_dataloader(), seeds, first.device)
+        self._seeds = sorted(set(seeds))
+        self._slots = torch.tensor([*map(self._seeds.index, seeds)], device=first.device)
+        numbers = {id(tensor): n for n, tensor in enumerate(tensors_of(self._imodel).values())}
+        self._places: list[tuple[dict[str, Any], str, int, Tensor]] = [
+            (home, key, numbers[id(tensor)], tensor)
+            for module in self._imodel.modules()
+            for home in (module._parameters, module._buffers)
+            for key, tensor in home.items()
+            if tensor is not None
+        ]
+
+    def losses(
+        self, tensors: dict[str, Tensor], batch: Any, epoch: int, index: int
+    ) -> tuple[Tensor, int]:
+        """Each run's loss on the feed's batch at this position, and the items in that mean."""
+        # Flat arguments, because vmap searches nested ones several times over.
+        columns, structure = pytree.tree_flatten(batch) if self.feed.is_stacked else ([], None)
+        sizes = []
+
+        def loss_of(slot: Tensor, *own: Tensor) -> Tensor:
+            # What torch.func.functional_call does, without its search for these at every step.
+            for home, key, number, _ in self._places:
+                home[key] = own[number]
+            rows = batch if structure is None else structure.unflatten(own[len(tensors) :])
+            with Chance(self._seeds, slot, epoch, index):
+                loss, size = self._imodel.batch_loss(rows)
+            sizes.append(size)
+            return loss
+
+        try:
+            # "same" only lets `Chance` draw unbatched; the rehearsal refuses any other draw.
+            losses = torch.vmap(loss_of, randomness="same")(
+                self._slots, *tensors.values(), *columns
+            )
+        finally:
+            for home, key, _, original in self._places:
+                home[key] = original
+        return losses, sizes[0]

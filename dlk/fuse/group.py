@@ -1,0 +1,155 @@
+"""The training loop of a fused group: members join at their saved step, and leave as they end."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from dlk import stopping
+from dlk.fuse.member import Member
+from dlk.fuse.parts import Parts
+from dlk.fuse.rehearsal import Findings
+from dlk.fuse.rules import Unfusable
+from dlk.fuse.stack import Stack
+from dlk.runs import attempt, output
+from dlk.runs.context import Pruned, RunContext
+from dlk.runs.job import Job
+
+_TICK_SECONDS = 0.25
+_USUAL_SAVE_SECONDS = 0.002
+
+
+class Group:
+    """The caller holds the runs' locks, and `release` gives one up."""
+
+    def __init__(self, findings: Findings, release: Callable[[Job], None]) -> None:
+        self.findings, self.release = findings, release
+        self.causes: list[str] = []
+        """Failures that the runs' folders could not be told."""
+        self._members: list[Member] = []
+
+    def train(self, runs: Sequence[Parts]) -> None:
+        """An error in a shared step is raised, with the runs that it stopped left interrupted."""
+        try:
+            for run in runs:
+                self._admit(run, len(runs))
+            self._pace(_USUAL_SAVE_SECONDS * len(runs))
+            while self._members and not stopping.received():
+                with _flushing_denormals():
+                    self._advance()
+            for member in list(self._members):
+                with self._minding(member):
+                    if member.step:
+                        member.save()
+        finally:
+            for member in list(self._members):
+                self._leave(member, stopping.Interrupted())
+
+    def _admit(self, run: Parts, size: int) -> None:
+        context = None
+        try:
+            context = attempt.begin(run.job, fused=True)
+            context.log(f"fused, in a group of {size}")
+            self._members.append(Member(run, context))
+        except Exception as error:
+            self._end(run.job, context, error)
+
+    def _advance(self) -> None:
+        """Train those who are furthest behind, until one ends or they reach the others."""
+        if trained := [member for member in self._members if member.is_trained]:
+            for member in trained:
+                with self._minding(member):
+                    output.redirect_to(member.context.folder)
+                    member.finish()
+                    self._leave(member, None)
+            return
+        step, *later = sorted({member.step for member in self._members})
+        stack = Stack([member for member in self._members if member.step == step], self.findings)
+        output.redirect_to(stack.members[0].context.folder)
+        meeting, goes_on, ticked = later[0] if later else math.inf, True, time.monotonic()
+        while goes_on and step < meeting and not stopping.received():
+            items = stack.step()
+            step += 1
+            for member in stack.members:
+                goes_on &= self._follow_step(member, items)
+            if goes_on and time.monotonic() - ticked >= _TICK_SECONDS:
+                goes_on, ticked = self._tick(stack.members), time.monotonic()
+
+    def _follow_step(self, member: Member, items: int) -> bool:
+        """Whether the member goes on. It runs for each member at each step, so it is plain."""
+        try:
+            member.stepped(items)
+            if member.is_trained:
+                return False
+            every = member.checkpoint_steps
+            if every and member.context.checkpoint_due(member.step, every):
+                member.save()
+        except (Exception, Pruned) as error:
+            self._fail(member, error)
+            return False
+        return True
+
+    def _tick(self, members: Sequence[Member]) -> bool:
+        """Show progress, and save by the clock. Whether all go on."""
+        began, count = time.monotonic(), len(self._members)
+        is_due = began >= self._next_save
+        for member in members:
+            with self._minding(member):
+                member.context.show_progress(member.step, member.fraction_done)
+                if is_due and not member.checkpoint_steps:
+                    member.save()
+        if is_due:
+            self._pace(time.monotonic() - began)
+        return count == len(self._members)
+
+    def _pace(self, cost: float) -> None:
+        """As for a solo run, but it is saving the whole group that may take 1% of the time."""
+        self._next_save = time.monotonic() + min(max(100 * cost, 2.0), 60.0)
+
+    @contextlib.contextmanager
+    def _minding(self, member: Member) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(member, error)
+
+    def _fail(self, member: Member, error: BaseException) -> None:
+        if isinstance(error, Unfusable):
+            raise error
+        if isinstance(error, Pruned):
+            try:
+                member.conclude()
+            except OSError as cause:
+                error = cause
+        self._leave(member, error)
+
+    def _leave(self, member: Member, error: BaseException | None) -> None:
+        self._members.remove(member)
+        self._end(member.parts.job, member.context, error)
+
+    def _end(self, job: Job, context: RunContext | None, error: BaseException | None) -> None:
+        try:
+            if context:
+                attempt.end(context, error)
+            elif error:
+                self.causes.append(attempt.describe(error))
+        except OSError as cause:
+            self.causes.append(attempt.describe(error if isinstance(error, Exception) else cause))
+        self.release(job)
+
+
+@contextlib.contextmanager
+def _flushing_denormals() -> Iterator[None]:
+    """A confident model's gradients hold numbers below 1e-38, on which a CPU is very slow."""
+    was_flushing = sys.float_info.min / 2 == 0
+    # The setting belongs to a thread, and those of torch's pool would inherit it for good.
+    torch.set_flush_denormal(was_flushing or torch.get_num_threads() == 1)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)

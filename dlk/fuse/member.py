@@ -1,0 +1,209 @@
+"""One run of a fused group. Apart from the step itself, it does all that its trainer would."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from pytorch_lightning.trainer.states import TrainerFn
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from dlk import assembly
+from dlk.data.batches import Batches
+from dlk.fuse import layout
+from dlk.fuse.feed import moved
+from dlk.fuse.parts import NoTrainer, Parts
+from dlk.runs.context import Diverged, RunContext, numbers
+from dlk.seeding import reseed
+from dlk.weights import files
+from dlk.weights.best import Best
+
+
+class Member:
+    """Making one resumes it from `last.ckpt`, whether a fused run or a solo one wrote that."""
+
+    def __init__(self, parts: Parts, context: RunContext) -> None:
+        self.parts, self.context, self.imodel = parts, context, parts.imodel
+        job, folder = parts.job, context.folder
+        folder.write_config(job.config_json(job.root, context.record))
+        context.portable = job.portable(parts.datamodule.facts)
+        manager = assembly.build_manager(parts.blueprint, context)
+        arguments = manager.arguments
+        self.stoppers, self.checkpoint_steps = manager.callbacks, manager.checkpoint_steps
+        limit, how = arguments.get("gradient_clip_val"), arguments.get("gradient_clip_algorithm")
+        self.clipping = {(how or "norm").lower(): limit} if limit and limit > 0 else {}
+        self.batches = len(parts.datamodule.train_dataloader())
+        self.last_step = min(
+            _limit(arguments["max_epochs"]) * self.batches, _limit(arguments["max_steps"])
+        )
+        self._configure_optimizer()
+
+        self.step = 0
+        self.validated_step: int | None = None
+        self.loss_total, self.loss_items = torch.zeros((), device=parts.device), 0
+        self.latest: dict[str, Tensor] = {}
+        """Lightning's `callback_metrics`."""
+        self.should_stop = False
+        self.best = Best(context)
+        if last := files.load_own(folder.checkpoint("last")):
+            layout.restore(self, last)
+        context.resume(self.step, last["dlk"]["history"] if last else [])
+
+    @property
+    def epoch(self) -> int:
+        return self.step // self.batches
+
+    @property
+    def batch(self) -> int:
+        return self.step % self.batches
+
+    @property
+    def is_trained(self) -> bool:
+        return self.should_stop or self.step >= self.last_step
+
+    def fraction_done(self) -> float | None:
+        return self.step / self.last_step if 0 < self.last_step < math.inf else None
+
+    def stepped(self, items: int) -> None:
+        """Call after the stack's step. Raises `Diverged` and `Pruned`."""
+        self.step += 1
+        self.loss_items += items
+        if self._interval == "step":
+            self.scheduler.step()
+        if self.step % self.batches == 0:
+            self._end_epoch()
+
+    def save(self) -> None:
+        with self.context.saving(self.step):
+            self.best.write()  # it may be ahead of last, but never behind
+            files.save(layout.dump(self), self.context.folder.checkpoint("last"))
+
+    def finish(self) -> None:
+        """Save, validate the steps that no epoch's end has, and test the best weights."""
+        self.save()
+        if self.validated_step != self.step:
+            validation = self._validate()
+            if self.batch:
+                self._settle(self.epoch, validation, self._take_train_loss(), closing=True)
+            elif validation:
+                self._settle(max(self.epoch - 1, 0), validation, {}, closing=True)
+        for name, parameter in self.imodel.named_parameters():
+            if parameter.is_floating_point() and parameter.isnan().any():
+                raise Diverged(f"diverged: {name} holds NaN")
+        self.best.offer({}, lambda: layout.dump_weights(self))
+        self.conclude()
+        if self.best.checkpoint:
+            self.imodel.load_state_dict(self.best.checkpoint["state_dict"])
+        reseed(self.context.seed)
+        self.context.keep_metrics(self._evaluate("test", self.parts.datamodule.test_dataloader()))
+
+    def conclude(self) -> None:
+        self.best.write()
+        self.context.keep_metrics(self.best.metrics)
+
+    def _configure_optimizer(self) -> None:
+        self.imodel.trainer = _Budget(self)  # type: ignore[assignment]
+        configured = self.imodel.configure_optimizers()
+        self.imodel.trainer = NoTrainer()  # type: ignore[assignment]
+        wiring = configured if isinstance(configured, dict) else {"optimizer": configured}
+        self.optimizer, self._schedule = wiring["optimizer"], wiring.get("lr_scheduler", {})
+        self.scheduler, self._interval = map(self._schedule.get, ("scheduler", "interval"))
+        self.optimizer._opt_called = True  # or schedulers warn that it never steps
+
+    def _end_epoch(self) -> None:
+        waits_for_metrics = isinstance(self.scheduler, ReduceLROnPlateau)
+        if self._interval == "epoch" and not waits_for_metrics:
+            self.scheduler.step()
+        validation = self._validate()
+        if validation:
+            self._ask_stoppers("on_validation_end")
+        training = self._take_train_loss()
+        self._ask_stoppers("on_train_epoch_end")
+        if waits_for_metrics:
+            monitor = self._schedule["monitor"]
+            if monitor not in self.latest:
+                raise ValueError(f'the scheduler follows "{monitor}", which this run never reports')
+            self.scheduler.step(self.latest[monitor])
+        self._settle(self.epoch - 1, validation, training, closing=False)
+
+    def _validate(self) -> dict[str, Tensor]:
+        metrics = self._evaluate("val", self.parts.datamodule.val_dataloader())
+        if metrics:
+            self.latest |= metrics
+            self.validated_step = self.step
+        return metrics
+
+    def _take_train_loss(self) -> dict[str, Tensor]:
+        metrics = {"train_loss": (self.loss_total / self.loss_items).cpu()}
+        self.latest |= metrics
+        self.loss_total.zero_()
+        self.loss_items = 0
+        return metrics
+
+    def _evaluate(self, prefix: str, loader: Any) -> dict[str, Tensor]:
+        if not isinstance(loader, Batches):
+            return {}
+        imodel, device = self.imodel, self.parts.device
+        modes = [(module, module.training) for module in imodel.modules()]
+        imodel.eval()
+        with torch.no_grad():
+            metrics = imodel.evaluate([imodel.evaluate_batch(moved(b, device)) for b in loader])
+        for module, training in modes:
+            vars(module)["training"] = training
+        # Rounded to single precision, as Lightning's `log` rounds them.
+        return {f"{prefix}_{key}": torch.tensor(float(value)) for key, value in metrics.items()}
+
+    def _settle(
+        self,
+        epoch: int,
+        validation: dict[str, Tensor],
+        training: dict[str, Tensor],
+        *,
+        closing: bool,
+    ) -> None:
+        context, monitor = self.context, self.context.record.monitor
+        row = numbers(validation | training)
+        context.add_row(self.step, epoch, row)
+        if monitor not in row and not validation:
+            return
+        context.score(row)
+        chosen = {key: row[key] for key in sorted({monitor, *validation})}
+        self.best.offer(chosen, lambda: layout.dump_weights(self), closing=closing)
+        if not self.is_trained:
+            context.consult_pruner()
+
+    def _ask_stoppers(self, hook: str) -> None:
+        for stopper in self.stoppers:
+            trainer = SimpleNamespace(
+                state=SimpleNamespace(fn=TrainerFn.FITTING),
+                strategy=SimpleNamespace(reduce_boolean_decision=lambda decision, all: decision),
+                sanity_checking=False,
+                fast_dev_run=False,
+                current_epoch=self.epoch - 1,
+                callback_metrics=self.latest,
+                should_stop=self.should_stop,
+            )
+            getattr(stopper, hook)(trainer, self.imodel)
+            self.should_stop = trainer.should_stop
+
+
+class _Budget(NoTrainer):
+    """What schedulers ask of a trainer."""
+
+    check_val_every_n_epoch = 1
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self.steps_per_iteration = float(member.batches)
+
+    @property
+    def estimated_stepping_batches(self) -> float:
+        self._member.context.note_budget_was_read()
+        return self._member.last_step
+
+
+def _limit(budget: int | None) -> float:
+    return math.inf if budget is None or budget < 0 else budget

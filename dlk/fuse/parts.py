@@ -1,0 +1,57 @@
+"""A run's objects, built as the driver's steps build them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dlk import assembly
+from dlk.data.base import DataModule
+from dlk.fuse.rules import Unfusable
+from dlk.imodels.base import IModel
+from dlk.registry.blueprint import Blueprint
+from dlk.runs.job import Job
+from dlk.study import Study
+
+
+@dataclass(eq=False)
+class Parts:
+    job: Job
+    blueprint: Blueprint
+    datamodule: DataModule
+    imodel: IModel
+    device: torch.device
+
+
+class NoTrainer:
+    """Without any trainer, a module would be told that it is for ever in epoch 0."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise Unfusable("the imodel logs, or asks its trainer for something")
+
+
+def build(study: Study, job: Job, device: torch.device) -> Parts:
+    blueprint, data = study.blueprints.of(job.root), study.data(job.root)
+    datamodule = assembly.build_datamodule(blueprint, data, study.fitted)
+    imodel = assembly.build_imodel(blueprint, lambda: assembly.facts_of(datamodule))
+    assembly.initialise(imodel, blueprint, study.start)
+    imodel._origin_valid_data, imodel._origin_test_data = data.get("valid"), data.get("test")
+    imodel.trainer = NoTrainer()
+    if device.type != "cpu":
+        imodel.to(device)
+    return Parts(job, blueprint, datamodule, imodel, device)
+
+
+def device_for(blueprint: Blueprint) -> torch.device:
+    """The device that Lightning would give the run. On a GPU, this starts CUDA."""
+    accelerator = blueprint.parts["manager"].value("accelerator") or "auto"
+    if accelerator in ("auto", "gpu", "mps") and torch.backends.mps.is_available():
+        raise Unfusable('it would train on mps; give the manager accelerator: "cpu"')
+    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    torch.cuda.init()
+    return torch.device("cuda", 0)

@@ -1,0 +1,149 @@
+"""From a sweep's runs to its tasks: a group for each share of a family, and the rest alone."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dlk import machine
+from dlk.fuse import rules
+from dlk.fuse.feed import can_stack
+from dlk.fuse.parts import build
+from dlk.fuse.rehearsal import brief, rehearse
+from dlk.fuse.rules import Unfusable
+from dlk.runs.job import Job
+from dlk.study import Study
+from dlk.sweep.launchers.base import Task
+from dlk.sweep.source import Grid
+
+MOST_MEMBERS = 64
+"""Each holds a lock, which is an open file."""
+MOST_BYTES = 2**30
+
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Family:
+    jobs: list[Job]
+    """Its unfinished runs."""
+    bytes_each: int
+    shares: int = 0
+
+    def __post_init__(self) -> None:
+        most = min(MOST_MEMBERS, MOST_BYTES // self.bytes_each)
+        self.shares = math.ceil(len(self.jobs) / most)
+
+    @property
+    def weight(self) -> float:
+        """How large each of its groups is."""
+        return self.bytes_each * len(self.jobs) / self.shares
+
+    def groups(self) -> list[Task]:
+        # Runs with one seed share their dropout masks, which cost as much as the rest of a step.
+        jobs = sorted(self.jobs, key=lambda job: job.seed)
+        cuts = [len(jobs) * share // self.shares for share in range(self.shares + 1)]
+        return [tuple(jobs[start:end]) for start, end in itertools.pairwise(cuts)]
+
+
+class Sorting:
+    """Finished runs count as family, so a sweep's last run resumes fused, as it began."""
+
+    def __init__(self, study: Study, jobs: Sequence[Job], refusal: str = "") -> None:
+        self.study = study
+        self.families: list[Family] = []
+        self.refused: dict[str, list[Job]] = defaultdict(list)
+        """The unfinished runs that train alone, by reason."""
+        if refusal:
+            self._refuse(jobs, refusal)
+        elif not all(job.is_finished for job in jobs):
+            with machine.one_thread():
+                for kin in self._split(jobs, self._key):
+                    self._consider(kin)
+
+    def _key(self, job: Job) -> str:
+        return rules.family(job, self.study.blueprints.of(job.root))
+
+    def _split(self, jobs: Sequence[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
+        found = defaultdict(list)
+        for job in jobs:
+            try:
+                found[key(job)].append(job)
+            except Unfusable as reason:
+                self._refuse([job], str(reason))
+        return list(found.values())
+
+    def _consider(self, kin: list[Job]) -> None:
+        if all(job.is_finished for job in kin):
+            return
+        try:
+            self._adopt(kin)
+        except Unfusable as reason:
+            self._refuse(kin, str(reason))
+        except (Exception, SystemExit) as error:  # alone, each run records it in its folder
+            self._refuse(kin, f"building the model raised {brief(error)}")
+
+    def _adopt(self, kin: list[Job]) -> None:
+        if len(kin) == 1:
+            raise Unfusable("no other run differs only in its seed, optimizer or budget")
+        first = build(self.study, kin[0], _CPU)
+        if 2 * sum(each.nbytes for each in first.imodel.parameters()) > MOST_BYTES:
+            raise Unfusable(_TOO_LARGE)
+        by_seed = self._split(kin, lambda job: job.seed)
+        if can_stack(first.datamodule.train_dataloader()):
+            kinds, other = [kin], by_seed[-1][-1]
+        else:
+            kinds, other = by_seed, by_seed[0][-1]
+        bytes_each = rehearse([first, build(self.study, other, _CPU)]).bytes_each
+        if 2 * bytes_each > MOST_BYTES:
+            raise Unfusable(_TOO_LARGE)
+        for some in kinds:
+            if len(some) == 1:
+                self._refuse(some, "padded batches differ by seed, and no other run has this one")
+            elif unfinished := [job for job in some if not job.is_finished]:
+                self.families.append(Family(unfinished, bytes_each))
+
+    def _refuse(self, jobs: Sequence[Job], reason: str) -> None:
+        if unfinished := [job for job in jobs if not job.is_finished]:
+            self.refused[reason] += unfinished
+
+
+_TOO_LARGE = f"two of them would take more than {MOST_BYTES >> 30} GiB"
+
+
+class Groups(Grid):
+    """It cuts the families when first asked for a task, as only then are the workers counted."""
+
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        families: list[Family],
+        alone: list[Job],
+        slots: Callable[[], int],
+    ) -> None:
+        super().__init__(jobs, [(job,) for job in alone])
+        self._families, self._slots = families, slots
+        self.waiting += sum(len(family.jobs) for family in families)
+
+    def take(self) -> Task | None:
+        if self._families:
+            families, self._families = self._families, []
+            _share_out(families, self._slots())
+            for family in sorted(families, key=lambda family: family.weight):
+                self._tasks.extendleft(reversed(family.groups()))
+        return super().take()
+
+
+def _share_out(families: list[Family], slots: int) -> None:
+    """Cut the largest groups until each worker gets as many."""
+    while sum(family.shares for family in families) % slots:
+        divisible = [family for family in families if family.shares < len(family.jobs)]
+        if not divisible:
+            return
+        max(divisible, key=lambda family: family.weight).shares += 1

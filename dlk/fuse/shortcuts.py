@@ -1,0 +1,34 @@
+"""Quicker spellings of two functions that vmap takes apart wastefully, one of them in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = input.matmul(weight.t())
+    return product if bias is None else product + bias
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, **settings: Any) -> Tensor:
+    ignored = settings.pop("ignore_index")
+    if settings != _PLAIN or logits.ndim != 2 or labels.is_floating_point():
+        return F.cross_entropy(logits, labels, ignore_index=ignored, **settings)
+    counted = labels != ignored
+    # With the classes first, the softmax is vectorised over rows, however few the classes are.
+    chosen = logits.t().log_softmax(0).gather(0, (labels * counted)[None])
+    return chosen.where(counted, 0).sum() / -counted.sum()
+
+
+_PLAIN = {
+    "weight": None,
+    "size_average": None,
+    "reduce": None,
+    "reduction": "mean",
+    "label_smoothing": 0.0,
+}
+SHORTCUTS: dict[Any, Callable[..., Tensor]] = {F.linear: _linear, F.cross_entropy: _cross_entropy}

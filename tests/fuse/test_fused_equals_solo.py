@@ -1,0 +1,153 @@
+"""A fused run is its solo run, up to rounding, whoever shares its group."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+OWN_MODEL = """
+import dlk, torch
+from torch import nn
+
+@dlk.register("model", "own")
+class Own(nn.Module):
+    def __init__(self, facts: dlk.Facts):
+        super().__init__()
+        self.inputs = facts.inputs
+        self.convolution = nn.Conv1d(1, 4, 2, bias=False)
+        self.norm = nn.BatchNorm1d(4)
+        self.channels, self.dropout = nn.Dropout1d(0.25), nn.Dropout(0.3, inplace=True)
+        self.first, self.second = nn.Linear(12, 12), nn.Linear(12, 12)
+        self.second.weight = self.first.weight
+        self.head, self.unused = nn.Linear(12, facts.output_width), nn.Linear(2, 2)
+        self.register_buffer("offset", torch.randn(12))
+
+    def forward(self, batch):
+        x = torch.stack([batch[name] for name in self.inputs], dim=1)
+        if self.training:
+            x = x + 0.1 * torch.randn_like(x) * torch.rand(4)
+        x = self.channels(self.norm(self.convolution(x[:, None]))).flatten(1) + self.offset
+        return self.head(self.dropout(self.second(self.first(x).tanh())))
+"""
+
+EMBEDDING_MODEL = """
+import dlk, torch
+from torch import nn
+
+@dlk.register("model", "bag")
+class Bag(nn.Module):
+    def __init__(self, facts: dlk.Facts):
+        super().__init__()
+        self.embedding, self.dropout = nn.Embedding(20, 6), nn.Dropout(0.2)
+        self.head = nn.Linear(6, facts.output_width)
+
+    def forward(self, batch):
+        return self.head(self.dropout(self.embedding(batch["ids"])).mean(1))
+"""
+
+
+def test_seeds_and_rates_with_dropout(family, assert_fuses):
+    fused = assert_fuses()
+    assert len({run.metrics["val_loss"] for run in fused}) == 4
+    config = json.loads((fused[0].path / "config.json").read_text())
+    assert config["root"]["config"]["seed"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        ("adamw", {"optimizer.betas, optimizer.eps": [[[0.5, 0.9], 1e-3], [[0.9, 0.99], 1e-8]]}),
+        ("adam", {"optimizer.weight_decay": [0.0, 0.1]}),
+        ("sgd", {"optimizer.momentum, optimizer.nesterov": [[0.0, False], [0.9, True]]}),
+    ],
+)
+def test_each_optimizer_with_groups_and_frozen_weights(lab, assert_fuses, name, axes):
+    groups = [{"match": "model.head.bias", "lr": 0.2, "weight_decay": 0.3}]
+    lab.task["imodel"]["optimizer"] = {"_name": name, "config": {"lr": 0.05, "groups": groups}}
+    lab.config["root"]["config"]["freeze"] = "model.layers.0.bias"
+    lab.config["root"]["_search"] = axes
+    assert_fuses()
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("constant", {"warmup": 5}),
+        ("linear", {"warmup": 0.2}),
+        ("cosine", {}),
+        ("warmup_decay", {"decay_type": "linear", "decay": 0.5}),
+        ("plateau", {"patience": 0, "monitor": "val_loss", "mode": "max"}),
+        ("torch.optim.lr_scheduler.StepLR", {"step_size": 1}),
+    ],
+)
+def test_each_run_has_its_own_schedule(lab, assert_fuses, name, config):
+    lab.task["imodel"]["scheduler"] = {"_name": name, "config": config}
+    lab.config["root"]["_search"] = {"manager.max_epochs": [3, 4]}
+    fused = assert_fuses()
+    assert lab.record(fused[0].path)["depends_on_budget"] == (name in ("linear", "cosine"))
+
+
+def test_each_run_has_its_own_clipping(lab, assert_fuses):
+    axis = "manager.gradient_clip_val, manager.gradient_clip_algorithm"
+    lab.config["root"]["_search"] = {axis: [[0.05, "norm"], [0.01, "value"], [0, "norm"]]}
+    lab.task["imodel"]["optimizer"]["_name"] = "sgd"
+    assert len({run.metrics["val_loss"] for run in assert_fuses()}) == 3
+
+
+def test_each_run_stops_early_by_itself(lab, assert_fuses):
+    lab.task["manager"]["callback"] = {"_name": "early_stopping", "config": {"min_delta": 5.0}}
+    lab.config["root"]["_search"] = {"callback.patience": [1, 2, 9]}
+    fused = assert_fuses("manager.max_epochs=4")
+    assert [len(lab.history(run.path)) for run in fused] == [2, 3, 4]
+
+
+def test_max_steps_ends_with_a_validation(lab, assert_fuses):
+    lab.config["root"]["_search"] = {"manager.max_steps": [3, 4, 6]}
+    assert [lab.history(run.path)[-1]["step"] for run in assert_fuses()] == [3, 4, 6]
+
+
+def test_a_regressor_without_validation(lab, assert_fuses):
+    x = np.random.default_rng(0).normal(size=(50, 3)).astype("float32")
+    Path("d.pkl").write_bytes(pickle.dumps({"data": {"train": {"x": x, "label": x.sum(1)}}}))
+    lab.task["imodel"]["_name"] = "regressor"
+    lab.config["root"]["_search"] = {"seed": [0, 1]}
+    assert_fuses("data_path=d.pkl")
+
+
+def test_a_model_of_ones_own_with_noise_buffers_and_tied_weights(family, assert_fuses):
+    family.plugin(OWN_MODEL)
+    family.task["imodel"]["model"] = {"_name": "own"}
+    assert_fuses()
+
+
+def test_padded_batches_fuse_within_a_seed(family, assert_fuses):
+    rows = [{"ids": [1 + i % 7] * (1 + i * i % 11), "label": i % 2} for i in range(20)]
+    Path("d.pkl").write_bytes(pickle.dumps({"data": {"train": rows, "valid": rows[:5]}}))
+    family.plugin(EMBEDDING_MODEL)
+    family.task["imodel"]["model"] = {"_name": "bag"}
+    fused = assert_fuses("data_path=d.pkl", "datamodule.train_batch_size=3")
+    assert "in a group of 2" in (fused[0].path / "log.txt").read_text()
+
+
+def test_fused_checkpoints_start_runs_and_predict(family, assert_fuses):
+    first = family.train("save_dir=first", fuse=True)[0]
+    weights = family.checkpoint(first.path, "best")["state_dict"].values()
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in weights)
+    assert_fuses(ckpt=first.path)
+    row = dict.fromkeys(family.checkpoint(first.path)["dlk"]["facts"]["inputs"], 1.0)
+    Path("rows.jsonl").write_text(json.dumps(row))
+    assert json.loads(family.dlk("predict", first.path, "rows.jsonl").out)["prediction"] in (
+        0,
+        1,
+        2,
+    )
+
+
+def test_the_group_has_no_say_in_the_bits(family):
+    together = family.train("save_dir=together", fuse=True)
+    assert family.dlk("train", family.write(), "--fuse", "--workers", 4).code == 0
+    for run in together:
+        assert "in a group of 1" in Path("runs", run.name, "log.txt").read_text()
+        family.assert_same_bits(run.path, Path("runs", run.name))
