@@ -32,11 +32,10 @@ def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
 
 
-def test_the_readmes_study_is_the_digits_study(lab):
-    dlk.Train(REPOSITORY / "configs/digits.hjson", only="lr=0.01_hidden=64_seed=0").run()
+def test_the_readmes_study(lab):
     Path("study.hjson").write_text(examples("README.md", "hjson")[0])
-    plan = lab.dlk("train", "study.hjson", "--dry-run")
-    assert plan.code == 0 and "12 runs" in plan.out and plan.out.count("skip") == 1
+    train = dlk.Train("study.hjson", only="lr=0.01_hidden=64_seed=0")
+    assert len(train.configs) == 12 and train.run()[0].metrics["test_accuracy"] > 0.95
 
 
 def test_the_readmes_day(lab):
