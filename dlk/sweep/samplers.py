@@ -43,6 +43,10 @@ class Sampler(ABC):
     def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
         """A fresh one: one that was kept would go on where a resumed study's starts over."""
 
+    def caution(self, history: Sequence[Outcome]) -> str:
+        """What the user should know, given the history from which the last trial is proposed."""
+        return ""
+
     def proposals(self, space: Space, number: int, history: Sequence[Outcome]) -> Iterator[Point]:
         """Points for trial `number`. The caller takes the first that is new and can train."""
         import optuna
@@ -79,6 +83,14 @@ class TPE(Sampler):
     ) -> None:
         super().__init__(trials, seed)
         self.startup = startup
+
+    def caution(self, history: Sequence[Outcome]) -> str:
+        if sum(outcome.state != "running" for outcome in history) >= self.startup:
+            return ""
+        return (
+            f"Every trial so far is a random one: tpe learns once {self.startup} have ended."
+            " Raise _sampler.trials, or lower _sampler.startup."
+        )
 
     def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
         import optuna

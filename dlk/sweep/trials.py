@@ -61,6 +61,8 @@ class Trials:
         # Sorted, so that the order in which the trials were found has no say.
         trials = sorted(ledger.trials.values(), key=lambda trial: trial.number)
         history = [trial.outcome() for trial in trials]
+        if len(trials) + 1 == self.sampler.trials and (caution := self.sampler.caution(history)):
+            self.say(caution)
         for point in self.sampler.proposals(ledger.space, number, history):
             if point in ledger.trials or point in self._refused:
                 continue

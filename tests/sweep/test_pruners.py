@@ -225,3 +225,13 @@ def test_the_asha_example_runs(lab, repository):
 
     assert run.code == 0 and "Winner: optimizer.lr=0.01" in run.out
     assert len(lab.history(ends["pruned"])) == 2 and len(lab.history(ends["done"])) == 3
+
+
+def test_a_fused_group_is_pruned_by_setting(lab):
+    lab.config["root"]["_search"] = {"optimizer.lr": [0.03, 3e-3, 1e-3, 1e-4, 1e-5], "seed": [0, 1]}
+    lab.config["_pruner"] = {"_name": "asha", "config": {"grace": 1}}
+    results = lab.train("manager.max_epochs=3", fuse=True)
+    ends = [(result.params["optimizer.lr"], result.state) for result in results]
+
+    assert all(lab.record(result.path)["fused"] for result in results)
+    assert len(set(ends)) == 5 and (0.03, "done") in ends and "pruned" in dict(ends).values()

@@ -25,7 +25,7 @@ from dlk.runs.context import RunContext
 @dlk.register("manager", "bowl")
 class Bowl:
     def __init__(self, context: RunContext, x: Annotated[float, Field(lt=2)] = 0.5, n: int = 1,
-                 kind: str = "a", shift: float = 0, cliff: float = 9):
+                 kind: str = "a", shift: float = 0, cliff: float = 9, max_epochs: int = 1):
         self.context, self.x, self.cliff = context, x, cliff
         self.loss = (x - 0.3) ** 2 + n + (kind != "b") + shift + context.seed / 100
 
@@ -156,6 +156,22 @@ def test_diverged_trials_count_and_tpe_keeps_away_from_them(lab, study):
     with pytest.raises(SweepFailed) as again:
         lab.train("mode=max")
     assert names(again.value.records) == names(failure.value.records)
+
+
+@pytest.mark.parametrize(("workers", "is_told"), [(1, False), (3, True)])
+def test_tpe_says_when_it_had_no_results_to_learn_from(lab, study, capsys, workers, is_told):
+    study(X, trials=3)
+    lab.train(workers=workers)
+
+    assert ("is a random one" in capsys.readouterr().err) == is_told
+
+
+def test_a_larger_budget_continues_the_same_trials(lab, study):
+    study(X, trials=3)
+    first = lab.train()
+    results = lab.train("manager.max_epochs=2")
+
+    assert names(results) == names(first) and started() == names(first) * 2
 
 
 def test_a_trial_scores_the_mean_of_its_seeds(lab, study):
