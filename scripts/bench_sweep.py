@@ -1,0 +1,241 @@
+#!/usr/bin/env python3
+"""Time whole sweeps: dlk beside Hydra, Ray Tune and a bare torch loop. Needs the `bench` extra.
+
+With no section named, it runs --peers. It runs on Linux, on the CPU, and wants the machine to
+itself. It exits with 1 if a command fails, or if dlk's accuracy differs from its peers'.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+PEERS = Path(__file__).resolve().parent / "peers"
+CORES = len(os.sched_getaffinity(0))
+RATES = [0.0003, 0.001, 0.002, 0.003, 0.01, 0.03]
+HYDRA, JOBLIB, RAY = "Hydra + Lightning", "Hydra + joblib + Lightning", "Ray Tune + Lightning"
+BARE, DLK, FUSED = "bare torch loop", "dlk", "dlk --fuse"
+MOST_ACCURACY_GAP = 0.01
+
+Grid = dict[str, list[Any]]
+
+
+class Result(NamedTuple):
+    seconds: float
+    megabytes: float
+    """The peak memory of the command's own process, without its workers'."""
+    accuracy: float
+    """The mean over the runs, on the test split."""
+
+
+class Bench:
+    def __init__(self, scratch: Path, *, quick: bool, repeats: int) -> None:
+        self.scratch, self.quick, self.repeats = scratch, quick, repeats
+        self.problems: list[str] = []
+        self.environment = os.environ | {"SPLITS": str(_write_splits(scratch))}
+        self.environment |= {"CUDA_VISIBLE_DEVICES": "", "LC_NUMERIC": "C"}
+        self.environment.pop("OMP_NUM_THREADS", None)
+
+    def sweep(self, seeds: int) -> Grid:
+        if self.quick:
+            return {"lr": [0.01], "hidden": [64], "seed": [*range(min(seeds, 8))], "epochs": [3]}
+        return {"lr": RATES, "hidden": [64, 128], "seed": [*range(seeds)], "epochs": [20]}
+
+    def peers(self) -> None:
+        """48 runs, by every tool."""
+        self._compare([HYDRA, JOBLIB, RAY, BARE, DLK, FUSED], self.sweep(4))
+
+    def large(self) -> None:
+        """480 runs, and whether dlk's time per run and memory stay as at 48."""
+        few, many = self.sweep(4), self.sweep(40)
+        results = self._compare([JOBLIB, BARE, DLK, FUSED], many)
+        print(f"\nFrom {_count(few)} runs to {_count(many)}, start-up included")
+        for tool in (DLK, FUSED):
+            small, big = self.measure(tool, few), results[tool]
+            each = 1000 * small.seconds / _count(few), 1000 * big.seconds / _count(many)
+            print(
+                f"{tool:28}{each[0]:.0f} to {each[1]:.0f} ms a run;"
+                f" the parent's peak {small.megabytes:.0f} to {big.megabytes:.0f} MB"
+            )
+
+    def compute(self) -> None:
+        """One run whose step takes 50 ms or more, against the bare loop."""
+        width, epochs = (256, 3) if self.quick else (2048, 81)
+        run = {"lr": [0.0003], "hidden": [width], "depth": [4], "batch": [256], "seed": [0]}
+        steps = (epochs - 1) * 5
+        print(f"\nOne run of {epochs} epochs: four layers of {width}, batches of 256")
+        whole, step = {}, {}
+        for tool in (BARE, DLK):
+            short, long = (self.measure(tool, run | {"epochs": [n]}) for n in (1, epochs))
+            whole[tool], step[tool] = long.seconds, (long.seconds - short.seconds) / steps
+            print(
+                f"{tool:28}{long.seconds:7.1f} s in all; {1000 * step[tool]:.1f} ms a step,"
+                f" less a run of one epoch; accuracy {long.accuracy:.4f}"
+            )
+        print(
+            f"dlk over the bare loop: {whole[DLK] / whole[BARE] - 1:+.1%} in all,"
+            f" {step[DLK] / step[BARE] - 1:+.1%} a step"
+        )
+
+    def rerun(self) -> None:
+        """The same command again, over 1,000 finished runs."""
+        seconds = {}
+        for runs in (1, 20 if self.quick else 1000):
+            grid = {"lr": [0.01], "hidden": [64], "seed": [*range(runs)], "epochs": [1]}
+            folder = Path(tempfile.mkdtemp(dir=self.scratch))
+            self._run(_command(FUSED, grid), folder)
+            again = [self._run(_command(DLK, grid), folder)[0] for _ in range(max(self.repeats, 3))]
+            seconds[runs] = statistics.median(again)
+        print(
+            f"\nA rerun of {runs:,} finished runs: {seconds[runs]:.1f} s, which is start-up"
+            f" ({seconds[1]:.1f} s, with one finished run) {seconds[runs] - seconds[1]:+.1f} s"
+        )
+
+    def measure(self, tool: str, grid: Grid) -> Result:
+        """The repeat with the median time."""
+        results = []
+        for _ in range(self.repeats):
+            folder = Path(tempfile.mkdtemp(dir=self.scratch))
+            seconds, megabytes = self._run(_command(tool, grid), folder)
+            if tool == RAY:  # its head is already up, as a user's would be
+                seconds, megabytes = float((folder / "seconds").read_text()), math.nan
+            accuracies = _accuracies(folder)
+            if len(accuracies) != _count(grid):
+                raise RuntimeError(f"{tool} reported {len(accuracies)} of {_count(grid)} runs")
+            results.append(Result(seconds, megabytes, statistics.fmean(accuracies)))
+        return sorted(results)[len(results) // 2]
+
+    def _compare(self, tools: list[str], grid: Grid) -> dict[str, Result]:
+        print(f"\n{_count(grid)} runs of {grid['epochs'][0]} epochs on {CORES} cores")
+        print(f"{'':28}{'seconds':>8}{'ms a run':>10}{'parent MB':>11}{'accuracy':>10}")
+        results = {}
+        for tool in tools:
+            try:
+                result = results[tool] = self.measure(tool, grid)
+            except RuntimeError as error:
+                if tool in (DLK, FUSED, BARE, JOBLIB):
+                    raise
+                self.problems.append(f"{tool}: {error}")
+                continue
+            print(
+                f"{tool:28}{result.seconds:8.1f}{1000 * result.seconds / _count(grid):10.0f}"
+                f"{result.megabytes:11.0f}{result.accuracy:10.4f}".replace("nan", "  -")
+            )
+        fastest = min(results.keys() & {HYDRA, JOBLIB, RAY}, key=results.__getitem__)
+        for tool in (DLK, FUSED):
+            ratios = [results[other].seconds / results[tool].seconds for other in (fastest, BARE)]
+            print(
+                f"{tool} is {ratios[0]:.2f}x as fast as the fastest peer ({fastest}),"
+                f" and {ratios[1]:.2f}x as fast as the bare loop"
+            )
+            gap = results[tool].accuracy - results[fastest].accuracy
+            # A few short runs differ by more than this through their seeds alone.
+            if abs(gap) > MOST_ACCURACY_GAP * (3 if self.quick else 1):
+                self.problems.append(f"{tool}: its accuracy is {gap:+.4f} off that of {fastest}")
+        return results
+
+    def _run(self, command: list[str], folder: Path) -> tuple[float, float]:
+        """Seconds and peak megabytes."""
+        log, peak = folder / "output.txt", 0
+        with open(log, "w") as output:
+            began = time.perf_counter()
+            process = subprocess.Popen(
+                command, cwd=folder, env=self.environment, stdout=output, stderr=output
+            )
+            while process.poll() is None:
+                peak = max(peak, _peak_kilobytes(process.pid))
+                time.sleep(0.05)
+            seconds = time.perf_counter() - began
+        if process.returncode:
+            raise RuntimeError(f"exit code {process.returncode}:\n{log.read_text()[-3000:]}")
+        return seconds, peak / 1024
+
+
+def _command(tool: str, grid: Grid) -> list[str]:
+    if tool in (HYDRA, JOBLIB):
+        axes = [f"{name}={','.join(map(str, values))}" for name, values in grid.items()]
+        launcher = ["hydra/launcher=joblib", f"hydra.launcher.n_jobs={CORES}"] * (tool == JOBLIB)
+        return [sys.executable, str(PEERS / "hydra_sweep.py"), "-m", *axes, *launcher]
+    if tool == RAY:
+        return ["bash", str(PEERS / "ray_cluster.sh"), sys.executable, str(CORES), json.dumps(grid)]
+    if tool == BARE:
+        return [sys.executable, str(PEERS / "bare_sweep.py"), json.dumps(grid)]
+    widths = [[width] * grid.get("depth", [1])[0] for width in grid["hidden"]]
+    axes = {"optimizer.lr": grid["lr"], "model.hidden": widths, "seed": grid["seed"]}
+    return [
+        *(sys.executable, "-m", "dlk", "train", str(PEERS / "dlk_sweep.hjson")),
+        f"manager.max_epochs={grid['epochs'][0]}",
+        f"datamodule.train_batch_size={grid.get('batch', [32])[0]}",
+        *(f"--search={path}={json.dumps(values)}" for path, values in axes.items()),
+        *["--fuse"] * (tool == FUSED),
+    ]
+
+
+def _accuracies(folder: Path) -> list[float]:
+    if (folder / "accuracies.json").exists():
+        return json.loads((folder / "accuracies.json").read_text())
+    return [json.loads(file.read_text())["test_accuracy"] for file in folder.rglob("metrics.json")]
+
+
+def _count(grid: Grid) -> int:
+    return math.prod(map(len, grid.values()))
+
+
+def _peak_kilobytes(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1])
+    return 0
+
+
+def _write_splits(scratch: Path) -> Path:
+    """The rows of dlk's splits, so that the peers' accuracy is on the same test."""
+    import numpy as np
+
+    from dlk.data.partition import partition
+    from dlk.data.samples import read_sample
+
+    digits = read_sample("digits")
+    np.savez(scratch / "splits.npz", **partition(len(digits), digits["label"]))
+    return scratch / "splits.npz"
+
+
+def main() -> int:
+    sections = ("peers", "large", "compute", "rerun")
+    parser = argparse.ArgumentParser(description=__doc__)
+    for section in sections:
+        parser.add_argument(
+            f"--{section}", action="store_true", help=getattr(Bench, section).__doc__
+        )
+    parser.add_argument("--all", action="store_true", help="Every section.")
+    parser.add_argument("--quick", action="store_true", help="Tiny sizes, to see that it works.")
+    parser.add_argument("--repeats", type=int, default=1, help="Report the median of so many.")
+    arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be 1 or more")
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    with tempfile.TemporaryDirectory(prefix="dlk-bench-") as scratch:
+        bench = Bench(Path(scratch), quick=arguments.quick, repeats=arguments.repeats)
+        for section in [s for s in sections if arguments.all or vars(arguments)[s]] or ["peers"]:
+            try:
+                getattr(bench, section)()
+            except RuntimeError as error:
+                bench.problems.append(f"--{section}: {error}")
+    for problem in bench.problems:
+        print(problem, file=sys.stderr)
+    return int(bool(bench.problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""A bare torch loop, which writes no run's files: `bare_sweep.py GRID_AS_JSON`.
+
+Several runs get a process per core, and a lone one gets every core.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import json
+import math
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from digits import load_splits, mlp
+from torch.nn import functional as F
+
+
+def train(config: dict[str, Any]) -> float:
+    """The test accuracy of the weights with the best validation loss."""
+    torch.manual_seed(config["seed"])
+    net = mlp([config["hidden"]] * config.get("depth", 1))
+    optimizer = torch.optim.AdamW(net.parameters(), lr=config["lr"], fused=True)
+    (x, y), (valid_x, valid_y), (test_x, test_y) = (SPLITS[s] for s in ("train", "valid", "test"))
+    lowest, best = math.inf, None
+    for _ in range(config["epochs"]):
+        for rows in torch.randperm(len(x)).split(config.get("batch", 32)):
+            optimizer.zero_grad()
+            F.cross_entropy(net(x[rows]), y[rows]).backward()
+            optimizer.step()
+        with torch.no_grad():
+            loss = float(F.cross_entropy(net(valid_x), valid_y))
+        if loss < lowest:
+            lowest, best = loss, copy.deepcopy(net.state_dict())
+    net.load_state_dict(best)
+    with torch.no_grad():
+        return float((net(test_x).argmax(1) == test_y).float().mean())
+
+
+if __name__ == "__main__":
+    grid = json.loads(sys.argv[1])
+    configs = [dict(zip(grid, point, strict=True)) for point in itertools.product(*grid.values())]
+    cores = len(os.sched_getaffinity(0))
+    torch.set_num_threads(cores if len(configs) == 1 else 1)
+    SPLITS = load_splits()
+    if len(configs) == 1:
+        accuracies = [train(configs[0])]
+    else:
+        with multiprocessing.get_context("fork").Pool(cores) as pool:
+            accuracies = pool.map(train, configs, chunksize=1)
+    Path("accuracies.json").write_text(json.dumps(accuracies))
