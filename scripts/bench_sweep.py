@@ -71,7 +71,7 @@ class Bench:
 
     def compute(self) -> None:
         """One run whose step takes 50 ms or more, against the bare loop."""
-        width, epochs = (256, 3) if self.quick else (2048, 81)
+        width, epochs = (256, 3) if self.quick else (1536, 101)
         run = {"lr": [0.0003], "hidden": [width], "depth": [4], "batch": [256], "seed": [0]}
         steps = (epochs - 1) * 5
         print(f"\nOne run of {epochs} epochs: four layers of {width}, batches of 256")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import warnings
 from collections.abc import Callable, Sequence
 
 from dlk import machine, stopping
@@ -52,7 +53,9 @@ class Fuser(Worker):
         if not task[0].record.fused:
             return super().__call__(task)
         try:
-            with machine.threads(task[0].record.threads):
+            with machine.threads(task[0].record.threads), warnings.catch_warnings():
+                # vmap loops over the runs for an operation that it cannot batch, and says so.
+                warnings.filterwarnings("ignore", "There is a performance drop")
                 return self._train_fused(task)
         except KeyboardInterrupt:
             stopping.request(signal.SIGINT)

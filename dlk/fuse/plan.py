@@ -15,7 +15,7 @@ from dlk import machine
 from dlk.fuse import rules
 from dlk.fuse.feed import can_stack
 from dlk.fuse.parts import build
-from dlk.fuse.rehearsal import brief, rehearse
+from dlk.fuse.rehearsal import brief, rehearse, weight_bytes
 from dlk.fuse.rules import Unfusable
 from dlk.runs.job import Job
 from dlk.study import Study
@@ -93,7 +93,7 @@ class Sorting:
         if len(kin) == 1:
             raise Unfusable("no other run differs only in its seed, optimizer or budget")
         first = build(self.study, kin[0], _CPU)
-        if 2 * sum(each.nbytes for each in first.imodel.parameters()) > MOST_BYTES:
+        if 2 * weight_bytes(first.imodel) > MOST_BYTES:
             raise Unfusable(_TOO_LARGE)
         by_seed = self._split(kin, lambda job: job.seed)
         if can_stack(first.datamodule.train_dataloader()):

@@ -53,6 +53,12 @@ def rehearse(runs: Sequence[Parts]) -> Findings:
         raise Unfusable(f"a trial step under vmap raised {brief(error)}") from error
 
 
+def weight_bytes(imodel: nn.Module) -> int:
+    """About what a member's weights take, in all their copies."""
+    tensors = tensors_of(imodel).values()
+    return sum(each.nbytes * (_COPIES if each.requires_grad else 3) for each in tensors)
+
+
 def brief(error: BaseException) -> str:
     first_sentence = re.split(r"\n|\. ", str(error).strip())[0]
     return f"{type(error).__name__}: {first_sentence[:160].rstrip('.')}"
@@ -85,8 +91,7 @@ def _rehearse(runs: Sequence[Parts]) -> Findings:
         for batched_values, values in zip(ours, theirs, strict=True):
             if not _agree([value[index] for value in batched_values], values):
                 raise Unfusable("a trial step under vmap gave other numbers than the run alone")
-    sizes = [value.nbytes * (_COPIES if name in trained else 3) for name, value in each[0].items()]
-    return Findings(trained, sum(sizes) + 2 * alone[0].bytes_kept)
+    return Findings(trained, weight_bytes(first.imodel) + 2 * alone[0].bytes_kept)
 
 
 def _step_alone(run: Parts) -> _Step:

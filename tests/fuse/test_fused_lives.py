@@ -5,10 +5,12 @@ import signal
 from pathlib import Path
 
 import pytest
+from cloudpickle import dumps, loads
 
 from dlk import stopping
 from dlk.errors import SweepFailed
 from dlk.fuse import plan
+from dlk.fuse.fuser import Fuser
 from dlk.fuse.stack import Stack
 from dlk.runs.context import RunContext
 from dlk.runs.folder import RunFolder
@@ -128,3 +130,19 @@ def test_a_group_is_bounded(family, monkeypatch):
     monkeypatch.setattr(plan, "MOST_MEMBERS", 3)
     for run in family.train(fuse=True):
         assert "in a group of 2" in (run.path / "log.txt").read_text()
+
+
+def test_more_epochs_continue_to_the_bits_of_a_longer_run(family):
+    family.train(fuse=True)
+    longer = family.train("manager.max_epochs=3", fuse=True)
+    assert "resuming from step 8" in (longer[0].path / "log.txt").read_text()
+    whole = family.train("save_dir=whole", "manager.max_epochs=3", fuse=True)
+    for run, same in zip(longer, whole, strict=True):
+        family.assert_same_bits(run.path, same.path)
+
+
+def test_a_group_can_be_shipped_to_another_process(family, monkeypatch):
+    real = Fuser.__call__
+    monkeypatch.setattr(Fuser, "__call__", lambda *both: real(*loads(dumps(both))))
+    for run in family.train(fuse=True):
+        assert run.state == "done" and family.record(run.path)["fused"]
