@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import threading
@@ -46,6 +47,22 @@ def catching(*, second_ctrl_c_raises: bool) -> Iterator[None]:
         for signum, handler in previous.items():
             signal.signal(signum, handler or signal.SIG_DFL)
         _received = 0
+
+
+@contextlib.contextmanager
+def sheltering_children() -> Iterator[None]:
+    """Keep loader workers alive through a signal to the process group, until the run has saved."""
+
+    def shelter(_: object) -> None:
+        os.setpgid(0, 0)
+        exit_with_parent()
+
+    scope = threading.Event()  # any object will do: the hook lasts as long as it exists
+    multiprocessing.util.register_after_fork(scope, shelter)
+    try:
+        yield
+    finally:
+        del scope
 
 
 def exit_with_parent() -> None:

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from dlk import assembly
-from dlk.checks.preflight import source_dir
-from dlk.config import Plugin, load_plan
+from dlk.checks.preflight import Preflight, source_dir
+from dlk.config import PlannedRun, Plugin, load_plan, safe_name
+from dlk.data.splits import Splits
 from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
 from dlk.managers.base import OwnStart
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprints
+from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.runs.folder import RunFolder
 from dlk.runs.job import Job
+from dlk.sweep.space import known_runs
 from dlk.weights.locate import find_checkpoint, find_config
-
-if TYPE_CHECKING:
-    from dlk.data.splits import Splits
-    from dlk.weights.start import StartingWeights
 
 
 class Study:
@@ -33,7 +32,6 @@ class Study:
         self,
         config: str | os.PathLike[str] | Mapping[str, Any],
         ckpt: str,
-        replaced: Collection[str],
         overrides: Sequence[str],
         searches: Sequence[str],
         presets: Sequence[Path],
@@ -47,26 +45,70 @@ class Study:
             presets=presets,
             plugin_kinds=self._import_plugins,
         )
-        self.import_dirs = [source_dir(self.plan), Path.cwd()]
-        if self._home and self.plan.saved:
-            self.import_dirs.append(self._home.sources_dir)
+        copies = [self._home.sources_dir] if self._home and self.plan.saved else []
+        self.import_dirs = [*copies, Path.cwd(), source_dir(self.plan)]  # the last comes first
         for folder in self.import_dirs:
             make_importable(folder)
         self.ckpt = ckpt or str(self.plan.saved.get("ckpt") or "")
         self._expected_weights = None if ckpt else self.plan.saved.get("weights")
         variables = {path for run in self.plan.runs for path in run.variables}
-        self.blueprints = Blueprints(variables, replaced)
+        self.blueprints = Blueprints(variables)
+        self._registered = catalog.registered()
         self._data: dict[str, Splits] = {}
         self._first_root = self.plan.runs[0].root
 
     def _import_plugins(self, plugins: list[Plugin]) -> list[str]:
         if self._home:
             plugins = [p._replace(target=self._home.find_source(p.target)) for p in plugins]
-        make_importable(self._home.path if self._home else Path())
         make_importable(Path())
+        make_importable(self._home.path if self._home else Path())
         self.plugins = plugins
         self.plugin_modules = [module.__name__ for module in load_plugins(plugins)]
         return catalog.kinds()
+
+    def replace(self, steps: Collection[str]) -> None:
+        """Name the steps of Train that a subclass overrides."""
+        self.blueprints.replaced = {step.removeprefix("get_") for step in steps}
+
+    def begin(self, ckpt: str, own_steps: Collection[str]) -> None:
+        """Before each sweep: the files may have changed, and another study may have been loaded."""
+        self.ckpt, self._data = ckpt, {}
+        vars(self).pop("start", None)
+        self.replace(own_steps)
+        catalog.restore(entry for entry in self._registered if self._is_plugin(entry))
+
+    def _is_plugin(self, entry: catalog.Entry) -> bool:
+        return entry.target.__module__ in self.plugin_modules
+
+    def planned(self, roots: Sequence[dict[str, Any]], names: Sequence[str]) -> list[PlannedRun]:
+        """The caller may have edited `Train.configs` and `config_names`, or added to them."""
+        known = {run.name: run for run in known_runs(self.plan)}
+        other = dataclasses.replace(self.plan.runs[0], params={}, paths={})
+        return [
+            dataclasses.replace(
+                known.get(name, other), root=root, name=name if name in known else safe_name(name)
+            )
+            for root, name in zip(roots, names, strict=True)
+        ]
+
+    def preflight(self, get_data: Callable[..., Any], *, restart: bool = False) -> Preflight:
+        return Preflight(
+            self.plan, self.blueprints, get_data, lambda: self.start, self.plugin_modules, restart
+        )
+
+    def blueprint(self, root: Mapping[str, Any], part: str) -> Blueprint:
+        """To build `part` from. A subclass may have changed the config since it was checked."""
+        blueprint = self.blueprints.of(root)
+        if problems := [*blueprint.problems, *blueprint.foreign_problems.get(part, ())]:
+            raise ConfigError(*(f"{p.message} {p.hint}".strip() for p in problems))
+        return blueprint
+
+    def initialise(self, imodel: Any, root: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+        """Give an imodel its starting weights and the original splits, unless it has them."""
+        if imodel is not None and not hasattr(imodel, "_origin_test_data"):
+            assembly.initialise(imodel, self.blueprints.of(root), self.start)
+            imodel._origin_valid_data = (data or {}).get("valid")
+            imodel._origin_test_data = (data or {}).get("test")
 
     def data(self, root: Mapping[str, Any]) -> Splits:
         """Loaded once for all the runs that share it."""
@@ -93,16 +135,12 @@ class Study:
                 path = blueprint.settings.data_path
                 raise ConfigError(f"{path} does not hold the data that the command checked.")
             datamodule = blueprint.parts.get("datamodule")
-            if datamodule and catalog.is_builtin("datamodule", datamodule.name):
+            is_builtin = datamodule and catalog.is_builtin("datamodule", datamodule.name)
+            if is_builtin and "datamodule" not in self.blueprints.replaced:
                 assembly.build_datamodule(blueprint, data, self.fitted)  # its tensors are kept
 
-    def forget_files(self) -> None:
-        """Read the data and the starting weights anew, as they may have changed."""
-        self._data = {}
-        vars(self).pop("start", None)
-
     @functools.cached_property
-    def start(self) -> StartingWeights | None:
+    def start(self) -> assembly.Start | None:
         if not self.ckpt:
             return None
         start = self._read_start(find_checkpoint(self.ckpt, for_training=True))
@@ -111,11 +149,10 @@ class Study:
             self.plan.warnings.append(Fault(message, Place(str(start.path))))
         return start
 
-    def _read_start(self, path: Path) -> StartingWeights:
+    def _read_start(self, path: Path) -> assembly.Start:
         manager = self.blueprints.of(self._first_root).parts.get("manager")
         if manager and hasattr(manager.target, "hash_start"):
-            own = OwnStart(Path(os.path.abspath(path)), manager.target.hash_start(path))
-            return cast("StartingWeights", own)
+            return OwnStart(Path(os.path.abspath(path)), manager.target.hash_start(path))
         from dlk.weights.start import StartingWeights
 
         return StartingWeights(path)
@@ -131,11 +168,13 @@ class Study:
         blueprints = Blueprints(self.blueprints.variables, self.blueprints.replaced)
         ckpt = str(self.start.path) if self.start else ""
         lean = {"_data": {}, "blueprints": blueprints, "ckpt": ckpt, "_expected_weights": None}
-        return state | lean | {"_registered": catalog.registered(outside=self.plugin_modules)}
+        # What a notebook registered must travel; plugins register themselves again.
+        names = {(each.kind, each.name) for each in self.blueprints.resolved()}
+        ours = [e for e in catalog.registered() if e[:2] in names and not self._is_plugin(e)]
+        return state | lean | {"_registered": ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for kind, name, target in state.pop("_registered"):
-            catalog.register(kind, name)(target)
+        catalog.restore(state["_registered"])
         vars(self).update(state)
         for folder in self.import_dirs:
             make_importable(folder)

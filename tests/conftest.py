@@ -67,7 +67,9 @@ class Lab:
         """The `dlk` command, as a process to send signals to."""
         command = [sys.executable, "-m", "dlk", *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        self._processes.append(subprocess.Popen(command, text=True, **pipes))
+        self._processes.append(
+            subprocess.Popen(command, text=True, start_new_session=True, **pipes)
+        )
         return self._processes[-1]
 
     @staticmethod

@@ -161,6 +161,7 @@ def test_the_steps_work_one_by_one(lab):
     manager = train.get_manager(config, "by_hand")
     manager.fit(model=imodel, datamodule=datamodule)
     assert "test_accuracy" in manager.test(model=imodel, datamodule=datamodule)[0]
+    assert train.run()[0].state == "done"
 
 
 def test_results_do_not_depend_on_the_workers(lab):
@@ -204,3 +205,94 @@ def test_a_logger_is_one_block(lab):
     assert "val_accuracy" in table.read_text()
     del lab.task["manager"]["logger"]
     assert not lab.train()[0].trained
+
+
+LATE = """
+import pytorch_lightning as pl, torch, dlk
+
+@dlk.register("imodel", "late")
+class Late(pl.LightningModule):
+    def __init__(self, lr=0.1):
+        super().__init__()
+        self.lr = lr
+    def setup(self, stage):
+        self.net = torch.nn.Linear(2, 1)
+    def training_step(self, batch):
+        return (self.net(batch) - 3).square().mean()
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+    def test_step(self, batch):
+        self.log("test_loss", self.training_step(batch))
+    def on_load_checkpoint(self, checkpoint):
+        assert checkpoint["optimizer_states"]
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.eye(2))
+    val_dataloader = test_dataloader = train_dataloader
+"""
+
+
+def test_layers_made_in_setup_are_tested_and_fine_tuned_with_their_weights(lab):
+    lab.plugin(LATE)
+    lab.config["root"] = {"task": {"imodel": {"_name": "late"}}}
+    [run] = lab.train()
+    [tuned] = lab.train("imodel.lr=0", ckpt=run.path)
+    assert run.metrics["test_loss"] == run.metrics["val_loss"] == tuned.metrics["test_loss"]
+
+
+def test_a_block_that_only_a_subclass_understands_is_part_of_the_run(lab):
+    class Mine(dlk.Train):
+        def get_imodel(self, config, data):
+            rate = config["task"]["imodel"]["config"]["rate"]
+            config["task"]["imodel"] = copy.deepcopy(stock)
+            config["task"]["imodel"]["optimizer"]["config"]["lr"] = rate
+            return super().get_imodel(config, data)
+
+    stock, lab.task["imodel"] = lab.task["imodel"], {"_name": "mine", "config": {"rate": 0.1}}
+    del lab.task["datamodule"]
+    assert Mine(lab.config).run()[0].trained
+    lab.task["imodel"]["config"]["rate"] = 0.2
+    with pytest.raises(dlk.ConfigError, match=r"rate was 0\.1 and is now 0\.2"):
+        Mine(lab.config).run()
+
+
+def test_a_subclass_can_train_several_named_runs_in_one_turn(lab):
+    class Folds(dlk.Train):
+        def run_oneturn(self, config, name):
+            for fold in (1, 2):
+                config["root"]["config"]["seed"] = fold
+                super().run_oneturn(config, f"{name}_fold{fold}")
+
+    Folds(lab.config).run()
+    assert lab.history("runs/tiny_fold1") != lab.history("runs/tiny_fold2")
+    assert lab.record("runs/tiny_fold2")["values"]["config.seed"] == 2
+
+
+def test_data_that_cannot_be_pickled_still_counts_by_its_content(lab):
+    def study(scale):
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+
+            def __getitem__(self, i):
+                return {"x": torch.tensor([scale * i]), "label": i % 2}
+
+        train = dlk.Train(lab.config)
+        train.get_data = lambda config: {"train": Rows(), "valid": Rows()}
+        return train
+
+    assert [study(1.0).run()[0].trained for _ in range(2)] == [True, False]
+    with pytest.raises(dlk.ConfigError, match="the data changed"):
+        study(2.0).run()
+
+
+def test_a_folder_that_the_users_own_code_reads_counts_by_its_content(lab):
+    lab.plugin(LATE)
+    lab.config["root"] = {"config": {"data_path": "images"}, "task": {"imodel": {"_name": "late"}}}
+    (lab.path / "images").mkdir()
+    (lab.path / "images/cat.png").write_text("cat")
+    lab.train()
+    (lab.path / "images/cat.png").write_text("dog")
+    with pytest.raises(dlk.ConfigError, match="the data changed"):
+        lab.train()

@@ -5,16 +5,14 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dlk import assembly
+from dlk import assembly, machine
 from dlk.errors import did_you_mean
+from dlk.extras import require
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS, Component, Problem
-
-if TYPE_CHECKING:
-    from dlk.weights.start import StartingWeights
 
 _HIGHER_IS_BETTER = ("accuracy", "acc", "f1", "map", "ndcg10", "bleu")
 _LOWER_IS_BETTER = ("loss", "rmse")
@@ -61,6 +59,14 @@ def monitor_problems(blueprint: Blueprint) -> Iterator[Problem]:
             yield Problem(path, message, "Monitor a validation metric.")
 
 
+def device_problems(blueprint: Blueprint) -> Iterator[Problem]:
+    manager = blueprint.parts.get("manager")
+    accelerator = manager.value("accelerator") if manager else None
+    if accelerator in ("gpu", "cuda") and sys.platform != "darwin" and not machine.gpus():
+        message = f'accelerator is "{accelerator}", and torch finds no GPU on this machine.'
+        yield Problem(("task", "manager", "config", "accelerator"), message)
+
+
 def mode_warnings(blueprint: Blueprint) -> Iterator[Problem]:
     monitor, mode = blueprint.settings.monitor, blueprint.settings.mode
     backwards = _HIGHER_IS_BETTER if mode == "min" else _LOWER_IS_BETTER
@@ -92,7 +98,7 @@ def group_patterns(imodel: Component) -> list[Any]:
 
 
 def try_imodel(
-    blueprint: Blueprint, datamodule: Callable[[], Any], start: StartingWeights | None
+    blueprint: Blueprint, datamodule: Callable[[], Any], start: assembly.Start | None
 ) -> None:
     """Build it and load its starting weights. A user's constructor fails its own run instead."""
     component = blueprint.parts["imodel"]
@@ -109,8 +115,13 @@ def try_imodel(
         factory(NamedParameters(imodel))
 
 
-def try_optimizer(optimizer: Component) -> None:
-    """torch checks ranges and combinations in its constructors."""
-    if optimizer.target.__module__.startswith(("torch.", "dlk.")) and not optimizer.value("groups"):
-        torch = sys.modules["torch"]
-        optimizer.build({}, [torch.zeros(1, 1, requires_grad=True)])
+def try_alone(component: Component) -> None:
+    """torch and Lightning check ranges and combinations in their constructors."""
+    if component.kind == "logger" and (package := getattr(component.target, "needs", None)):
+        require(package, f'{component.kind} "{component.name}"')
+    if not component.target.__module__.startswith(("torch.", "pytorch_lightning.", "dlk.")):
+        return
+    if component.kind == "optimizer" and not component.value("groups"):
+        component.build({}, [sys.modules["torch"].zeros(1, 1, requires_grad=True)])
+    elif component.kind == "callback":
+        component.build({})

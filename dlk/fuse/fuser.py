@@ -78,7 +78,7 @@ class Fuser(Worker):
             runs = [run for job in task if (run := self._claim(job, locks[job]))]
             if not runs or stopping.received():
                 return ""
-            with attempt._capturing_logs(runs[0].job.folder):
+            with attempt.capturing_logs(runs[0].job.folder):
                 group = Group(rehearse(runs), lambda job: locks[job].close())
                 group.train(runs)
             return "; ".join(dict.fromkeys(group.causes))

@@ -44,6 +44,11 @@ class Blueprint:
     """The settings as a component, which knows what was written and what is a default."""
     parts: dict[str, Component]
     problems: list[Problem]
+    replaced: Collection[str]
+    foreign: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Blocks that name nothing known, for parts that a subclass of Train builds itself."""
+    foreign_problems: dict[str, list[Problem]] = dataclasses.field(default_factory=dict)
+    """What is wrong with those, should the subclass hand them to dlk after all."""
 
     @property
     def save_dir(self) -> Path:
@@ -74,14 +79,15 @@ class Blueprints:
         _refuse_strays(resolver, (), root, ["task"])
         _refuse_strays(resolver, ("task",), task, PARTS)
         resolver.refuse_unless_variables(("task", "config"), task.get("config", {}))
-        blueprint = Blueprint(settings, config, {}, resolver.problems)
+        blueprint = Blueprint(settings, config, {}, resolver.problems, self.replaced)
 
         blocks = {"manager": {"_name": "lightning"}} | {p: task[p] for p in PARTS if p in task}
         has_data = settings.data_path is not None or "data" in self.replaced
-        if "imodel" in blocks and has_data and "datamodule" not in self.replaced:
-            blocks.setdefault("datamodule", {"_name": "basic"})
         for part, block in blocks.items():
             self._add(blueprint, part, block)
+        trains = "imodel" in blocks or "imodel" in self.replaced
+        if trains and has_data and "datamodule" not in blocks and not _has_loaders(blueprint):
+            self._add(blueprint, "datamodule", {"_name": "basic"})
         self._require_parts(blueprint, blocks, has_data)
         _inform_datamodule(blueprint)
         return blueprint
@@ -97,6 +103,13 @@ class Blueprints:
             blueprint.parts[part] = component
         if component or part not in self.replaced:
             blueprint.problems.extend(problems)
+        else:
+            blueprint.foreign[part], blueprint.foreign_problems[part] = block, problems
+
+    def resolved(self) -> Iterator[Component]:
+        """Every component that it has met."""
+        for component, _ in self._resolved.values():
+            yield from component.walk() if component else ()
 
     def _require_parts(self, blueprint: Blueprint, blocks: Collection[str], has_data: bool) -> None:
         manager, datamodule = blueprint.parts.get("manager"), blueprint.parts.get("datamodule")
@@ -104,13 +117,19 @@ class Blueprints:
         if needs_imodel and "imodel" not in blocks and not {"imodel", "manager"} & {*self.replaced}:
             hint = 'Add one to root.task, such as imodel: {_name: "classifier", model: {...}}.'
             blueprint.problems.append(Problem(("task",), "this run has no imodel to train.", hint))
-        takes_data = datamodule and "data" in datamodule.supplied
-        if datamodule and takes_data and not has_data and "datamodule" not in self.replaced:
-            if schema_of(datamodule.target).parameters["data"].default is None:
-                takes_data = hasattr(datamodule.target, "read_settings")
-            if takes_data and "data_path" not in (p.path[-1] for p in blueprint.problems):
+        needs_data = datamodule and "data" in datamodule.supplied and not has_data
+        if datamodule and needs_data and "datamodule" not in self.replaced:
+            is_optional = schema_of(datamodule.target).parameters["data"].default is None
+            is_misspelt = any("data_path" in f"{p.path}{p.hint[:30]}" for p in blueprint.problems)
+            if not is_misspelt and (not is_optional or hasattr(datamodule.target, "read_settings")):
                 message = f'datamodule "{datamodule.name}" needs data_path in root.config.'
                 blueprint.problems.append(Problem(("config",), message))
+
+
+def _has_loaders(blueprint: Blueprint) -> bool:
+    imodel = blueprint.parts.get("imodel")
+    method = getattr(imodel.target, "train_dataloader", None) if imodel else None
+    return method is not None and not method.__module__.startswith("pytorch_lightning.")
 
 
 def _inform_datamodule(blueprint: Blueprint) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from dlk import startup
 from dlk.errors import ConfigError, Fault, did_you_mean
@@ -29,14 +29,19 @@ def register(kind: str, name: str) -> Callable[[T], T]:
     return add
 
 
-def registered(outside: Collection[str]) -> list[tuple[str, str, Target]]:
-    """What was registered outside these modules, as in a notebook, for a worker to register too."""
-    return [
-        (kind, name, target)
-        for kind, targets in _registered.items()
-        for name, target in targets.items()
-        if target.__module__ not in outside and not target.__module__.startswith("dlk_plugin_")
-    ]
+class Entry(NamedTuple):
+    kind: str
+    name: str
+    target: Target
+
+
+def registered() -> list[Entry]:
+    return [Entry(kind, *item) for kind, targets in _registered.items() for item in targets.items()]
+
+
+def restore(entries: Iterable[Entry]) -> None:
+    for kind, name, target in entries:
+        register(kind, name)(target)
 
 
 def kinds() -> list[str]:

@@ -46,6 +46,8 @@ class Component:
     target: catalog.Target
     arguments: dict[str, Any] = field(default_factory=dict)
     """The block's own values, with their parameters' types."""
+    written: Mapping[str, Any] = field(default_factory=dict)
+    """The same as the config spells them."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """The defaults that apply."""
     supplied: dict[str, str] = field(default_factory=dict)
@@ -96,7 +98,8 @@ class Factory:
 
 def block_kind(parameter: str) -> str | None:
     """The kind of block that a parameter is named after, as `callbacks` is after `callback`."""
-    return next((kind for kind in catalog.kinds() if parameter in (kind, f"{kind}s")), None)
+    kinds = (kind for kind in catalog.kinds() if kind not in ("launcher", "pruner", "sampler"))
+    return next((kind for kind in kinds if parameter in (kind, f"{kind}s")), None)
 
 
 def open_parameters(kind: str, schema: Schema) -> dict[str, Parameter]:
@@ -109,6 +112,8 @@ def supply_for(kind: str, parameter: Parameter) -> str | None:
     """The key in `Supplies` that fills this parameter when the config does not."""
     if kind == "logger" and parameter.name == "save_dir" and parameter.default is REQUIRED:
         return "dirpath"
+    if parameter.name == "data" and parameter.default not in (REQUIRED, None):
+        return None
     by_name = parameter.name in _SUPPLIED_BY_NAME.get(kind, ())
     return _supplied_by_type(kind, parameter) or (parameter.name if by_name else None)
 
@@ -180,6 +185,7 @@ class Resolver:
             values = {k: v for k, v in self.goal.items() if k in parameters} | {
                 k: v for k, v in values.items() if k != "monitor"
             }
+        component.written = values
         for key, value in values.items():
             path = (*component.path, "config", key)
             if key in filled:
@@ -198,7 +204,7 @@ class Resolver:
             elif parameter.default is not REQUIRED:
                 if not block_kind(parameter.name) or parameter.default:
                     component.defaults[parameter.name] = parameter.default
-            elif not did_you_mean(parameter.name, values.keys() - parameters.keys()):
+            elif schema.takes_any or not did_you_mean(parameter.name, values.keys() - parameters):
                 what = "block" if block_kind(parameter.name) else "parameter"
                 self._add(component.path, component, f'needs the {what} "{parameter.name}".')
 
@@ -212,7 +218,7 @@ class Resolver:
             name = kind
         is_list = name in (f"{kind}s", f"{kind}es")
         if not name or (name in owner.children and not is_list):
-            slots = [kind for p in schema.parameters if (kind := block_kind(p))]
+            slots = [slot for p in schema.parameters if (slot := block_kind(p))]
             hint = f"Its blocks are: {', '.join(slots)}." if slots else "It takes no blocks."
             self._add((*owner.path, key), owner, f'has no place for the block "{key}".', hint)
             return ""

@@ -19,11 +19,13 @@ from dlk.errors import ConfigError, Fault, Place
 from dlk.registry import catalog
 
 _ours: set[str] = set()
+_folders: set[str] = set()
 
 
 def load_plugins(plugins: Iterable[Plugin]) -> list[ModuleType]:
     _load_entry_points()
     modules, faults = [], []
+    owners: dict[tuple[str, str], str] = {}
     for plugin in plugins:
         catalog.before_users_code()
         is_file = plugin.target.endswith(".py")
@@ -32,7 +34,12 @@ def load_plugins(plugins: Iterable[Plugin]) -> list[ModuleType]:
             continue
         try:
             load = _import_file if is_file else importlib.import_module
+            before = catalog.registered()
             modules.append(load(plugin.target))
+            for kind, name, _ in (entry for entry in catalog.registered() if entry not in before):
+                if (owner := owners.setdefault((kind, name), plugin.target)) != plugin.target:
+                    message = f'the {kind} "{name}" is already registered by {owner}.'
+                    faults.append(Fault(message, plugin.place))
         except (Exception, SystemExit) as error:
             message = f"importing {plugin.target} raised {type(error).__name__}: {error}"
             faults.append(Fault(message, _raised_at(error, plugin.target) or plugin.place))
@@ -43,8 +50,19 @@ def load_plugins(plugins: Iterable[Plugin]) -> list[ModuleType]:
 
 def make_importable(folder: Path) -> None:
     """Let import paths name the modules in `folder`, without hiding any installed one."""
-    if (entry := os.path.abspath(folder)) not in sys.path:
-        sys.path.append(entry)
+    entry = os.path.abspath(folder)
+    if entry in _folders:
+        _folders.remove(entry)
+        sys.path[:] = [other for other in sys.path if other != entry]
+    if entry not in sys.path:
+        # Two studies in one process may each have a `model.py`: the latest comes first.
+        earlier = [sys.path.index(other) for other in _folders if other in sys.path]
+        sys.path.insert(min(earlier, default=len(sys.path)), entry)
+        for name, module in list(sys.modules.items()) if _folders else ():
+            home, file = os.path.split(getattr(module, "__dict__", {}).get("__file__") or "")
+            if home in _folders and os.path.isfile(os.path.join(entry, file)):
+                del sys.modules[name]
+        _folders.add(entry)
     importlib.invalidate_caches()
 
 

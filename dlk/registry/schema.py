@@ -117,11 +117,20 @@ def schema_of(target: Target) -> Schema:
         for p in declared
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     }
-    if (other := getattr(target, "forwards_to", None)) is None:
-        return Schema(parameters, any(p.kind is p.VAR_KEYWORD for p in declared))
-    for name, p in schema_of(other).parameters.items():
-        parameters.setdefault(name, Parameter(name, p.annotation, p.default, forwarded=True))
-    return Schema(parameters, takes_any=False)
+    has_kwargs = any(p.kind is p.VAR_KEYWORD for p in declared)
+    stated = getattr(target, "forwards_to", None)
+    if has_kwargs and (other := stated or _next_constructor(target)):
+        for name, p in schema_of(other).parameters.items():
+            # What the parent requires, the subclass may well be passing itself.
+            default = None if p.default is REQUIRED else p.default
+            parameters.setdefault(name, Parameter(name, p.annotation, default, forwarded=True))
+    return Schema(parameters, takes_any=has_kwargs and not stated)
+
+
+def _next_constructor(target: Target) -> type | None:
+    """The base class that a constructor's `**kwargs` most likely go to."""
+    owners = [base for base in getattr(target, "__mro__", ()) if "__init__" in vars(base)]
+    return owners[1] if len(owners) > 1 else None
 
 
 def _evaluate(annotation: Any, scope: dict[str, Any]) -> Any:

@@ -19,7 +19,6 @@ from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.runs.folder import RunFolder
 from dlk.runs.identity import Relation
 from dlk.runs.job import Job
-from dlk.runs.record import FINISHED
 from dlk.seeding import reseed
 
 
@@ -32,7 +31,7 @@ def is_still_wanted(job: Job) -> bool:
     if relation is not Relation.SAME:
         return relation is Relation.LARGER_BUDGET
     has_just_failed = stored.state == "failed" and stored.attempts > job.seen_attempts
-    return stored.state not in FINISHED and not has_just_failed
+    return not job.folder.is_finished(stored) and not has_just_failed
 
 
 def begin(job: Job, *, fused: bool = False) -> RunContext:
@@ -97,7 +96,7 @@ def recording(job: Job) -> Iterator[RunContext]:
     context = begin(job)
     try:
         output.redirect_to(job.folder)
-        with _capturing_logs(job.folder), machine.threads(context.record.threads):
+        with capturing_logs(job.folder), machine.threads(context.record.threads):
             reseed(job.seed)
             yield context
     except Pruned as pruned:
@@ -111,7 +110,7 @@ def recording(job: Job) -> Iterator[RunContext]:
 
 
 @contextlib.contextmanager
-def _capturing_logs(folder: RunFolder) -> Iterator[None]:
+def capturing_logs(folder: RunFolder) -> Iterator[None]:
     """Send what users' code logs, with loguru or with `logging`, to this run's log."""
     handler = logging.FileHandler(folder.log_file, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))

@@ -12,7 +12,7 @@ from typing import Any
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.runs.files import replacing, to_json, write_json
-from dlk.runs.record import FORMAT, Record
+from dlk.runs.record import FINISHED, FORMAT, Record
 
 Row = dict[str, Any]
 
@@ -66,6 +66,12 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return (self.path / "run.json").is_file()
+
+    def is_finished(self, record: Record) -> bool:
+        """A run whose metrics have been lost is not, and gets them back from its checkpoints."""
+        with contextlib.suppress(ConfigError):
+            return record.state in FINISHED and self._read_json("metrics.json") is not None
+        return False
 
     def read_record(self) -> Record | None:
         stored = self._read_json("run.json")

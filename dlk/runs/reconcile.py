@@ -54,14 +54,18 @@ class Shelf:
             stored = self.records.get(name)
             if name in self.claimed or stored is None:
                 continue
-            # A folder named after its budget is one point of a search over budgets.
-            named_by_budget = any(path in BUDGET_PATHS for path in stored.paths.values())
-            if anywhere and relation is Relation.LARGER_BUDGET and named_by_budget:
+            # Only a run that a new axis has renamed may grow in another folder. Any other
+            # name may stand for the old budget, or belong to another study.
+            old, new = stored.params, job.record.params
+            is_renamed = all(new.get(k, ...) == v for k, v in old.items()) and (
+                len(old) < len(new) or name == _suffixed(job, _tag(job))
+            )
+            if anywhere and relation is Relation.LARGER_BUDGET and not is_renamed:
                 continue
             if identity.compare(stored, job.record, job.defaults) is relation:
                 self.claimed.add(name)
                 job.folder = RunFolder(self.save_dir / name)
-                job.is_finished = relation is Relation.SAME and stored.state in FINISHED
+                job.is_finished = relation is Relation.SAME and job.folder.is_finished(stored)
                 job.seen_attempts = stored.attempts
                 if job.record.trial is None:  # as when a trial is resumed from its config.json
                     job.record.trial = stored.trial
@@ -144,11 +148,11 @@ class Reconciler:
         shelf = self.shelf(job)
         faults = shelf.obstacle(job)
         # The name may belong to the run that a fine-tune starts from, or to another job's run.
-        if (faults and job.record.started_from) or job.name in shelf.claimed:
-            tag = identity.digest(job.record, job.record.values)[:8]
-            name = with_suffix(job.name, f"_{'ft-' if job.record.started_from else ''}{tag}")
-            job.folder = RunFolder(shelf.save_dir / name)
-            faults = shelf.obstacle(job)
+        budget = [job.record.values.get(path) for path in BUDGET_PATHS]
+        for tag in (_tag(job), "-".join([_tag(job), *(str(n) for n in budget if n and n > 0)])):
+            if (faults and job.record.started_from) or job.name in shelf.claimed:
+                job.folder = RunFolder(shelf.save_dir / _suffixed(job, tag))
+                faults = shelf.obstacle(job)
         shelf.claimed.add(job.name)
         return faults
 
@@ -178,6 +182,14 @@ class Reconciler:
                         record.stale, record.values = is_stale, values
                         job.folder.write_record(record)
         self._to_set_aside, self._to_amend = [], []
+
+
+def _tag(job: Job) -> str:
+    return identity.digest(job.record, job.record.values)[:8]
+
+
+def _suffixed(job: Job, tag: str) -> str:
+    return with_suffix(job.record.name, f"_{'ft-' if job.record.started_from else ''}{tag}")
 
 
 def _refusal(conflicts: dict[Fault, list[str]]) -> ConfigError:

@@ -99,8 +99,8 @@ def _outcome(job: Job, cause: str) -> tuple[RunResult, list[str]]:
         if stopping.received():
             return _result(job, "waiting"), []
         return _result(job, "failed", cause or "a different run took this name meanwhile"), []
-    if record.state == "interrupted" and cause and not stopping.received():
-        return _result(job, "failed", cause), record.notices  # as when Slurm cancels its job
+    if record.state == "interrupted" and not stopping.received():  # as when Slurm cancels its job
+        return _result(job, "failed", cause or "a signal stopped its process"), record.notices
     return _result(job, record.state, record.error, metrics), record.notices
 
 

@@ -90,7 +90,7 @@ class Sweep:
                 self._view.say("--fuse is not used: a _sampler proposes its trials one at a time.")
             return Trials(self.ledger, self.sampler, lambda text: self._view.say_once([text]))
         jobs = shuffled(self.jobs, self.pruner.seed) if self.pruner else self.jobs
-        return self.work.source(self.jobs, jobs, lambda: self.launcher.slots, self._view.say)
+        return self.work.source(self.jobs, jobs, lambda: self.launcher.side_by_side, self._view.say)
 
     def _judged(self, source: Source) -> Source:
         if self.pruner is None:

@@ -18,12 +18,15 @@ from dlk.runs.files import replacing
 
 Checkpoint = dict[str, Any]
 
+OWN_HINT = "Restore it, or train the run anew with --restart."
+
 # Inert containers that turn up in the hyperparameters and the state of plain LightningModules.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
     AttributeDict,
     (AttributeDict, "lightning.fabric.utilities.data.AttributeDict"),
     collections.defaultdict,
+    collections.deque,
     pathlib.PosixPath,
     pathlib.WindowsPath,
     np.ndarray,
@@ -31,7 +34,7 @@ _HARMLESS: list[Any] = [
     np.zeros(1).__reduce__()[0],
     np.float64().__reduce__()[0],
     *{type(np.dtype(code)) for code in "?bhilBHILefd"},
-    *(dict, list, int, float),
+    *(dict, list, int, float, range, frozenset),
 ]
 
 
@@ -84,10 +87,9 @@ def load_own(path: Path) -> Checkpoint | None:
     """A checkpoint that this run wrote earlier, if there is one."""
     if not path.exists():
         return None
-    hint = "Restore it, or train the run anew with --restart."
-    checkpoint = load(path, hint)
+    checkpoint = load(path, OWN_HINT)
     if "dlk" not in checkpoint:
-        raise ConfigError(Fault("dlk did not write this checkpoint.", Place(str(path)), hint))
+        raise ConfigError(Fault("dlk did not write this checkpoint.", Place(str(path)), OWN_HINT))
     return checkpoint
 
 
@@ -98,6 +100,12 @@ def _explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"this checkpoint cannot be read: {error.strerror}."
     return f"this checkpoint is damaged, or is none: {str(error).partition('. ')[0][:200]}."
+
+
+def unloadable(path: Path) -> list[str]:
+    """The classes in a checkpoint that `load` would refuse."""
+    with torch.serialization.safe_globals(_HARMLESS):
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
 
 
 def is_plain(value: Any) -> bool:

@@ -40,7 +40,7 @@ def restore(path: Path) -> tuple[Any, Any]:
         message = f"this checkpoint needs code that is not loaded: {', '.join(unknown)}."
         raise ConfigError(Fault(message, place, "Predict from its run folder instead."))
 
-    blueprint = Blueprints(ours["variables"], replaced={"data", "manager"}).of(root)
+    blueprint = Blueprints(ours["variables"], replaced={"data"}).of(root)
     if blueprint.problems:
         raise ConfigError(*(Fault(p.message, place, p.hint) for p in blueprint.problems))
     datamodule = assembly.build_datamodule(blueprint, None, Facts(**ours["facts"]))
@@ -55,8 +55,8 @@ def restore(path: Path) -> tuple[Any, Any]:
 def _import_sources(folder: RunFolder, config: Mapping[str, Any]) -> None:
     """Prefer the run's own copies, which are the code that these weights were trained with."""
     place = Place(str(folder.config_file))
-    make_importable(folder.sources_dir)
     make_importable(Path(config.get("_run", {}).get("source_dir", ".")))
+    make_importable(folder.sources_dir)
     plugins = []
     for target in config.get("_plugins", []):
         copy = folder.sources_dir / Path(target).name
@@ -69,7 +69,7 @@ def _for_inference(root: Mapping[str, Any]) -> dict[str, Any]:
     imodel = task.get("imodel", {})
     if catalog.is_builtin("imodel", imodel.get("_name")):
         task["imodel"] = {k: v for k, v in imodel.items() if kind_of(k) not in FACTORY_KINDS}
-    return {"task": task}
+    return {"task": {"datamodule": {"_name": "basic"}} | task}
 
 
 def _unregistered(key: str, block: Mapping[str, Any]) -> Iterator[str]:

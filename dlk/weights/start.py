@@ -17,6 +17,10 @@ from dlk.patterns import describe_unmatched, matches
 from dlk.weights import files
 
 _MOST_LISTED = 20
+_EXPORT_HINT = (
+    "If it is whole and you trust it, keep its weights alone: "
+    'torch.save(torch.load(PATH, weights_only=False)["state_dict"], "weights.pt").'
+)
 
 
 class StartingWeights:
@@ -24,10 +28,11 @@ class StartingWeights:
 
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))
-        checkpoint = files.load(path)
+        checkpoint = files.load(path, _EXPORT_HINT)
         self.tensors: dict[str, Any] = checkpoint.get("state_dict", checkpoint)
         is_bare = self.tensors is checkpoint
-        tensors = [isinstance(value, torch.Tensor) for value in self.tensors.values()]
+        values = self.tensors.values() if isinstance(self.tensors, dict) else ()
+        tensors = [isinstance(value, torch.Tensor) for value in values]
         if not any(tensors) or (is_bare and not all(tensors)):
             message = "this file is neither a Lightning checkpoint nor a state dict."
             hint = f"Its keys are: {', '.join(map(str, list(checkpoint)[:_MOST_LISTED]))}."

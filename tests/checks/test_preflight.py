@@ -56,6 +56,8 @@ def test_a_typo_in_a_preset_is_placed_in_the_preset(lab):
         ("manager.max_epochs=2.5", "max_epochs"),
         ("manager.limit_train_batches=1.5", "limit_train_batches"),
         ("manager.devices=0", "devices"),
+        ("manager.devices=foo", "devices"),
+        ("manager.accumulate_grad_batches=0", "accumulate_grad_batches"),
         ("manager.strategy=fsdp", "strategy"),
         ("datamodule.shuffle=maybe", "shuffle"),
         ("datamodule.label=species", "species"),

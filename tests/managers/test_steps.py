@@ -182,10 +182,7 @@ def test_a_null_is_inherited_from_the_runs_own_checkpoint(lab):
 def test_a_restart_inherits_nothing(lab):
     lab.train()
     lab.settings["hyperparameters"] = {"rate": None}
-    driver = Train(lab.config)
-    preflight = driver._preflight()
-    preflight.restart = True
-    (job,) = preflight.jobs(driver._study.plan.runs)
+    [job] = Train(lab.config, restart=True)._sweep().jobs
     assert job.record.values["task.manager.config.hyperparameters.rate"] is None
 
 

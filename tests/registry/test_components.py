@@ -83,3 +83,31 @@ def test_an_edited_plugin_is_read_anew(lab):
         lab.plugin(f"import dlk, torch\ndlk.register('model', 'probe')({source})")
         dlk.Train(lab.config)
         assert build({"_name": "probe"}).in_features == width
+
+
+def test_two_studies_in_one_process_each_get_their_own_classes(lab):
+    studies = []
+    for width in (5, 6):
+        folder = lab.path / str(width)
+        folder.mkdir()
+        (folder / "nets.py").write_text(
+            "import dlk\nfrom dlk.models.mlp import MLP\n"
+            "@dlk.register('model', 'net')\nclass Net(MLP):\n"
+            f"    def __init__(self, **rest): super().__init__(hidden=[{width}], **rest)"
+        )
+        lab.config["_plugins"], lab.task["imodel"]["model"] = ["nets.py"], {"_name": "net"}
+        lab.config["root"]["_name"] = str(width)
+        lab.config["root"]["config"]["save_dir"] = f"runs{width}"
+        studies.append(dlk.Train(lab.write(folder / "study.hjson")))
+    for width, study in zip((5, 6), studies, strict=True):
+        assert (
+            lab.checkpoint(study.run()[0].path)["state_dict"]["model.head.weight"].shape[1] == width
+        )
+
+
+def test_two_plugins_cannot_share_a_name(lab):
+    for name in ("one.py", "two.py"):
+        Path(name).write_text("import dlk\ndlk.register('model', 'net')(lambda: 0)")
+    lab.config["_plugins"] = ["one.py", "two.py"]
+    with pytest.raises(dlk.ConfigError, match=r'"net" is already registered by .*one\.py'):
+        dlk.Train(lab.config)

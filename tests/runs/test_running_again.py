@@ -165,3 +165,20 @@ def test_a_folder_from_a_newer_release_is_refused_by_name(lab):
     (run.path / "run.json").write_text(json.dumps(lab.record(run.path) | {"format": 99}))
     with pytest.raises(dlk.ConfigError, match="format 99"):
         lab.train()
+
+
+def test_a_larger_budget_continues_a_renamed_run_but_never_another_studys(lab):
+    lab.train()
+    lab.config["root"]["_name"] = "long"
+    assert trained(lab.train("manager.max_epochs=3")) == ["long"]
+    assert trained(lab.train("manager.max_epochs=4", search=["seed=[0, 1]"])) == ["long", "seed=1"]
+    assert lab.checkpoint("runs/tiny")["global_step"] == 8
+
+
+def test_lost_metrics_come_back_and_a_lost_best_checkpoint_is_named(lab):
+    [run] = lab.train()
+    (run.path / "metrics.json").write_text("{")
+    assert lab.train()[0].metrics == run.metrics
+    (run.path / "checkpoints/best.ckpt").unlink()
+    with pytest.raises(dlk.SweepFailed, match=r"best\.ckpt: this checkpoint is missing"):
+        lab.train("manager.max_epochs=3")

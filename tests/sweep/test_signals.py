@@ -28,6 +28,7 @@ def gated(lab):
     lab.plugin(GATE)
     lab.task["manager"]["callback"] = {"_name": "gate"}
     lab.task["manager"]["config"]["checkpoint_steps"] = 2
+    lab.task["datamodule"]["config"]["num_workers"] = 1
     lab.config["root"]["_search"] = {"seed": [0, 1, 2]}
     lab.unbroken = lab.train("save_dir=unbroken")
     Path("closed").touch()
@@ -59,7 +60,7 @@ def assert_finishes_exactly(lab):
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_marks_and_starts_nothing_new(gated, signum):
-    gated.command.send_signal(signum)
+    os.killpg(gated.command.pid, signum)
     read_until(gated.command, "Saving")
     Path("closed").unlink()
     assert gated.command.wait(60) == 128 + signum
@@ -84,12 +85,14 @@ def test_no_worker_outlives_a_killed_command_and_its_locks_do_not_block(gated):
 
 
 def test_a_lost_worker_fails_only_its_run(gated):
+    os.kill(workers()[1], signal.SIGTERM)
     os.kill(workers()[0], signal.SIGKILL)
     read_until(gated.command, "killed by SIGKILL")
     Path("closed").unlink()
     assert gated.command.wait(60) == 1
+    read_until(gated.command, "2 of 3 runs failed")
     states = sorted(gated.record(folder)["state"] for folder in Path("runs").iterdir())
-    assert states == ["done", "done", "failed"]
+    assert states == ["done", "failed", "interrupted"]
     assert_finishes_exactly(gated)
 
 

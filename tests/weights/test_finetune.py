@@ -111,3 +111,9 @@ def test_a_moved_run_predicts_with_its_own_copy_of_the_plugin(lab, monkeypatch):
     digits = load_digits(as_frame=True)
     predicted = [row["prediction"] for row in dlk.Predict("moved").run(digits.data[:5])]
     assert predicted == list(range(5))
+
+
+def test_a_fine_tune_grows_in_its_folder_and_a_shorter_one_gets_another(lab):
+    [source] = lab.train()
+    names = [lab.train(f"manager.max_epochs={n}", ckpt=source.path)[0].name for n in (2, 3, 1)]
+    assert source.name != names[0] == names[1] != names[2]

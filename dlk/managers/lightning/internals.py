@@ -7,10 +7,12 @@ nothing is pending, and so needs no guess: it puts the counters back and carries
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import pytorch_lightning as pl
@@ -21,6 +23,7 @@ from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.plugins import Precision
 from pytorch_lightning.profilers import PassThroughProfiler
 from pytorch_lightning.strategies import SingleDeviceStrategy
+from pytorch_lightning.trainer import call
 from pytorch_lightning.trainer.connectors.logger_connector.result import (
     _ResultCollection,
     _ResultMetric,
@@ -64,12 +67,25 @@ class Trainer(pl.Trainer):
     """Lightning's, with an exact loop. It leaves signals to dlk, and notes who reads the budget."""
 
     fit_loop: ExactLoop
+    callbacks: list[pl.Callback]
+    datamodule: pl.LightningDataModule | None
+    reload_dataloaders_every_n_epochs: int
     on_budget_read: Callable[[], None] = staticmethod(lambda: None)
+    after_setup: Callable[[pl.LightningModule], None] | None = None
+    """Called when `setup` and `configure_model` have made the layers, before any resume."""
 
     def __init__(self, seed: int, itersize: int | None, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.fit_loop = ExactLoop(self.fit_loop, seed, itersize)
         self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        restore = self._checkpoint_connector._restore_modules_and_callbacks
+
+        def set_up_and_restore(*arguments: Any) -> None:
+            if self.after_setup:
+                self.after_setup(self.lightning_module)
+            restore(*arguments)
+
+        vars(self._checkpoint_connector)["_restore_modules_and_callbacks"] = set_up_and_restore
 
     @property
     def max_epochs(self) -> int | None:
@@ -99,8 +115,10 @@ class Trainer(pl.Trainer):
         return (loop.batches_per_iteration or loop.max_batches) / self.accumulate_grad_batches
 
     def dump(self, *, weights_only: bool) -> dict[str, Any]:
+        # The module's own hook may expect all that it would find in any checkpoint.
+        weights_only &= not is_overridden("on_load_checkpoint", self.lightning_module)
         # A callback, such as weight averaging, may change which weights are saved.
-        is_edited = any(is_overridden("on_save_checkpoint", c) for c in self.callbacks)  # type: ignore[attr-defined]
+        is_edited = any(is_overridden("on_save_checkpoint", c) for c in self.callbacks)
         checkpoint = self._checkpoint_connector.dump_checkpoint(weights_only and not is_edited)
         if weights_only:
             for key in ("loops", "callbacks", "optimizer_states", "lr_schedulers"):
@@ -113,9 +131,10 @@ class Trainer(pl.Trainer):
 
 
 class ExactLoop(_FitLoop):
+    trainer: Trainer
     journal: Journal
-    resumed_state: dict[str, Any] | None = None
-    """What `unsaved_state` returned on this rank when the checkpoint was taken."""
+    resumed: tuple[dict[str, Any], dict[str, Any]] | None = None
+    """The checkpoint, and what `unsaved_state` returned on this rank when it was taken."""
 
     def __init__(self, stock: _FitLoop, seed: int, itersize: int | None) -> None:
         super().__init__(stock.trainer, stock.min_epochs, stock.max_epochs)
@@ -141,11 +160,16 @@ class ExactLoop(_FitLoop):
 
     def setup_data(self) -> None:
         if self._combined_loader is None or self._should_reload_train_dl:
-            vars(self.trainer.strategy)["process_dataloader"] = self._wrap
-            try:
+            # A resumed run must build the loader as it was built when last reloaded.
+            every, epoch = (
+                self.trainer.reload_dataloaders_every_n_epochs,
+                self.trainer.current_epoch,
+            )
+            self._built_in_epoch = epoch - epoch % every if every else 0
+            reseed(seed_for("loader", self.seed, self._built_in_epoch))
+            with _patched(self.trainer.strategy, process_dataloader=self._wrap):
                 super().setup_data()
-            finally:
-                del self.trainer.strategy.process_dataloader
+            self._last_train_dl_reload_epoch = self._built_in_epoch
 
     def _wrap(self, loader: Any) -> Replayed:
         trainer = self.trainer
@@ -155,7 +179,9 @@ class ExactLoop(_FitLoop):
                 raise ValueError("itersize needs a training loader that has a batch_size")
             self.batches_per_iteration = self.itersize / (batch_size * trainer.world_size)
             trainer.val_check_interval = math.ceil(self.batches_per_iteration)
-        return resumable(loader, self.seed, trainer.global_rank, trainer.world_size)
+        return resumable(
+            loader, self.seed, self._built_in_epoch, trainer.global_rank, trainer.world_size
+        )
 
     def run(self) -> None:
         self.setup_data()
@@ -166,14 +192,16 @@ class ExactLoop(_FitLoop):
             loop.on_iteration_done()  # forget that this is a restart
         torch.set_grad_enabled(True)
         self.on_run_start()
-        if self.resumed_state:
-            self._put_back(self.resumed_state)
-        stock_run = validation.run
-        validation.run = lambda: self._report_validation(stock_run())  # type: ignore[method-assign]
+        if self.resumed:
+            (checkpoint, state), self.resumed = self.resumed, None
+            if self.mid_epoch:
+                self._replay_epoch_start(checkpoint)
+            self._put_back(state)
+            del checkpoint, state
         try:
-            self._run_epochs()
+            with _patched(validation, run=functools.partial(self._validate, validation.run)):
+                self._run_epochs()
         finally:
-            del validation.run
             for loader in self.loaders:
                 loader.close()
         self.on_run_end()
@@ -183,6 +211,7 @@ class ExactLoop(_FitLoop):
         while self.mid_epoch or not self.done:
             if not self.mid_epoch:
                 self.journal.between_steps()
+                self.setup_data()
                 self._reseed("epoch start")
                 self.on_advance_start()
                 self.epoch_loop.reset()
@@ -230,14 +259,30 @@ class ExactLoop(_FitLoop):
         """Steps taken since the last validation would otherwise be wasted."""
         trainer = self.trainer
         if trainer.enable_validation and self.journal.needs_validation():
-            self._reseed("last validation")
             first_loop_iter = trainer._logger_connector._first_loop_iter
             trainer.validating = True
             self.epoch_loop.val_loop.run()
             trainer.training = True
             trainer._logger_connector._first_loop_iter = first_loop_iter
 
-    def _report_validation(self, logged: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _validate(self, run: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
+        trainer, loop = self.trainer, self.epoch_loop.val_loop
+        seed = seed_for("validation", self.seed, trainer.current_epoch, trainer.global_step)
+        on_run_start = loop.on_run_start
+
+        def start() -> None:
+            reseed(seed)  # again, as only the first iterator of persistent workers draws a number
+            on_run_start()
+
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(_patched(loop, on_run_start=start))
+            if trainer.world_size > 1:  # each rank sees the whole split, so a sum would double
+                patches.enter_context(_patched(trainer.strategy, reduce=_unreduced))
+                for each in trainer.lightning_module.modules():
+                    if isinstance(each, Metric):
+                        patches.enter_context(_patched(each, _to_sync=False, sync_on_compute=False))
+            reseed(seed)
+            logged = run()
         if logged:
             self.journal.validated({key: each[key] for each in logged for key in each})
         return logged
@@ -265,6 +310,20 @@ class ExactLoop(_FitLoop):
         }
         return move_data_to_device(state, torch.device("cpu"))
 
+    def _replay_epoch_start(self, checkpoint: dict[str, Any]) -> None:
+        """Let that hook set its attributes again, then undo what it did to anything saved."""
+        trainer = self.trainer
+        listeners = [trainer.lightning_module, *trainer.callbacks]
+        if any(is_overridden("on_train_epoch_start", each) for each in listeners):
+            self._reseed("epoch start")
+            call._call_callback_hooks(trainer, "on_train_epoch_start")
+            call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+            connector = trainer._checkpoint_connector
+            with _patched(connector, _loaded_checkpoint=checkpoint):
+                connector.restore_model()
+                connector.restore_callbacks()
+                connector.restore_optimizers_and_schedulers()
+
     def _put_back(self, saved: dict[str, Any]) -> None:
         trainer, module = self.trainer, self.trainer.lightning_module
         state = move_data_to_device(saved, module.device)
@@ -283,10 +342,10 @@ class ExactLoop(_FitLoop):
         results = self.epoch_loop._results
         results.dataloader_idx = None
         for entry in state["logged"]:
-            call, sums = entry["call"], entry["sums"]
-            value = sums["value"] if sums else module.get_submodule(call["metric_attribute"])
-            results.log(**call, value=value, batch_size=1, sync_dist_fn=trainer.strategy.reduce)
-            vars(results[f"{call['fx']}.{call['name']}"]).update(sums)
+            made, sums = entry["call"], entry["sums"]
+            value = sums["value"] if sums else module.get_submodule(made["metric_attribute"])
+            results.log(**made, value=value, batch_size=1, sync_dist_fn=trainer.strategy.reduce)
+            vars(results[f"{made['fx']}.{made['name']}"]).update(sums)
 
 
 class LeanStep:
@@ -385,11 +444,28 @@ class _Logged(_ResultMetric):
         return self if is_there else super().to(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def _patched(owner: Any, **attributes: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+def _unreduced(value: Any, *args: Any, **kwargs: Any) -> Any:
+    return value
+
+
 def _describe(logged: _ResultMetric) -> dict[str, Any]:
     """The `log` call that made an epoch's running value, and its sums so far."""
     meta = logged.meta
-    call = {key: getattr(meta, key) for key in ("fx", "name", "metric_attribute", *_LOG_FLAGS)}
-    call["reduce_fx"] = meta.reduce_fx.__name__
-    call["sync_dist"], call["rank_zero_only"] = meta.sync.should, meta.sync.rank_zero_only
+    made = {key: getattr(meta, key) for key in ("fx", "name", "metric_attribute", *_LOG_FLAGS)}
+    made["reduce_fx"] = meta.reduce_fx.__name__
+    made["sync_dist"], made["rank_zero_only"] = meta.sync.should, meta.sync.rank_zero_only
     sums = {"_forward_cache": logged._forward_cache, **logged.metric_state}
-    return {"call": call, "sums": sums if logged.is_tensor else {}}
+    return {"call": made, "sums": sums if logged.is_tensor else {}}

@@ -35,9 +35,10 @@ class Journal:
         self._validated_step: int | None = saved.get("validated_step")
         self._unsettled: dict[str, float] | None = None
         self._must_explain = last is not None
+        self._has_saved = False
         trainer.fit_loop.journal = self
         if last:
-            trainer.fit_loop.resumed_state = saved["ranks"][trainer.global_rank]
+            trainer.fit_loop.resumed = last, saved["ranks"][trainer.global_rank]
 
     def between_steps(self) -> None:
         context, step = self.context, self.trainer.global_step
@@ -105,6 +106,19 @@ class Journal:
             self.best.write()
             checkpoint = _loadable(self.trainer.dump(weights_only=False)) | {"dlk": ours}
             files.save(checkpoint, self.context.folder.checkpoint("last"))
+        if not self._has_saved:
+            self._has_saved = True
+            self._warn_if_unloadable()
+
+    def _warn_if_unloadable(self) -> None:
+        parts = [self.trainer.lightning_module, self.trainer.datamodule, *self.trainer.callbacks]
+        if all(part is None or type(part).__module__.startswith("dlk.") for part in parts):
+            return
+        if classes := files.unloadable(self.context.folder.checkpoint("last")):
+            self.context.notice(
+                f"This run cannot be resumed: its checkpoint holds {', '.join(classes)}, and "
+                "loading that could run code. Save tensors, numbers, text and containers only."
+            )
 
     def dump_weights(self) -> Checkpoint:
         return _loadable(self.trainer.dump(weights_only=True))

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from dlk import stopping
 from dlk.data.batches import Batches
 from dlk.seeding import derive_seed, reseed
 
 Key = tuple[int, Any]
 """The seed under which a batch is built, and its indices."""
+
+_USERS_SEEDS: dict[int, int] = {}
+"""For each seed given to a user's own generator, the seed that they gave it."""
 
 
 def seed_for(purpose: str, seed: int, epoch: int, batch: int = 0, rank: int = 0) -> int:
@@ -22,7 +24,7 @@ def seed_for(purpose: str, seed: int, epoch: int, batch: int = 0, rank: int = 0)
     return derive_seed(purpose, seed, epoch, batch, rank)
 
 
-def resumable(loader: Any, seed: int, rank: int, ranks: int) -> Replayed:
+def resumable(loader: Any, seed: int, built_in_epoch: int, rank: int, ranks: int) -> Replayed:
     """Wrap a loader so that an epoch can be entered at any batch."""
     is_plain = (
         type(loader) is DataLoader
@@ -31,7 +33,7 @@ def resumable(loader: Any, seed: int, rank: int, ranks: int) -> Replayed:
         and isinstance(loader.batch_sampler, Sized)
     )
     if is_plain or isinstance(loader, Batches):
-        return Indexed(loader, seed, rank, ranks)
+        return Indexed(loader, seed, built_in_epoch, rank, ranks)
     return (SizedReplayed if _length(loader) is not None else Replayed)(loader, seed, rank, ranks)
 
 
@@ -77,9 +79,13 @@ class Replayed:
     def _seed_order(self, epoch: int, first: int) -> None:
         seed = seed_for("order", self.seed, epoch, first)
         reseed(seed)
-        for owner in (self.loader, getattr(self.loader, "sampler", None)):
+        inner = getattr(getattr(self.loader, "batch_sampler", None), "sampler", None)
+        for owner in (self.loader, getattr(self.loader, "sampler", None), inner):
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                generator.manual_seed(derive_seed(seed, "own generator"))
+                theirs = _USERS_SEEDS.get(generator.initial_seed(), generator.initial_seed())
+                ours = derive_seed(seed, theirs) + 2**40
+                _USERS_SEEDS[ours] = theirs
+                generator.manual_seed(ours)
 
     def close(self) -> None:
         """End the loader's processes."""
@@ -99,8 +105,9 @@ class SizedReplayed(Replayed):
 class Indexed(Replayed):
     """dlk's `Batches`, or a plain DataLoader: used batches are skipped without being loaded."""
 
-    def __init__(self, loader: Any, seed: int, rank: int, ranks: int) -> None:
+    def __init__(self, loader: Any, seed: int, built_in_epoch: int, rank: int, ranks: int) -> None:
         super().__init__(loader, seed, rank, ranks)
+        self._next_epoch = built_in_epoch
         is_sharded = isinstance(getattr(loader, "sampler", None), DistributedSampler)
         self._shards = 1 if is_sharded else ranks
         self._source = _Source(loader)
@@ -111,6 +118,7 @@ class Indexed(Replayed):
         return -(-len(self.loader) // self._shards)
 
     def _batches(self, epoch: int, first: int, skip: int) -> Iterator[Any]:
+        self._catch_up(epoch)
         self._seed_order(epoch, first)
         loader = self.loader
         order = loader.order() if isinstance(loader, Batches) else list(loader.batch_sampler)
@@ -125,6 +133,18 @@ class Indexed(Replayed):
         self._keys.current = list(keys)
         self._pool = self._pool or self._start_pool()
         return iter(self._pool)
+
+    def _catch_up(self, epoch: int) -> None:
+        """A user's sampler may keep a random state of its own, so draw the epochs it missed."""
+        missed, self._next_epoch = range(self._next_epoch, epoch), epoch + 1
+        if isinstance(self.loader, Batches):
+            return
+        batches = self.loader.batch_sampler
+        samplers = (batches, getattr(batches, "sampler", batches))
+        if not all(type(s).__module__.startswith("torch.") for s in samplers):
+            for earlier in missed:
+                self._seed_order(earlier, 0)
+                list(batches)
 
     def _start_pool(self) -> DataLoader[Any]:
         def like_theirs(name: str, default: Any) -> Any:
@@ -180,7 +200,6 @@ class _WorkerStart:
         self.users = users
 
     def __call__(self, worker: int) -> None:
-        stopping.exit_with_parent()
         # The user's function expects their own dataset, not its wrapper.
         info = torch.utils.data.get_worker_info()
         if self.users and info:

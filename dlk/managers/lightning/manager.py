@@ -7,17 +7,19 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import pytorch_lightning as pl
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
+from dlk import stopping
+from dlk.errors import ConfigError, Fault, Place
 from dlk.managers.lightning.internals import Trainer
 from dlk.managers.lightning.journal import Journal
 from dlk.managers.lightning.ranks import Rank, run_ranks
@@ -31,6 +33,8 @@ from dlk.weights.files import Checkpoint
 DEFAULT_EPOCHS = 10
 DEBUG_BATCHES = 3
 _DDP = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+
+Devices = PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal[-1, "auto"]
 
 
 class LightningManager:
@@ -52,7 +56,9 @@ class LightningManager:
         max_steps: int = -1,
         checkpoint_steps: PositiveInt | None = None,
         itersize: PositiveInt | None = None,
-        devices: list[int] | int | str = 1,
+        devices: Devices = 1,
+        accumulate_grad_batches: PositiveInt = 1,
+        check_val_every_n_epoch: PositiveInt | None = 1,
         num_sanity_val_steps: int = 0,
         **trainer_arguments: Any,
     ) -> None:
@@ -63,6 +69,8 @@ class LightningManager:
             trainer_arguments | {"max_epochs": max_epochs, "max_steps": max_steps}
         )
         self.arguments |= {"devices": devices, "num_sanity_val_steps": num_sanity_val_steps}
+        self.arguments["accumulate_grad_batches"] = accumulate_grad_batches
+        self.arguments["check_val_every_n_epoch"] = check_val_every_n_epoch
         if context.debug:
             self.arguments |= _DEBUG_ARGUMENTS
             self.itersize, self.loggers = None, []
@@ -78,8 +86,6 @@ class LightningManager:
             raise ValueError('a run trains on one machine, with the strategy "auto" or "ddp"')
         if arguments.get("limit_train_batches") == 0:
             raise ValueError("limit_train_batches is 0, so nothing would train")
-        if arguments.get("devices") in (0, []):
-            raise ValueError("devices must be 1 or more")
         own = ("checkpoint_steps", "itersize", "devices", "accelerator", "strategy", "profiler")
         portable = {key: value for key, value in arguments.items() if key not in own}
         accelerator = arguments.get("accelerator", "auto")
@@ -103,17 +109,23 @@ class LightningManager:
         warm_up(LightningManager)
 
     def fit(self, model: pl.LightningModule, datamodule: Any = None) -> None:
-        folder = self.context.folder
+        folder, monitor = self.context.folder, self.context.record.monitor
         best = self._best = Best(self.context)
         last = files.load_own(folder.checkpoint("last"))
         if last:
+            if not best.checkpoint and any(monitor in row for row in last["dlk"]["history"]):
+                message = "this checkpoint is missing, and the run cannot end as it would have."
+                raise ConfigError(Fault(message, Place(str(best.path)), files.OWN_HINT))
             self.context.resume(last["global_step"], last["dlk"]["history"])
         else:
             self.context.resume(0, [])
 
+        after_setup = vars(model).pop("_dlk_after_setup", None)
+
         def fit_rank(rank: int) -> None:
             trainer = self.trainer = first if rank == 0 else self._trainer(rank)
             journal = Journal(trainer, self.context, best, last, self.checkpoint_steps)
+            trainer.after_setup = after_setup
             trainer.strategy.checkpoint_io = _Files(last)
             reseed(self.context.seed)
             resume_from = folder.checkpoint("last") if last else None
@@ -122,7 +134,7 @@ class LightningManager:
                 _refuse_broken_weights(model)
                 best.offer({}, journal.dump_weights)
 
-        with _quiet(), _restoring_flags():
+        with _quiet(), _restoring_flags(), stopping.sheltering_children():
             first = self._trainer(0)
             try:
                 if first.world_size == 1:
@@ -138,16 +150,21 @@ class LightningManager:
     def test(self, model: pl.LightningModule, datamodule: Any = None) -> list[Mapping[str, float]]:
         """Leave the best weights in the model, and test them on one device."""
         best = (self._best or Best(self.context)).checkpoint
-        if best:
-            model.on_load_checkpoint(best)
-            model.load_state_dict(best["state_dict"], strict=model.strict_loading)
+
+        def load_best(module: pl.LightningModule) -> None:
+            if best:
+                module.on_load_checkpoint(best)
+                module.load_state_dict(best["state_dict"], strict=module.strict_loading)
+
         sources = [source for source in (datamodule, model) if source is not None]
         has_data = any(is_overridden("test_dataloader", source) for source in sources)
         if not has_data or not is_overridden("test_step", model):
+            load_best(model)
             return []
         with _quiet(), _restoring_flags():
             if self.trainer is None or self.trainer.world_size > 1:
                 self.trainer = self._trainer(0, alone=True)
+            self.trainer.after_setup = load_best
             reseed(self.context.seed)  # as before `fit`, so a random split in `setup` repeats
             results = self.trainer.test(model, datamodule=datamodule, verbose=False)
         self.context.keep_metrics(results)
@@ -161,7 +178,7 @@ class LightningManager:
         arguments = _BASE | {"default_root_dir": self.context.folder.path} | self.arguments
         saves_its_own = any(isinstance(c, pl.callbacks.Checkpoint) for c in self.callbacks)
         arguments |= {
-            "callbacks": list(self.callbacks),
+            "callbacks": [*self.callbacks, _StopTesting()],
             "enable_checkpointing": saves_its_own,
             "plugins": [Rank(rank)],
             "use_distributed_sampler": False,
@@ -211,6 +228,14 @@ def _refuse_broken_weights(model: pl.LightningModule) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and parameter.isnan().any():
             raise Diverged(f"diverged: {name} holds NaN")
+
+
+class _StopTesting(pl.Callback):
+    """Training is saved by then, so a signal need not wait for a long test."""
+
+    def on_test_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if stopping.received():
+            raise stopping.Interrupted
 
 
 class _Files(TorchCheckpointIO):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import os
 import sys
@@ -47,9 +46,13 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
         work(rank)
 
     def other_rank(rank: int) -> None:
-        stopping.exit_with_parent()
-        with contextlib.suppress(stopping.Interrupted):  # rank 0 saves and reports
+        try:
             join_and_work(rank)
+        except stopping.Interrupted:
+            pass  # rank 0 saves and reports
+        except Exception as error:
+            Path(meeting, "error").write_text(f"{type(error).__name__} on rank {rank}: {error}")
+            raise
 
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -64,6 +67,10 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
             join_and_work(0)
             for process in others:
                 process.join()
+        except RuntimeError as error:  # rank 0 itself sees only a closed connection
+            if Path(meeting, "error").exists():
+                raise RuntimeError(Path(meeting, "error").read_text()) from error
+            raise
         finally:
             for process in others:
                 if process.is_alive():

@@ -35,21 +35,29 @@ class Noisy(Dataset):
         noise = torch.randn(3) + random.random() + np.random.rand()
         return torch.tensor([i, i % 2, 1.0]) / 9 + noise / 9, i % 2
 
+class OwnOrder:
+    def __init__(self): self.chance = random.Random(0)
+    def __len__(self): return 26
+    def __iter__(self): return iter(self.chance.sample(range(26), 26))
+
 class Stream(IterableDataset):
     def __iter__(self):
         return (Noisy()[i] for i in torch.randperm(26).tolist())
 
 @dlk.register("imodel", "own")
 class Own(pl.LightningModule):
-    def __init__(self, num_workers=0, stream=False, manual=False):
+    def __init__(self, num_workers=0, stream=False, manual=False, sampler=False):
         super().__init__()
         self.save_hyperparameters()
         self.automatic_optimization = not manual
+        self.generator = torch.Generator().manual_seed(3)
         nn = torch.nn
         self.net = nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 2))
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
 
     def on_train_epoch_start(self):
+        self.net[2].p = 0.2 * (self.current_epoch + 1)
+        self.losses = []
         if self.current_epoch == 1:
             self.net[0].requires_grad_(False)
             self.net[1].eval()
@@ -57,6 +65,7 @@ class Own(pl.LightningModule):
     def training_step(self, batch, index):
         logits = self.net(batch[0])
         loss = torch.nn.functional.cross_entropy(logits, batch[1])
+        self.losses.append(loss.item())
         self.accuracy(logits, batch[1])
         self.log("train_loss", loss, on_step=True, on_epoch=True, sync_dist=True)
         self.log("train_worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
@@ -77,6 +86,11 @@ class Own(pl.LightningModule):
     def train_dataloader(self):
         if self.hparams.stream:
             return DataLoader(Stream(), batch_size=8)
+        if self.hparams.sampler:
+            return DataLoader(Noisy(), batch_size=8, sampler=OwnOrder())
+        if self.trainer.reload_dataloaders_every_n_epochs:
+            subset = torch.utils.data.Subset(Noisy(), torch.randperm(26)[:20].tolist())
+            return DataLoader(subset, 5, shuffle=True, generator=self.generator)
         return DataLoader(Noisy(), batch_size=8, shuffle=True, num_workers=self.hparams.num_workers)
 
     def val_dataloader(self):
@@ -102,6 +116,8 @@ BUILT_IN = {
 OWN = {
     "plain": [],
     "workers and max_steps": ["imodel.num_workers=2", "manager.max_steps=6"],
+    "own sampler": ["imodel.sampler=true"],
+    "reloaded loader": ["manager.reload_dataloaders_every_n_epochs=2", "manager.max_epochs=4"],
     "iterable": ["imodel.stream=true"],
     "manual optimisation": ["imodel.manual=true"],
 }
@@ -173,3 +189,11 @@ def test_a_raised_budget_ends_where_the_longer_run_would(lab, short, long):
     [raised] = lab.train("save_dir=raised", f"manager.{long}")
     assert "resuming from step" in (raised.path / "log.txt").read_text()
     lab.assert_same_bits(unbroken.path, raised.path)
+
+
+def test_several_devices_report_the_metrics_of_the_whole_split_once(lab):
+    still = ["optimizer.lr=0", "datamodule.predict_batch_size=5"]
+    [one] = lab.train(*still)
+    [two] = lab.train(*still, "manager.devices=2", "manager.accelerator=cpu", workers=2)
+    assert two.metrics == one.metrics
+    assert lab.checkpoint(two.path)["global_step"] == lab.checkpoint(one.path)["global_step"] / 2

@@ -1,0 +1,69 @@
+"""The faults that the checks find, each placed on the line that caused it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from dlk.config import PlannedRun
+from dlk.errors import ConfigError, Fault
+from dlk.registry.component import Problem, Steps
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.faults: list[Fault] = []
+        self._results: dict[Hashable, tuple[Any, list[Fault]]] = {}
+
+    def attempt(self, run: PlannedRun, path: Steps, check: Callable[..., Any], *args: Any) -> Any:
+        """The check's result; or None, if it raises, and a fault at `path`."""
+        try:
+            return check(*args)
+        except Exception as error:
+            self.faults += _as_faults(error, run, path)
+            return None
+
+    def once(
+        self, run: PlannedRun, path: Steps, key: Hashable, check: Callable[..., Any], *args: Any
+    ) -> Any:
+        """As `attempt`, but only for the first run that comes with this key."""
+        if (path, key) not in self._results:
+            before = len(self.faults)
+            self._results[path, key] = self.attempt(run, path, check, *args), self.faults[before:]
+        result, faults = self._results[path, key]
+        self.faults += faults
+        return result
+
+    def in_order(self) -> list[Fault]:
+        return sorted(self.faults, key=_by_place)
+
+
+def placed(run: PlannedRun, problems: Iterable[Problem]) -> list[Fault]:
+    return [Fault(p.message, run.place(p.path), p.hint.strip()) for p in problems]
+
+
+def _by_place(fault: Fault) -> tuple[str, int]:
+    return (fault.place.file, fault.place.line or 0) if fault.place else ("", 0)
+
+
+def _as_faults(error: Exception, run: PlannedRun, path: Steps) -> list[Fault]:
+    if not isinstance(error, ConfigError):
+        kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
+        return [Fault(f"{path[-1]}: {kind}{error}", run.place(path))]
+    faults = []
+    for fault in error.faults:
+        at = _path_of(fault, path)
+        if fault.place and fault.place.line is None:
+            fault = fault._replace(message=f"{fault.place}: {fault.message}", place=None)
+        faults.append(fault._replace(place=fault.place or run.place(at)))
+    return faults
+
+
+def _path_of(fault: Fault, path: Steps) -> Steps:
+    """Components know no lines: a message that starts "freeze: ..." gets that key's line."""
+    key = fault.message.partition(":")[0]
+    if key in ("freeze", "reinit"):
+        return ("config", key)
+    if key == "optimizer groups":
+        return (*path, "optimizer", "config", "groups")
+    return (*path, "config", *key.split(".")) if path[-1] == "manager" and " " not in key else path
