@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 
 import pytest
 import torch
@@ -296,3 +297,17 @@ def test_a_folder_that_the_users_own_code_reads_counts_by_its_content(lab):
     (lab.path / "images/cat.png").write_text("dog")
     with pytest.raises(dlk.ConfigError, match="the data changed"):
         lab.train()
+
+
+def test_a_finished_run_frees_its_model(lab):
+    models = []
+
+    class Watching(dlk.Train):
+        def get_imodel(self, config, data):
+            assert not any(model() for model in models)
+            imodel = super().get_imodel(config, data)
+            models.append(weakref.ref(imodel))
+            return imodel
+
+    Watching(lab.config, search=["seed=range(3)"]).run()
+    assert len(models) == 3
