@@ -168,9 +168,10 @@ class Study:
         blueprints = Blueprints(self.blueprints.variables, self.blueprints.replaced)
         ckpt = str(self.start.path) if self.start else ""
         lean = {"_data": {}, "blueprints": blueprints, "ckpt": ckpt, "_expected_weights": None}
-        # What a notebook registered must travel; plugins register themselves again.
-        names = {(each.kind, each.name) for each in self.blueprints.resolved()}
-        ours = [e for e in catalog.registered() if e[:2] in names and not self._is_plugin(e)]
+        # What a notebook or a script defined must travel; plugins register themselves again.
+        used = {catalog.Entry(c.kind, c.name, c.target) for c in self.blueprints.resolved()}
+        registered = [e for e in catalog.registered() if e in used and not self._is_plugin(e)]
+        ours = registered + [entry for entry in used if entry.name.startswith("__main__")]
         return state | lean | {"_registered": ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
