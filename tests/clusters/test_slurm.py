@@ -130,6 +130,13 @@ def test_data_that_changed_in_the_queue_fails_the_run(sweep, lab):
     assert "table.csv does not hold the data that the command checked" in result.err
 
 
+def test_a_fused_group_is_one_job(sweep, lab):
+    lab.config["root"]["_search"] = {"optimizer.lr": [0.01, 0.02, 0.03]}
+    lab.train(fuse=True, workers=1)
+    assert list(sweep.of_each("fused").values()) == [True] * 3
+    assert len([*Path("runs").glob(".slurm/*/*.out")]) == 1
+
+
 def test_a_job_that_slurm_would_refuse_is_refused_before_anything_is_written(sweep):
     sweep.count([0])
     result = sweep.run("_launcher.partition=nowhere")

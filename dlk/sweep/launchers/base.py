@@ -33,6 +33,11 @@ class Launcher(ABC):
     slots: int = 1
     """How many tasks it takes at a time; known after `open`."""
 
+    @property
+    def side_by_side(self) -> int:
+        """How many of those can run at once."""
+        return self.slots
+
     @abstractmethod
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         """Get ready for jobs like these, or raise ConfigError. Nothing has been written yet."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -24,6 +25,8 @@ class Children:
     """The tasks that run on one machine: the command's own, a Ray node or a Slurm job's."""
 
     def __init__(self, work: Work) -> None:
+        for module in ("filelock", "loguru"):  # or each fork would import them anew
+            importlib.import_module(module)
         self._work = work
         self._parcel = work if isinstance(work, Parcel) else None
         self.gpus: dict[Child, Sequence[str]] = {}

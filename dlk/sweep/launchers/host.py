@@ -8,8 +8,6 @@ import os
 import signal
 from collections.abc import Sequence
 
-import loguru  # noqa: F401  (every run logs through it, and would otherwise import it anew)
-
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.launchers.child import Children
 from dlk.sweep.launchers.parcel import Parcel

@@ -93,7 +93,7 @@ class _Source(NamedTuple):
     """A package's `__path__`."""
 
 
-class _Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     """Serves shipped modules under their own file names, so that files beside them are found."""
 
     def __init__(self, sources: dict[str, _Source]) -> None:

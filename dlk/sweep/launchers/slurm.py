@@ -72,6 +72,10 @@ class Slurm(Launcher):
         self._watch = Watch()
         self._is_tidy = self._is_left = self._is_halted = False
 
+    @property
+    def side_by_side(self) -> int:
+        return self.max_parallel
+
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._submitit = extras.require("submitit", "--launcher slurm")
         self._parcel, self.max_parallel = Parcel(work), workers or self.max_parallel

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Watch:
         self._started: list[Slot] = []
         self._ended: list[Ended] = []
         self._unstarted: list[Task] = []
-        self._is_halted = False
+        self._is_halted, self._is_answering = False, True
         self._acted = self._asked = time.monotonic()
 
     def expect(self, task: Task) -> None:
@@ -62,8 +62,13 @@ class Watch:
         # The controller is everybody's, so it is asked ever less often as a sweep goes on.
         pause = min(max((time.monotonic() - self._acted) / 10, _QUICKEST_SECONDS), _SLOWEST_SECONDS)
         if time.monotonic() - self._asked >= pause:
-            with contextlib.suppress(SlurmError):  # jobs outlive a controller that is restarting
+            try:
                 self._follow(read_queue({array for array, _ in self._runs}))
+                self._is_answering = True
+            except SlurmError as error:  # jobs outlive a controller that is restarting
+                if self._is_answering:
+                    print(f"warning: waiting for squeue to answer: {error}", file=sys.stderr)
+                self._is_answering = False
             self._asked = time.monotonic()
         for slot in self._started:
             self._read(slot)
