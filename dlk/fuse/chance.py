@@ -15,7 +15,7 @@ from dlk.managers.lightning.loader import seed_for
 
 _MASKS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 _NOISE_LIKE = {torch.rand_like, torch.randn_like}
-_NOISE = {torch.rand, torch.randn}
+_NOISE = {torch.rand, torch.randn, torch.randint, torch.randperm}
 
 
 def generator_of(device: torch.device) -> torch.Generator:

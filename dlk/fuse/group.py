@@ -75,24 +75,30 @@ class Group:
         while goes_on and step < meeting and not stopping.received():
             items = stack.step()
             step += 1
-            for member in stack.members:
-                goes_on &= self._follow_step(member, items)
+            goes_on = self._follow_step(stack.members, items)
             if goes_on and time.monotonic() - ticked >= _TICK_SECONDS:
                 goes_on, ticked = self._tick(stack.members), time.monotonic()
 
-    def _follow_step(self, member: Member, items: int) -> bool:
-        """Whether the member goes on. It runs for each member at each step, so it is plain."""
-        try:
-            member.stepped(items)
-            if member.is_trained:
-                return False
+    def _follow_step(self, members: Sequence[Member], items: int) -> bool:
+        """Whether all go on. Every row precedes any verdict, and every verdict any pruning."""
+        count, ready = len(self._members), []
+        for member in members:
+            try:  # `_minding` would cost too much for each member at each step
+                member.stepped(items)
+                ready.append(member)
+            except Exception as error:
+                self._fail(member, error)
+        verdicts = [(member, _verdict(member)) for member in ready if member.awaits_verdict]
+        for member, verdict in verdicts:
+            if verdict:
+                ready.remove(member)
+                self._fail(member, verdict)
+        for member in ready:
             every = member.checkpoint_steps
             if every and member.context.checkpoint_due(member.step, every):
-                member.save()
-        except (Exception, Pruned) as error:
-            self._fail(member, error)
-            return False
-        return True
+                with self._minding(member):
+                    member.save()
+        return count == len(self._members) and not any(member.is_trained for member in ready)
 
     def _tick(self, members: Sequence[Member]) -> bool:
         """Show progress, and save by the clock. Whether all go on."""
@@ -141,6 +147,14 @@ class Group:
         except OSError as cause:
             self.causes.append(attempt.describe(error if isinstance(error, Exception) else cause))
         self.release(job)
+
+
+def _verdict(member: Member) -> BaseException | None:
+    try:
+        member.context.consult_pruner()
+    except (Exception, Pruned) as verdict:
+        return verdict
+    return None
 
 
 @contextlib.contextmanager

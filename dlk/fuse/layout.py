@@ -77,11 +77,13 @@ def restore(member: Member, last: Checkpoint) -> None:
 def _optimizer(member: Member) -> dict[str, Any]:
     dumped: dict[str, Any] = member.optimizer.state_dict()
     counts = isinstance(member.optimizer, torch.optim.Adam)
+    # A cyclic schedule gives momentum to an optimizer that was made without.
+    has_state = counts or any(group["momentum"] for group in member.optimizer.param_groups)
     dumped["state"] = {
         index: {key: _copy(value) for key, value in state.items()}
         | ({"step": torch.tensor(float(member.step))} if counts else {})
         for index, state in dumped["state"].items()
-        if counts or member.optimizer.defaults["momentum"]
+        if has_state
     }
     return dumped
 

@@ -13,9 +13,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dlk import assembly
 from dlk.data.batches import Batches
+from dlk.errors import ConfigError, Fault, Place
 from dlk.fuse import layout
-from dlk.fuse.feed import moved
 from dlk.fuse.parts import NoTrainer, Parts
+from dlk.managers.lightning.loader import seed_for
 from dlk.runs.context import Diverged, RunContext, numbers
 from dlk.seeding import reseed
 from dlk.weights import files
@@ -47,8 +48,14 @@ class Member:
         self.latest: dict[str, Tensor] = {}
         """Lightning's `callback_metrics`."""
         self.should_stop = False
+        self.awaits_verdict = False
+        """Whether the last step has added a row for the pruner to judge."""
         self.best = Best(context)
         if last := files.load_own(folder.checkpoint("last")):
+            monitor = context.record.monitor
+            if not self.best.checkpoint and any(monitor in row for row in last["dlk"]["history"]):
+                message = "this checkpoint is missing, and the run cannot end as it would have."
+                raise ConfigError(Fault(message, Place(str(self.best.path)), files.OWN_HINT))
             layout.restore(self, last)
         context.resume(self.step, last["dlk"]["history"] if last else [])
 
@@ -68,7 +75,8 @@ class Member:
         return self.step / self.last_step if 0 < self.last_step < math.inf else None
 
     def stepped(self, items: int) -> None:
-        """Call after the stack's step. Raises `Diverged` and `Pruned`."""
+        """Call after the stack's step. Raises `Diverged`."""
+        self.awaits_verdict = False
         self.step += 1
         self.loss_items += items
         if self._interval == "step":
@@ -85,7 +93,7 @@ class Member:
         """Save, validate the steps that no epoch's end has, and test the best weights."""
         self.save()
         if self.validated_step != self.step:
-            validation = self._validate()
+            validation = self._validate(self.epoch)
             if self.batch:
                 self._settle(self.epoch, validation, self._take_train_loss(), closing=True)
             elif validation:
@@ -117,7 +125,7 @@ class Member:
         waits_for_metrics = isinstance(self.scheduler, ReduceLROnPlateau)
         if self._interval == "epoch" and not waits_for_metrics:
             self.scheduler.step()
-        validation = self._validate()
+        validation = self._validate(self.epoch - 1)
         if validation:
             self._ask_stoppers("on_validation_end")
         training = self._take_train_loss()
@@ -129,7 +137,8 @@ class Member:
             self.scheduler.step(self.latest[monitor])
         self._settle(self.epoch - 1, validation, training, closing=False)
 
-    def _validate(self) -> dict[str, Tensor]:
+    def _validate(self, epoch: int) -> dict[str, Tensor]:
+        reseed(seed_for("validation", self.context.seed, epoch, self.step))
         metrics = self._evaluate("val", self.parts.datamodule.val_dataloader())
         if metrics:
             self.latest |= metrics
@@ -146,13 +155,7 @@ class Member:
     def _evaluate(self, prefix: str, loader: Any) -> dict[str, Tensor]:
         if not isinstance(loader, Batches):
             return {}
-        imodel, device = self.imodel, self.parts.device
-        modes = [(module, module.training) for module in imodel.modules()]
-        imodel.eval()
-        with torch.no_grad():
-            metrics = imodel.evaluate([imodel.evaluate_batch(moved(b, device)) for b in loader])
-        for module, training in modes:
-            vars(module)["training"] = training
+        metrics = self.parts.evaluate(loader)
         # Rounded to single precision, as Lightning's `log` rounds them.
         return {f"{prefix}_{key}": torch.tensor(float(value)) for key, value in metrics.items()}
 
@@ -172,8 +175,7 @@ class Member:
         context.score(row)
         chosen = {key: row[key] for key in sorted({monitor, *validation})}
         self.best.offer(chosen, lambda: layout.dump_weights(self), closing=closing)
-        if not self.is_trained:
-            context.consult_pruner()
+        self.awaits_verdict = not self.is_trained
 
     def _ask_stoppers(self, hook: str) -> None:
         for stopper in self.stoppers:

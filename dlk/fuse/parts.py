@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from dlk import assembly
 from dlk.data.base import DataModule
+from dlk.fuse.feed import moved
 from dlk.fuse.rules import Unfusable
 from dlk.imodels.base import IModel
 from dlk.registry.blueprint import Blueprint
@@ -23,6 +25,18 @@ class Parts:
     datamodule: DataModule
     imodel: IModel
     device: torch.device
+
+    def evaluate(self, batches: Iterable[Any]) -> Mapping[str, float | torch.Tensor]:
+        """The imodel's metrics on these batches. Each module then gets its mode back."""
+        imodel = self.imodel
+        modes = [(module, module.training) for module in imodel.modules()]
+        imodel.eval()
+        with torch.no_grad():
+            outputs = [imodel.evaluate_batch(moved(batch, self.device)) for batch in batches]
+            metrics = imodel.evaluate(outputs)
+        for module, training in modes:
+            vars(module)["training"] = training
+        return metrics
 
 
 class NoTrainer:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import random
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from dlk.data.batches import Batches
+from dlk.fuse.attributes import plain_attributes
 from dlk.fuse.batched import Batched, tensors_of
 from dlk.fuse.chance import generator_of
 from dlk.fuse.feed import moved
 from dlk.fuse.parts import Parts
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.loader import seed_for
+from dlk.optim.optimizers import SGD
 from dlk.seeding import reseed
 
 _COPIES = 8
@@ -35,7 +39,8 @@ class Findings(NamedTuple):
 class _Step(NamedTuple):
     loss: Tensor
     gradients: dict[str, Tensor]
-    buffers: dict[str, Tensor]
+    changed: dict[str, Tensor]
+    """What the forward pass has made of the tensors that it writes to, such as running means."""
     bytes_kept: int
 
 
@@ -66,11 +71,19 @@ def brief(error: BaseException) -> str:
 
 def _rehearse(runs: Sequence[Parts]) -> Findings:
     first = runs[0]
-    attributes = _attributes(first.imodel)
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in first.imodel.parameters()):
+        raise Unfusable("a parameter has a hook on its gradient")
+    if any(map(nn.parameter.is_lazy, tensors_of(first.imodel).values())):
+        raise Unfusable("the model has a lazy layer")
+    attributes = plain_attributes(first.imodel)
+    if any(plain_attributes(run.imodel) != attributes for run in runs[1:]):
+        raise Unfusable("the runs' models differ in something that is no parameter or buffer")
     alone = [_step_alone(run) for run in runs]
-    if attributes != _attributes(first.imodel):
+    if isinstance(loader := first.datamodule.val_dataloader(), Batches):
+        with _undoing(first.imodel):
+            first.evaluate(itertools.islice(loader, 1))
+    if plain_attributes(first.imodel) != attributes:
         raise Unfusable("the model keeps state that is neither a parameter nor a buffer")
-    _try_evaluation(first)
     trained = list(alone[0].gradients)
     if len({gradient.dtype for gradient in alone[0].gradients.values()}) > 1:
         raise Unfusable("the model's parameters have several dtypes")
@@ -83,15 +96,28 @@ def _rehearse(runs: Sequence[Parts]) -> Findings:
     before = _random_state(first)
     losses, _ = batched.losses(stacked, batch, 0, 0)
     if before != _random_state(first):
-        raise Unfusable("the model draws random numbers other than by dropout, rand or randn")
+        raise Unfusable("the model draws random numbers that cannot be drawn for each run apart")
     gradients = torch.autograd.grad(losses.sum(), leaves)
     for index, step in enumerate(alone):
-        ours = [losses], gradients, [stacked[name] for name in step.buffers]
-        theirs = [step.loss], list(step.gradients.values()), list(step.buffers.values())
+        ours = [losses], gradients, [stacked[name] for name in step.changed]
+        theirs = [step.loss], list(step.gradients.values()), list(step.changed.values())
         for batched_values, values in zip(ours, theirs, strict=True):
             if not _agree([value[index] for value in batched_values], values):
                 raise Unfusable("a trial step under vmap gave other numbers than the run alone")
+    is_sgd = any(each.target is SGD for each in first.blueprint.parts["imodel"].walk())
+    if alone[0].changed and not is_sgd:
+        _refuse_noise(alone[0].gradients, [gradient[0] for gradient in gradients])
     return Findings(trained, weight_bytes(first.imodel) + 2 * alone[0].bytes_kept)
+
+
+def _refuse_noise(alone: dict[str, Tensor], batched: Sequence[Tensor]) -> None:
+    """Adam takes full steps along rounding errors, and running means carry them to the metrics."""
+    for (name, theirs), ours in zip(alone.items(), batched, strict=True):
+        if (ours - theirs).norm() > 0.1 * theirs.norm():
+            raise Unfusable(
+                f"Adam would train {name} on rounding errors alone "
+                "(give a layer before batch normalisation bias=False)"
+            )
 
 
 def _step_alone(run: Parts) -> _Step:
@@ -100,7 +126,6 @@ def _step_alone(run: Parts) -> _Step:
     indices = loader.order()[0]
     reseed(seed_for("rows", seed, 0))
     batch = moved(loader.rows.take(indices), run.device)
-    before = [(buffer, buffer.clone()) for buffer in imodel.buffers()]
     kept = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -108,48 +133,34 @@ def _step_alone(run: Parts) -> _Step:
         return tensor.detach()
 
     reseed(seed_for("step", seed, 0))
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss, _ = imodel.batch_loss(batch)
-    loss.backward()
+    with _undoing(imodel) as changed:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss, _ = imodel.batch_loss(batch)
+        loss.backward()
     gradients = {name: p.grad for name, p in imodel.named_parameters() if p.grad is not None}
     imodel.zero_grad()
-    after = {name: buffer.clone() for name, buffer in imodel.named_buffers()}
-    for buffer, value in before:
-        buffer.copy_(value)
-    return _Step(loss.detach(), gradients, after, sum(kept))
+    return _Step(loss.detach(), gradients, changed, sum(kept))
 
 
-def _try_evaluation(run: Parts) -> None:
-    loader = run.datamodule.val_dataloader()
-    if not isinstance(loader, Batches):
-        return
-    modes = [(module, module.training) for module in run.imodel.modules()]
-    batch, before = moved(next(iter(loader)), run.device), _random_state(run)
-    with torch.no_grad():
-        run.imodel.evaluate([run.imodel.eval().evaluate_batch(batch)])
-    for module, training in modes:
-        module.training = training
-    if before != _random_state(run):
-        raise Unfusable("the model draws random numbers in validation")
+@contextlib.contextmanager
+def _undoing(imodel: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Put the parameters and buffers back. Those that changed are then in the dict, as changed."""
+    tensors = tensors_of(imodel)
+    before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    changed: dict[str, Tensor] = {}
+    yield changed
+    for name, tensor in tensors_of(imodel).items():
+        if tensor is not tensors.get(name):
+            raise Unfusable(f"the model assigns to {name}, where it could change it in place")
+        if not torch.equal(tensor, before[name]):
+            changed[name] = tensor.detach().clone()
+            tensor.detach().copy_(before[name])
 
 
 def _random_state(run: Parts) -> Any:
     _, keys, position, *_ = np.random.get_state()
     state = generator_of(run.device).get_state().tolist()
     return random.getstate(), np.asarray(keys).tobytes(), position, state
-
-
-def _attributes(imodel: nn.Module) -> list[Any]:
-    """Enough of the modules' plain attributes to see that a step has changed one."""
-
-    def summary(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return id(value), value._version
-        if isinstance(value, list | dict | set):
-            return len(value)
-        return repr(value) if isinstance(value, int | float | str | None) else id(value)
-
-    return [{key: summary(value) for key, value in vars(m).items()} for m in imodel.modules()]
 
 
 def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""Quicker spellings of two functions that vmap takes apart wastefully, one of them in Python."""
+"""Other spellings of functions that vmap takes apart wastefully, or batches wrongly."""
 
 from __future__ import annotations
 
@@ -24,6 +24,14 @@ def _cross_entropy(logits: Tensor, labels: Tensor, **settings: Any) -> Tensor:
     return chosen.where(counted, 0).sum() / -counted.sum()
 
 
+def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None, **settings: Any) -> Tensor:
+    """vmap joins the runs' tables, and would keep only the first one's padding from training."""
+    vectors = F.embedding(ids, weight, **settings)
+    if padding_idx is None:
+        return vectors
+    return vectors.where(ids[..., None] != padding_idx % len(weight), vectors.detach())
+
+
 _PLAIN = {
     "weight": None,
     "size_average": None,
@@ -31,4 +39,8 @@ _PLAIN = {
     "reduction": "mean",
     "label_smoothing": 0.0,
 }
-SHORTCUTS: dict[Any, Callable[..., Tensor]] = {F.linear: _linear, F.cross_entropy: _cross_entropy}
+SHORTCUTS: dict[Any, Callable[..., Tensor]] = {
+    F.linear: _linear,
+    F.cross_entropy: _cross_entropy,
+    F.embedding: _embedding,
+}

@@ -28,10 +28,12 @@ class Stack:
         self.members, first = list(members), members[0]
         self._batched = Batched([each.parts for each in members])
         self._own = [tensors_of(each.imodel) for each in members]
+        # Others' code may rely on a weight's memory layout, as `view` does.
+        packages = {type(module).__module__.partition(".")[0] for module in first.imodel.modules()}
         self._transposed = {
             f"{name}.weight"
             for name, module in first.imodel.named_modules()
-            if isinstance(module, nn.Linear)
+            if isinstance(module, nn.Linear) and packages <= {"dlk", "torch"}
         }
         self._starts, self._spans = self._lay_out(findings.trained)
         sample = self._own[0][findings.trained[0]]

@@ -32,6 +32,32 @@ class Own(nn.Module):
         return self.head(self.dropout(self.second(self.first(x).tanh())))
 """
 
+HABITS_MODEL = """
+import dlk, torch
+from torch import nn
+
+@dlk.register("model", "habits")
+class Habits(nn.Module):
+    def __init__(self, facts: dlk.Facts):
+        super().__init__()
+        self.embedding, self.norm = nn.Embedding(3, 4, padding_idx=0), nn.LayerNorm(4)
+        self.head = nn.Linear(4, facts.output_width)
+        self.drift = nn.Parameter(torch.zeros(4), requires_grad=False)
+        self.register_buffer("validations", torch.zeros(()))
+
+    def forward(self, batch):
+        x = batch.matrix
+        # Only an epoch's short last batch has padding, so no trial step sees any.
+        ids = torch.randint(int(len(x) == 32), 3, [len(x)])
+        x = self.norm(x + self.embedding(ids))
+        if self.training:
+            self.drift.add_(x.detach().mean(0))
+            return self.head(x + x[torch.randperm(len(x))] / 9)
+        self.validations += 1
+        x = nn.functional.dropout(x) + self.drift / self.validations
+        return self.head(x) / self.head.weight.view(-1).norm()
+"""
+
 EMBEDDING_MODEL = """
 import dlk, torch
 from torch import nn
@@ -120,6 +146,25 @@ def test_a_model_of_ones_own_with_noise_buffers_and_tied_weights(family, assert_
     family.plugin(OWN_MODEL)
     family.task["imodel"]["model"] = {"_name": "own"}
     assert_fuses()
+
+
+@pytest.mark.parametrize("steps", [6, 8])
+def test_a_model_with_padding_side_effects_and_chance_in_validation(lab, assert_fuses, steps):
+    lab.plugin(HABITS_MODEL)
+    lab.task["imodel"]["model"] = {"_name": "habits"}
+    lab.config["root"]["_search"] = {"seed": [0, 1]}
+    assert_fuses(f"manager.max_steps={steps}")
+
+
+def test_momentum_from_a_cyclic_schedule_is_saved(lab, assert_fuses):
+    config = {"base_lr": 0.01, "max_lr": 0.1, "step_size_up": 3}
+    lab.task["imodel"]["scheduler"] = {
+        "_name": "torch.optim.lr_scheduler.CyclicLR",
+        "config": config,
+    }
+    lab.task["imodel"]["optimizer"]["_name"] = "sgd"
+    lab.config["root"]["_search"] = {"seed": [0, 1]}
+    assert lab.checkpoint(assert_fuses()[0].path)["optimizer_states"][0]["state"]
 
 
 def test_padded_batches_fuse_within_a_seed(family, assert_fuses):

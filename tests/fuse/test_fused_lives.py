@@ -126,6 +126,22 @@ def test_the_pruner_ends_losing_runs(lab):
         assert run.metrics == lab.checkpoint(run.path, "best")["dlk"]["metrics"]
 
 
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_pruning_in_a_group_keeps_the_best_whatever_the_order(lab, order):
+    lab.config["root"]["_search"] = {"optimizer.lr": [0.0, 1e-4, 1e-3, 0.003, 0.01, 0.03]}
+    lab.config["_pruner"] = {"_name": "asha", "config": {"seed": order}}
+    runs = lab.train("manager.max_epochs=3", fuse=True)
+    assert [run.state for run in runs] == ["pruned"] * 4 + ["done"] * 2
+
+
+def test_a_lost_best_checkpoint_is_not_replaced_by_a_worse_one(family, monkeypatch):
+    interrupt(family, monkeypatch, 6)
+    Path("runs/lr=0.01_seed=0/checkpoints/best.ckpt").unlink()
+    with pytest.raises(SweepFailed, match="this checkpoint is missing") as failure:
+        family.train(fuse=True)
+    assert [run.state for run in failure.value.records] == ["failed", "done", "done", "done"]
+
+
 def test_a_group_is_bounded(family, monkeypatch):
     monkeypatch.setattr(plan, "MOST_MEMBERS", 3)
     for run in family.train(fuse=True):

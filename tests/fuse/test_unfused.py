@@ -59,11 +59,22 @@ def reason(lab, capsys):
     [
         ("self.lstm = nn.LSTM(4, 4)", "x = self.lstm(x)[0]", "LSTM"),
         ("", "x = x * 2 if x.sum() > 0 else x", "data-dependent control flow"),
-        ("self.mix = torch.randn(4, 4)", "x = x @ self.mix", "other numbers"),
+        ("self.mix = torch.randn(4, 4)", "x = x @ self.mix", "models differ"),
+        ("self.gain = 1 + random.random() / 1e6", "x = x * self.gain", "models differ"),
+        ("self.seen = {'calls': 0}", "self.seen['calls'] += 1", "neither a parameter"),
+        ("self.own = random.Random(0)", "x = x * (self.own.random() < 1)", "neither a parameter"),
+        ("self.register_buffer('m', torch.ones(4))", "self.m = x.mean(0)", "assigns to model.m"),
+        ("self.head.bias.register_hook(lambda g: g.clamp(-9, 9))", "", "hook on its gradient"),
+        (
+            "self.block = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))",
+            "x = self.block(x)",
+            "model.block.0.bias on rounding errors",
+        ),
+        ("self.head = nn.LazyLinear(3)", "", "lazy layer"),
+        ("", "x = nn.functional.dropout(torch.stack([x, x], 1).mT).mean(2)", "other numbers"),
         ("self.calls = 0", "self.calls += 1", "neither a parameter nor a buffer"),
-        ("", "x = x * (random.random() if self.training else 1)", "random numbers other than"),
-        ("", "x = x[:, torch.randperm(4)] if self.training else x", "random numbers other than"),
-        ("", "x = nn.functional.dropout(x)", "random numbers in validation"),
+        ("", "x = x * (random.random() if self.training else 1)", "draws random numbers"),
+        ("", "x = x * torch.empty(4).uniform_(1, 1)", "draws random numbers"),
     ],
 )
 def test_a_model_that_vmap_cannot_copy(lab, reason, init, forward, words):
