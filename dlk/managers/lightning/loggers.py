@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from pytorch_lightning import loggers
+import re
+import sys
+from typing import Any
 
-from dlk.extras import require
+import filelock
+from pytorch_lightning import loggers
+from pytorch_lightning.utilities import rank_zero_only
+
+from dlk.runs.context import RunContext
 
 
 class TensorBoard(loggers.TensorBoardLogger):
@@ -22,7 +28,29 @@ class MLflow(loggers.MLFlowLogger):
     needs = "mlflow"
 
     def __init__(
-        self, experiment_name: str = "dlk", tracking_uri: str | None = None, run_name: str = ""
+        self,
+        context: RunContext,
+        experiment_name: str = "dlk",
+        tracking_uri: str | None = None,
+        run_name: str = "",
     ) -> None:
-        uri = tracking_uri or require("mlflow", "the mlflow logger").get_tracking_uri()
-        super().__init__(experiment_name, run_name or None, uri)
+        import mlflow
+
+        self._values = context.record.values
+        uri = tracking_uri or mlflow.get_tracking_uri()
+        # Workers that create the store's tables, or the experiment, together fail each other.
+        with filelock.FileLock(context.folder.path.parent / ".mlflow.lock"):
+            super().__init__(experiment_name, run_name or None, uri)
+            if self._mlflow_client.get_experiment_by_name(experiment_name) is None:
+                self._mlflow_client.create_experiment(experiment_name)
+
+    @rank_zero_only
+    def log_graph(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning calls this as training starts, whether or not the model has hyperparameters."""
+        self.log_hyperparams({re.sub(r"[^\w. -]", "_", k): v for k, v in self._values.items()})
+
+    @rank_zero_only
+    def finalize(self, status: str = "success") -> None:
+        # Lightning calls every early end a failure, a pruner's and a signal's too.
+        was_stopped = status == "failed" and not isinstance(sys.exception(), Exception | None)
+        super().finalize("KILLED" if was_stopped else status)
