@@ -11,18 +11,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from dlk.errors import ConfigError
 from dlk.report.terminal import printable
 from dlk.runs.job import Job, RunResult
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.source import Source
 
 _MOST_ROWS = 12
+_BAR = 10
 _PLAIN_STATUS_SECONDS = 60
 
 
@@ -34,6 +37,7 @@ class View:
         self._said: set[str] = set()
         self._running: dict[Job, dict[str, Any]] = {}
         self._states: dict[Job, str] = {}
+        self._states_before: Counter[str] = Counter()
         self._best: tuple[float, str] | None = None
         self._trained = 0
         self._began = self._polled = self._reported = time.monotonic()
@@ -54,16 +58,16 @@ class View:
     @contextlib.contextmanager
     def showing(self, source: Source) -> Iterator[None]:
         self._source = source
-        self._finished_before = [job for job in source.jobs if job.is_finished]
-        before = len(self._finished_before)
+        finished = [job for job in source.jobs if job.is_finished]
+        before = len(finished)
         already = f"; {before} already finished" if before else ""
         self.say(f"{source.waiting} run{'s' * (source.waiting != 1)} to train{already}")
+        for job in finished if source.waiting else ():
+            self._recall(job)
         self._began = time.monotonic()
         if not self._animates or not source.waiting:
             yield
             return
-        for job in self._finished_before:
-            self._consider(job, job.folder.read_metrics())
         # No refresh thread: a worker forked while it held a lock would inherit that lock.
         self._live = Live(
             console=self._console,
@@ -115,6 +119,15 @@ class View:
                 self.say(
                     f"  {job.name}: {_position(progress)}  {_metric(job, progress.get('metric'))}"
                 )
+            if self._best:
+                self.say(f"  {self._best[1]}")
+
+    def _recall(self, job: Job) -> None:
+        with contextlib.suppress(ConfigError, OSError):  # the leaderboard names a damaged folder
+            if record := job.folder.read_record():
+                self._states_before[record.state] += 1
+                if record.state == "done":
+                    self._consider(job, job.folder.read_metrics())
 
     def _consider(self, job: Job, metrics: dict[str, float | None]) -> None:
         if (value := metrics.get(job.record.monitor)) is not None:
@@ -127,8 +140,8 @@ class View:
         return f"[{len(self._states)}/{total}]"
 
     def _summary(self) -> str:
-        counts = Counter({"done": len(self._finished_before), "running": len(self._running)})
-        counts.update({"failed": 0, "waiting": self._source.waiting})
+        counts = Counter(done=0, running=len(self._running), failed=0, waiting=self._source.waiting)
+        counts.update(self._states_before)
         counts.update(self._states.values())
         summary = ", ".join(f"{count} {state}" for state, count in counts.items())
         under_way = sum(progress.get("fraction") or 0 for progress in self._running.values())
@@ -139,16 +152,26 @@ class View:
         return summary
 
     def _render(self) -> RenderableType:
+        shown = list(self._running.items())[:_MOST_ROWS]
+        metrics = [printable(_metric(job, progress.get("metric"))) for job, progress in shown]
+        positions = [_position(progress) for _, progress in shown]
+        taken = _BAR + sum(max(map(cell_len, texts), default=0) for texts in (metrics, positions))
+        room = max(self._console.width - taken - 8, 12)
         rows = Table.grid(padding=(0, 2))
-        rows.add_column(
-            overflow="ellipsis", no_wrap=True, max_width=max(self._console.width - 56, 16)
-        )
-        for job, progress in list(self._running.items())[:_MOST_ROWS]:
-            bar = ProgressBar(1, progress.get("fraction") or 0, width=16)
-            metric = Text(printable(_metric(job, progress.get("metric"))))
-            rows.add_row(Text(printable(job.name)), bar, _position(progress), metric)
+        for (job, progress), position, metric in zip(shown, positions, metrics, strict=True):
+            bar = ProgressBar(1, progress.get("fraction") or 0, width=_BAR)
+            name = Text(_shortened(printable(job.name), room), no_wrap=True)
+            rows.add_row(name, bar, position, Text(metric, no_wrap=True))
         best = [Text(printable(self._best[1]), "green")] if self._best else []
         return Group(Text(self._summary(), "bold"), rows, *best)
+
+
+def _shortened(name: str, width: int) -> str:
+    """Cut in the middle: the seeds of one setting differ only at the end."""
+    if cell_len(name) <= width:
+        return name
+    end = set_cell_size(name[::-1], width // 3)[::-1]
+    return f"{set_cell_size(name, width - width // 3 - 1)}…{end}"
 
 
 def _position(progress: dict[str, Any]) -> str:
