@@ -25,7 +25,12 @@ def fine_tune(run: Entry) -> str | None:
         return None
     folder = _argument(run.folder.path)
     words = ["dlk-train", folder, "--ckpt", folder]
-    rates = {path: lr for path, lr in run.record.values.items() if path.endswith(".lr")}
+    # The steps manager refuses a hyperparameter that differs from the checkpoint's.
+    rates = {
+        path: lr
+        for path, lr in run.record.values.items()
+        if path.endswith(".lr") and not path.startswith("task.manager.")
+    }
     if len(rates) == 1:
         ((path, lr),) = rates.items()
         if is_number(lr) and lr > 0:

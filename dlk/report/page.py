@@ -135,6 +135,7 @@ def _data(board: Leaderboard) -> dict[str, Any]:
         "groups": [{"monitor": c.monitor, "mode": c.mode} for c in board.contests],
         "columns": [column.label for column in board.setting_columns],
         "runColumns": [column.label for column in board.columns],
+        "sampled": any(run.record.trial is not None for run, _ in board.runs),
         "metrics": board.metrics,
         "paths": paths,
         "settings": settings,

@@ -5,10 +5,11 @@ import re
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from dlk.report import commands, curves, page
+from dlk.report import commands, curves, leaderboard, page
 
 TEXT = "</script><script>window.hit=1</script><b>[bold]&amp;{{x}}%{y}<!--"
 
@@ -166,3 +167,29 @@ def test_a_long_curve_is_thinned_but_keeps_its_ends_and_extremes(sweep):
     curve = curves.read_curves(sweep.board())[0][0]["val_loss"]
     assert len(curve["step"]) <= curves.MOST_POINTS + 2
     assert {10, 12350, 43220, 50000} <= set(curve["step"])
+
+
+def test_fine_tuning_a_steps_run_keeps_the_hyperparameters_of_its_checkpoint(lab):
+    Path("one.py").write_text("def make(values):\n    return lambda: {'val_loss': values['lr']}\n")
+    steps = {"trainer": "one.make", "hyperparameters": {"lr": 0.1}, "max_steps": 2}
+    task = {"manager": {"_name": "steps", "config": steps}}
+    lab.config = {"root": {"_name": "one", "config": {"save_dir": "runs"}, "task": task}}
+    assert lab.dlk("train", lab.write()).code == 0
+    command = commands.fine_tune(leaderboard.load(Path("runs")).best_run)
+    assert lab.dlk("train", *shlex.split(command)[1:]).code == 0
+
+
+def test_sampled_ranges_are_drawn_to_scale_with_their_pruned_trials(sweep, browse):
+    for trial in range(8):
+        params = {"dropout": trial * 3 % 8 / 20, "act": "ab"[trial % 2]}
+        state = "done" if trial < 3 else "pruned"
+        sweep.add(1 + trial, lr=3.0**-trial, params=params, state=state, trial=trial)
+    seen = browse(
+        sweep.board(),
+        """
+        const chart = all("#effect-charts figure").find((f) => f.textContent.includes("lr"));
+        const { data: traces, layout } = chart.querySelector(".js-plotly-plot");
+        return [traces[0].y, traces[1].y, layout.xaxis.type, $("heat").hidden];
+        """,
+    )
+    assert seen == [[4, 5, 6, 7, 8], [1, 2, 3], "log", True]

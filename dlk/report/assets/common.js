@@ -40,13 +40,15 @@ function levels(settings, column) {
 
 const variedColumns = (settings) =>
   [...data.columns.keys()].filter((column) => levels(settings, column).length > 1);
-const isContinuous = (cells) => cells.length > 12 && cells.every((cell) => cell.length > 1);
+// Counted over the whole sweep: a range stays a range when a pruner or the filter leaves few of its values.
+const isRange = data.columns.map((_, column) => levels(data.settings, column).length > (data.sampled ? 5 : 12));
+const isContinuous = (cells, column) => isRange[column] && cells.every((cell) => cell.length > 1);
 const wantsLog = (numbers) => lowest(numbers) > 0 && highest(numbers) / lowest(numbers) > 20;
 
-// The settings that pass the leaderboard's filter and can be ranked against the winner.
-function comparable(rows) {
+// The settings that pass the leaderboard's filter and share the winner's data and monitor.
+function comparable(rows, wanted = (s) => s.rank) {
   const indices = [...new Set(rows.map((row) => row.setting))].sort((a, b) => a - b);
-  return indices.map((index) => data.settings[index]).filter((s) => s.rank && s.group === 0);
+  return indices.map((index) => data.settings[index]).filter((s) => wanted(s) && s.group === 0);
 }
 
 const axis = (more = {}) => ({

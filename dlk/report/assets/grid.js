@@ -44,7 +44,7 @@
 
   function columnScale(column) {
     const cells = levels(settings, column);
-    if (isContinuous(cells)) return numberScale(data.columns[column], (s) => s.cells[column][1]);
+    if (isContinuous(cells, column)) return numberScale(data.columns[column], (s) => s.cells[column][1]);
     const places = new Map(cells.map(([text], index) => [text, index / (cells.length - 1)]));
     const ticks = [...places].map(([text, at]) => [at, text]).filter((_, i) => i % Math.ceil(cells.length / 12) === 0);
     return { title: data.columns[column], ticks, place: (s) => places.get(s.cells[column][0]) };
@@ -83,7 +83,11 @@
   board.onFilter.push(() => {
     settings = comparable(board.rows);
     const varied = variedColumns(settings);
-    const discrete = varied.filter((column) => levels(settings, column).length <= MOST_LEVELS);
+    const discrete = varied.filter((column) => {
+      const cells = levels(settings, column);
+      // Each drawn value has one trial, which would leave a row with one cell.
+      return cells.length <= MOST_LEVELS && !(data.sampled && isContinuous(cells, column));
+    });
     $("grid-note").hidden = varied.length > 1;
     $("parallel").hidden = varied.length < 2;
     $("heat").hidden = discrete.length < 2;
