@@ -9,6 +9,7 @@ import os
 import sys
 from typing import Any
 
+_USUAL, _WHILE_IMPORTING = gc.get_threshold(), (200_000, 10, 10)
 _LIGHT = {"Metric": "metric", "MetricCollection": "collections", "__version__": "__about__"}
 
 
@@ -17,8 +18,15 @@ def prepare() -> None:
     # Runs are forked from this process, and may use several threads only if it never has.
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # nor may it start CUDA
-    gc.set_threshold(200_000, 10, 10)  # imports make a million objects, and no garbage
+    gc.set_threshold(*_WHILE_IMPORTING)  # imports make a million objects, and no garbage
     _defer_torchmetrics()
+
+
+def freeze_heap() -> None:
+    """Call before the runs begin, so that their collections visit only their own objects."""
+    gc.freeze()
+    if gc.get_threshold() == _WHILE_IMPORTING:
+        gc.set_threshold(*_USUAL)
 
 
 def stop_deferring() -> None:

@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dlk import assembly
 from dlk.data.batches import Batches
-from dlk.errors import ConfigError, Fault, Place
 from dlk.fuse import layout
 from dlk.fuse.parts import NoTrainer, Parts
 from dlk.managers.lightning.loader import seed_for
@@ -51,11 +50,7 @@ class Member:
         self.awaits_verdict = False
         """Whether the last step has added a row for the pruner to judge."""
         self.best = Best(context)
-        if last := files.load_own(folder.checkpoint("last")):
-            monitor = context.record.monitor
-            if not self.best.checkpoint and any(monitor in row for row in last["dlk"]["history"]):
-                message = "this checkpoint is missing, and the run cannot end as it would have."
-                raise ConfigError(Fault(message, Place(str(self.best.path)), files.OWN_HINT))
+        if last := self.best.load_last():
             layout.restore(self, last)
         context.resume(self.step, last["dlk"]["history"] if last else [])
 

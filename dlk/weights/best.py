@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from dlk.errors import ConfigError, Fault, Place
 from dlk.runs.context import RunContext
 from dlk.weights import files
 from dlk.weights.files import Checkpoint
@@ -32,6 +33,17 @@ class Best:
     @property
     def metrics(self) -> dict[str, float]:
         return dict(self.checkpoint["dlk"]["metrics"]) if self.checkpoint else {}
+
+    def load_last(self) -> Checkpoint | None:
+        """The checkpoint to resume from, which is of no use without the best weights before it."""
+        last, monitor = (
+            files.load_own(self.context.folder.checkpoint("last")),
+            self.context.record.monitor,
+        )
+        if last and not self.checkpoint and any(monitor in row for row in last["dlk"]["history"]):
+            message = "this checkpoint is missing, and the run cannot end as it would have."
+            raise ConfigError(Fault(message, Place(str(self.path)), files.OWN_HINT))
+        return last
 
     def offer(
         self, metrics: Mapping[str, float], dump: Callable[[], Checkpoint], *, closing: bool = False

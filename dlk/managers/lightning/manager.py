@@ -19,7 +19,6 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from dlk import stopping
-from dlk.errors import ConfigError, Fault, Place
 from dlk.managers.lightning.internals import Trainer
 from dlk.managers.lightning.journal import Journal
 from dlk.managers.lightning.ranks import Rank, run_ranks
@@ -109,17 +108,10 @@ class LightningManager:
         warm_up(LightningManager)
 
     def fit(self, model: pl.LightningModule, datamodule: Any = None) -> None:
-        folder, monitor = self.context.folder, self.context.record.monitor
+        folder = self.context.folder
         best = self._best = Best(self.context)
-        last = files.load_own(folder.checkpoint("last"))
-        if last:
-            if not best.checkpoint and any(monitor in row for row in last["dlk"]["history"]):
-                message = "this checkpoint is missing, and the run cannot end as it would have."
-                raise ConfigError(Fault(message, Place(str(best.path)), files.OWN_HINT))
-            self.context.resume(last["global_step"], last["dlk"]["history"])
-        else:
-            self.context.resume(0, [])
-
+        last = best.load_last()
+        self.context.resume(*((last["global_step"], last["dlk"]["history"]) if last else (0, [])))
         after_setup = vars(model).pop("_dlk_after_setup", None)
 
         def fit_rank(rank: int) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import signal
 from collections.abc import Sequence
 
+from dlk import startup
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.launchers.child import Children
 from dlk.sweep.launchers.parcel import Parcel
@@ -26,7 +26,7 @@ class Host:
     def start(self, number: int, task: Task, gpus: Sequence[str] | None = None) -> None:
         with contextlib.suppress(Exception):  # the child meets it again, and fails with it
             self._parcel.warm(task)
-        gc.freeze()  # or each child's first collection would copy the whole heap
+        startup.freeze_heap()  # or each child's first collection would copy the whole heap
         self._children.start(task, gpus)
         self._numbers[task] = number
 

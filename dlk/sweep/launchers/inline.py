@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Sequence
 
+from dlk import startup
 from dlk.runs.job import Job
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 
@@ -15,7 +16,7 @@ class Inline(Launcher):
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._work = work
         self._queue: list[Task] = []
-        gc.freeze()  # so that collecting after each run looks only at that run's objects
+        startup.freeze_heap()
 
     def submit(self, tasks: Sequence[Task]) -> None:
         self._queue += tasks

@@ -6,7 +6,7 @@ import gc
 from collections import Counter
 from collections.abc import Sequence
 
-from dlk import machine
+from dlk import machine, startup
 from dlk.runs.job import Job
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 from dlk.sweep.launchers.child import Children
@@ -24,7 +24,7 @@ class Local(Launcher):
         self.slots = workers or max(usual, 1)
         if len(jobs) > 2:
             work.warm((jobs[0],))
-        gc.freeze()  # or each child's first collection would copy the whole heap
+        startup.freeze_heap()  # or each child's first collection would copy the whole heap
 
     def submit(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
