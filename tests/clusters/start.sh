@@ -103,7 +103,7 @@ serve munged --foreground --key-file="$scratch/key" --socket="$scratch/sock" \
     --pid-file="$scratch/munge.pid" --log-file="$scratch/munge.log" --seed-file="$scratch/seed"
 await test -S "$scratch/sock"
 serve unshare --pid --fork --mount-proc --kill-child slurmctld -D
-serve slurmd -D
+serve unshare --pid --fork --mount-proc --kill-child slurmd -D # and its jobs with it
 await sh -c 'sinfo --noheader --format=%T | grep -qx idle'
 await grep -q "Ray runtime started" "$scratch/servers.log"
 
