@@ -14,11 +14,11 @@ from dlk.data.base import DataModule
 from dlk.data.batches import Rows
 from dlk.data.columns import Kind, Spec, fit_columns
 from dlk.data.files import read_table
-from dlk.data.forms import as_table, table_of
+from dlk.data.forms import as_table, tables_of
 from dlk.data.labels import NAME_IT, Target, describe_label, encode_label, fit_label
 from dlk.data.notes import describe_columns, describe_unused
 from dlk.data.rows import Arrangement, TableRows, encode_inputs
-from dlk.data.splits import Splits, prepare_once
+from dlk.data.splits import Splits, prepare_once, reader_notes
 from dlk.data.table import Origin, Table, gathering
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError, Fault
@@ -88,7 +88,7 @@ def _prepare(
     kinds: Mapping[str, Kind],
     fitted: Facts | None,
 ) -> tuple[Facts, dict[str, Rows], list[str]]:
-    tables = _tables(data, label or "label")
+    tables = tables_of(data, label or "label")
     train = tables["train"]
     with gathering() as attempt:
         with attempt:
@@ -107,7 +107,9 @@ def _prepare(
         preprocessing={**facts.preprocessing, "table": specs, "lengths": arrangement.lengths},
     )
 
-    notes = ["columns are prepared as they were for the starting weights"] if fitted else []
+    notes = reader_notes(data)
+    if fitted:
+        notes.append("columns are prepared as they were for the starting weights")
     notes += describe_columns(specs)
     if "label" in facts.preprocessing:
         notes += describe_columns({facts.label: facts.preprocessing["label"]})
@@ -119,25 +121,12 @@ def _prepare(
             rows = None
             with attempt:
                 splits[split] = rows = encode_inputs(table, arrangement)
-                notes += table.origin.described() + rows.notes
+                notes += rows.notes
                 notes += describe_unused(table, [*specs, facts.label])
             if label is not None:
                 with attempt:
                     _add_label(table, facts, rows)
     return facts, splits, list(dict.fromkeys(notes))
-
-
-def _tables(data: Mapping[str, Any], label: str) -> dict[str, Table]:
-    if not isinstance(data, Mapping) or data.get("train") is None:
-        hint = 'It must be a dict {"train": ..., "valid": ..., "test": ...}.'
-        raise ConfigError(Fault("the data has no train split.", hint=hint))
-    names = [name for name in ("train", "valid", "test") if data.get(name) is not None]
-    tables = {name: table_of(data, name, label) for name in names}
-    for name, table in tables.items():
-        if not len(table):
-            hint = "" if name == "train" else "Fill it, or remove it."
-            raise ConfigError(table.origin.fault(None, f"the {name} split has no rows.", hint))
-    return tables
 
 
 def _fit_label(train: Table, label: str | None, target: Target, fitted: Facts | None) -> Facts:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 from array import array
 from collections import deque
@@ -11,13 +10,11 @@ from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from dlk.data.cells import typed_columns
 from dlk.data.dialect import LINES_LOOKED_AT, find_dialect
 from dlk.data.forms import check_names
-from dlk.data.numbers import SAMPLE, decimal_mark, is_code, parse_numbers
 from dlk.data.opening import opened_text
 from dlk.data.table import SHOWN_FAULTS, Origin, Table, name_key, quote
 from dlk.errors import ConfigError, Fault, Place
@@ -51,10 +48,10 @@ def read_delimited(path: Path, usual: str, text: Collection[str], expect: Collec
     title = next((line.strip() for line in head[:skipped] if line.strip(delimiter + " \n")), "")
     if title:
         cells.notes.insert(0, f"the header is line {skipped + 1}; skipped above it: {quote(title)}")
-    origin = Origin(str(path), "", np.asarray(cells.lines), True, tuple(cells.notes))
     columns = cells.columns()
-    check_names([name for name, _ in columns], origin)
-    return Table(_typed(columns, delimiter, {name_key(name) for name in text}), origin)
+    check_names([name for name, _ in columns], Origin(str(path)))
+    typed = typed_columns(columns, delimiter, {name_key(name) for name in text}, cells.notes)
+    return Table(typed, Origin(str(path), "", np.asarray(cells.lines), True, tuple(cells.notes)))
 
 
 def _broken(error: csv.Error, place: Place) -> Fault:
@@ -194,51 +191,5 @@ class _Cells:
 
 
 def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
-    breaks = cell.count("\n")
-    return width > 1 and breaks > 0 and cell.count(delimiter) == breaks * (width - 1)
-
-
-def _typed(
-    columns: list[tuple[str, pa.ChunkedArray]], delimiter: str, text: set[str]
-) -> dict[str, pd.Series]:
-    heads = [cells[:SAMPLE] for name, cells in columns if name_key(name) not in text]
-    mark = ""
-    # Looking for decimal commas is slow on a wide table, and few have a comma between digits.
-    if any(_has(head, r"^[^a-zA-Z]*\d,\d") for head in heads):
-        marked = (_series(head) for head in heads if _has(head, "[.,]"))
-        mark = decimal_mark(marked) or ("," if delimiter == ";" else "")
-    del heads
-    typed = {}
-    while columns:
-        name, strings = columns.pop(0)
-        numbers = None if name_key(name) in text else _as_numbers(strings, mark)
-        typed[name] = _series(_with_gaps(strings)) if numbers is None else pd.Series(numbers)
-        del strings, numbers
-        pa.default_memory_pool().release_unused()
-    return typed
-
-
-def _series(cells: pa.ChunkedArray) -> pd.Series:
-    return pd.Series(cells, dtype="str")
-
-
-def _has(cells: pa.ChunkedArray, pattern: str) -> bool:
-    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
-
-
-def _with_gaps(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.if_else(pc.equal(cells, ""), None, cells)
-
-
-def _as_numbers(strings: pa.ChunkedArray, mark: str) -> np.ndarray | None:
-    if _has(strings, r"^0\d+$|^0[xX]") and is_code(_series(strings)):
-        return None
-    # Arrow's own parser settles most columns at a tenth of the cost.
-    for kind in (pa.int64(),) if mark == "," else (pa.int64(), pa.float64()):
-        with contextlib.suppress(pa.ArrowInvalid):
-            _with_gaps(strings[:SAMPLE]).cast(kind)
-            return np.asarray(_with_gaps(strings).cast(kind))
-    if parse_numbers(_series(strings[:SAMPLE]), mark or ".").bad.any():
-        return None
-    values, bad = parse_numbers(_series(strings), mark)
-    return None if bad.any() else values
+    breaks = sum(bool(line.strip()) for line in cell.split("\n")[1:])
+    return breaks > 0 and cell.count(delimiter) >= breaks * (width - 1)

@@ -47,12 +47,16 @@ def _try(lines: Sequence[str], delimiter: str, keys: set[str]) -> tuple[tuple[in
     header = next(start for start, some in names.items() if 2 * len(some) >= usual_count + 1)
     if not records[first := min(names)][0].strip() and len(records[first]) == usual_count == 2:
         header = first  # pandas leaves its index column unnamed
-    most_above = 0
+    # A title may hold an expected name too, or be as wide as the table; so may a row of data.
+    usual_width = Counter(len(records[start]) for start in reversed(names)).most_common(1)[0][0]
+    best, most_above, widths_above = (0, True), 0, set()
     for start, some in names.items():
-        if len(some) > most_above and keys.intersection(some):
-            header = start
-            break
+        hits, width = len(keys.intersection(some)), len(records[start])
+        stands_out = len(some) > most_above or hits > 1 or width not in widths_above
+        if stands_out and (hits, width == usual_width) > best:
+            header, best = start, (hits, width == usual_width)
         most_above = max(most_above, len(some))
+        widths_above.add(width)
 
     width = len(records[header])
     agreeing = sum(len(records[start]) == width for start in names if start >= header)

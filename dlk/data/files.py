@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from array import array
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -22,6 +23,7 @@ from dlk.errors import ConfigError, Fault, Place
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 ROWS_PER_CHUNK = 10_000
+_HALF = re.compile(r"[\ud800-\udfff]")
 
 
 def format_of(path: Path) -> str:
@@ -84,6 +86,12 @@ def _json_rows(path: Path, lines: array[int]) -> Iterator[dict[str, Any]]:
                 raise ConfigError(Fault(message, Place(str(path), number), hint)) from None
             if not isinstance(row, dict):
                 message = "this line is not a JSON object."
+                raise ConfigError(Fault(message, Place(str(path), number), hint))
+            if ("\\ud" in line or "\\uD" in line) and _HALF.search(
+                json.dumps(row, ensure_ascii=False)
+            ):
+                message = "this line holds half of a character, as in an emoji that was cut."
+                hint = "Remove the escape from \\ud800 to \\udfff that lacks its partner."
                 raise ConfigError(Fault(message, Place(str(path), number), hint))
             lines.append(number)
             yield row

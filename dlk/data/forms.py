@@ -8,18 +8,31 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
-from dlk.data.splits import Splits
+from dlk.data.splits import SPLITS, Splits
 from dlk.data.table import Column, Origin, Table, listing
-from dlk.errors import ConfigError
+from dlk.errors import ConfigError, Fault
 
 FORMS = "Give a DataFrame, a list of dicts, a dict of arrays or a torch Dataset."
 
 
-def table_of(data: Mapping[str, Any], split: str, label: str = "label") -> Table:
-    """One split of what `Train.get_data` returned."""
+def tables_of(data: Mapping[str, Any], label: str) -> dict[str, Table]:
+    """The splits of what `Train.get_data` returned."""
+    if not isinstance(data, Mapping) or data.get("train") is None:
+        hint = 'It must be a dict {"train": ..., "valid": ..., "test": ...}.'
+        raise ConfigError(Fault("the data has no train split.", hint=hint))
+    tables = {name: _table_of(data, name, label) for name in SPLITS if data.get(name) is not None}
+    for name, table in tables.items():
+        if not len(table):
+            hint = "" if name == "train" else "Fill it, or remove it."
+            raise ConfigError(table.origin.fault(None, f"the {name} split has no rows.", hint))
+    return tables
+
+
+def _table_of(data: Mapping[str, Any], split: str, label: str) -> Table:
     known = data.origins if isinstance(data, Splits) else {}
     origin = known.get(split, Origin("data", split))
     # An override of get_data may have filtered the rows, and then their numbers would mislead.
@@ -29,7 +42,7 @@ def table_of(data: Mapping[str, Any], split: str, label: str = "label") -> Table
 
 
 def as_table(split: Any, origin: Origin, label: str = "label") -> Table:
-    """A row that is a tuple gives the columns `x` (or `x0`, `x1`, ...) and, last, the label."""
+    """A row that is a tuple or list gives `x` (or `x0`, `x1`, ...) and, last, the label."""
     pairs: Iterable[tuple[Any, Any]]
     if isinstance(split, pd.DataFrame | Mapping):
         pairs = split.items()
@@ -65,7 +78,7 @@ def _by_column(rows: Iterable[Any], origin: Origin, label: str) -> dict[Any, lis
     columns: dict[Any, list[Any]] = {}
     position = -1
     for position, row in enumerate(rows):
-        if isinstance(row, tuple):
+        if isinstance(row, tuple | list):
             row = row._asdict() if hasattr(row, "_asdict") else _named(row, label)
         if not isinstance(row, Mapping):
             message = f"a row must be a dict or a tuple, not a {type(row).__name__}."
@@ -90,7 +103,11 @@ def _plain(value: Any) -> Any:
 def _column(name: Any, cells: Any, origin: Origin) -> Column:
     cells = _plain(cells)
     if isinstance(cells, np.ndarray) and cells.ndim > 1:
-        return cells
+        if cells.dtype.kind != "O":
+            return cells
+        cells = cells.tolist()
+    if isinstance(getattr(cells, "dtype", None), pd.ArrowDtype):
+        cells = pa.array(cells).to_pandas()
     if isinstance(cells, str | Mapping) or not hasattr(cells, "__len__"):
         message = f"column {listing([name])} must hold a value for each row."
         raise ConfigError(origin.fault(None, message, FORMS))

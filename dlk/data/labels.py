@@ -28,14 +28,14 @@ def fit_label(train: Table, label: str, target: Target, fitted: Facts | None = N
     For numbers, `preprocessing["target"]` holds the mean and spread that `regressor` scales by.
     """
     cells = _cells(train, label)
-    if target == "auto":
-        target = _guess(cells, fitted)
-    if target == "classes":
+    if (_guess(cells, fitted) if target == "auto" else target) == "classes":
+        cells = _unboxed(cells)
         classes = _distinct(train, label, cells)
         if fitted and set(map(spelling, classes)) <= set(map(spelling, fitted.classes)):
             classes = fitted.classes
         _refuse_slips(train, label, cells)
-        if len(classes) < 2:
+        # With "auto" the imodel is the user's own, which may have no use for two classes.
+        if len(classes) < 2 and target == "classes":
             message = f"every training row has the same label, {listing(classes)}."
             raise ConfigError(train.origin.fault(None, message, NAME_IT))
         return Facts(label=label, classes=classes, output_width=len(classes))
@@ -55,6 +55,7 @@ def encode_label(table: Table, facts: Facts) -> Tensor:
             problem = f"holds {{}}, but in train it has {facts.output_width} numbers a row."
             table.refuse(facts.label, np.ones(len(table)), problem)
         return torch.tensor(values, dtype=torch.float32)
+    cells = _unboxed(cells)
     _distinct(table, facts.label, cells)
     codes, distinct = pd.factorize(cells)
     index = {spelling(name): position for position, name in enumerate(facts.classes)}
@@ -88,6 +89,12 @@ def _cells(table: Table, label: str) -> Any:
         gaps |= cells.isin(["", "nan", "NaN", "#N/A"])
     table.refuse(label, gaps, "has no value.", "Give the row a label, or remove it.")
     return cells
+
+
+def _unboxed(cells: Any) -> Any:
+    """Labels of shape (rows, 1) are one class a row."""
+    boxed = isinstance(cells, np.ndarray) and cells.shape[1:] == (1,) and not pd.isna(cells).any()
+    return pd.Series(cells[:, 0]) if boxed else cells
 
 
 def _guess(cells: Any, fitted: Facts | None) -> Target:

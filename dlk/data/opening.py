@@ -7,11 +7,35 @@ import gzip
 import hashlib
 import io
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.data.table import listing
+from dlk.errors import ConfigError, Fault, Place, did_you_mean
+
+
+def existing(data_path: str) -> Path:
+    if not data_path:
+        raise ConfigError(Fault("data_path is not set.", hint="Give a file or a folder."))
+    path = Path(data_path).expanduser()
+    if not path.exists():
+        near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
+        hint = f"{near}A relative data_path starts from the working directory, {Path.cwd()}."
+        raise ConfigError(Fault("there is no such file or folder.", Place(data_path), hint))
+    return path
+
+
+def files_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise ConfigError(Fault("this must be a folder.", Place(str(folder))))
+    return sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
+
+
+def note_unread(folder: Path, read: Iterable[Path]) -> list[str]:
+    """A misnamed split would otherwise just be missing from the results."""
+    names = sorted(path.name for path in set(files_in(folder)) - set(read))
+    return [f"{folder}: not read, as their names fit no split: {listing(names)}"] if names else []
 
 
 @contextlib.contextmanager

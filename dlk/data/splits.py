@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+SPLITS = ("train", "valid", "test")
+
 
 class Splits(dict[str, Any]):
     """`train`, and perhaps `valid` and `test`, as `Train.get_data` returns them."""
@@ -20,7 +22,16 @@ class Splits(dict[str, Any]):
         """A hash of the content that was read, whatever its path: part of each run's identity."""
         self.origins: dict[str, Origin] = {}
         """Where each split's rows are in the user's files, for messages."""
+        self.notes: list[str] = []
+        """What the reader passed over or decided, beyond the notes of one split's origin."""
         self.prepared: dict[Hashable, Any] = {}
+
+
+def reader_notes(data: Mapping[str, Any]) -> list[str]:
+    """Everything that was passed over or decided while `data` was read."""
+    if not isinstance(data, Splits):
+        return []
+    return [*data.notes, *(note for origin in data.origins.values() for note in origin.described())]
 
 
 def prepare_once(data: Mapping[str, Any], key: Hashable, prepare: Callable[[], T]) -> T:

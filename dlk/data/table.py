@@ -20,6 +20,7 @@ Column = Any
 
 SHOWN_FAULTS = 3
 MOST_FAULTS = 24
+_CHUNK = 50_000
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -131,10 +132,18 @@ class Table:
             raise ConfigError(self.origin.fault(None, message, known.strip()))
         return self.columns[found]
 
-    def strings(self, name: str, hint: str = "") -> list[str]:
-        """A column as text, with "" for each gap."""
-        cells: list[str] = self.column(name, hint).astype("str").fillna("").tolist()
-        return cells
+    def texts(self, name: str, hint: str = "") -> Iterator[str]:
+        """A column as text, with "" for each gap. In parts, as Python's strings are large."""
+        cells = self.column(name, hint)
+        if cells.ndim > 1:
+            self.refuse(name, np.ones(len(self)), "holds {}, which is not text.")
+        if cells.dtype == object:
+            self.refuse(name, ~cells.map(pd.api.types.is_scalar), "holds {}, which is not text.")
+        for start in range(0, len(cells), _CHUNK):
+            yield from cells.iloc[start : start + _CHUNK].astype("str").fillna("").tolist()
+
+    def strings(self, name: str) -> list[str]:
+        return list(self.texts(name))
 
     def refuse(self, name: str, bad: Any, problem: str, hint: str = "") -> None:
         """Raise if any of the mask `bad` is set. In `problem`, {} stands for the cell."""

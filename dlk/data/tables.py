@@ -12,12 +12,12 @@ import pandas as pd
 
 from dlk.data.files import FORMATS, format_of, read_table
 from dlk.data.forms import as_table
-from dlk.data.opening import digest_of, opened
+from dlk.data.opening import digest_of, existing, files_in, note_unread, opened
 from dlk.data.partition import partition
 from dlk.data.samples import read_sample
-from dlk.data.splits import Splits
+from dlk.data.splits import SPLITS, Splits
 from dlk.data.table import Origin, Table, listing
-from dlk.errors import ConfigError, Fault, Place, did_you_mean
+from dlk.errors import ConfigError, Fault, Place
 
 SPLIT_NAMES = {
     "train": "train",
@@ -41,9 +41,7 @@ def read_tables(data_path: str, label: str = "label", text: Collection[str] = ()
         frame = read_sample(data_path.removeprefix("sklearn:"))
         digest = hashlib.sha256(frame.to_numpy("<f8").tobytes()).hexdigest()
         return _split(as_table(frame, Origin(data_path)), label, digest)
-    path = Path(data_path).expanduser()
-    if not data_path or not path.exists():
-        raise ConfigError(_absent(data_path, path))
+    path = existing(data_path)
     if path.is_dir():
         return _read_folder(path, label, text)
     if format_of(path) in FORMATS:
@@ -52,34 +50,27 @@ def read_tables(data_path: str, label: str = "label", text: Collection[str] = ()
     return _read_pickle(path)
 
 
-def find_splits(folder: Path, formats: Collection[str] = FORMATS) -> dict[str, Path]:
+def _find_splits(folder: Path) -> dict[str, Path]:
     """The folder's `train` file, and `valid` and `test` where it has them, in that order."""
     found: dict[str, Path] = {}
-    files = sorted(path for path in folder.iterdir() if not path.is_dir())
+    files = files_in(folder)
     for path in files:
         kind = format_of(path)
         split = SPLIT_NAMES.get(path.name.lower().removesuffix(".gz").removesuffix(kind))
-        if split and kind in formats and found.setdefault(split, path) != path:
+        if split and kind in FORMATS and found.setdefault(split, path) != path:
             message = f"both {found[split].name} and {path.name} could be the {split} split."
             raise ConfigError(Fault(message, Place(str(folder)), "Move one of them away."))
     if "train" not in found:
-        message = f"this folder has no file named train with one of {', '.join(formats)}."
+        message = f"this folder has no file named train with one of {', '.join(FORMATS)}."
         hint = f"It has: {listing(path.name for path in files) or 'no files'}."
         raise ConfigError(Fault(message, Place(str(folder)), hint))
-    return {split: found[split] for split in ("train", "valid", "test") if split in found}
-
-
-def _absent(data_path: str, path: Path) -> Fault:
-    if not data_path:
-        return Fault("data_path is not set.", hint="Give a file, a folder or sklearn:NAME.")
-    near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
-    hint = f"{near}A relative data_path starts from the working directory, {Path.cwd()}."
-    return Fault("there is no such file or folder.", Place(data_path), hint)
+    return {split: found[split] for split in SPLITS if split in found}
 
 
 def _read_folder(folder: Path, label: str, text: Collection[str]) -> Splits:
-    paths = find_splits(folder)
+    paths = _find_splits(folder)
     splits = Splits(digest=digest_of(paths))
+    splits.notes = note_unread(folder, paths.values())
     expect = [label, *text]
     for split, path in paths.items():
         table = read_table(path, text=text, expect=expect)
@@ -128,9 +119,12 @@ def _read_pickle(path: Path) -> Splits:
     splits = Splits(digest=digest_of({"pickle": path}))
     for name, split in stored.items():
         if split is not None:
-            name = str(name if "valid" in stored else SPLIT_NAMES.get(name, name))
+            taken = "valid" in stored or "valid" in splits
+            name = str(name if taken else SPLIT_NAMES.get(name, name))
             splits[name], splits.origins[name] = split, Origin(str(path), name)
     if "train" not in splits:
         message = f"this pickle has no train split, only {listing(stored) or 'an empty dict'}."
         raise ConfigError(Fault(message, place, layout))
+    if others := [name for name in splits if name not in SPLITS]:
+        splits.notes.append(f"{path}: only train, valid and test are used, not {listing(others)}")
     return splits

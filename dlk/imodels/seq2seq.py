@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from dlk.data.language.parallel import IGNORED
 from dlk.data.language.tokenizer import Tokenizer
 from dlk.errors import ConfigError
 from dlk.extras import require
 from dlk.facts import Facts, require_task
 from dlk.imodels.base import Batch, IModel
+from dlk.optim.losses import IGNORED
 from dlk.runs.files import replacing
 
 

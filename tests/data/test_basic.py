@@ -47,6 +47,11 @@ TENSORS = TensorDataset(torch.tensor(X), torch.tensor(Y))
         pd.read_parquet(io.BytesIO(pd.DataFrame({"x": list(X), "label": Y}).to_parquet())),
         [{"x": x.tolist(), "label": int(y)} for x, y in zip(X, Y, strict=True)],
         [{"x": x, "label": y} for x, y in TENSORS],
+        [[x, y] for x, y in TENSORS],
+        {"x": X.astype(object), "label": Y},
+        pd.DataFrame({"x": list(X), "label": Y}).pipe(
+            lambda frame: pd.read_parquet(io.BytesIO(frame.to_parquet()), dtype_backend="pyarrow")
+        ),
         TENSORS,
         Subset(TENSORS, range(4)),
     ],
@@ -56,6 +61,18 @@ def test_every_form_of_split_gives_the_same_unscaled_batch(split):
     batch = whole(module.splits["train"])
     torch.testing.assert_close(dict(batch), {"x": torch.tensor(X).float(), "label": TENSORS[:][1]})
     assert (module.facts.inputs, module.facts.input_width) == (["x"], 3)
+
+
+def test_classes_may_come_as_one_column_of_a_matrix():
+    module = Basic({"train": {"x": X, "label": Y[:, None]}}, target="classes")
+    assert whole(module.splits["train"])["label"].tolist() == Y.tolist()
+
+
+def test_only_a_classifier_needs_two_classes():
+    data = {"train": {"x": X, "label": np.zeros(4, int)}}
+    assert whole(Basic(data).splits["train"])["label"].tolist() == [0] * 4
+    with pytest.raises(ConfigError, match="every training row has the same label"):
+        Basic(data, target="classes")
 
 
 def test_each_column_of_a_real_table_is_treated_and_reported():
@@ -215,7 +232,6 @@ TRAIN = "x,label\n" + "".join(f"{i}.5,{'cat' if i % 2 else 'dog'}\n" for i in ra
         ({"train": TRAIN.replace("label", "lable")}, 'Did you mean "lable"'),
         ({"train": "d,label\n01/02/2024,a\n03/04/2024,b\n"}, "train.csv:2: .* day or the month"),
         ({"train": "d,label\n2024-01-01,a\n2024-02-31,b\n"}, "train.csv:3: .* not a date"),
-        ({"train": "x,label\n1,a\n2,a\n"}, "every training row has the same label"),
         ({"train": "x,label\n,a\n,b\n"}, "no column is left"),
     ],
 )

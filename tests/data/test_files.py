@@ -38,6 +38,8 @@ def read(tmp_path):
         CLEAN.replace("\n", ",,\n"),
         "Sales, by city\n\n" + CLEAN,
         "Sales,2024,\n,,\n" + CLEAN,
+        "Label,exported today\n" + CLEAN,
+        "# one, two, three, four, five\n" + CLEAN,
         CLEAN.replace("price,city,label", " Price ,CITY,Label "),
     ],
 )
@@ -75,9 +77,21 @@ def test_rows_keep_their_lines_and_what_is_skipped_is_noted(read):
     assert "from line 6" in table.origin.notes[1]
 
 
-def test_quotes_that_join_whole_csv_rows_are_pointed_out(read):
-    table = read('text,label\n"one,a\ntwo,b\nthree",a\nfour,b\n')
+@pytest.mark.parametrize("between", ["two,b", "two, or so,b", "\ntwo,b"])
+def test_quotes_that_join_whole_csv_rows_are_pointed_out(read, between):
+    table = read(f'text,label\n"one,a\n{between}\nthree",a\nfour,b\n')
     assert "line 2 opens a quote" in table.origin.notes[0]
+
+
+def test_a_title_as_wide_as_the_table_is_no_header(read):
+    assert read("Reviews, March\ntext,label\nx,a\n", text=["text"]).strings("text") == ["x"]
+
+
+def test_a_doubtful_reading_of_a_number_is_noted(read):
+    assert "read as a fraction" in read("a;label\n1.234;x\n987;y\n").origin.notes[0]
+    assert not read("a;label\n1.234;x\n0.5;y\n").origin.notes
+    assert '"1.1", "1.10" are read as the same' in read("a,label\n1,1.1\n2,1.10\n").origin.notes[0]
+    assert not read("a,label\n1,1.1\n1.0,1.1\n").origin.notes
 
 
 def test_text_and_codes_stay_as_typed(read):
@@ -117,6 +131,7 @@ def test_chunks_join_up(read, monkeypatch):
         ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cannot be read"),
         ("t.jsonl", '{"x": 1}\n{"x": 2,}\n', "t.jsonl:2: this line is not JSON"),
         ("t.jsonl", '[{"x": 1}]\n', "t.jsonl:1: this line is not a JSON object"),
+        ("t.jsonl", '{"x": "\\ud83d\\ude00"}\n{"x": "\\ud83d"}\n', "t.jsonl:2: .* half of a char"),
         ("t.parquet", "PAR1", "not a whole Parquet file"),
         ("t.xlsx", "PK", "does not read this kind of file"),
     ],

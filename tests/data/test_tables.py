@@ -51,6 +51,18 @@ def test_a_pickles_splits_come_as_stored(tmp_path):
     assert read_tables(str(tmp_path / "data.bin")) == stored
 
 
+def test_a_misnamed_split_is_not_passed_over_in_silence(tmp_path):
+    for name in ("train.csv", "vaild.csv", "test.xlsx"):
+        (tmp_path / name).write_text("x,label\n1,a\n")
+    assert '"test.xlsx", "vaild.csv"' in read_tables(str(tmp_path)).notes[0]
+
+    stored = {"train": [0], "val": [1], "dev": [2], "tset": [3]}
+    (tmp_path / "d.pkl").write_bytes(pickle.dumps({"data": stored}))
+    data = read_tables(str(tmp_path / "d.pkl"))
+    assert data["valid"] == [1]
+    assert 'not "dev", "tset"' in data.notes[0]
+
+
 @pytest.mark.parametrize(
     ("files", "path", "message"),
     [

@@ -13,7 +13,7 @@ from torch import Tensor
 from dlk.data.base import DataModule
 from dlk.data.batches import Batches, Rows
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
-from dlk.data.splits import prepare_once
+from dlk.data.splits import prepare_once, reader_notes
 from dlk.errors import ConfigError
 from dlk.facts import Facts
 
@@ -75,8 +75,7 @@ class LanguageModule(DataModule):
         key = (self.task, settings, options, fitted and repr((fitted, fitted.preprocessing)))
         self.facts, self.tokenizer, splits, notes = prepare_once(data, key, lambda: build(data))
         self.splits = dict(splits)
-        read = [note for origin in getattr(data, "origins", {}).values() for note in origin.notes]
-        self.notes = list(dict.fromkeys([*read, *notes, self.tokenizer.describe()]))
+        self.notes = list(dict.fromkeys([*reader_notes(data), *notes, self.tokenizer.describe()]))
 
     def describe(
         self, tokenizer: Tokenizer, fitted: Facts | None, labels: Facts, **preprocessing: Any

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlk.data.language.lines import existing, files_in, only_one, refuse
+from dlk.data.language.lines import only_one, refuse
 from dlk.data.language.trec import Candidate, query_id, read_qrels, read_run, read_texts
-from dlk.data.opening import digest_of
+from dlk.data.opening import digest_of, existing, files_in
 from dlk.data.splits import Splits
-from dlk.data.table import Origin, listing, quote
+from dlk.data.table import listing, quote
 from dlk.errors import ConfigError, Fault, Place
 
 _USUAL_NAMES = {
@@ -44,16 +44,18 @@ def locate(folder: Path, role: str, given: str | None = None) -> Path:
 
 
 def read_candidates(
-    paths: Mapping[str, Path],
+    paths: Mapping[str, Path], notes: list[str]
 ) -> tuple[dict[str, str], dict[str, str], list[Candidate]]:
     """The topics, the candidates' documents, and the candidates in the file's order."""
-    spelled = read_texts(paths["topics"])
+    spelled = read_texts(paths["topics"], notes)
     topics = {query_id(name): text for name, text in spelled.items()}
     if len(topics) < len(spelled):
         message = "two topic ids differ only in leading zeros."
         raise ConfigError(Fault(message, Place(str(paths["topics"]))))
     candidates = read_run(paths["candidates"])
-    documents = read_texts(paths["documents"], {candidate.document for candidate in candidates})
+    documents = read_texts(
+        paths["documents"], notes, {candidate.document for candidate in candidates}
+    )
     refuse(
         Fault(
             f"the document {quote(candidate.document)} is not in {paths['documents'].name}.",
@@ -71,7 +73,8 @@ def read_collection(data_path: str, settings: Mapping[str, Any]) -> Splits:
     given = settings.get("qrels")
     named = given if isinstance(given, Mapping) else {"all": given}
     qrels_paths = {split: locate(folder, "qrels", name) for split, name in named.items()}
-    topics, documents, candidates = read_candidates(paths)
+    notes: list[str] = []
+    topics, documents, candidates = read_candidates(paths, notes)
 
     judgements: dict[str, dict[str, int]] = {}
     members: dict[str, list[str]] = {}
@@ -86,11 +89,12 @@ def read_collection(data_path: str, settings: Mapping[str, Any]) -> Splits:
     # Ties fall as they do in trec_eval, so the first stage scores here what it scores there.
     for candidate in sorted(candidates, key=lambda c: (c.score, c.document), reverse=True):
         ranked.setdefault(candidate.query, []).append(candidate)
-    notes = _compare_ids(paths, topics, judgements, ranked)
+    notes += _compare_ids(paths, topics, judgements, ranked)
 
     if "all" in members:
         members = _split_queries(members["all"], settings.get("held_out", 0.15))
     splits = Splits(digest=digest_of(paths | qrels_paths))
+    splits.notes = notes
     for split, names in members.items():
         if not names:
             message = f"no judged query is left for the {split} split."
@@ -99,7 +103,6 @@ def read_collection(data_path: str, settings: Mapping[str, Any]) -> Splits:
             Query(name, topics[name], judgements[name], ranked.get(name, []), documents)
             for name in names
         ]
-        splits.origins[split] = Origin(str(paths["topics"]), notes=notes)
     return splits
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Collection
@@ -9,21 +10,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlk.data.files import format_of
-from dlk.data.language.lines import (
-    by_split,
-    existing,
-    files_in,
-    note_unread,
-    numbered_lines,
-    refuse,
-)
-from dlk.data.opening import digest_of
+from dlk.data.language.lines import by_split, numbered_lines, refuse, refuse_structured
+from dlk.data.opening import digest_of, existing, files_in, note_unread
 from dlk.data.partition import partition
 from dlk.data.splits import Splits
 from dlk.data.table import Origin, quote
 from dlk.errors import ConfigError, Fault, Place
 
 _SUFFIXES = (".conll", ".bio", ".iob", ".iob2")
+_WORD_HEADER = re.compile(r"(word|token)s?|form|text", re.IGNORECASE)
+_TAG_HEADER = re.compile(r"(\w+_)?(tag|label)s?|ner|u?pos|bio|iob", re.IGNORECASE)
+_CHECK_COLUMNS = (
+    "The datamodule's `word_column` and `tag_column` say which to read; 0 is the first."
+)
 
 
 class Sentence(NamedTuple):
@@ -38,18 +37,35 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
     path = existing(data_path)
     hint = "Keep one file each with train, dev (or valid) and test in its name."
     paths = by_split(path, files_in(path), hint) if path.is_dir() else {"all": path}
-    unread = note_unread(files_in(path), paths.values()) if path.is_dir() else ()
     splits = Splits(digest=digest_of(paths))
+    splits.notes = note_unread(path, paths.values()) if path.is_dir() else []
     for split, file in paths.items():
+        refuse_structured(file, "CoNLL", "Write a word and its tag on each line.")
         sentences, notes = read_conll(file, word_column, tag_column)
         if len(sentences) < (4 if split == "all" else 1):
             message = f"{len(sentences)} sentences are too few."
             raise ConfigError(Fault(message, Place(str(file)), "A blank line ends each sentence."))
+        if split in ("all", "train"):
+            _refuse_wrong_columns(file, sentences)
         parts = partition(len(sentences)) if split == "all" else {split: range(len(sentences))}
         for name, rows in parts.items():
             splits[name] = [sentences[row] for row in rows]
-            splits.origins[name] = Origin(str(file), notes=unread + notes)
+            splits.origins[name] = Origin(str(file), notes=notes)
     return splits
+
+
+def _refuse_wrong_columns(path: Path, sentences: list[Sentence]) -> None:
+    counted = (["0", "1"], ["1", "2"])
+    starts = [s.words[:2] for s in sentences if len(s.words) > 1]
+    if 2 * sum(start in counted for start in starts) > len(starts):
+        problem = "the column of words only numbers them."
+    elif all(re.fullmatch(r"O|[BIESLU]-.+", word) for s in sentences for word in s.words):
+        problem = "the column of words holds tags."
+    elif all(tag == "_" for s in sentences for tag in s.tags):
+        problem = 'the column of tags holds only "_".'
+    else:
+        return
+    raise ConfigError(Fault(problem, Place(str(path), sentences[0].line), _CHECK_COLUMNS))
 
 
 def _fields(line: str) -> list[str]:
@@ -70,6 +86,8 @@ def read_conll(
         if (fields := _fields(line)) and not line.startswith(("# ", "-DOCSTART-"))
     )
     width, tabbed = max(shapes, key=shapes.__getitem__, default=(0, False))
+    if tag_column is None and width == 1:
+        word_column = 0  # bare words to predict for, whatever the training files' columns
     columns = [word_column] if tag_column is None else [word_column, tag_column]
     if shapes and len({c % width for c in columns if -width <= c < width}) < len(columns):
         message = f"its lines have {width} column(s), so the word and the tag cannot be read."
@@ -87,6 +105,8 @@ def read_conll(
             inside = False
         elif fields[0] == "-DOCSTART-" or (line.startswith("# ") and odd and not inside):
             skipped, inside = skipped + 1, False
+        elif not sentences and not odd and _is_header(fields, word_column):
+            skipped += 1
         elif len(fields) != width or not all(fields[column] for column in columns):
             message = f"{quote(line)} does not have the {width} columns of the other lines."
             hint = "Each line needs a word and its tag; a blank line ends a sentence."
@@ -99,8 +119,14 @@ def read_conll(
             if tag_column is not None:
                 sentences[-1].tags.append(sys.intern(fields[tag_column]))
     refuse(faults)
-    note = f"{path.name}: {skipped:,} comment or -DOCSTART- lines are not words"
+    note = f"skipped header, comment or -DOCSTART- lines: {skipped:,}"
     return sentences, (note,) if skipped else ()
+
+
+def _is_header(fields: list[str], word_column: int) -> bool:
+    return bool(
+        _WORD_HEADER.fullmatch(fields[word_column]) and any(map(_TAG_HEADER.fullmatch, fields))
+    )
 
 
 def is_conll(path: Path, tags: Collection[str]) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 
 from dlk.data.files import FORMATS, format_of, read_table
 from dlk.data.forms import as_table
-from dlk.data.opening import opened_text
+from dlk.data.opening import files_in, opened_text
 from dlk.data.table import Origin, Table, listing
+from dlk.data.tables import PICKLES
 from dlk.errors import ConfigError, Fault, Place
 
 _SPLIT_MARKS = {
@@ -29,22 +30,6 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_lines(path: Path) -> list[str]:
     return [line for _, line in numbered_lines(path)]
-
-
-def existing(data_path: str) -> Path:
-    path = Path(data_path).expanduser()
-    if not data_path:
-        raise ConfigError("data_path is not set.")
-    if not path.exists():
-        hint = f"A relative data_path starts from the working directory, {Path.cwd()}."
-        raise ConfigError(Fault("there is no such file or folder.", Place(data_path), hint))
-    return path
-
-
-def files_in(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise ConfigError(Fault("this must be a folder.", Place(str(folder))))
-    return sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
 
 
 def only_one(folder: Path, paths: Sequence[Path], role: str, hint: str) -> Path:
@@ -72,11 +57,6 @@ def by_split(folder: Path, paths: Iterable[Path], hint: str) -> dict[str, Path]:
     return found
 
 
-def note_unread(paths: Iterable[Path], read: Iterable[Path]) -> tuple[str, ...]:
-    names = sorted(path.name for path in set(paths) - set(read))
-    return (f"{listing(names)}: not read, since the name fits no split",) if names else ()
-
-
 def refuse(faults: Iterable[Fault]) -> None:
     """Raise the first few of these, if there are any."""
     faults = list(faults)
@@ -91,12 +71,22 @@ def is_table(path: Path) -> bool:
     return format_of(path) in FORMATS
 
 
-def input_table(source: Any, columns: Sequence[str]) -> Table:
+def refuse_structured(path: Path, wanted: str, hint: str) -> None:
+    """Read line by line, these would give nonsense and no error."""
+    if format_of(path) in (".json", ".jsonl", ".parquet", ".xlsx", *PICKLES):
+        message = f"this kind of file cannot be read as {wanted}."
+        raise ConfigError(Fault(message, Place(str(path)), hint))
+
+
+def input_table(source: Any, columns: Sequence[str], notes: list[str]) -> Table:
     """Input to `predict`: a table, or strings or a file of lines that fill the first column."""
     origin = Origin("input")
     if isinstance(source, Path):
         if is_table(source):
-            return read_table(source, text=columns, expect=columns)
+            table = read_table(source, text=columns)
+            notes += table.origin.described()
+            return table
+        refuse_structured(source, "lines of text", f"Use {', '.join(FORMATS)} or plain text.")
         origin, source = Origin(str(source), has_lines=True), read_lines(source)
     if isinstance(source, list | tuple) and all(isinstance(row, str) for row in source):
         source = dict.fromkeys(columns[:1] if source else columns, source)

@@ -12,24 +12,14 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
-from dlk.data.language.lines import (
-    by_split,
-    existing,
-    files_in,
-    input_table,
-    note_unread,
-    read_lines,
-)
+from dlk.data.language.lines import by_split, input_table, read_lines
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings, padded
-from dlk.data.opening import digest_of
+from dlk.data.opening import digest_of, existing, files_in, note_unread
 from dlk.data.partition import partition
 from dlk.data.splits import Splits
-from dlk.data.table import Origin
 from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
-
-IGNORED = -100
-"""The padding of `label`, which torch's cross-entropy passes over."""
+from dlk.optim.losses import IGNORED
 
 
 class Pair(NamedTuple):
@@ -63,8 +53,7 @@ def read_parallel(data_path: str, source: str, target: str) -> Splits:
         splits |= {name: [pairs[row] for row in rows] for name, rows in parts.items()}
         read |= {f"{split}.{i}": file for i, file in enumerate([path, *targets])}
     splits.digest = digest_of(read)
-    notes = note_unread(sources, chosen.values())
-    splits.origins = {split: Origin(str(folder), notes=notes) for split in splits}
+    splits.notes = note_unread(folder, read.values())
     return splits
 
 
@@ -175,7 +164,7 @@ class ParallelText(LanguageModule):
         )
 
     def read_input(self, source: Path | Any) -> ParallelRows:
-        texts = input_table(source, ["text"]).strings("text")
+        texts = input_table(source, ["text"], self.notes).strings("text")
         rows = ParallelRows(self.tokenizer, [Pair(text, ()) for text in texts], self.prefix)
         self.notes += note_cuts("input", rows.lengths, self.tokenizer.room())
         return rows

@@ -211,8 +211,8 @@ class Ranking(LanguageModule):
     def read_input(self, source: Path | Any) -> Pairs:
         """A table with `query` and `document`, or a folder of topics, documents and candidates."""
         if isinstance(source, Path) and source.is_dir():
-            source = _as_columns(source)
-        table = input_table(source, ["query", "document", *_ID_COLUMNS])
+            source = _as_columns(source, self.notes)
+        table = input_table(source, ["query", "document", *_ID_COLUMNS], self.notes)
         queries = table.strings("query")
         texts = list(zip(queries, table.strings("document"), strict=True))
         names = {name: table.strings(name) for name in _ID_COLUMNS if table.find(name)}
@@ -227,9 +227,9 @@ class Ranking(LanguageModule):
         return pairs
 
 
-def _as_columns(folder: Path) -> dict[str, list[Any]]:
+def _as_columns(folder: Path, notes: list[str]) -> dict[str, list[Any]]:
     paths = {role: locate(folder, role) for role in ("topics", "documents", "candidates")}
-    topics, documents, candidates = read_candidates(paths)
+    topics, documents, candidates = read_candidates(paths, notes)
     refuse(
         Fault(f"the query {quote(c.query)} has no topic.", Place(str(paths["candidates"]), c.line))
         for c in candidates

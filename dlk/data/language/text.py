@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,18 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from dlk.data.forms import table_of
+from dlk.data.forms import tables_of
 from dlk.data.labels import Target, describe_label, encode_label, fit_label
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
 from dlk.data.language.lines import input_table
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
 from dlk.data.splits import Splits
-from dlk.data.table import Table, listing
+from dlk.data.table import Table, gathering, listing
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError
 from dlk.facts import Facts
 
 _NAME_THEM = "The datamodule's `text` and `text_pair` name the columns to read."
-_CHUNK = 50_000
 
 
 class TextRows:
@@ -31,7 +30,7 @@ class TextRows:
         self, tokenizer: Tokenizer, table: Table, columns: Sequence[str], labels: dict[str, Tensor]
     ) -> None:
         self.tokenizer = tokenizer
-        self.texts = [tokenizer.encode(_strings(table, name)) for name in columns]
+        self.texts = [tokenizer.encode(table.texts(name, _NAME_THEM)) for name in columns]
         self.lengths = np.sum([pieces.lengths for pieces in self.texts], axis=0)
         self.labels = labels
 
@@ -43,16 +42,10 @@ class TextRows:
         return batch | {name: values[indices] for name, values in self.labels.items()}
 
 
-def _strings(table: Table, name: str) -> Iterator[str]:
-    """A part at a time: as Python strings, a whole column is several times its size."""
-    cells = table.column(name, _NAME_THEM)
-    if cells.ndim > 1:
-        table.refuse(name, np.ones(len(table)), "holds {}, which is not text.")
-    if cells.dtype == object:
-        nested = cells.map(lambda cell: isinstance(cell, list | dict | np.ndarray))
-        table.refuse(name, nested, "holds {}, which is not text.")
-    for start in range(0, len(cells), _CHUNK):
-        yield from cells.iloc[start : start + _CHUNK].astype("str").fillna("").tolist()
+def _note_empty(table: Table, rows: TextRows) -> list[str]:
+    empty = np.flatnonzero(np.min([pieces.lengths for pieces in rows.texts], axis=0) == 0)
+    message = f"this row lacks a text, and is kept (such rows: {len(empty):,})"
+    return [str(table.origin.fault(empty[0], message))] if len(empty) else []
 
 
 class Text(LanguageModule):
@@ -88,31 +81,31 @@ class Text(LanguageModule):
         settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, lowercase)
 
         def build(data: Mapping[str, Any]) -> Prepared:
-            tables = {s: table_of(data, s, label) for s in ("train", "valid", "test") if s in data}
-            for table in tables.values():
-                if not len(table):
-                    raise ConfigError(table.origin.fault(None, "there are no rows."))
+            tables = tables_of(data, label)
             train = tables["train"]
             pair = text_pair or train.find("text_pair")
             columns = [text, pair] if pair else [text]
-            texts = itertools.chain(*(_strings(train, name) for name in columns))
+            texts = itertools.chain(*(train.texts(name, _NAME_THEM) for name in columns))
             encoder = tokenizer_for(fitted, settings, texts)
             labels = fit_label(train, label, target, fitted)
             facts = self.describe(encoder, fitted, labels, columns=columns)
             if label in facts.inputs:
                 raise ConfigError(f'"{label}" is the name of a model input: rename the column.')
-            splits = {
-                split: TextRows(encoder, table, columns, {label: encode_label(table, facts)})
-                for split, table in tables.items()
-            }
+            splits = {}
+            with gathering() as attempt:
+                for split, table in tables.items():
+                    encoded = {}
+                    with attempt:
+                        encoded[label] = encode_label(table, facts)
+                    with attempt:
+                        splits[split] = TextRows(encoder, table, columns, encoded)
             notes = [describe_label(facts), f"{listing(columns)}: read as text"]
             used = {train.find(name) for name in (*columns, label)}
             if unused := [name for name in train.columns if name not in used]:
                 notes.append(f"{listing(unused)}: not used")
             for split, rows in splits.items():
                 notes += note_cuts(split, rows.lengths, encoder.room(len(columns)))
-                if empty := int((rows.lengths == 0).sum()):
-                    notes.append(f"{split}: {empty:,} rows have no text; they are kept")
+                notes += _note_empty(tables[split], rows)
             return Prepared(facts, encoder, splits, notes)
 
         self.prepare(data, fitted, settings, (text, text_pair, label, target), build)
@@ -124,6 +117,8 @@ class Text(LanguageModule):
 
     def read_input(self, source: Path | Any) -> TextRows:
         columns = self.facts.preprocessing["columns"]
-        rows = TextRows(self.tokenizer, input_table(source, columns), columns, {})
+        table = input_table(source, columns, self.notes)
+        rows = TextRows(self.tokenizer, table, columns, {})
+        self.notes += _note_empty(table, rows)
         self.notes += note_cuts("input", rows.lengths, self.tokenizer.room(len(columns)))
         return rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from dlk.data.language.lines import input_table, is_table, numbered_lines, refus
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
 from dlk.data.splits import Splits
 from dlk.data.table import listing, name_key, quote
+from dlk.data.values import look_alikes
 from dlk.errors import Fault, Place
 from dlk.facts import Facts
 
@@ -102,7 +104,7 @@ class Tokens(LanguageModule):
             encoder = tokenizer_for(fitted, settings, texts, keep_punctuation=True)
             facts = self.describe(encoder, fitted, Facts(classes=tags, output_width=len(tags)))
             splits = {split: TokenRows(encoder, rows, tags) for split, rows in data.items()}
-            notes = [f"{len(tags)} tags ({listing(tags, 6)})"]
+            notes = [f"{len(tags)} tags ({listing(tags, 6)})", *_note_odd(tags)]
             for split, rows in splits.items():
                 if long := int((rows.lengths > rows.room).sum()):
                     notes.append(
@@ -120,11 +122,13 @@ class Tokens(LanguageModule):
     def read_input(self, source: Path | Any) -> TokenRows:
         """CoNLL, or a sentence to a row: a list of words, or a string to split at its spaces."""
         if isinstance(source, Path) and self._is_conll(source):
-            return TokenRows(self.tokenizer, read_conll(source, self.word_column, None)[0])
+            sentences, notes = read_conll(source, self.word_column, None)
+            self.notes += [f"{source}: {note}" for note in notes]
+            return TokenRows(self.tokenizer, sentences)
         if isinstance(source, list) and all(isinstance(row, list | str) for row in source):
             cells: Any = source
         else:
-            table = input_table(source, ["text"])
+            table = input_table(source, ["text"], self.notes)
             cells = table.column(table.find("words") or table.find("tokens") or "text")
         return TokenRows(self.tokenizer, [Sentence(_words(cell), []) for cell in cells])
 
@@ -139,6 +143,15 @@ def _words(cell: Any) -> list[str]:
     if np.ndim(cell):
         return [str(word) for word in cell]
     return [] if pd.isna(cell) else str(cell).split()
+
+
+def _note_odd(tags: list[str]) -> Iterator[str]:
+    """Slips such as 0 for O or B_loc for B-loc, which would quietly lower entity F1."""
+    for group in look_alikes(tags):
+        yield f"the tags {listing(group)} look alike but are kept apart"
+    bare = [tag for tag in tags if not re.fullmatch("[OBI]|[BIESLU]-.*", tag)]
+    if bare and any(re.match("[BI][-_]", tag) for tag in tags):
+        yield f"{listing(bare)}: without a prefix such as B-, each is an entity of one word"
 
 
 def _unseen(data: Mapping[str, Any], tags: list[str]) -> Iterator[Fault]:

@@ -11,10 +11,21 @@ from typing import NamedTuple
 
 from dlk.data.files import format_of, read_table
 from dlk.data.language.lines import is_table, numbered_lines, refuse
-from dlk.data.table import name_key, quote
+from dlk.data.table import listing, name_key, quote
 from dlk.errors import ConfigError, Fault, Place
 
-_ID_NAMES = ("id", "_id", "qid", "query_id", "topic_id", "docid", "doc_id", "docno", "pid")
+_ID_NAMES = (
+    "id",
+    "_id",
+    "qid",
+    "query_id",
+    "topic_id",
+    "docid",
+    "doc_id",
+    "docno",
+    "pid",
+    "document_id",
+)
 _TEXT_NAMES = ("title", "text", "query", "contents", "body")
 _RECORD_START = re.compile(r"<(?:top|topic|doc)(?:\s[^>]*)?>", re.IGNORECASE)
 _RECORD_END = re.compile(r"</(?:top|topic|doc)>", re.IGNORECASE)
@@ -34,11 +45,13 @@ class Candidate(NamedTuple):
     line: int
 
 
-def read_texts(path: Path, wanted: Container[str] | None = None) -> dict[str, str]:
+def read_texts(
+    path: Path, notes: list[str], wanted: Container[str] | None = None
+) -> dict[str, str]:
     """Topics or documents by id. With `wanted`, a large collection is never held whole."""
     texts: dict[str, str] = {}
     faults = []
-    for place, name, text in _records(path):
+    for place, name, text in _records(path, notes):
         if len(name.split()) != 1:
             faults.append(Fault(f"the id {quote(name)} is empty or has a space in it.", place))
         elif wanted is None or name in wanted:
@@ -49,18 +62,22 @@ def read_texts(path: Path, wanted: Container[str] | None = None) -> dict[str, st
     return texts
 
 
-def _records(path: Path) -> Iterator[tuple[Place | None, str, str]]:
+def _records(path: Path, notes: list[str]) -> Iterator[tuple[Place | None, str, str]]:
     if is_table(path) and format_of(path) != ".tsv":
-        return _table_records(path)
+        return _table_records(path, notes)
     first = next((line for _, line in numbered_lines(path) if line.strip()), "")
     return _tagged_records(path) if first.lstrip().startswith("<") else _tabbed_records(path)
 
 
-def _table_records(path: Path) -> Iterator[tuple[Place | None, str, str]]:
-    table = read_table(path, text=(*_ID_NAMES, *_TEXT_NAMES), expect=_ID_NAMES)
-    ids = table.strings(next((name for name in _ID_NAMES if table.find(name)), "id"))
-    columns = [table.strings(n) for n in [n for n in _TEXT_NAMES if table.find(n)] or ["text"]]
-    for row, (name, *texts) in enumerate(zip(ids, *columns, strict=True)):
+def _table_records(path: Path, notes: list[str]) -> Iterator[tuple[Place | None, str, str]]:
+    table = read_table(path, text=(*_ID_NAMES, *_TEXT_NAMES))
+    names = [next((name for name in _ID_NAMES if table.find(name)), "id")]
+    names += [name for name in _TEXT_NAMES if table.find(name)] or ["text"]
+    columns = [table.strings(name) for name in names]
+    notes += table.origin.described()
+    if unused := [name for name in table.columns if name not in map(table.find, names)]:
+        notes.append(f"{path}: the text is {listing(names[1:])}; not used: {listing(unused)}")
+    for row, (name, *texts) in enumerate(zip(*columns, strict=True)):
         yield table.origin.fault(row, "").place, name.strip(), " ".join(texts)
 
 

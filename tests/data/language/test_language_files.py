@@ -9,6 +9,10 @@ from dlk.data.language.trec import read_qrels, read_run, read_texts
 from dlk.errors import ConfigError
 
 
+def texts(path):
+    return read_texts(path, [])
+
+
 @pytest.fixture
 def write(tmp_path):
     def write(name, text):
@@ -25,6 +29,7 @@ def write(tmp_path):
         "#\tO\nRome\tB-loc\n\n#go\tO\n",
         "\ufeff#\tO\r\nRome\tB-loc\r\n\t\r\n\r\n#go\tO",
         "-DOCSTART- -X- O\n\n# SYM O\nRome  NNP B-loc \n\n#go VB O\n",
+        "Word\tTag\n#\tO\nRome\tB-loc\n\n#go\tO\n",
         "# id = 1\n#\tO\nRome\tB-loc\n\n# newdoc\n#go\tO\n",
     ],
 )
@@ -42,6 +47,9 @@ def test_conll_reads_the_same_however_it_was_saved(write, name, text):
         ("a\nb\n", "1 column"),
         (b"a\tO\n\xf0\tO\n", "train.conll:2: this is not UTF-8"),
         ("", "too few"),
+        ("1 in O\n2 Rome B-loc\n", "train.conll:1: the column of words only numbers them"),
+        ("O in\nB-loc Rome\n", "the column of words holds tags"),
+        ("in ADP _\nRome PROPN _\n", 'the column of tags holds only "_"'),
     ],
 )
 def test_a_bad_conll_file_is_refused_with_its_line(write, text, message):
@@ -58,7 +66,7 @@ def test_one_conll_file_is_split_without_losing_a_sentence(write):
 def test_a_file_that_fits_no_split_is_mentioned(write, tmp_path):
     write("train.conll", "a O\n")
     write("eval.conll", "a O\n")
-    assert '"eval.conll": not read' in read_tagged(str(tmp_path), 0, -1).origins["train"].notes[0]
+    assert 'fit no split: "eval.conll"' in read_tagged(str(tmp_path), 0, -1).notes[0]
 
 
 def test_two_files_for_one_split_are_refused(write, tmp_path):
@@ -101,16 +109,16 @@ def test_parallel_lines_end_only_at_line_ends(write, tmp_path):
     ],
 )  # fmt: skip
 def test_topics_and_documents_come_in_the_usual_forms(write, name, text):
-    assert read_texts(write(name, text)) == {"7": '"wing & flap', "8": "lift"}
+    assert texts(write(name, text)) == {"7": '"wing & flap', "8": "lift"}
 
 
 @pytest.mark.parametrize(
     ("read", "text", "message"),
     [
-        (read_texts, "1\ta\n1\tb\n", ":2: .* already has another text"),
-        (read_texts, "1\ta\nthe rest of it\n", ":2: .* has no tab"),
-        (read_texts, "<top><num>1<title>a\n<top><num>2<title>b</top>", ":1: this record has 2 ids"),
-        (read_texts, "<top><num>1<title>a</top>\n<top><num>2<title>b", ":2: .* never closed"),
+        (texts, "1\ta\n1\tb\n", ":2: .* already has another text"),
+        (texts, "1\ta\nthe rest of it\n", ":2: .* has no tab"),
+        (texts, "<top><num>1<title>a\n<top><num>2<title>b</top>", ":1: this record has 2 ids"),
+        (texts, "<top><num>1<title>a</top>\n<top><num>2<title>b", ":2: .* never closed"),
         (read_qrels, "1 0 a 1\n1 0 a 0\n", ":2: .* another grade"),
         (read_qrels, "1 0 a 1\n1 0 b yes\n", ":2: .* is not `query 0 document grade`"),
         (read_qrels, "1 0 a 1\n1 0 5\n", ":2: this line has 3 columns"),
@@ -146,7 +154,7 @@ def test_queries_are_split_whole_whatever_the_order_of_the_file(collection):
 def test_topic_ids_that_do_not_match_the_qrels_are_reported(collection):
     with pytest.raises(ConfigError, match=r'do not match the qrels: 2 topics .*"12", "16"'):
         collection([1, 2, 4, 8, 12, 16])
-    notes = "\n".join(collection(range(1, 12)).origins["train"].notes)
+    notes = "\n".join(collection(range(1, 12)).notes)
     assert '1 topics have no judgements in the qrels and are not used ("11")' in notes
     assert '1 judged queries have no candidates and score 0 ("10")' in notes
 

@@ -1,0 +1,80 @@
+"""Which columns of a CSV or TSV are numbers, and under which decimal mark."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dlk.data.numbers import SAMPLE, decimal_mark, is_code, parse_numbers
+from dlk.data.table import listing, name_key, quote
+
+_DOTTED = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
+
+
+def typed_columns(
+    columns: list[tuple[str, pa.ChunkedArray]], delimiter: str, text: set[str], notes: list[str]
+) -> dict[str, pd.Series]:
+    """Empties `columns`, to save memory. Doubtful readings are added to `notes`."""
+    heads = [cells[:SAMPLE] for name, cells in columns if name_key(name) not in text]
+    mark = ""
+    # Looking for decimal commas is slow on a wide table, and few have a comma between digits.
+    if any(_has(head, r"^[^a-zA-Z]*\d,\d") for head in heads):
+        marked = (_series(head) for head in heads if _has(head, "[.,]"))
+        mark = decimal_mark(marked) or ("," if delimiter == ";" else "")
+    elif delimiter == ";" and any(_has(head, _DOTTED) for head in heads):
+        dotted = (_series(head) for head in heads if _has(head, r"\."))
+        if not decimal_mark(dotted):
+            notes.append("a number such as 1.234 is read as a fraction; write thousands as 1234")
+    del heads
+    typed = {}
+    while columns:
+        name, strings = columns.pop(0)
+        numbers = None if name_key(name) in text else _as_numbers(strings, mark)
+        typed[name] = _series(_with_gaps(strings)) if numbers is None else pd.Series(numbers)
+        if numbers is not None and (pair := _merged(strings[:SAMPLE], numbers[:SAMPLE])):
+            notes.append(f"column {quote(name)}: {listing(pair)} are read as the same number")
+        del strings, numbers
+        pa.default_memory_pool().release_unused()
+    return typed
+
+
+def _merged(cells: pa.ChunkedArray, numbers: np.ndarray) -> list[str]:
+    """Two spellings of one fraction, such as 1.1 and 1.10, which as codes would be meant apart."""
+    if len(cells.unique()) == len(pd.unique(numbers)):
+        return []
+    first: dict[float, str] = {}
+    fractions = np.flatnonzero(np.isfinite(numbers) & (numbers != numbers.round()))
+    for cell, number in zip(cells.take(fractions).to_pylist(), numbers[fractions], strict=True):
+        if first.setdefault(number, cell.strip()) != cell.strip():
+            return [first[number], cell.strip()]
+    return []
+
+
+def _series(cells: pa.ChunkedArray) -> pd.Series:
+    return pd.Series(cells, dtype="str")
+
+
+def _has(cells: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
+
+
+def _with_gaps(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def _as_numbers(strings: pa.ChunkedArray, mark: str) -> np.ndarray | None:
+    if _has(strings, r"^0\d+$|^0[xX]") and is_code(_series(strings)):
+        return None
+    # Arrow's own parser settles most columns at a tenth of the cost.
+    for kind in (pa.int64(),) if mark == "," else (pa.int64(), pa.float64()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            _with_gaps(strings[:SAMPLE]).cast(kind)
+            return np.asarray(_with_gaps(strings).cast(kind))
+    if parse_numbers(_series(strings[:SAMPLE]), mark or ".").bad.any():
+        return None
+    values, bad = parse_numbers(_series(strings), mark)
+    return None if bad.any() else values
