@@ -179,6 +179,10 @@ def _fit(columns: list[_Column], width: int) -> tuple[list[_Column], list[_Colum
     for option in (columns, without_extras(brief)):
         if fits(option):
             return option, []
+    # One long value, as `started_from` is, must not take the short ones out of the table.
+    widest = max(range(len(brief)), key=lambda i: brief[i].width * (brief[i].role == "value"))
+    if values[1:] and fits(option := without_extras(brief[:widest] + brief[widest + 1 :])):
+        return option, [columns[widest]]
     rest = without_extras([column for column in columns if column.role not in ("value", "name")])
     return rest, values or [column for column in columns if column.role == "name"]
 

@@ -43,9 +43,12 @@
       text: medians.map((value) => `median ${brief(value)}`), line: { color: "#1b2330", width: 1 },
       marker: { symbol: "line-ew", size: 18, line: { color: "#1b2330", width: 2 } },
     };
+    const numbers = cells.map((cell) => cell[1]);
+    const span = wantsLog(numbers) && highest(numbers) / lowest(numbers);
+    const ticks = span > 200 && span < 1e7 ? { dtick: 1 } : {}; // or the labels between the powers of ten collide
     draw(chart, [crosses, dots, middle, best], {
       height: 230,
-      xaxis: continuous ? valueAxis(wantsLog(cells.map((cell) => cell[1]))) : levelAxis(cells),
+      xaxis: continuous ? valueAxis(wantsLog(numbers), ticks) : levelAxis(cells),
       yaxis: valueAxis(wantsLog(shown.map(score)), titled(data.monitor)),
     });
   }
