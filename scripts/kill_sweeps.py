@@ -81,15 +81,16 @@ def run_once(study: Path, save_dir: Path, blow: str | None, delay: float) -> boo
     """Whether the sweep completed."""
     pid, pipe = start(study, save_dir)
     with open(pipe) as output:
-        while (line := output.readline()) and "to train" not in line:
-            pass
+        text = ""
+        while "to train" not in text and (line := output.readline()):
+            text += line
         if blow:
             time.sleep(delay)
             try:
                 strike(pid, blow)
             except ProcessLookupError:
                 blow = "SIGKILL, too late"
-        text = output.read()
+        text += output.read()
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     # A signal that arrives as the table is being printed finds the default handler.
     if status > 0 and status != EXPECTED_STATUS.get(blow or ""):
@@ -126,7 +127,7 @@ def main() -> None:
         study.write_text(json.dumps(STUDY))
         began = time.monotonic()
         run_once(study, Path(scratch, "unbroken"), None, 0)
-        longest_delay = (time.monotonic() - began) / 5
+        longest_delay = (time.monotonic() - began) / 8
         expected = results(Path(scratch, "unbroken"))
         kills: Counter[str] = Counter()
         sweeps = 0

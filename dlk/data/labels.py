@@ -102,7 +102,7 @@ def _guess(cells: Any, fitted: Facts | None) -> Target:
         return "numbers"
     if cells.dtype.kind not in "iuf":
         return "classes"
-    if ((values := parse_numbers(cells).values) != values.round()).any():
+    if cells.dtype.kind == "f":  # 2.0 and 4.0 must not reach the user's loss as 0 and 1
         return "numbers"
     if fitted:
         return "classes" if fitted.classes else "numbers"
