@@ -201,10 +201,10 @@ def test_a_lone_run_uses_every_core_and_a_sweep_one_each(lab):
 
 def test_a_logger_is_one_block(lab):
     lab.task["manager"]["logger"] = {"_name": "pytorch_lightning.loggers.CSVLogger"}
+    lab.task["manager"]["logger@b"] = lab.task["manager"]["logger"] | {"config": {"name": "b"}}
     [run] = lab.train()
-    [table] = run.path.rglob("metrics.csv")
-    assert "val_accuracy" in table.read_text()
-    del lab.task["manager"]["logger"]
+    assert ["val_accuracy" in t.read_text() for t in run.path.rglob("metrics.csv")] == [True, True]
+    del lab.task["manager"]["logger"], lab.task["manager"]["logger@b"]
     assert not lab.train()[0].trained
 
 

@@ -51,7 +51,7 @@ def show_checked(sweep: Sweep, *, as_json: bool) -> None:
     for message in sweep.messages:
         print(message, file=sys.stderr)
     if sweep.sampler:
-        print(_SAMPLED, file=sys.stderr)
+        print(f"{_SAMPLED} It will go on to {sweep.sampler.trials} trials.", file=sys.stderr)
     rows = []
     for job in sweep.jobs:
         action = "skip" if job.is_finished else "resume" if job.seen_attempts else "train"

@@ -171,4 +171,5 @@ def _descend(shape: Shape, base: Steps, steps: Steps, kinds: frozenset[str], pla
 def _no_block(steps: Steps, base: Steps, keys: list[str], place: Place) -> ConfigError:
     message = f"{quote('.'.join(steps))} leads nowhere: {dotted(base)} has no {quote(steps[0])}."
     has = f"It has: {', '.join(dict.fromkeys(keys))}." if keys else ""
-    return error(message, place, did_you_mean(steps[0], keys) + has)
+    add = f'Add the block first, as {steps[0]}: {{_name: "..."}}. ' * (steps[0] in MODULE_KINDS)
+    return error(message, place, (did_you_mean(steps[0], keys) or add) + has)

@@ -213,7 +213,8 @@ class Resolver:
         kind, _, tag = key.partition("@")
         options = [f"{kind}_{tag}", f"{tag}_{kind}", tag] if tag else [kind]
         options += [f"{kind}s", f"{kind}es", kind]
-        name = next((o for o in options if o in schema.parameters), "")
+        named = [schema.parameters[o] for o in options if o in schema.parameters]
+        name = min(named, key=lambda parameter: parameter.forwarded).name if named else ""
         if not name and schema.takes_any and not tag:
             name = kind
         is_list = name in (f"{kind}s", f"{kind}es")
