@@ -66,10 +66,22 @@ def override_top_level(document: Node, override: str) -> Node:
             path = (path[0], "config", *path[1:])
     elif path[0] == "_focus" and len(path) > 1:
         path = (path[0], ".".join(path[1:]))
+    value = parse_value(text)
+    if path == ("_launcher", "_name"):
+        document = _without_other_launchers_settings(document, value)
     try:
-        return document.put(path, parse_value(text))
+        return document.put(path, value)
     except LookupError:
         raise error(f"{quote(key)} leads nowhere.", COMMAND_LINE) from None
+
+
+def _without_other_launchers_settings(document: Node, name: Node) -> Node:
+    """The file's settings go. Those from the command line stay, so their order does not matter."""
+    old, config = document.find(("_launcher", "_name")), document.find(("_launcher", "config"))
+    if not old or old.value in (name.value, REQUIRED) or not config or not config.is_object:
+        return document
+    typed = {key: node for key, node in config.value.items() if node.place == COMMAND_LINE}
+    return document.put(("_launcher", "config"), Node(typed, config.place))
 
 
 def _spelled_out(node: Node | None) -> Node:

@@ -167,3 +167,26 @@ def test_overrides_reach_the_top_level_sections(configs):
     )
     assert (plan.pruner.name, plan.pruner.config, plan.launcher) == ("asha", {}, None)
     assert plan.runs[0].name == "study"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name", "config"),
+    [
+        (["_launcher._name=local"], "local", {}),
+        (["_launcher._name=slurm"], "slurm", {"minutes": 5, "cpus": 4}),
+        (["_launcher.address=h:1", "_launcher._name=ray"], "ray", {"address": "h:1"}),
+        (["_launcher._name=ray", "_launcher.address=h:1"], "ray", {"address": "h:1"}),
+        (["_launcher.cpus=4", "_launcher._name=ray"], "ray", {"cpus": 4}),
+    ],
+)
+def test_another_launcher_drops_the_files_settings_and_keeps_the_typed(
+    configs, overrides, name, config
+):
+    text = configs.study(top='_launcher: {_name: "slurm", config: {minutes: 5, cpus: 4}}')
+    launcher = configs.plan(text, *overrides).launcher
+    assert (launcher.name, launcher.config) == (name, config)
+
+
+def test_another_sampler_keeps_the_number_of_trials(configs):
+    text = configs.study(top='_sampler: {_name: "tpe", config: {trials: 4}}')
+    assert configs.plan(text, "_sampler._name=random").sampler.config == {"trials": 4}

@@ -171,3 +171,14 @@ def test_bad_settings_are_refused_with_the_plan(sweep_on, lab, monkeypatch, argu
     result = lab.dlk("train", lab.write(), "--dry-run", *arguments)
     assert result.code == 2
     assert message in result.err
+
+
+def test_the_flag_takes_a_study_written_for_slurm_elsewhere(sweep_on, lab):
+    sweep = sweep_on("local")
+    sweep.count([0])
+    lab.config["_launcher"] = {"_name": "slurm", "config": {"partition": "gpu", "minutes": 5}}
+    command = ["train", lab.write(), "--launcher"]
+    assert lab.dlk(*command, "ray", "_launcher.address=h:1", "--dry-run").code == 0
+    assert lab.dlk(*command, "local", "_launcher.minutes=9").code == 2
+    assert lab.dlk(*command, "local").code == 0
+    assert sweep.of_each("state") == {"x0": "done"}
