@@ -145,6 +145,12 @@ def test_without_max_steps_it_trains_until_stopped_and_goes_on(lab):
     lab.train("save_dir=unbroken", f"manager.max_steps={step}")
     assert outcome(RUN) == outcome("unbroken/tiny")
 
+    refused = lab.dlk("train", lab.write(), "manager.max_steps=5")
+    assert refused.code == 2 and f"it is 5, and tiny has taken {step} steps" in refused.err
+    assert lab.record(RUN)["state"] == "interrupted"
+    assert lab.train(f"manager.max_steps={step}")[0].state == "done"
+    assert outcome(RUN) == outcome("unbroken/tiny")
+
 
 def test_the_history_thins_out():
     assert all(map(has_row, range(1, 1001)))

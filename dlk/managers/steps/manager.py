@@ -87,6 +87,8 @@ class StepsManager:
     ) -> dict[str, Any]:
         """In a run's own folder, contradictions are left to the rules for running again."""
         given = values = arguments.get("hyperparameters") or {}
+        if folder and not start and arguments.get("max_steps"):
+            _check_new_end(folder, arguments["max_steps"])
         if start:
             stored = checkpoint.read_progress(start, verify=False)
             values = agreed(given, stored.hyperparameters, start)
@@ -209,6 +211,18 @@ class StepsManager:
         context.keep_metrics(progress.metrics)
         if self.max_steps is None:  # being stopped is the only end that it has
             folder.write_metrics(context.metrics)
+
+
+def _check_new_end(folder: RunFolder, max_steps: int) -> None:
+    """The rules for running again compare totals, and a run that had none may be past any."""
+    step = 0
+    with contextlib.suppress(ConfigError):  # absent; or damaged, which is said later
+        record = folder.read_record()
+        if record and record.values.get("task.manager.config.max_steps") is None:
+            step = checkpoint.read_progress(folder.checkpoint("last"), verify=False).step
+    if step > max_steps:
+        message = f"max_steps: it is {max_steps}, and {folder.name} has taken {step} steps already."
+        raise ConfigError(Fault(message, hint=f"Give at least {step}, or pass --restart."))
 
 
 def has_row(step: int) -> bool:
