@@ -57,7 +57,7 @@ export HOME="$scratch/home" RAY_USAGE_STATS_ENABLED=0 OMP_NUM_THREADS=1 PYTHONUN
 echo 'provider: {type: local}' >"$HOME/ray_bootstrap_config.yaml"
 unset RAY_ADDRESS RAY_AUTH_TOKEN RAY_AUTH_TOKEN_PATH
 export RAY_TMPDIR="$scratch" RAY_AUTH_MODE=token
-ray get-auth-token --generate >/dev/null 2>&1 # this cluster's own, in the scratch HOME
+ray get-auth-token --generate >/dev/null # this cluster's own, in the scratch HOME
 # The GPU exists only in Ray's books. A dead node is noticed sooner than by default.
 serve unshare --pid --fork --mount-proc --kill-child \
     ray start --head --block --node-ip-address=10.99.0.1 --port=7379 --include-dashboard=false \

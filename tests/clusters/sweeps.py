@@ -17,6 +17,8 @@ class Sweep:
     def __init__(self, lab, launcher):
         if launcher in VARIABLES and VARIABLES[launcher] not in os.environ:
             pytest.skip(f"needs the {launcher} cluster that scripts/test-clusters starts")
+        if launcher == "slurm":  # or the tests would submit to, and cancel on, the default cluster
+            assert os.environ.get("SLURM_CONF") == os.environ["DLK_TEST_SLURM"]
         self.lab, self.launcher = lab, launcher
         self.settings = {"address": os.environ["DLK_TEST_RAY"]} if launcher == "ray" else {}
         name = "dlk.sweep.launchers.inline.Inline" if launcher == "inline" else launcher

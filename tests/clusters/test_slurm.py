@@ -24,7 +24,8 @@ def hurry_requeued_job(lab):
     """Slurm makes a requeued job wait for two minutes."""
     lab.wait_for(lambda: queue("--states=PENDING", "--partition=debug"))
     (job,) = queue("--states=PENDING", "--partition=debug")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    # Not "now": slurmd refuses a credential from the second in which it revoked the last one.
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+2")
 
 
 @pytest.mark.parametrize("logout", [signal.SIGHUP, signal.SIGTERM])
@@ -90,9 +91,10 @@ def test_a_run_goes_on_after_pre_emption_and_after_the_time_limit(sweep, lab):
     slurm("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=true")
     hurry_requeued_job(lab)
     lab.wait_for(lambda: sweep.of_each("attempts")["x1"] == 2)
-    hurry_requeued_job(lab)  # nothing but the time limit puts it back this time
+    lab.wait_for(lambda: queue("--states=PENDING"))  # only the time limit puts it back this time
     assert sweep.of_each("state")["x1"] == "interrupted"
     Path("hold-1").unlink()
+    hurry_requeued_job(lab)
 
     assert sweep.finish(command).code == 0
     assert sweep.of_each("attempts") == {"x0": 1, "x1": 3}
