@@ -26,6 +26,9 @@ _JSON_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
+    """One parameter of a constructor."""
+
+    # Without a docstring, early Python 3.11 makes one from the signature, and fails on REQUIRED.
     name: str
     annotation: Any = Any
     default: Any = REQUIRED
