@@ -60,7 +60,7 @@ class Predict:
         shown = track(
             order, "Predicting", console=console, transient=True, disable=not console.is_terminal
         )
-        wants_index = "batch_idx" in inspect.signature(self._imodel.predict_step).parameters
+        wants_index = len(inspect.signature(self._imodel.predict_step).parameters) > 1
         for index, indices in enumerate(shown):
             batch = move_data_to_device(rows.take(indices), self._imodel.device)
             with torch.inference_mode():
