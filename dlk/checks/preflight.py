@@ -79,6 +79,8 @@ class Preflight:
         if not problems:
             self.warnings |= dict.fromkeys(placed(run, rehearsal.mode_warnings(blueprint)))
         broken = {problem.path[:2] for problem in problems}
+        if blueprint.lacks_data:
+            broken.add(("task", "datamodule"))
         save_dir = blueprint.save_dir
         found.once(run, ("config", "save_dir"), save_dir, _check_folder, save_dir)
         values, defaults = self._all_values(run, blueprint, broken)

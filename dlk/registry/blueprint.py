@@ -49,6 +49,8 @@ class Blueprint:
     """Blocks that name nothing known, for parts that a subclass of Train builds itself."""
     foreign_problems: dict[str, list[Problem]] = dataclasses.field(default_factory=dict)
     """What is wrong with those, should the subclass hand them to dlk after all."""
+    lacks_data: bool = False
+    """The datamodule needs a `data_path`, and one of the problems says that there is none."""
 
     @property
     def save_dir(self) -> Path:
@@ -120,8 +122,12 @@ class Blueprints:
         needs_data = datamodule and "data" in datamodule.supplied and not has_data
         if datamodule and needs_data and "datamodule" not in self.replaced:
             is_optional = schema_of(datamodule.target).parameters["data"].default is None
-            is_misspelt = any("data_path" in f"{p.path}{p.hint[:30]}" for p in blueprint.problems)
-            if not is_misspelt and (not is_optional or hasattr(datamodule.target, "read_settings")):
+            blueprint.lacks_data = not is_optional or hasattr(datamodule.target, "read_settings")
+            is_reported = any(
+                "data_path" in p.path or 'Did you mean "data_path"' in p.hint
+                for p in blueprint.problems
+            )
+            if blueprint.lacks_data and not is_reported:
                 message = f'datamodule "{datamodule.name}" needs data_path in root.config.'
                 blueprint.problems.append(Problem(("config",), message))
 
