@@ -22,7 +22,7 @@ class _Row(NamedTuple):
     name: str
     root: dict[str, Any]
     params: dict[str, Any]
-    action: str = ""
+    action: str = "train"
 
 
 def show_unchecked(
@@ -65,11 +65,12 @@ def _show(rows: Sequence[_Row], *, as_json: bool) -> None:
         print("[", ",\n".join(lines), "]", sep="\n")
         return
     keys = list(dict.fromkeys(key for row in rows for key in row.params))
-    has_actions = any(row.action not in ("", "train") for row in rows)
-    table = [["run", *keys, "action" * has_actions]]
+    table = [["run", *keys, "action"]]
     for row in rows:
         cells = [_cell(row.params[key]) if key in row.params else "" for key in keys]
-        table.append([row.name, *cells, row.action * has_actions])
+        table.append([row.name, *cells, row.action])
+    if all(row.action == "train" for row in rows):
+        table = [cells[:-1] for cells in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         print("  ".join(map(str.ljust, cells, widths)).rstrip())
