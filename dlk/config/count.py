@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from dlk.config.axes import Axes, Axis, size
-from dlk.config.limits import MAX_RUNS, LimitError, check_depth, check_runs
+from dlk.config.limits import MAX_RUNS, LimitError, check_depth, check_plan_size, check_runs
 from dlk.config.node import Node, Steps
 from dlk.config.overrides import outline
 from dlk.config.paths import block_of, kind_of
@@ -29,6 +29,7 @@ class RunCounter:
         for edit in edits:
             total *= size(edit)
             check_runs(total, edit[0].place)
+        check_plan_size(total, _fixed_bytes(document.plain), document.place)
 
     def block(self, node: Node, path: Steps) -> int:
         check_depth(len(path), node.place)
@@ -72,3 +73,10 @@ class RunCounter:
         return bool(found) and any(
             found[-len(edit) :] == edit or edit[-len(found) :] == found for edit in self.edited
         )
+
+
+def _fixed_bytes(value: object) -> int:
+    """About how much of the file each run repeats: all but its directives."""
+    if isinstance(value, dict):
+        return sum(len(key) + _fixed_bytes(item) for key, item in value.items() if key[:1] != "_")
+    return len(str(value))

@@ -29,6 +29,13 @@ def check_runs(count: int, place: Place) -> None:
         raise LimitError(Fault(message, place, hint))
 
 
+def check_plan_size(count: int, size: int, place: Place) -> None:
+    """Refuse `count` runs of `size` bytes each, if they pass MAX_PLAN_BYTES together."""
+    if count * size > MAX_PLAN_BYTES:
+        message = f"{count:,} runs of this size pass the limit of {MAX_PLAN_BYTES:,} bytes."
+        raise LimitError(Fault(message, place, "Move large data to a file."))
+
+
 def check_depth(depth: int, place: Place) -> None:
     """Refuse nesting past MAX_DEPTH levels."""
     if depth > MAX_DEPTH:

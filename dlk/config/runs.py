@@ -12,7 +12,7 @@ from dlk.config import links as linking
 from dlk.config.axes import Choice, Variant
 from dlk.config.edits import check_not_overwritten, counts_as_axis
 from dlk.config.faults import Faults, error, quote
-from dlk.config.limits import MAX_PLAN_BYTES, LimitError
+from dlk.config.limits import check_plan_size
 from dlk.config.node import REQUIRED, Node, Steps, canonical
 from dlk.config.paths import ROOT, dotted
 from dlk.config.saved import Saved, check_variable_reaches
@@ -72,9 +72,7 @@ def _link(variant: Variant, kinds: frozenset[str], saved: Saved | None, count: i
     links = linking.links_of(variant.node, kinds)
     document = linking.apply(links, variant.node.plain)
     text = canonical(document)
-    if len(text) * count > MAX_PLAN_BYTES:
-        message = f"{count:,} runs of this size pass the limit of {MAX_PLAN_BYTES:,} bytes."
-        raise LimitError(Fault(message, variant.node.place, "Move large data to a file."))
+    check_plan_size(count, len(text), variant.node.place)
     for choice in variant.choices:
         if choice.column.source in ("override", "search") or choice.column.distribution:
             check_not_overwritten(choice, links, variant.node.plain, document)
