@@ -105,7 +105,8 @@ class Study:
 
     def initialise(self, imodel: Any, root: Mapping[str, Any], data: Mapping[str, Any]) -> None:
         """Give an imodel its starting weights and the original splits, unless it has them."""
-        if imodel is not None and not hasattr(imodel, "_origin_test_data"):
+        if imodel is not None and not hasattr(imodel, "_dlk_initialised"):
+            imodel._dlk_initialised = True
             assembly.initialise(imodel, self.blueprints.of(root), self.start)
             imodel._origin_valid_data = (data or {}).get("valid")
             imodel._origin_test_data = (data or {}).get("test")
