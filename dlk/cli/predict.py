@@ -36,7 +36,7 @@ def predict(
     # What a model prints must not end up among the results.
     with _whole(output) as file, contextlib.redirect_stdout(sys.stderr):
         for row in Predict(run).stream(input):
-            file.write(f"{to_json(row)}\n".encode())
+            file.write(f"{to_json(row, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
 
 
 @contextlib.contextmanager

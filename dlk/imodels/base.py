@@ -102,7 +102,7 @@ class IModel(pl.LightningModule, ABC):
 
     def _log_split(self, prefix: str) -> None:
         for name, value in self.evaluate(self._outputs).items():
-            self.log(f"{prefix}_{name}", value)
+            self.log(f"{prefix}_{name}", value, batch_size=1)
         self._outputs = []
 
     def configure_optimizers(self) -> Any:

@@ -31,12 +31,12 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
         raise
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: Any, **options: Any) -> str:
     """Valid JSON, with null for each number that JSON cannot hold."""
     try:
-        return json.dumps(value, indent=indent, allow_nan=False)
+        return json.dumps(value, allow_nan=False, **options)
     except ValueError:
-        return json.dumps(_finite(value), indent=indent)
+        return json.dumps(_finite(value), **options)
 
 
 def _finite(value: Any) -> Any:

@@ -173,6 +173,8 @@ def test_runs_outside_the_sweep_are_no_rivals(lab, study):
 )
 def test_runs_with_other_data_or_another_cadence_are_no_rivals(lab, study, axis):
     ((key, (first, second)),) = axis.items()
+    for name in "ab":
+        (lab.path / name).write_text(name)
     study([0])
     lab.config["root"]["_search"] = {f"manager.level, {key}": [[0, first], [5, second]]}
     lab.train(only="level=0*")
