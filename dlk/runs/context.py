@@ -61,8 +61,7 @@ class RunContext:
         """Go back to a checkpoint, or to the start: rows written after it will be written again."""
         self._saved_step = step
         self.history = list(history)
-        if self.record.attempts != 1:
-            self.folder.write_history(self.history)
+        self.folder.write_history(self.history)
         if step:
             self.log(f"resuming from step {step}")
 

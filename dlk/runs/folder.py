@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,8 +107,8 @@ class RunFolder:
         # What follows the last line break is a row that is still being written.
         return [json.loads(line) for line in text.split("\n")[:-1] if line]
 
-    def write_history(self, rows: Iterable[Row]) -> None:
-        with replacing(self.path / "history.jsonl") as file:
+    def write_history(self, rows: Sequence[Row]) -> None:
+        with replacing(self.path / "history.jsonl", sync=bool(rows)) as file:
             file.write("".join(f"{to_json(row)}\n" for row in rows).encode())
 
     def append_history(self, row: Row) -> None:
