@@ -63,7 +63,8 @@ def _has(cells: pa.ChunkedArray, pattern: str) -> bool:
 
 
 def _with_gaps(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.if_else(pc.equal(cells, ""), None, cells)
+    empty = pc.equal(cells, "")
+    return pc.if_else(empty, None, cells) if pc.any(empty).as_py() else cells  # spare a copy
 
 
 def _as_numbers(strings: pa.ChunkedArray, mark: str) -> np.ndarray | None:

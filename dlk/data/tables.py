@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from dlk.data.files import FORMATS, format_of, read_table
@@ -88,11 +89,13 @@ def _split(table: Table, label: str, digest: str) -> Splits:
     name = table.find(label)
     parts = partition(len(table), None if name is None else table.columns[name])
     pieces: dict[str, dict[str, Any]] = {split: {} for split in parts}
+    # Masks, as taking by index makes Arrow first join a column's chunks into a copy.
+    masks = {split: np.isin(np.arange(len(table)), rows) for split, rows in parts.items()}
     # Column by column, so that the table is never held twice.
     for name in list(table.columns):
         cells = table.columns.pop(name)
-        for split, rows in parts.items():
-            pieces[split][name] = cells.array.take(rows)
+        for split, mask in masks.items():
+            pieces[split][name] = cells.array[mask]
     splits = Splits({split: pd.DataFrame(pieces[split], copy=False) for split in parts}, digest)
     splits.origins = {split: table.origin.select(rows) for split, rows in parts.items()}
     return splits
