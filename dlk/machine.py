@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+_has_used_threads = False
+
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -22,6 +24,8 @@ def gpus() -> list[str]:
 
 @contextlib.contextmanager
 def threads(count: int) -> Iterator[None]:
+    global _has_used_threads
+    _has_used_threads |= count > 1
     torch = sys.modules.get("torch")
     before = torch.get_num_threads() if torch else count
     if torch and before != count:
@@ -31,6 +35,12 @@ def threads(count: int) -> Iterator[None]:
     finally:
         if torch and before != count:
             torch.set_num_threads(before)
+
+
+def may_have_used_threads() -> bool:
+    """If so, a fork of this process hangs when it uses several."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (_has_used_threads or torch.get_num_threads() > 1)
 
 
 def one_thread() -> contextlib.AbstractContextManager[None]:

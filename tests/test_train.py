@@ -194,7 +194,10 @@ def test_a_lone_run_uses_every_core_and_a_sweep_one_each(lab):
     from dlk.machine import cores
 
     del lab.config["root"]["config"]["threads"]
-    assert lab.record(lab.train(workers=2)[0].path)["threads"] == cores()
+    # In this order, as a fork of a process that has used several threads would hang.
+    for workers in (1, 2):
+        [run] = lab.train(f"save_dir=by{workers}", workers=workers)
+        assert lab.record(run.path)["threads"] == cores()
     lab.config["root"]["_search"] = {"seed": [1, 2]}
     assert {lab.record(run.path)["threads"] for run in lab.train()} == {1}
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from types import ModuleType
 
-from dlk import stopping
+from dlk import machine, stopping
 from dlk.runs import output
 from dlk.sweep.launchers.base import Ended, Task, Work
 from dlk.sweep.launchers.parcel import Parcel, pack
@@ -65,7 +65,7 @@ def _can_fork(task: Task) -> bool:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return False
-    if torch and task[0].record.threads > 1 and torch.get_num_threads() > 1:
+    if torch and task[0].record.threads > 1 and machine.may_have_used_threads():
         return False
     return sys.platform == "linux"
 
