@@ -60,7 +60,7 @@ def test_every_format_gives_the_same_columns(read, name):
         "jsonl": frame.to_json(orient="records", lines=True).encode(),
         "parquet": frame.to_parquet(),
     }[name.lower().split(".")[1]]
-    content = gzip.compress(content) if name.lower().endswith(".gz") else content
+    content = gzip.compress(content, mtime=0) if name.lower().endswith(".gz") else content
     pd.testing.assert_frame_equal(read(content, name).frame(), frame)
 
 
@@ -128,7 +128,7 @@ def test_chunks_join_up(read, monkeypatch):
         ("t.csv", "x,label\n1,a\n2,é\n".encode("cp1252"), "t.csv:3: this is not UTF-8"),
         ("t.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("t.csv", "\n\n", "is empty"),
-        ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cannot be read"),
+        ("t.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot be read"),
         ("t.jsonl", '{"x": 1}\n{"x": 2,}\n', "t.jsonl:2: this line is not JSON"),
         ("t.jsonl", '[{"x": 1}]\n', "t.jsonl:1: this line is not a JSON object"),
         ("t.jsonl", '{"x": "\\ud83d\\ude00"}\n{"x": "\\ud83d"}\n', "t.jsonl:2: .* half of a char"),
