@@ -1,0 +1,2 @@
+def gate(values):
+    return values * values.sigmoid()

@@ -1,0 +1,180 @@
+"""What each release stored still works, and the same studies still give what it gave.
+
+The release's own code, taken from git history, stores the studies of `releases/studies.py` on this
+machine, so bits can be compared. Only what docs/public.md lists is used here.
+"""
+
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+
+import dlk
+
+RELEASES = ["726307f"]
+
+HERE = Path(__file__).parent
+SCRIPT, PROJECT = HERE / "releases/studies.py", HERE / "releases/project"
+studies = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+each_study = pytest.mark.parametrize("name", studies.STUDIES)
+RECORDED = ("name", "state", "params", "paths", "monitor", "mode", "values", "trial", "threads")
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def stored_by_release(request, tmp_path_factory):
+    commit = request.param
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    archive = subprocess.run(
+        ["git", "archive", commit, "dlk"], cwd=HERE.parent, capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks the released commit {commit}")
+    base = tmp_path_factory.getbasetemp()
+    home = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"release-{commit}"
+    code, project = home / "code", home / "project"
+    with FileLock(f"{home}.lock"):
+        if not home.exists():
+            code.mkdir(parents=True)
+            subprocess.run(["tar", "-x"], cwd=code, input=archive.stdout, check=True)
+            shutil.copytree(PROJECT, project)
+            with open(home / "log.txt", "w") as log:
+                environment = os.environ | {"PYTHONPATH": str(code)}
+                command = [sys.executable, SCRIPT, code]
+                subprocess.run(command, cwd=project, env=environment, stdout=log, stderr=log)
+    assert (project / "answers.json").exists(), (home / "log.txt").read_text()[-5000:]
+    return project
+
+
+@pytest.fixture(autouse=True)
+def answers(stored_by_release, lab):
+    """Moves into a copy of what the release stored; gives its leaderboards and predictions."""
+    shutil.copytree(stored_by_release, lab.path, dirs_exist_ok=True)
+    yield json.loads(Path("answers.json").read_text())
+    for module in PROJECT.glob("*.py"):
+        sys.modules.pop(module.stem, None)
+
+
+def runs_in(save_dir):
+    return {file.parent.name: file.parent for file in Path(save_dir).glob("[!.]*/run.json")}
+
+
+def within(theirs, ours):
+    """`ours` without the keys that `theirs` lacks: later code may add keys."""
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        return {key: within(theirs[key], ours[key]) for key in theirs if key in ours}
+    if isinstance(theirs, list) and isinstance(ours, list) and len(theirs) == len(ours):
+        return list(map(within, theirs, ours))
+    return ours
+
+
+def assert_same_runs(lab, released, today):
+    import torch
+
+    def contents(folder):
+        record = lab.record(folder)
+        return {
+            "record": {key: record[key] for key in RECORDED},
+            "inputs": {key: record["hashes"].get(key) for key in ("data", "weights")},
+            "history": lab.history(folder),
+            "metrics": json.loads((folder / "metrics.json").read_text()),
+        }
+
+    theirs, ours = runs_in(released), runs_in(today)
+    assert theirs and sorted(ours) == sorted(theirs)
+    for run in theirs:
+        expected = contents(theirs[run])
+        assert within(expected, contents(ours[run])) == expected
+        if expected["record"]["values"]["task.manager._name"] != "lightning":
+            continue
+        for which in ("best", "last") if expected["record"]["state"] == "done" else ("best",):
+            old, new = lab.checkpoint(theirs[run], which), lab.checkpoint(ours[run], which)
+            assert new["global_step"] == old["global_step"]
+            torch.testing.assert_close(new["state_dict"], old["state_dict"], rtol=0, atol=0)
+
+
+def test_the_release_stored_each_kind_of_run(lab):
+    def records(save_dir):
+        return [lab.record(folder) for folder in runs_in(save_dir).values()]
+
+    assert all(record["fused"] for record in records("finished/fused"))
+    assert {record["state"] for record in records("finished/pruned")} == {"done", "pruned"}
+    assert sorted(record["trial"] for record in records("finished/sampled")) == [0, 1, 2]
+    assert all(record["started_from"] for record in records("finished/tuned"))
+    for name in studies.STUDIES:
+        assert {record["state"] for record in records(f"interrupted/{name}")} == {"interrupted"}
+    [cut] = runs_in("interrupted/plain").values()
+    assert lab.checkpoint(cut)["global_step"] == lab.history(cut)[0]["step"] + 1
+
+
+@each_study
+def test_it_opens_with_the_same_leaderboard(lab, answers, name):
+    expected = answers[name]["leaderboard"]
+    assert within(expected, studies.leaderboard(f"finished/{name}")) == expected
+    assert set(dlk.results(f"interrupted/{name}", per_run=True)["state"]) == {"interrupted"}
+    assert lab.dlk("report", f"finished/{name}", "-o", "page.html").code == 0
+    assert all(run in Path("page.html").read_text() for run in runs_in(f"finished/{name}"))
+
+
+@each_study
+def test_finished_runs_are_skipped(answers, name):
+    runs = studies.train(name, "finished")
+    assert sorted(run.name for run in runs) == sorted(runs_in(f"finished/{name}"))
+    assert not any(run.trained for run in runs)
+    expected = answers[name]["leaderboard"]
+    assert within(expected, studies.leaderboard(f"finished/{name}")) == expected
+
+
+@each_study
+def test_interrupted_runs_resume_to_the_bits_of_unbroken_ones(lab, name):
+    cut = runs_in(f"interrupted/{name}").values()
+    studies.train(name, "interrupted")
+    assert all("resuming from step" in (run / "log.txt").read_text() for run in cut)
+    assert_same_runs(lab, f"finished/{name}", f"interrupted/{name}")
+
+
+@pytest.mark.parametrize("name", studies.LONGER)
+def test_a_larger_budget_continues_them(lab, name):
+    runs = studies.train(name, "finished", studies.LONGER[name])
+    assert all("resuming from step" in (run.path / "log.txt").read_text() for run in runs)
+    assert_same_runs(lab, f"longer/{name}", f"finished/{name}")
+
+
+def test_the_sampler_goes_on_with_the_trials_that_the_release_would_propose(lab):
+    runs = studies.train("sampled", "finished", studies.MORE_TRIALS)
+    assert [run.trained for run in runs] == [False] * 3 + [True] * 2
+    assert_same_runs(lab, "longer/sampled", "finished/sampled")
+
+
+@pytest.mark.parametrize("name", ["subclassed", "tuned", "plugin", "own_data", "steps"])
+def test_a_new_seed_pools_with_the_old(name):
+    runs = studies.train(name, "finished", search=["seed=[0, 1]"])
+    assert [run.trained for run in runs] == [False, True]
+    [setting] = studies.leaderboard(f"finished/{name}")
+    assert (setting["n"], setting["stale"]) == (2, False)
+    assert setting["val_loss"] == pytest.approx(sum(run.metrics["val_loss"] for run in runs) / 2)
+
+
+def test_another_number_of_loader_workers_is_the_same_run():
+    [run] = studies.train("own_data", "finished", "datamodule.num_workers=1")
+    assert not run.trained
+
+
+@pytest.mark.parametrize("name", studies.PREDICTING)
+def test_it_predicts_the_same(answers, name):
+    expected = answers[name]["predictions"]
+    assert within(expected, dlk.Predict(f"finished/{name}").run(studies.PARCELS)) == expected
+
+
+@each_study
+def test_training_afresh_gives_what_the_release_gave(lab, name):
+    runs = studies.train(name, "afresh")
+    assert all(run.trained and lab.record(run.path)["fused"] == (name == "fused") for run in runs)
+    assert_same_runs(lab, f"finished/{name}", f"afresh/{name}")
