@@ -1,25 +1,27 @@
 """A run that is stopped at any step ends with the same bits as one that never was."""
 
+import os
+import signal
+
 import pytest
 
 import dlk
 
-STOPPER = '''
-import os, signal
+LISTENER = '''
+import os
 import pytorch_lightning as pl
 import dlk
 
-@dlk.register("callback", "stopper")
-class Stopper(pl.Callback):
-    """Ends each attempt as soon as it has made some progress, in the way that STOP_BY names."""
+@dlk.register("callback", "listener")
+class Listener(pl.Callback):
+    """A hook on every batch needs Lightning's full step. It can also crash within a step."""
 
     batches = 0
 
     def on_train_batch_end(self, trainer, *rest):
         self.batches += 1
-        if os.environ.get("STOP_BY") == "signal" and trainer.global_rank == 0:
-            os.kill(os.getpid(), signal.SIGTERM)
-        if os.environ.get("STOP_BY") == "crash" and self.batches > trainer.accumulate_grad_batches:
+        crashes = os.environ.get("STOP_BY") == "crash"
+        if crashes and self.batches > trainer.accumulate_grad_batches:
             raise RuntimeError("crash")
 '''
 
@@ -123,48 +125,97 @@ OWN = {
 }
 
 
-def assert_resumes_exactly(lab, monkeypatch, stop_by, overrides):
-    lab.task["manager"]["callback@stop"] = {"_name": "stopper"}
+def stop_each_attempt(monkeypatch, stop_by):
+    """End each attempt as soon as it has made progress, with no hook that Lightning can see."""
+    monkeypatch.setenv("STOP_BY", stop_by)
+    due, began_at, rank_zero = dlk.RunContext.checkpoint_due, {}, os.getpid()
+
+    def checkpoint_due(context, step, every):
+        taken = step - began_at[context]
+        if stop_by == "signal" and taken and os.getpid() == rank_zero:
+            os.kill(rank_zero, signal.SIGTERM)
+        if stop_by == "crash" and taken > 1:
+            raise RuntimeError("crash")
+        return due(context, step, every)
+
+    def resume(context, step, history, resume=dlk.RunContext.resume):
+        began_at[context] = step
+        resume(context, step, history)
+
+    monkeypatch.setattr(dlk.RunContext, "checkpoint_due", checkpoint_due)
+    monkeypatch.setattr(dlk.RunContext, "resume", resume)
+
+
+def count_full_steps(monkeypatch):
+    """A list that grows whenever Lightning's own training step runs in place of the lean one."""
+    from pytorch_lightning.loops import _TrainingEpochLoop
+
+    calls, advance = [], _TrainingEpochLoop.advance
+
+    def counted(*arguments):
+        calls.append(None)
+        advance(*arguments)
+
+    monkeypatch.setattr(_TrainingEpochLoop, "advance", counted)
+    return calls
+
+
+def assert_resumes_exactly(lab, monkeypatch, step, stop_by, overrides):
+    if step == "full":
+        lab.task["manager"]["callback@listener"] = {"_name": "listener"}
     lab.task["manager"]["config"]["checkpoint_steps"] = 1 if stop_by == "crash" else 1000
+    full_steps = count_full_steps(monkeypatch)
     [unbroken] = lab.train("save_dir=unbroken", *overrides)
 
-    monkeypatch.setenv("STOP_BY", stop_by)
+    stop_each_attempt(monkeypatch, stop_by)
     for stops in range(40):  # noqa: B007
         try:
             [resumed] = lab.train("save_dir=broken", *overrides)
             break
         except (SystemExit, dlk.SweepFailed) as stop:
             assert getattr(stop, "code", 0) == 143 or "crash" in str(stop)
-    assert stops >= lab.checkpoint(unbroken.path)["global_step"] - 1
+    # The lean step is stopped between steps, and after the last one the run just ends.
+    uncut = 2 if (step, stop_by) == ("lean", "crash") else 1
+    assert stops >= lab.checkpoint(unbroken.path)["global_step"] - uncut
     assert resumed.state == "done"
+    assert bool(full_steps) == (step == "full")
     lab.assert_same_bits(unbroken.path, resumed.path)
 
 
 def use_own_module(lab):
-    lab.plugin(STOPPER + OWN_MODULE)
+    lab.plugin(LISTENER + OWN_MODULE)
     lab.task["imodel"] = {"_name": "own"}
     del lab.task["datamodule"], lab.config["root"]["config"]["data_path"]
 
 
-@pytest.mark.parametrize("stop_by", ["signal", "crash"])
-@pytest.mark.parametrize("case", BUILT_IN)
-def test_built_ins_resume_exactly_from_every_step(lab, monkeypatch, case, stop_by):
-    lab.plugin(STOPPER)
-    assert_resumes_exactly(lab, monkeypatch, stop_by, BUILT_IN[case])
+def each_way(cases):
+    """Every case on both steps and by both stops; the plain ones in all four combinations."""
+    ways = []
+    for case in cases:
+        is_lean = case not in ("weight averaging and workers", "manual optimisation")
+        ways += [(case, "lean" if is_lean else "full", "signal"), (case, "full", "crash")]
+        if case in ("plain", "accumulation and cosine"):
+            ways += [(case, "lean", "crash"), (case, "full", "signal")]
+    return pytest.mark.parametrize(("case", "step", "stop_by"), ways)
 
 
-@pytest.mark.parametrize("stop_by", ["signal", "crash"])
-@pytest.mark.parametrize("case", OWN)
-def test_a_users_own_module_resumes_exactly_from_every_step(lab, monkeypatch, case, stop_by):
+@each_way(BUILT_IN)
+def test_built_ins_resume_exactly_from_every_step(lab, monkeypatch, case, step, stop_by):
+    lab.plugin(LISTENER)
+    assert_resumes_exactly(lab, monkeypatch, step, stop_by, BUILT_IN[case])
+
+
+@each_way(OWN)
+def test_a_users_own_module_resumes_exactly_from_every_step(lab, monkeypatch, case, step, stop_by):
     use_own_module(lab)
-    assert_resumes_exactly(lab, monkeypatch, stop_by, OWN[case])
+    assert_resumes_exactly(lab, monkeypatch, step, stop_by, OWN[case])
 
 
 @pytest.mark.parametrize("devices", [2, 3])
 def test_several_devices_resume_exactly(lab, monkeypatch, devices):
     use_own_module(lab)
     lab.task["manager"]["config"] |= {"devices": devices, "accelerator": "cpu"}
-    assert_resumes_exactly(lab, monkeypatch, "signal", [])
+    assert_resumes_exactly(lab, monkeypatch, "full", "signal", [])
 
 
 def test_loader_workers_do_not_change_the_result(lab):
