@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from dlk.errors import ConfigError, SweepFailed
     from dlk.facts import Facts
     from dlk.predict import Predict
+    from dlk.process.signals import Interrupted
     from dlk.registry import register
     from dlk.report import results
     from dlk.runs.context import RunContext
-    from dlk.stopping import Interrupted
     from dlk.train import Train
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "ConfigError": "dlk.errors",
     "Facts": "dlk.facts",
-    "Interrupted": "dlk.stopping",
+    "Interrupted": "dlk.process.signals",
     "Predict": "dlk.predict",
     "RunContext": "dlk.runs.context",
     "SweepFailed": "dlk.errors",

@@ -19,8 +19,8 @@ from dlk.data.base import DataModule
 from dlk.data.batches import Batches
 from dlk.errors import ConfigError, Fault, Place
 from dlk.imodels.base import IModel
+from dlk.load import restore
 from dlk.weights.locate import find_checkpoint
-from dlk.weights.restore import restore
 
 
 class Predict:

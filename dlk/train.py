@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk import assembly
 from dlk.errors import ConfigError, SweepFailed
+from dlk.execute import build
+from dlk.execute.runner import Worker
 from dlk.facts import Facts
 from dlk.hashing import hash_text
+from dlk.prepare.project import Study
 from dlk.runs.context import RunContext
-from dlk.runs.job import Job, RunResult
-from dlk.study import Study
+from dlk.runs.spec import Job, RunResult
 from dlk.sweep.space import known_runs
 from dlk.sweep.sweep import Options, Sweep
-from dlk.sweep.worker import Worker
 from dlk.turns import Config, Turns
 
 _STEPS = ("run_oneturn", "dump_config", "get_data", "get_datamodule", "get_manager", "get_imodel")
@@ -92,21 +92,21 @@ class Train:
 
     def get_datamodule(self, config: Config, data: Mapping[str, Any]) -> Any:
         blueprint = self._study.blueprint(config, "datamodule")
-        datamodule = assembly.build_datamodule(blueprint, data, self._study.fitted)
+        datamodule = build.build_datamodule(blueprint, data, self._study.fitted)
         if self._turns.current:  # in case `run_oneturn` is overridden
             self._turns.current.note_datamodule(datamodule)
         return datamodule
 
     def get_manager(self, config: Config, name: str) -> Any:
         blueprint = self._study.blueprint(config, "manager")
-        return assembly.build_manager(blueprint, self._turns.of(config, name).context)
+        return build.build_manager(blueprint, self._turns.of(config, name).context)
 
     def get_imodel(self, config: Config, data: Mapping[str, Any]) -> Any:
         def facts() -> Facts:
             built = self._turns.current.datamodule if self._turns.current else None
-            return assembly.facts_of(built or self.get_datamodule(config, data))
+            return build.facts_of(built or self.get_datamodule(config, data))
 
-        imodel = assembly.build_imodel(self._study.blueprint(config, "imodel"), facts)
+        imodel = build.build_imodel(self._study.blueprint(config, "imodel"), facts)
         self._study.initialise(imodel, config, data)
         return imodel
 

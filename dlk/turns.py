@@ -14,11 +14,11 @@ from typing import Any
 
 from dlk.errors import ConfigError
 from dlk.facts import Facts
-from dlk.runs import attempt
+from dlk.runs import recorder
 from dlk.runs.context import RunContext
 from dlk.runs.folder import Locked
-from dlk.runs.job import Job
-from dlk.runs.reconcile import Reconciler
+from dlk.runs.matching import Reconciler
+from dlk.runs.spec import Job
 
 Config = dict[str, Any]
 
@@ -61,7 +61,7 @@ class Turns:
         job = self._job(config, name)
         with (
             job.folder.locked(),
-            attempt.recording(job) as context,
+            recorder.recording(job) as context,
             self.taking(job, context) as turn,
         ):
             yield turn

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dlk import Train
 from dlk.runs.folder import RunFolder
-from dlk.runs.job import RunResult
+from dlk.runs.spec import RunResult
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 ORDERS = {"asha": range(5), "median": range(2)}

@@ -24,7 +24,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from dlk import cli, startup
+from dlk import cli
+from dlk.process import startup
 
 STUDY = {
     "root": {

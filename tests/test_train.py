@@ -191,7 +191,7 @@ def test_a_dumped_config_reproduces_its_run_under_its_name(counter):
 
 
 def test_a_lone_run_uses_every_core_and_a_sweep_one_each(lab):
-    from dlk.machine import cores
+    from dlk.process.devices import cores
 
     del lab.config["root"]["config"]["threads"]
     # In this order, as a fork of a process that has used several threads would hang.

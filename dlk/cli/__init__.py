@@ -11,7 +11,6 @@ from collections.abc import Sequence
 
 import typer
 
-from dlk import startup
 from dlk.cli.init import init
 from dlk.cli.listing import list_components
 from dlk.cli.predict import predict
@@ -19,6 +18,7 @@ from dlk.cli.results import report, results
 from dlk.cli.train import train
 from dlk.cli.version import Version
 from dlk.errors import ConfigError, SweepFailed
+from dlk.process import startup
 
 
 def _new_app() -> typer.Typer:

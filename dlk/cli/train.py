@@ -11,7 +11,7 @@ from dlk.cli.version import Version
 from dlk.errors import SweepFailed
 
 if TYPE_CHECKING:
-    from dlk.runs.job import RunResult
+    from dlk.runs.spec import RunResult
 
 
 def _flag(name: str, text: str) -> Any:

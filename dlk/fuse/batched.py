@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from dlk.fuse.chance import Chance
 from dlk.fuse.feed import Feed
 from dlk.fuse.parts import Parts
+from dlk.fuse.randomness import PerRunRandom
 
 
 def tensors_of(imodel: nn.Module) -> dict[str, Tensor]:
@@ -49,13 +49,13 @@ class Batched:
             for home, key, number, _ in self._places:
                 home[key] = own[number]
             rows = batch if structure is None else structure.unflatten(own[len(tensors) :])
-            with Chance(self._seeds, slot, epoch, index):
+            with PerRunRandom(self._seeds, slot, epoch, index):
                 loss, size = self._imodel.batch_loss(rows)
             sizes.append(size)
             return loss
 
         try:
-            # "same" only lets `Chance` draw unbatched; the rehearsal refuses any other draw.
+            # "same" only lets `PerRunRandom` draw unbatched; the rehearsal refuses any other draw.
             losses = torch.vmap(loss_of, randomness="same")(
                 self._slots, *tensors.values(), *columns
             )

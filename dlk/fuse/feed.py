@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from dlk.data.batches import Batches
 from dlk.data.rows import TableRows
 from dlk.managers.lightning.loader import seed_for
-from dlk.seeding import reseed
+from dlk.process.seeds import reseed
 
 
 def can_stack(loader: Batches) -> bool:

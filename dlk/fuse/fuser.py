@@ -7,20 +7,20 @@ import signal
 import warnings
 from collections.abc import Callable, Sequence
 
-from dlk import machine, stopping
+from dlk.execute.runner import Worker
 from dlk.fuse.group import Group
 from dlk.fuse.parts import Parts, build, device_for
 from dlk.fuse.plan import Groups, Sorting
 from dlk.fuse.rehearsal import brief, rehearse
 from dlk.fuse.rules import Unfusable
-from dlk.runs import attempt, output
+from dlk.prepare.project import Study
+from dlk.process import devices, signals
+from dlk.runs import output, recorder
 from dlk.runs.context import RunContext
 from dlk.runs.folder import Locked
-from dlk.runs.job import Job
-from dlk.study import Study
+from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.source import Source
-from dlk.sweep.worker import Worker
 
 
 class Fuser(Worker):
@@ -53,12 +53,12 @@ class Fuser(Worker):
         if not task[0].record.fused:
             return super().__call__(task)
         try:
-            with machine.threads(task[0].record.threads), warnings.catch_warnings():
+            with devices.threads(task[0].record.threads), warnings.catch_warnings():
                 # vmap loops over the runs for an operation that it cannot batch, and says so.
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 return self._train_fused(task)
         except KeyboardInterrupt:
-            stopping.request(signal.SIGINT)
+            signals.request(signal.SIGINT)
             return ""
         except Unfusable as error:
             reason = str(error)
@@ -76,9 +76,9 @@ class Fuser(Worker):
         with contextlib.ExitStack() as everything:
             locks = {job: everything.enter_context(contextlib.ExitStack()) for job in task}
             runs = [run for job in task if (run := self._claim(job, locks[job]))]
-            if not runs or stopping.received():
+            if not runs or signals.received():
                 return ""
-            with attempt.capturing_logs(runs[0].job.folder):
+            with recorder.capturing_logs(runs[0].job.folder):
                 group = Group(rehearse(runs), lambda job: locks[job].close())
                 group.train(runs)
             return "; ".join(dict.fromkeys(group.causes))
@@ -89,7 +89,7 @@ class Fuser(Worker):
             lock.enter_context(job.folder.locked())
         except Locked:
             return None
-        if stopping.received() or not attempt.is_still_wanted(job):
+        if signals.received() or not recorder.is_still_wanted(job):
             lock.close()
             return None
         output.redirect_to(job.folder)

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from dlk import stopping
 from dlk.fuse.member import Member
 from dlk.fuse.parts import Parts
 from dlk.fuse.rehearsal import Findings
 from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import Stack
-from dlk.runs import attempt, output
+from dlk.process import signals
+from dlk.runs import output, recorder
 from dlk.runs.context import Pruned, RunContext
-from dlk.runs.job import Job
+from dlk.runs.spec import Job
 
 _TICK_SECONDS = 0.25
 _USUAL_SAVE_SECONDS = 0.002
@@ -39,7 +39,7 @@ class Group:
             for run in runs:
                 self._admit(run, len(runs))
             self._pace(_USUAL_SAVE_SECONDS * len(runs))
-            while self._members and not stopping.received():
+            while self._members and not signals.received():
                 with _flushing_denormals():
                     self._advance()
             for member in list(self._members):
@@ -48,12 +48,12 @@ class Group:
                         member.save()
         finally:
             for member in list(self._members):
-                self._leave(member, stopping.Interrupted())
+                self._leave(member, signals.Interrupted())
 
     def _admit(self, run: Parts, size: int) -> None:
         context = None
         try:
-            context = attempt.begin(run.job, fused=True)
+            context = recorder.begin(run.job, fused=True)
             context.log(f"fused, in a group of {size}")
             self._members.append(Member(run, context))
         except Exception as error:
@@ -72,7 +72,7 @@ class Group:
         stack = Stack([member for member in self._members if member.step == step], self.findings)
         output.redirect_to(stack.members[0].context.folder)
         meeting, goes_on, ticked = later[0] if later else math.inf, True, time.monotonic()
-        while goes_on and step < meeting and not stopping.received():
+        while goes_on and step < meeting and not signals.received():
             items = stack.step()
             step += 1
             goes_on = self._follow_step(stack.members, items)
@@ -141,11 +141,11 @@ class Group:
     def _end(self, job: Job, context: RunContext | None, error: BaseException | None) -> None:
         try:
             if context:
-                attempt.end(context, error)
+                recorder.end(context, error)
             elif error:
-                self.causes.append(attempt.describe(error))
+                self.causes.append(recorder.describe(error))
         except OSError as cause:
-            self.causes.append(attempt.describe(error if isinstance(error, Exception) else cause))
+            self.causes.append(recorder.describe(error if isinstance(error, Exception) else cause))
         self.release(job)
 
 

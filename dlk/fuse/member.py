@@ -11,15 +11,15 @@ from pytorch_lightning.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from dlk import assembly
 from dlk.data.batches import Batches
+from dlk.execute import build
 from dlk.fuse import layout
 from dlk.fuse.parts import NoTrainer, Parts
 from dlk.managers.lightning.loader import seed_for
+from dlk.process.seeds import reseed
 from dlk.runs.context import Diverged, RunContext, numbers
-from dlk.seeding import reseed
 from dlk.weights import files
-from dlk.weights.best import Best
+from dlk.weights.checkpointer import Best
 
 
 class Member:
@@ -30,7 +30,7 @@ class Member:
         job, folder = parts.job, context.folder
         folder.write_config(job.config_json(job.root, context.record))
         context.portable = job.portable(parts.datamodule.facts)
-        manager = assembly.build_manager(parts.blueprint, context)
+        manager = build.build_manager(parts.blueprint, context)
         arguments = manager.arguments
         self.stoppers, self.checkpoint_steps = manager.callbacks, manager.checkpoint_steps
         limit, how = arguments.get("gradient_clip_val"), arguments.get("gradient_clip_algorithm")

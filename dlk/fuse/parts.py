@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from dlk import assembly
 from dlk.data.base import DataModule
+from dlk.execute import build
 from dlk.fuse.feed import moved
 from dlk.fuse.rules import Unfusable
 from dlk.imodels.base import IModel
+from dlk.prepare.project import Study
 from dlk.registry.blueprint import Blueprint
-from dlk.runs.job import Job
-from dlk.study import Study
+from dlk.runs.spec import Job
 
 
 @dataclass(eq=False)
@@ -50,9 +50,9 @@ class NoTrainer:
 
 def build(study: Study, job: Job, device: torch.device) -> Parts:
     blueprint, data = study.blueprints.of(job.root), study.data(job.root)
-    datamodule = assembly.build_datamodule(blueprint, data, study.fitted)
-    imodel = assembly.build_imodel(blueprint, lambda: assembly.facts_of(datamodule))
-    assembly.initialise(imodel, blueprint, study.start)
+    datamodule = build.build_datamodule(blueprint, data, study.fitted)
+    imodel = build.build_imodel(blueprint, lambda: build.facts_of(datamodule))
+    build.initialise(imodel, blueprint, study.start)
     imodel._origin_valid_data, imodel._origin_test_data = data.get("valid"), data.get("test")
     imodel.trainer = NoTrainer()
     if device.type != "cpu":

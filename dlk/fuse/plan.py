@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from dlk import machine
 from dlk.fuse import rules
 from dlk.fuse.feed import can_stack
 from dlk.fuse.parts import build
 from dlk.fuse.rehearsal import brief, rehearse, weight_bytes
 from dlk.fuse.rules import Unfusable
-from dlk.runs.job import Job
-from dlk.study import Study
+from dlk.prepare.project import Study
+from dlk.process import devices
+from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.source import Grid
 
@@ -63,7 +63,7 @@ class Sorting:
         if refusal:
             self._refuse(jobs, refusal)
         elif not all(job.is_finished for job in jobs):
-            with machine.one_thread():
+            with devices.one_thread():
                 for kin in self._split(jobs, self._key):
                     self._consider(kin)
 

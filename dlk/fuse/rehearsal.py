@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from dlk.data.batches import Batches
 from dlk.fuse.attributes import plain_attributes
 from dlk.fuse.batched import Batched, tensors_of
-from dlk.fuse.chance import generator_of
 from dlk.fuse.feed import moved
 from dlk.fuse.parts import Parts
+from dlk.fuse.randomness import generator_of
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.loader import seed_for
 from dlk.optim.optimizers import SGD
-from dlk.seeding import reseed
+from dlk.process.seeds import reseed
 
 _COPIES = 8
 """Of a trained weight: itself, two gradients, two moments, the best, and two while restacking."""

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import re
 
-from dlk.checks.rehearsal import describe, group_patterns
 from dlk.imodels.base import IModel
 from dlk.managers.lightning.callbacks import EarlyStopping
 from dlk.managers.lightning.manager import LightningManager
 from dlk.optim.optimizers import SGD, Adam, AdamW
+from dlk.prepare.rehearsal import describe, group_patterns
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS, Component
 from dlk.registry.schema import schema_of
-from dlk.runs.job import Job
+from dlk.runs.spec import Job
 
 _OBEYED = {
     "max_epochs",

@@ -6,8 +6,8 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from dlk import startup
 from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.process import startup
 from dlk.registry import lightning_alias
 from dlk.registry.builtins import BUILTINS
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from dlk.report.entries import SEED, Entry
+from dlk.runs.store import SEED, StoredRun
 
 MISSING: Any = object()
 
@@ -25,7 +25,7 @@ def token(value: Any) -> Hashable:
     return None if value is MISSING else repr(value)
 
 
-def varying_paths(entries: list[Entry]) -> list[str]:
+def varying_paths(entries: list[StoredRun]) -> list[str]:
     first = entries[0].record.values if entries else {}
     steady = dict(first)
     every = dict.fromkeys(first)
@@ -41,14 +41,14 @@ def varying_paths(entries: list[Entry]) -> list[str]:
     return [path for path in every if path not in steady]
 
 
-def seed_paths(entries: list[Entry], varying: list[str]) -> set[str]:
+def seed_paths(entries: list[StoredRun], varying: list[str]) -> set[str]:
     """The seed, and the seeds of components that a link fills from it."""
     named = [p for p in varying if p.endswith(("seed", "random_state"))]
     linked = (p for p in named if all(e.record.values.get(p, e.seed) == e.seed for e in entries))
     return {SEED, *linked} if SEED in varying else {SEED}
 
 
-def fill_columns(entries: list[Entry], varying: list[str]) -> list[Column]:
+def fill_columns(entries: list[StoredRun], varying: list[str]) -> list[Column]:
     """Choose the columns, searched ones first and the seed last, and fill each entry's cells."""
     labels: dict[str, str] = {}
     written: dict[str, list[Any]] = {}
@@ -86,7 +86,9 @@ def fill_columns(entries: list[Entry], varying: list[str]) -> list[Column]:
     return sorted(columns, key=lambda column: column.path == SEED)
 
 
-def _completed(path: str, cells: list[Any], entries: list[Entry], varying: list[str]) -> list[Any]:
+def _completed(
+    path: str, cells: list[Any], entries: list[StoredRun], varying: list[str]
+) -> list[Any]:
     """Give the runs that did not search `path` the value that they had there."""
     if not any(cell is MISSING for cell in cells):
         return cells
@@ -94,13 +96,13 @@ def _completed(path: str, cells: list[Any], entries: list[Entry], varying: list[
     inside = [p for p in varying if p.startswith(f"{block}.")]
     is_block = any(p.startswith(f"{block}.") for e in entries[:1] for p in e.record.values)
 
-    def content(entry: Entry) -> Hashable:
+    def content(entry: StoredRun) -> Hashable:
         return tuple(token(entry.record.values.get(p, MISSING)) for p in inside)
 
     pairs = list(zip(entries, cells, strict=True))
     spelling = {content(e): cell for e, cell in pairs if cell is not MISSING}
 
-    def find(entry: Entry) -> Any:
+    def find(entry: StoredRun) -> Any:
         values = entry.record.values
         value = _look_up(values, path)
         if value is MISSING and (inside or is_block):
@@ -153,7 +155,7 @@ def _short(path: str) -> str:
     return ".".join(step for step in steps[max(start - 1, 0) :] if step != "config") or path
 
 
-def _hash_columns(entries: list[Entry], columns: list[Column]) -> list[Column]:
+def _hash_columns(entries: list[StoredRun], columns: list[Column]) -> list[Column]:
     added = []
     taken = {column.label for column in columns}
 

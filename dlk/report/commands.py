@@ -6,10 +6,10 @@ import json
 import shlex
 from pathlib import Path
 
-from dlk.report.entries import Entry, is_number
+from dlk.runs.store import StoredRun, is_number
 
 
-def reproduce(run: Entry) -> str:
+def reproduce(run: StoredRun) -> str:
     save_dir = run.folder.path.parent
     if save_dir.name in ("", ".."):
         save_dir = save_dir.resolve()
@@ -19,7 +19,7 @@ def reproduce(run: Entry) -> str:
     return shlex.join(["dlk-train", _argument(run.folder.config_file), f"save_dir={elsewhere}"])
 
 
-def fine_tune(run: Entry) -> str | None:
+def fine_tune(run: StoredRun) -> str | None:
     """None for a run without weights. Where the run has one learning rate, two lower are tried."""
     if not run.folder.checkpoint("best").is_file():
         return None

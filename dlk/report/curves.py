@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import Any
 
 from dlk.errors import Fault, Place
-from dlk.report.entries import is_number
 from dlk.report.leaderboard import Leaderboard, Setting, Stat
+from dlk.runs.store import is_number
 
 Curve = dict[str, list[Any]]
 

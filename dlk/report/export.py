@@ -10,10 +10,10 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dlk.report.entries import Entry
 from dlk.report.leaderboard import Leaderboard, Setting, load_or_refuse
 from dlk.report.verdict import incomparable
 from dlk.runs.files import to_json
+from dlk.runs.store import StoredRun
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +51,7 @@ def as_csv(board: Leaderboard, *, per_run: bool) -> str:
     return text.getvalue()
 
 
-def _run_item(board: Leaderboard, run: Entry) -> dict[str, Any]:
+def _run_item(board: Leaderboard, run: StoredRun) -> dict[str, Any]:
     params = dict(run.record.params)
     own = list(run.record.paths.values())
     for column in board.columns:

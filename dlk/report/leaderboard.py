@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.report.columns import MISSING, Column, fill_columns, seed_paths, token, varying_paths
-from dlk.report.entries import SEED, STATES, Entry, is_number, read_entries, without_descendants
 from dlk.runs.folder import RunFolder, list_folders
+from dlk.runs.store import SEED, STATES, StoredRun, is_number, read_entries, without_descendants
 
 
 class Stat(NamedTuple):
@@ -31,7 +31,7 @@ class Stat(NamedTuple):
         return cls(mean, math.hypot(*(value - mean for value in values)) / math.sqrt(n - 1), n)
 
 
-class Contest(NamedTuple):
+class Comparison(NamedTuple):
     """What runs must share to be ranked against each other."""
 
     monitor: str
@@ -46,25 +46,25 @@ class Contest(NamedTuple):
 class Setting:
     """The runs that differ in their seed alone."""
 
-    def __init__(self, runs: list[Entry], contest: Contest) -> None:
+    def __init__(self, runs: list[StoredRun], comparison: Comparison) -> None:
         self.runs = sorted(runs, key=lambda r: (r.seed if is_number(r.seed) else 0, r.record.stale))
-        self.contest = contest
+        self.comparison = comparison
         self.state = min((run.state for run in runs), key=STATES.index)
         self.rank: int | None = None
         # Each seed counts once, even if its folder was copied.
-        by_seed: dict[Hashable, Entry] = {}
+        by_seed: dict[Hashable, StoredRun] = {}
         for run in self.runs:
             if run.state == self.state and self.state in ("done", "pruned"):
                 by_seed.setdefault(token(run.seed), run)
         self.counted = list(by_seed.values())
-        self.score = self.stat(contest.monitor)
+        self.score = self.stat(comparison.monitor)
 
     @property
     def cells(self) -> dict[str, Any]:
         return self.runs[0].cells
 
     @property
-    def first(self) -> Entry:
+    def first(self) -> StoredRun:
         """The run that stands for the setting: its lowest seed, among the finished if any is."""
         return min(self.counted or self.runs, key=lambda run: run.score is None)
 
@@ -77,18 +77,18 @@ class Setting:
 class Leaderboard:
     save_dir: Path
     settings: list[Setting]
-    """Best first, contest by contest. The first contest is the one that has the winner."""
+    """Best first, comparison by comparison. The first comparison is the one that has the winner."""
     columns: list[Column]
     damaged: list[Fault]
 
     @cached_property
-    def contests(self) -> list[Contest]:
-        return list(dict.fromkeys(setting.contest for setting in self.settings))
+    def comparisons(self) -> list[Comparison]:
+        return list(dict.fromkeys(setting.comparison for setting in self.settings))
 
     @cached_property
     def ranked(self) -> list[Setting]:
         """The settings that could win, best first."""
-        return [s for s in self.settings if s.rank and s.contest == self.contests[0]]
+        return [s for s in self.settings if s.rank and s.comparison == self.comparisons[0]]
 
     @cached_property
     def best(self) -> Setting | None:
@@ -97,7 +97,7 @@ class Leaderboard:
         return self.ranked[0] if self.ranked else done[0] if len(done) == 1 else None
 
     @cached_property
-    def best_run(self) -> Entry | None:
+    def best_run(self) -> StoredRun | None:
         return self.best.first if self.best else None
 
     @property
@@ -106,13 +106,13 @@ class Leaderboard:
         return self.best_run.folder if self.best_run else None
 
     @cached_property
-    def runs(self) -> list[tuple[Entry, Setting]]:
+    def runs(self) -> list[tuple[StoredRun, Setting]]:
         """Each run with its setting, by the run's own score."""
-        order = {contest: index for index, contest in enumerate(self.contests)}
+        order = {comparison: index for index, comparison in enumerate(self.comparisons)}
 
-        def place(pair: tuple[Entry, Setting]) -> tuple[int, int, float]:
-            run, contest = pair[0], pair[1].contest
-            return order[contest], STATES.index(run.state), contest.loss(run.score)
+        def place(pair: tuple[StoredRun, Setting]) -> tuple[int, int, float]:
+            run, comparison = pair[0], pair[1].comparison
+            return order[comparison], STATES.index(run.state), comparison.loss(run.score)
 
         return sorted(((run, s) for s in self.settings for run in s.runs), key=place)
 
@@ -123,10 +123,10 @@ class Leaderboard:
     @cached_property
     def metrics(self) -> list[str]:
         """Every metric's name: the monitor first, and each test metric after its validation one."""
-        names = dict.fromkeys(contest.monitor for contest in self.contests)
+        names = dict.fromkeys(comparison.monitor for comparison in self.comparisons)
         for run, _ in self.runs:
             names.update(dict.fromkeys(run.metrics))
-        monitors = {contest.monitor for contest in self.contests}
+        monitors = {comparison.monitor for comparison in self.comparisons}
         leading = sorted(names, key=lambda n: (n not in monitors, not n.startswith("val")))
         paired = (each for name in leading for each in (name, twin(name)) if each in names)
         return list(dict.fromkeys(paired))
@@ -138,7 +138,7 @@ def twin(metric: str) -> str:
     return f"test{metric.removeprefix(prefix)}" if prefix else metric
 
 
-def count_states(runs: Iterable[Entry]) -> dict[str, int]:
+def count_states(runs: Iterable[StoredRun]) -> dict[str, int]:
     counts = Counter(run.state for run in runs)
     return {state: counts[state] for state in STATES if state in counts}
 
@@ -170,7 +170,7 @@ def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> RunFolder:
         raise ConfigError(*damaged or [_no_runs(save_dir)])
     counts = count_states(run for run, _ in board.runs)
     if "done" in counts:
-        message = f"has no winner: no finished run reports {board.contests[0].monitor}."
+        message = f"has no winner: no finished run reports {board.comparisons[0].monitor}."
         hint = "Name one run's folder instead."
     else:
         found = ", ".join(f"{count} {state}" for state, count in counts.items())
@@ -192,37 +192,37 @@ def _no_runs(path: Path) -> Fault:
     return Fault("holds no runs.", Place(str(path)), hint)
 
 
-def _rank(save_dir: Path, entries: list[Entry], damaged: list[Fault]) -> Leaderboard:
+def _rank(save_dir: Path, entries: list[StoredRun], damaged: list[Fault]) -> Leaderboard:
     varying = varying_paths(entries)
     columns = fill_columns(entries, varying)
     seeds = seed_paths(entries, varying)
     paths = [path for path in varying if path not in seeds]
     # Whoever searches over data_path asks for one ranking across the data sets.
     across_data = any(c.searched and c.path == "config.data_path" for c in columns)
-    groups: dict[tuple[Contest, Hashable], list[Entry]] = defaultdict(list)
+    groups: dict[tuple[Comparison, Hashable], list[StoredRun]] = defaultdict(list)
     for entry in entries:
         record = entry.record
         data, weights = str(record.hashes.get("data")), str(record.hashes.get("weights"))
-        contest = Contest(record.monitor, record.mode, "" if across_data else data)
+        comparison = Comparison(record.monitor, record.mode, "" if across_data else data)
         values = [token(record.values.get(path, MISSING)) for path in paths]
-        groups[contest, (data, weights, *values)].append(entry)
-    settings = [Setting(runs, contest) for (contest, _), runs in groups.items()]
+        groups[comparison, (data, weights, *values)].append(entry)
+    settings = [Setting(runs, comparison) for (comparison, _), runs in groups.items()]
 
-    latest: dict[Contest, tuple[bool, str]] = {}
+    latest: dict[Comparison, tuple[bool, str]] = {}
     for setting in settings:
         scored = setting.state == "done" and setting.score is not None
         recency = scored, max(run.record.started for run in setting.runs)
-        latest[setting.contest] = max(recency, latest.get(setting.contest, recency))
+        latest[setting.comparison] = max(recency, latest.get(setting.comparison, recency))
     order = {c: i for i, c in enumerate(sorted(latest, key=latest.__getitem__, reverse=True))}
 
     def place(setting: Setting) -> tuple[int, int, float]:
-        loss = setting.contest.loss(setting.score.mean if setting.score else None)
-        return order[setting.contest], STATES.index(setting.state), loss
+        loss = setting.comparison.loss(setting.score.mean if setting.score else None)
+        return order[setting.comparison], STATES.index(setting.state), loss
 
     settings.sort(key=place)
-    ranks: Counter[Contest] = Counter()
+    ranks: Counter[Comparison] = Counter()
     for setting in settings:
         if setting.state == "done" and setting.score:
-            ranks[setting.contest] += 1
-            setting.rank = ranks[setting.contest]
+            ranks[setting.comparison] += 1
+            setting.rank = ranks[setting.comparison]
     return Leaderboard(save_dir, settings, columns, damaged)

@@ -18,9 +18,9 @@ from dlk.errors import ConfigError, Fault, Place
 from dlk.report import commands, verdict, wording
 from dlk.report.columns import Column, varying_paths
 from dlk.report.curves import read_curves
-from dlk.report.entries import Entry, is_number
 from dlk.report.leaderboard import Leaderboard, count_states
 from dlk.runs.files import to_json
+from dlk.runs.store import StoredRun, is_number
 
 _SCRIPTS = ("common.js", "table.js", "curves.js", "effects.js", "grid.js", "compare.js")
 _LOG_BYTES = 4000
@@ -28,7 +28,7 @@ _LOG_BYTES = 4000
 
 class _Failure(NamedTuple):
     error: str
-    runs: list[Entry]
+    runs: list[StoredRun]
     log: str
 
 
@@ -51,7 +51,7 @@ def render(board: Leaderboard) -> str:
     environment.filters["exact"] = _exact
     curves, unreadable = read_curves(board)
     runs = [run for run, _ in board.runs]
-    monitor = board.contests[0].monitor
+    monitor = board.comparisons[0].monitor
     winner = board.best_run
     library = files("plotly") / "package_data" / "plotly.min.js"
     scripts = "\n".join((assets / name).read_text(encoding="utf-8") for name in _SCRIPTS)
@@ -98,7 +98,7 @@ def _data(board: Leaderboard) -> dict[str, Any]:
             "label": wording.setting_text(board, setting),
             "first": setting.first.name,
             "rank": setting.rank,
-            "group": board.contests.index(setting.contest),
+            "group": board.comparisons.index(setting.comparison),
             "state": setting.state,
             "states": wording.states_text(setting.runs),
             "n": len(setting.counted),
@@ -131,8 +131,8 @@ def _data(board: Leaderboard) -> dict[str, Any]:
         for run, setting in board.runs
     ]
     return {
-        "monitor": board.contests[0].monitor,
-        "groups": [{"monitor": c.monitor, "mode": c.mode} for c in board.contests],
+        "monitor": board.comparisons[0].monitor,
+        "groups": [{"monitor": c.monitor, "mode": c.mode} for c in board.comparisons],
         "columns": [column.label for column in board.setting_columns],
         "runColumns": [column.label for column in board.columns],
         "sampled": any(run.record.trial is not None for run, _ in board.runs),
@@ -151,7 +151,7 @@ def _exact(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _facts(run: Entry) -> dict[str, str]:
+def _facts(run: StoredRun) -> dict[str, str]:
     """What can set two runs apart besides their configs."""
     record = run.record
     versions = record.versions if isinstance(record.versions, dict) else {}
@@ -166,7 +166,7 @@ def _facts(run: Entry) -> dict[str, str]:
     return {name: str(value) for name, value in facts.items() if value}
 
 
-def _failures(runs: list[Entry]) -> list[_Failure]:
+def _failures(runs: list[StoredRun]) -> list[_Failure]:
     by_error = defaultdict(list)
     for run in runs:
         if run.state in ("failed", "diverged"):
@@ -176,7 +176,7 @@ def _failures(runs: list[Entry]) -> list[_Failure]:
     return [_Failure(error, same, _log_end(same[0])) for error, same in by_error.items()]
 
 
-def _log_end(run: Entry) -> str:
+def _log_end(run: StoredRun) -> str:
     try:
         with open(run.folder.log_file, "rb") as file:
             start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))

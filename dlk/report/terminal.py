@@ -12,9 +12,9 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from dlk.report import verdict
-from dlk.report.entries import Entry
-from dlk.report.leaderboard import Contest, Leaderboard, Setting, twin
+from dlk.report.leaderboard import Comparison, Leaderboard, Setting, twin
 from dlk.report.wording import counted, counts_text, number_text, stat_text, states_text, value_text
+from dlk.runs.store import StoredRun
 
 _GAP = "  "
 _STYLES = {"done": "", "running": "cyan", "failed": "red", "diverged": "red"}
@@ -30,7 +30,7 @@ class _Column(NamedTuple):
 
 class _Row(NamedTuple):
     setting: Setting
-    run: Entry | None
+    run: StoredRun | None
 
 
 def printable(text: str) -> str:
@@ -82,12 +82,12 @@ def _table(
     lines: list[tuple[str, str]] = []
     previous = None
     for index, (setting, run) in enumerate(rows):
-        if setting.contest != previous:
-            if len(board.contests) > 1:
+        if setting.comparison != previous:
+            if len(board.comparisons) > 1:
                 lines += [("", "")] if lines else []
-                lines.append((printable(_heading(setting.contest)), "underline"))
+                lines.append((printable(_heading(setting.comparison)), "underline"))
             lines.append((header, "bold"))
-            previous = setting.contest
+            previous = setting.comparison
         wins = setting is board.best and (run is None or run.state == "done")
         style = "green" if wins else _STYLES.get((run or setting).state, "dim")
         lines.append((_line(columns, [column.cells[index] for column in columns]), style))
@@ -100,9 +100,9 @@ def _table(
     return lines
 
 
-def _heading(contest: Contest) -> str:
-    data = f", data {contest.data[:8]}" if contest.data not in ("", "None") else ""
-    return f"By {contest.monitor} ({contest.mode}){data}"
+def _heading(comparison: Comparison) -> str:
+    data = f", data {comparison.data[:8]}" if comparison.data not in ("", "None") else ""
+    return f"By {comparison.monitor} ({comparison.mode}){data}"
 
 
 def _columns(board: Leaderboard, rows: list[_Row], per_run: bool) -> list[_Column]:
@@ -120,7 +120,7 @@ def _columns(board: Leaderboard, rows: list[_Row], per_run: bool) -> list[_Colum
     for column in board.columns if per_run else board.setting_columns:
         label = column.label
         add(label, "value", [value_text(c[label]) if label in c else "-" for c in cells])
-    main = {name for c in board.contests for name in (c.monitor, twin(c.monitor))}
+    main = {name for c in board.comparisons for name in (c.monitor, twin(c.monitor))}
     for name in board.metrics:
         if per_run:
             texts = [number_text(run.metrics.get(name)) for run in runs]
@@ -137,12 +137,12 @@ def _columns(board: Leaderboard, rows: list[_Row], per_run: bool) -> list[_Colum
 
 
 def _places(rows: list[_Row]) -> list[str]:
-    seen: Counter[Contest] = Counter()
+    seen: Counter[Comparison] = Counter()
     places = []
     for setting, run in rows:
-        seen[setting.contest] += 1
+        seen[setting.comparison] += 1
         ranks = run and run.state == "done" and run.score is not None
-        places.append(str(seen[setting.contest]) if ranks else "")
+        places.append(str(seen[setting.comparison]) if ranks else "")
     return places
 
 

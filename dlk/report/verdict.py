@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlk.report.columns import MISSING, token
-from dlk.report.entries import is_number
 from dlk.report.leaderboard import Leaderboard, Setting, Stat, twin
 from dlk.report.wording import (
     counted,
@@ -17,6 +16,7 @@ from dlk.report.wording import (
     stat_text,
     value_text,
 )
+from dlk.runs.store import is_number
 
 _MANY_VALUES = 12
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
@@ -53,7 +53,7 @@ def answer(board: Leaderboard) -> list[str]:
     best = board.best
     if not board.settings:
         return ["There are no runs."]
-    monitor = board.contests[0].monitor
+    monitor = board.comparisons[0].monitor
     if best is None:
         if any(setting.state == "done" for setting in board.settings):
             return [f"No winner: no finished run reports {monitor}. Is there a valid split?"]
@@ -117,7 +117,7 @@ def _edges(board: Leaderboard) -> Iterator[str]:
     if not board.ranked[1:]:
         return
     best = board.ranked[0]
-    peers = [setting for setting in board.settings if setting.contest == best.contest]
+    peers = [setting for setting in board.settings if setting.comparison == best.comparison]
     for column in board.setting_columns:
         value = _magnitude(best.cells.get(column.label))
         tried = {x for s in peers if (x := _magnitude(s.cells.get(column.label))) is not None}
@@ -144,13 +144,13 @@ def _magnitude(value: Any) -> float | None:
 
 
 def incomparable(board: Leaderboard) -> Iterator[str]:
-    goals = list(dict.fromkeys(f"{c.monitor} ({c.mode})" for c in board.contests))
+    goals = list(dict.fromkeys(f"{c.monitor} ({c.mode})" for c in board.comparisons))
     data = {str(run.record.hashes.get("data")) for run, _ in board.runs}
     causes = ["used different data"] if len(data) > 1 else []
     if len(goals) > 1:
         causes.append(f"monitor {' or '.join(goals)}")
     if causes:
         note = f"These runs {' and '.join(causes)}, so their scores are not comparable."
-        if len(board.contests) > 1:
+        if len(board.comparisons) > 1:
             note += " Each group is ranked apart; the winner is from the group trained last."
         yield note

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from dlk.report.entries import Entry, is_number
 from dlk.report.leaderboard import Leaderboard, Setting, Stat, count_states
+from dlk.runs.store import StoredRun, is_number
 
 
 def value_text(value: Any) -> str:
@@ -49,7 +49,7 @@ def setting_text(board: Leaderboard, setting: Setting) -> str:
     return ", ".join(pairs) or setting.first.name
 
 
-def states_text(runs: Iterable[Entry]) -> str:
+def states_text(runs: Iterable[StoredRun]) -> str:
     """One state if the runs agree, or else a count of each."""
     runs = list(runs)
     stale = " (stale)" if any(run.record.stale for run in runs) else ""
@@ -58,7 +58,7 @@ def states_text(runs: Iterable[Entry]) -> str:
     return counts_text(runs) + stale
 
 
-def counts_text(runs: Iterable[Entry]) -> str:
+def counts_text(runs: Iterable[StoredRun]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in count_states(runs).items())
 
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from dlk import stopping
 from dlk.errors import ConfigError, did_you_mean
+from dlk.process import signals
 from dlk.runs.folder import Row, RunFolder
 from dlk.runs.record import Record
 
@@ -50,8 +50,8 @@ class RunContext:
 
     @property
     def stop_requested(self) -> bool:
-        """When true, save and raise `stopping.Interrupted`."""
-        return bool(stopping.received())
+        """When true, save and raise `signals.Interrupted`."""
+        return bool(signals.received())
 
     def log(self, text: str) -> None:
         with open(self.folder.log_file, "a", encoding="utf-8", errors="backslashreplace") as file:

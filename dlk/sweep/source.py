@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from dlk.runs.job import Job, RunResult
+from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Task
 
 

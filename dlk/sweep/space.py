@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from dlk.config import Distribution, Plan, PlannedRun, safe_name
 from dlk.errors import Fault
-from dlk.runs.reconcile import Shelf
+from dlk.runs.matching import Shelf
 from dlk.runs.record import Record
 
 Listed = tuple[tuple[str, str], ...]

@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlk.checks.preflight import Preflight
 from dlk.config import PlannedRun
 from dlk.errors import Fault
+from dlk.execute.runner import Worker
+from dlk.prepare.checker import Preflight
 from dlk.runs.folder import RunFolder
-from dlk.runs.job import RunResult
-from dlk.runs.reconcile import Reconciler
-from dlk.sweep.engine import Engine
-from dlk.sweep.judge import Judged, shuffled
+from dlk.runs.matching import Reconciler
+from dlk.runs.spec import RunResult
 from dlk.sweep.launchers.base import Launcher
 from dlk.sweep.launchers.inline import Inline
-from dlk.sweep.ledger import Ledger
+from dlk.sweep.loop import Engine
 from dlk.sweep.pruners import Median
+from dlk.sweep.pruning import Judged, shuffled
+from dlk.sweep.sampling import Trials
 from dlk.sweep.sections import build_section
 from dlk.sweep.selection import select
 from dlk.sweep.source import Grid, Source
-from dlk.sweep.trials import Trials
+from dlk.sweep.trials import Ledger
 from dlk.sweep.view import View
-from dlk.sweep.worker import Worker
 
 
 @dataclass(frozen=True)

@@ -1,108 +1,211 @@
-"""A sampler's runs: the unfinished ones first, then a new trial whenever a worker is free."""
+"""A study's trials, as its run folders tell them. There is no other record."""
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import datetime
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from dlk.errors import ConfigError
-from dlk.runs.job import Job, RunResult
-from dlk.runs.record import FINISHED
-from dlk.sweep.launchers.base import Task
-from dlk.sweep.ledger import Ledger, Trial, stored_state
-from dlk.sweep.samplers import Sampler
-from dlk.sweep.space import Point
+from dlk.errors import ConfigError, Fault
+from dlk.prepare.checker import Preflight
+from dlk.runs import identity
+from dlk.runs.folder import Locked, RunFolder, set_aside
+from dlk.runs.identity import Relation
+from dlk.runs.matching import Reconciler
+from dlk.runs.record import FINISHED, Record
+from dlk.runs.spec import Job
+from dlk.sweep.samplers import Outcome, Sampler
+from dlk.sweep.selection import select
+from dlk.sweep.space import Point, Space
 
 
-class Trials:
-    """A `Source`. It writes nothing until the first `take`."""
+@dataclass(eq=False)
+class Trial:
+    """One point, with a job for each seed."""
 
-    def __init__(self, ledger: Ledger, sampler: Sampler, say: Callable[[str], None]) -> None:
-        self.ledger, self.sampler, self.say = ledger, sampler, say
-        self.jobs = ledger.jobs
-        self._next = deque(job for job in self.jobs if not job.is_finished)
-        self._elsewhere: deque[Job] = deque()
-        """What another command has. By the end that may have finished it, or died."""
-        self._put_off: set[Job] = set()
-        self._refused: set[Point] = set()
-        self._wanted = int(min(sampler.trials, ledger.space.size))
-        if self._wanted < sampler.trials:
-            self._say_exhausted()
+    number: int
+    point: Point
+    jobs: list[Job]
+    _final: Outcome | None = None
+
+    def __post_init__(self) -> None:
+        for job in self.jobs:
+            job.record.trial = self.number
+
+    def outcome(self) -> Outcome:
+        if self._final:
+            return self._final
+        states = [stored_state(job) for job in self.jobs]
+        if "failed" in states:  # a mean of the seeds that were lucky would flatter it
+            return Outcome(self.point, "failed")
+        if any(state not in FINISHED for state in states):
+            return Outcome(self.point, "running")
+        monitor, mode = self.jobs[0].record.monitor, self.jobs[0].record.mode
+        scores = [job.folder.read_metrics().get(monitor) for job in self.jobs]
+        losses = [score if mode == "min" else -score for score in scores if score is not None]
+        if len(losses) < len(scores):
+            self._final = Outcome(self.point, "failed")
+        elif "pruned" in states:
+            rows = self.jobs[states.index("pruned")].folder.read_history()
+            validations = sum(monitor in row for row in rows)
+            self._final = Outcome(self.point, "pruned", statistics.fmean(losses), validations)
+        else:
+            self._final = Outcome(self.point, "done", statistics.fmean(losses))
+        return self._final
+
+    def write_down(self) -> None:
+        """One run's record is enough to find the trial again: the plan gives its other seeds."""
+        job = self.jobs[0]
+        # A folder that cannot be written fails its run, with the cause.
+        with contextlib.suppress(Locked, OSError), job.folder.locked():
+            record = job.folder.read_record()
+            if record is None:
+                now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+                record = dataclasses.replace(job.record, name=job.name, started=now)
+                job.folder.write_config(job.config_json(job.root, record))
+            job.folder.write_record(dataclasses.replace(record, trial=self.number))
+
+
+class Ledger:
+    """Making one checks the ends of the search. Only `catch_up` and `turn` write."""
+
+    def __init__(
+        self, preflight: Preflight, reconciler: Reconciler, faults: Sequence[Fault]
+    ) -> None:
+        self.preflight, self.reconciler = preflight, reconciler
+        self.space = Space(preflight.plan)
+        self.probes = preflight.jobs(self.space.probes, [*faults, *self.space.faults()])
+        self._refuse_several_studies()
+        self.shelf = reconciler.shelf(self.probes[0])
+        self.trials: dict[Point, Trial] = {}
+        self._bystanders: list[Job] = []
+        """The jobs of points at which the save_dir holds runs that are no trials, as a grid's."""
+        self._starts_over = False
 
     @property
-    def waiting(self) -> int:
-        to_propose = max(self._wanted - len(self.ledger.trials), 0)
-        queued = len(self._next) + len(self._elsewhere)
-        return queued + to_propose * self.ledger.space.runs_per_trial
+    def jobs(self) -> list[Job]:
+        return [job for trial in self.trials.values() for job in trial.jobs]
 
-    def take(self) -> Task | None:
-        while not self._next and len(self.ledger.trials) < self._wanted:
-            with self.ledger.turn():
-                self._add_trial()
-        if self._next:
-            return (self._next.popleft(),)
-        while self._elsewhere:
-            job = self._elsewhere.popleft()
-            job.is_finished = stored_state(job) in FINISHED
-            if not job.is_finished:
-                return (job,)
-        return None
+    def open(self, only: str | None) -> list[Job]:
+        """The known trials' jobs that `--only` names. Refuses what the config contradicts."""
+        shelf, reconciler = self.shelf, self.reconciler
+        self._starts_over = reconciler.restart and only is None
+        if shelf.unreadable and only is None and not reconciler.restart:  # it may be a trial
+            raise ConfigError(*(fault for faults in shelf.unreadable.values() for fault in faults))
+        chosen = self._select(only)
+        bystanders = self._bystanders if only is None else []
+        reconciler.match(self.jobs + bystanders, chosen + bystanders)
+        shelf.claimed -= {job.name for job in bystanders}  # for the trial that lands on one
+        others = [
+            name
+            for name, record in shelf.records.items()
+            if record.trial is not None and name not in shelf.claimed
+        ]
+        if others:
+            message = (
+                f"{len(others):,} of the runs in {shelf.save_dir}, such as {others[0]}, came from"
+                " other values, ranges or data, and do not count as trials of this study."
+            )
+            hint = "They are kept, and `dlk results` lists them."
+            reconciler.warnings.append(Fault(message, hint=hint))
+        if self._starts_over:
+            self.trials = {}
+            return []
+        return chosen
 
-    def tell(self, job: Job, result: RunResult) -> None:
-        if result.state == "running":
-            self._leave(job)
+    def to_debug(self, sampler: Sampler, only: str | None) -> list[Job]:
+        """The jobs that `--only` names, or else the first trial's."""
+        if only is not None:
+            return self._select(only)
+        runs = filter(None, map(self.space.runs, sampler.proposals(self.space, 0, ())))
+        return self.preflight.jobs(next(runs, self.space.probes))
 
-    def propose(self) -> Trial | None:
-        """The next trial, checked and given its folders; None if no new point can train."""
-        ledger = self.ledger
-        taken = {trial.number for trial in ledger.trials.values()}
-        number = next(n for n in itertools.count() if n not in taken)
-        # Sorted, so that the order in which the trials were found has no say.
-        trials = sorted(ledger.trials.values(), key=lambda trial: trial.number)
-        history = [trial.outcome() for trial in trials]
-        if len(trials) + 1 == self.sampler.trials and (caution := self.sampler.caution(history)):
-            self.say(caution)
-        for point in self.sampler.proposals(ledger.space, number, history):
-            if point in ledger.trials or point in self._refused:
-                continue
+    def _select(self, only: str | None) -> list[Job]:
+        self._recall(self.shelf.records)
+        return select(self.jobs, only)
+
+    def _recall(self, names: Iterable[str]) -> list[Trial]:
+        """Add the trials that these stored runs belong to. Their jobs are not matched yet."""
+        stored: dict[Point, dict[str, Record]] = defaultdict(dict)
+        for name in names:
+            record = self.shelf.records[name]
+            if (point := self.space.point_of(record)) and point not in self.trials:
+                stored[point][name] = record
+        found = []
+        for point, records in stored.items():
             try:
-                if jobs := ledger.preflight.jobs(ledger.space.runs(point)):
-                    ledger.reconciler.match(jobs)
-                    return Trial(number, point, jobs)
-            except ConfigError as error:
-                values = ", ".join(f"{key}={value}" for key, value in point.listed + point.drawn)
-                self.say(f"warning: passing over {values}: {error.faults[0]}")
-            self._refused.add(point)
+                jobs = self.preflight.jobs(self.space.runs(point))
+            except ConfigError:
+                continue  # this config cannot make that point, so another one did
+            ours = [r for name, r in records.items() if any(_concerns(j, name, r) for j in jobs)]
+            if numbers := [record.trial for record in ours if record.trial is not None]:
+                found.append(Trial(min(numbers), point, jobs))
+            elif ours:
+                self._bystanders += jobs
+        found.sort(key=lambda trial: trial.number)
+        self.trials |= {trial.point: trial for trial in found}
+        return found
+
+    def catch_up(self) -> list[Trial]:
+        """The trials that other commands have proposed since the last look."""
+        if self._starts_over:  # the old trials have been set aside by now
+            set_aside(RunFolder(self.shelf.save_dir / name) for name in self.shelf.unreadable)
+            self._starts_over, self.reconciler = False, Reconciler()
+            self.shelf = self.reconciler.shelf(self.probes[0])
+            found = self._recall(self.shelf.records)
+        else:
+            found = self._recall(self.shelf.read_new())
+        for trial in found:
+            with contextlib.suppress(ConfigError):  # the run itself reports a name that is taken
+                self.reconciler.match(trial.jobs)
+            for job in trial.jobs:
+                job.seen_attempts = 0  # so that one that has just failed is not tried again
+        return found
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Commands that share a save_dir propose one at a time."""
+        import filelock
+
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # then the runs fail too, with the cause
+                stack.enter_context(filelock.FileLock(self.shelf.save_dir / ".trials.lock"))
+            yield
+
+    def _refuse_several_studies(self) -> None:
+        def shared(job: Job) -> dict[str, object]:
+            record = job.record
+            return {
+                "save_dir": job.folder.path.parent,
+                "monitor": record.monitor,
+                "mode": record.mode,
+            }
+
+        first = shared(self.probes[0])
+        for job in self.probes:
+            for key, value in shared(job).items():
+                if value != first[key]:
+                    message = f"the trials of a _sampler must share one {key}."
+                    place = job.place(("config", key)) if job.place else None
+                    raise ConfigError(Fault(message, place, "Run one study for each."))
+
+
+def stored_state(job: Job) -> str | None:
+    """The state in the job's folder, if that holds this very run."""
+    try:
+        record = job.folder.read_record()
+    except ConfigError:
         return None
+    is_same = record and identity.compare(record, job.record, job.defaults) is Relation.SAME
+    return record.state if record and is_same else None
 
-    def _add_trial(self) -> None:
-        for theirs in self.ledger.catch_up():
-            self.jobs += theirs.jobs
-            for job in theirs.jobs:
-                self._leave(job)
-        if len(self.ledger.trials) >= self._wanted:
-            return
-        trial = self.propose()
-        if trial is None:
-            self._wanted = len(self.ledger.trials)
-            self._say_exhausted()
-            return
-        trial.write_down()
-        self.ledger.reconciler.apply()
-        self.ledger.trials[trial.point] = trial
-        self.jobs += trial.jobs
-        self._next += [job for job in trial.jobs if not job.is_finished]
-        for warning in [*self.ledger.preflight.warnings, *self.ledger.reconciler.warnings]:
-            self.say(str(warning.as_warning()))
 
-    def _leave(self, job: Job) -> None:
-        if job not in self._put_off:
-            self._put_off.add(job)
-            self._elsewhere.append(job)
-
-    def _say_exhausted(self) -> None:
-        self.say(
-            f"The search has no more than {self._wanted:,} points to try,"
-            f" so it ends short of {self.sampler.trials:,} trials."
-        )
+def _concerns(job: Job, name: str, stored: Record) -> bool:
+    """Whether a stored run is this job's, or stands in its way. A fine-tune steps aside."""
+    if name == job.name and not job.record.started_from:
+        return True
+    return identity.compare(stored, job.record, job.defaults) is not Relation.DIFFERENT

@@ -20,7 +20,7 @@ from rich.text import Text
 
 from dlk.errors import ConfigError
 from dlk.report.terminal import printable
-from dlk.runs.job import Job, RunResult
+from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.source import Source
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import dlk
-from dlk import stopping
+from dlk.process import signals
 from dlk.runs.context import RunContext
 from dlk.runs.files import write_json
 
@@ -36,7 +36,7 @@ class Counter:
         for step in range(len(history), 4):
             while step == 2 and (Path("hold").exists() or Path(f"hold-{self.x:g}").exists()):
                 if context.stop_requested:
-                    raise stopping.Interrupted
+                    raise signals.Interrupted
                 (context.folder.path / "held").touch()
                 time.sleep(0.05)
             noise = random.Random(f"{context.seed} {self.x} {step}").random() / 10

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from cloudpickle import dumps, loads
 
-from dlk import stopping
 from dlk.errors import SweepFailed
 from dlk.fuse import plan
 from dlk.fuse.fuser import Fuser
 from dlk.fuse.stack import Stack
+from dlk.process import signals
 from dlk.runs.context import RunContext
 from dlk.runs.folder import RunFolder
 
@@ -29,7 +29,7 @@ def interrupt(lab, monkeypatch, step, *overrides):
 
     def signalling(stack):
         if stack.members[0].step + 1 == step:
-            stopping.request(signal.SIGTERM)
+            signals.request(signal.SIGTERM)
         return real(stack)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):

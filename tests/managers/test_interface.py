@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from dlk import ConfigError, Train, stopping
+from dlk import ConfigError, Train
 from dlk.managers.base import Manager
+from dlk.process import signals
 
 # Each trainer ends with val_loss near `level`. Files in its run's output folder make it misbehave.
 MISBEHAVE = """
@@ -18,7 +19,7 @@ def misbehave(output):
         raise OSError("the trainer broke")
     if os.path.exists(f"{output}/hold"):
         open(f"{output}/holding", "w").close()
-        while not ("dlk" in sys.modules and sys.modules["dlk.stopping"].received()):
+        while not ("dlk" in sys.modules and sys.modules["dlk.process.signals"].received()):
             time.sleep(0.01)
 """
 LIGHTNING = """
@@ -155,7 +156,7 @@ def test_a_signal_interrupts_and_the_same_command_ends_as_if_unbroken(study):
 
     def interrupt():
         study.wait_for((RUN / "output/holding").exists)
-        stopping.request()
+        signals.request()
 
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(SystemExit, match="143"):

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from dlk.runs.folder import RunFolder
-from dlk.runs.job import Job
 from dlk.runs.record import Record
+from dlk.runs.spec import Job
 from dlk.sweep import view
 from dlk.sweep.source import Grid
 

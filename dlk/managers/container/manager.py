@@ -20,9 +20,9 @@ from dlk.errors import ConfigError, Fault
 from dlk.managers.base import check_monitor
 from dlk.managers.container.engine import ContainerFailed, Engine, Mount
 from dlk.managers.container.metrics import read_metrics
+from dlk.process.signals import Interrupted
 from dlk.runs import output
 from dlk.runs.context import RunContext
-from dlk.stopping import Interrupted
 
 MOST_OPTS_BYTES = 100_000
 """Linux takes at most 128 KiB in one argument."""

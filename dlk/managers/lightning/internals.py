@@ -33,7 +33,7 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torchmetrics import Metric
 
 from dlk.managers.lightning.loader import Replayed, resumable, seed_for
-from dlk.seeding import reseed
+from dlk.process.seeds import reseed
 
 _LOG_FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 _BATCH_HOOKS = (

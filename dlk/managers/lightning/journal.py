@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from dlk.managers.lightning.internals import Trainer
 from dlk.managers.lightning.loader import Indexed
+from dlk.process.signals import Interrupted
 from dlk.runs.context import RunContext, numbers
-from dlk.stopping import Interrupted
 from dlk.weights import files
-from dlk.weights.best import Best
+from dlk.weights.checkpointer import Best
 from dlk.weights.files import Checkpoint
 
 

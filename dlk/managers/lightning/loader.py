@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from dlk.data.batches import Batches
-from dlk.seeding import derive_seed, reseed
+from dlk.process.seeds import derive_seed, reseed
 
 Key = tuple[int, Any]
 """The seed under which a batch is built, and its indices."""

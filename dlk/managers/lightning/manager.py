@@ -18,15 +18,15 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
-from dlk import stopping
 from dlk.managers.lightning.internals import Trainer
 from dlk.managers.lightning.journal import Journal
 from dlk.managers.lightning.ranks import Rank, run_ranks
 from dlk.managers.lightning.warm_up import warm_up
+from dlk.process import signals
+from dlk.process.seeds import reseed
 from dlk.runs.context import Diverged, Pruned, RunContext
-from dlk.seeding import reseed
 from dlk.weights import files
-from dlk.weights.best import Best
+from dlk.weights.checkpointer import Best
 from dlk.weights.files import Checkpoint
 
 DEFAULT_EPOCHS = 10
@@ -126,7 +126,7 @@ class LightningManager:
                 _refuse_broken_weights(model)
                 best.offer({}, journal.dump_weights)
 
-        with _quiet(), _restoring_flags(), stopping.sheltering_children():
+        with _quiet(), _restoring_flags(), signals.sheltering_children():
             first = self._trainer(0)
             try:
                 if first.world_size == 1:
@@ -226,8 +226,8 @@ class _StopTesting(pl.Callback):
     """Training is saved by then, so a signal need not wait for a long test."""
 
     def on_test_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if stopping.received():
-            raise stopping.Interrupted
+        if signals.received():
+            raise signals.Interrupted
 
 
 class _Files(TorchCheckpointIO):

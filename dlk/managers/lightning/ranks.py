@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
-from dlk import stopping
+from dlk.process import signals
 
 
 class Rank(LightningEnvironment):
@@ -48,7 +48,7 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
     def other_rank(rank: int) -> None:
         try:
             join_and_work(rank)
-        except stopping.Interrupted:
+        except signals.Interrupted:
             pass  # rank 0 saves and reports
         except Exception as error:
             Path(meeting, "error").write_text(f"{type(error).__name__} on rank {rank}: {error}")

@@ -11,8 +11,8 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from dlk import machine
 from dlk.optim.optimizers import AdamW
+from dlk.process import devices
 from dlk.runs.context import RunContext
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
@@ -20,9 +20,9 @@ from dlk.runs.record import Record
 
 @functools.cache
 def warm_up(manager: Callable[..., Any]) -> None:
-    if machine.gpus():  # even a run on the CPU would start CUDA, and no fork could then use it
+    if devices.gpus():  # even a run on the CPU would start CUDA, and no fork could then use it
         return
-    with tempfile.TemporaryDirectory(prefix="dlk-") as scratch, machine.one_thread():
+    with tempfile.TemporaryDirectory(prefix="dlk-") as scratch, devices.one_thread():
         folder = RunFolder(Path(scratch))
         with folder.locked():
             context = RunContext(folder, Record(), seed=0)

@@ -16,18 +16,18 @@ import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a traine
 from pydantic import PositiveInt
 from threadpoolctl import threadpool_limits
 
-from dlk import machine
 from dlk.errors import ConfigError, Fault, Place
 from dlk.managers.base import check_monitor
 from dlk.managers.steps import checkpoint
 from dlk.managers.steps.checkpoint import Progress
 from dlk.managers.steps.hyperparameters import agreed, has_null, inherited
+from dlk.process import devices
+from dlk.process.seeds import derive_seed, reseed
+from dlk.process.signals import Interrupted
 from dlk.registry.catalog import import_callable
 from dlk.runs.context import Pruned, RunContext, numbers
 from dlk.runs.files import replacing, write_json
 from dlk.runs.folder import RunFolder
-from dlk.seeding import derive_seed, reseed
-from dlk.stopping import Interrupted
 
 DEBUG_STEPS = 3
 _RESTART = "Restore it, or train the run anew with --restart."
@@ -105,7 +105,7 @@ class StepsManager:
         with threadpool_limits(threads):
             trainer = self._build(progress, source)
             context.resume(progress.step, progress.history)
-            with threadpool_limits(threads), machine.threads(threads):
+            with threadpool_limits(threads), devices.threads(threads):
                 try:
                     self._train(trainer, progress)
                 except (Pruned, Interrupted):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
-from dlk.runs.job import Job
+from dlk.runs.spec import Job
 
 Task = tuple[Job, ...]
 """The jobs that one process trains: one, or a group to be fused."""

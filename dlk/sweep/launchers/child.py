@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from types import ModuleType
 
-from dlk import machine, stopping
+from dlk.process import devices, signals
 from dlk.runs import output
 from dlk.sweep.launchers.base import Ended, Task, Work
-from dlk.sweep.launchers.parcel import Parcel, pack
+from dlk.sweep.launchers.bundle import Bundle, pack
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
@@ -28,7 +28,7 @@ class Children:
         for module in ("filelock", "loguru"):  # or each fork would import them anew
             importlib.import_module(module)
         self._work = work
-        self._parcel = work if isinstance(work, Parcel) else None
+        self._bundle = work if isinstance(work, Bundle) else None
         self.gpus: dict[Child, Sequence[str]] = {}
         """Each running child, with the GPUs that it was given."""
 
@@ -39,7 +39,7 @@ class Children:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         work = self._work
         if not (fork := _can_fork(task)):
-            work = self._parcel = self._parcel or Parcel(work)
+            work = self._bundle = self._bundle or Bundle(work)
         self.gpus[Child(work, task, environment, fork=fork)] = gpus or ()
 
     def collect(self, timeout: float) -> list[Ended]:
@@ -65,13 +65,13 @@ def _can_fork(task: Task) -> bool:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return False
-    if torch and task[0].record.threads > 1 and machine.may_have_used_threads():
+    if torch and task[0].record.threads > 1 and devices.may_have_used_threads():
         return False
     return sys.platform == "linux"
 
 
 class Child:
-    """Forked from this warm process, or else spawned, for which `work` must be a `Parcel`."""
+    """Forked from this warm process, or else spawned, for which `work` must be a `Bundle`."""
 
     def __init__(
         self, work: Work, task: Task, environment: Mapping[str, str], *, fork: bool
@@ -110,12 +110,12 @@ class Child:
 def _main(
     work: Work, task: Task | bytes, environment: Mapping[str, str], answer: Connection
 ) -> None:
-    stopping.exit_with_parent()
+    signals.exit_with_parent()
     os.environ.update(environment)
     # A terminal's Ctrl-C arrives here twice, as the parent passes it on; only the parent forces.
-    with stopping.catching(second_ctrl_c_raises=False):
+    with signals.catching(second_ctrl_c_raises=False):
         if isinstance(task, bytes):
-            assert isinstance(work, Parcel)
+            assert isinstance(work, Bundle)
             task = tuple(work.load(task))
         _take_over_logging()
         answer.send(work(task)[:2000])

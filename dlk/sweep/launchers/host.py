@@ -7,25 +7,25 @@ import os
 import signal
 from collections.abc import Sequence
 
-from dlk import startup
+from dlk.process import startup
 from dlk.sweep.launchers.base import Task
+from dlk.sweep.launchers.bundle import Bundle
 from dlk.sweep.launchers.child import Children
-from dlk.sweep.launchers.parcel import Parcel
 
 FORKABLE = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 """With these set before torch is imported, a fork can still use several threads, and CUDA."""
 
 
 class Host:
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, bundle: Bundle) -> None:
         os.environ.update(FORKABLE)
-        self._parcel = parcel
-        self._children = Children(parcel)
+        self._bundle = bundle
+        self._children = Children(bundle)
         self._numbers: dict[Task, int] = {}
 
     def start(self, number: int, task: Task, gpus: Sequence[str] | None = None) -> None:
         with contextlib.suppress(Exception):  # the child meets it again, and fails with it
-            self._parcel.warm(task)
+            self._bundle.warm(task)
         startup.freeze_heap()  # or each child's first collection would copy the whole heap
         self._children.start(task, gpus)
         self._numbers[task] = number

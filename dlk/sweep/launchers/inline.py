@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 from collections.abc import Sequence
 
-from dlk import startup
-from dlk.runs.job import Job
+from dlk.process import startup
+from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 
 

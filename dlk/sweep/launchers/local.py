@@ -6,8 +6,8 @@ import gc
 from collections import Counter
 from collections.abc import Sequence
 
-from dlk import machine, startup
-from dlk.runs.job import Job
+from dlk.process import devices, startup
+from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 from dlk.sweep.launchers.child import Children
 
@@ -18,9 +18,9 @@ class Local(Launcher):
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._children = Children(work)
         gpus_each = max(job.gpus for job in jobs)
-        self._gpus = machine.gpus() if gpus_each else []
+        self._gpus = devices.gpus() if gpus_each else []
         threads_each = max(job.record.threads for job in jobs)
-        usual = len(self._gpus) // gpus_each if self._gpus else machine.cores() // threads_each
+        usual = len(self._gpus) // gpus_each if self._gpus else devices.cores() // threads_each
         self.slots = workers or max(usual, 1)
         if len(jobs) > 2:
             work.warm((jobs[0],))

@@ -20,9 +20,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from dlk import extras
 from dlk.errors import ConfigError, Fault
-from dlk.runs.job import Job
+from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
-from dlk.sweep.launchers.parcel import Parcel, pack
+from dlk.sweep.launchers.bundle import Bundle, pack
 from dlk.sweep.launchers.ray_nodes import Needs, Node, Order, Seat
 
 _RECOUNT_SECONDS = 5
@@ -83,10 +83,10 @@ class Ray(Launcher):
 
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._ray = extras.require("ray", "--launcher ray")
-        parcel, self._needs, self._workers = Parcel(work), Needs(jobs), workers
+        bundle, self._needs, self._workers = Bundle(work), Needs(jobs), workers
         self._connect()
         try:
-            self._parcel = self._ray.put(parcel)
+            self._bundle = self._ray.put(bundle)
             self._seat_class, self._node_class = self._ray.remote(Seat), self._ray.remote(Node)
             self._size_seats(jobs)
             nodes = [self._node(node_id) for node_id in self._count()]
@@ -210,7 +210,7 @@ class Ray(Launcher):
             actor = self._node_class.options(
                 num_cpus=0, scheduling_strategy=there(node_id, soft=False)
             ).remote()
-            answer = actor.check.remote(self._parcel, needs).future()
+            answer = actor.check.remote(self._bundle, needs).future()
             self._nodes[node_id] = _Node(actor, answer, probes)
         return self._nodes[node_id]
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlk.errors import ConfigError, Fault
-from dlk.runs.attempt import describe
-from dlk.runs.job import Job
+from dlk.runs.recorder import describe
+from dlk.runs.spec import Job
+from dlk.sweep.launchers.bundle import Bundle
 from dlk.sweep.launchers.host import Host
-from dlk.sweep.launchers.parcel import Parcel
 
 _PATIENCE_SECONDS = 3
 
@@ -42,7 +42,7 @@ class Seat:
 class Node:
     """One for each node, which reserves nothing."""
 
-    def check(self, parcel: Parcel, needs: Mapping[str, Fault]) -> list[Fault]:
+    def check(self, bundle: Bundle, needs: Mapping[str, Fault]) -> list[Fault]:
         """Get ready, or say why runs cannot train here."""
         name = f"the Ray node {socket.gethostname()} ({_address()})"
         faults = [
@@ -50,9 +50,9 @@ class Node:
             for path, fault in needs.items()
             if not _appears(path)
         ]
-        self._parcel, self._host = parcel, Host(parcel)
+        self._bundle, self._host = bundle, Host(bundle)
         try:
-            parcel.unpack()
+            bundle.unpack()
         except Exception as error:
             hint = "Install the same packages on every node."
             faults.append(Fault(f"{name} cannot load the study: {describe(error)}", hint=hint))
@@ -61,7 +61,7 @@ class Node:
     def exchange(self, orders: Sequence[Order], stop: bool) -> dict[int, str]:
         """Start these, and wait a moment for any to end."""
         for order in orders:
-            self._host.start(order.number, self._parcel.load(order.task), order.gpus)
+            self._host.start(order.number, self._bundle.load(order.task), order.gpus)
         return self._host.collect(0.1, stop=stop)
 
 

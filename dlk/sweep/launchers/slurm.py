@@ -20,11 +20,11 @@ from pydantic import NonNegativeInt, PositiveInt
 from dlk import extras
 from dlk.errors import ConfigError, Fault
 from dlk.runs.identity import digest
-from dlk.runs.job import Job
+from dlk.runs.spec import Job
 from dlk.sweep.launchers import slurm_queue
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
+from dlk.sweep.launchers.bundle import Bundle
 from dlk.sweep.launchers.host import FORKABLE
-from dlk.sweep.launchers.parcel import Parcel
 from dlk.sweep.launchers.slurm_jobs import Array, arrays_in, home, run_job
 from dlk.sweep.launchers.slurm_queue import Options, Queue, SlurmError
 from dlk.sweep.launchers.slurm_watch import Watch
@@ -78,7 +78,7 @@ class Slurm(Launcher):
 
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._submitit = extras.require("submitit", "--launcher slurm")
-        self._parcel, self.max_parallel = Parcel(work), workers or self.max_parallel
+        self._bundle, self.max_parallel = Bundle(work), workers or self.max_parallel
         cpus = self.cpus or max(job.record.threads for job in jobs)
         self._options = {"cpus-per-task": cpus, **self._options}
         save_dirs = {job.folder.path.parent for job in jobs}
@@ -179,7 +179,7 @@ class Slurm(Launcher):
         self, save_dir: Path, shares: Sequence[Sequence[Task]], after: set[str] | tuple[()]
     ) -> str:
         manifest = [{job.name: _fingerprint(job) for task in s for job in task} for s in shares]
-        array = Array.create(save_dir, self._parcel, shares, manifest, self.max_parallel)
+        array = Array.create(save_dir, self._bundle, shares, manifest, self.max_parallel)
         # With `exec` and no `srun`, Slurm's signals reach the process that can act on them.
         executor = self._submitit.SlurmExecutor(
             array.path, python=f"exec {shlex.quote(sys.executable)}"

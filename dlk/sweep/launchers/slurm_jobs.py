@@ -13,8 +13,8 @@ from pathlib import Path
 
 from dlk.runs.files import write_json
 from dlk.sweep.launchers.base import Task
+from dlk.sweep.launchers.bundle import Bundle, pack
 from dlk.sweep.launchers.host import Host
-from dlk.sweep.launchers.parcel import Parcel, pack
 
 Manifest = list[dict[str, str]]
 """For each job of an array, the names of its runs, each with a hash of what the run is."""
@@ -30,7 +30,7 @@ class Array:
     def create(
         cls,
         save_dir: Path,
-        parcel: Parcel,
+        bundle: Bundle,
         shares: Sequence[Sequence[Task]],
         manifest: Manifest,
         parallel: int,
@@ -38,7 +38,7 @@ class Array:
         array = cls(home(save_dir) / f"dlk-{os.urandom(6).hex()}")
         array.path.mkdir(parents=True)
         # All in one pickle, which then holds once what the tasks share, such as a pruner's lists.
-        (array.path / "work.pkl").write_bytes(pickle.dumps((parcel, pack(shares))))
+        (array.path / "work.pkl").write_bytes(pickle.dumps((bundle, pack(shares))))
         write_json(array.path / "runs.json", {"parallel": parallel, "jobs": manifest})
         return array
 
@@ -90,9 +90,9 @@ def run_job(array: Array, index: int, requeues: int) -> None:
     signals: set[int] = set()
     for signum in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(signum, lambda received, frame: signals.add(received))
-    parcel, shares = pickle.loads((array.path / "work.pkl").read_bytes())
-    host, ended = Host(parcel), array.ended(index)
-    for task in parcel.load(shares)[index]:
+    bundle, shares = pickle.loads((array.path / "work.pkl").read_bytes())
+    host, ended = Host(bundle), array.ended(index)
+    for task in bundle.load(shares)[index]:
         if task[0].name in ended:
             continue
         if array.is_halted:

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dlk.runs.job import Job
+from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Ended, Task
 from dlk.sweep.launchers.slurm_jobs import Array
 from dlk.sweep.launchers.slurm_queue import Queue, SlurmError, read_queue

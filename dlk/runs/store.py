@@ -23,7 +23,7 @@ _SHAPE = {
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class StoredRun:
     folder: RunFolder
     name: str
     record: Record
@@ -63,7 +63,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 def read_entries(
     save_dir: Path, names: Collection[str] | None = None
-) -> tuple[list[Entry], list[Fault]]:
+) -> tuple[list[StoredRun], list[Fault]]:
     """The runs that can be read, by name, and a fault for each that cannot."""
     wanted = None if names is None else set(names)
     entries, faults = [], []
@@ -77,11 +77,11 @@ def read_entries(
     return entries, faults
 
 
-def without_descendants(entries: list[Entry]) -> list[Entry]:
+def without_descendants(entries: list[StoredRun]) -> list[StoredRun]:
     """Leave out the runs that were fine-tuned from another of these runs."""
     by_name = {entry.name: entry for entry in entries}
 
-    def descends(entry: Entry) -> bool:
+    def descends(entry: StoredRun) -> bool:
         parent = by_name.get(entry.source or "")
         # A namesake that started from the very same file is a sibling: the source lies elsewhere.
         return parent is not None and parent.record.started_from != entry.record.started_from
@@ -89,7 +89,7 @@ def without_descendants(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if not descends(entry)]
 
 
-def _read(folder: RunFolder) -> Entry | None:
+def _read(folder: RunFolder) -> StoredRun | None:
     record = folder.read_record()
     killed = False
     if record is not None and record.state == "running" and not folder.is_live():
@@ -106,4 +106,4 @@ def _read(folder: RunFolder) -> Entry | None:
     diverged = state == "failed" and record.diverged
     # A run that is being continued to a larger budget still holds the smaller budget's metrics.
     metrics = {} if state in ("running", "interrupted") else folder.read_metrics()
-    return Entry(folder, folder.name, record, "diverged" if diverged else state, metrics)
+    return StoredRun(folder, folder.name, record, "diverged" if diverged else state, metrics)

@@ -39,8 +39,8 @@ def catching(*, second_ctrl_c_raises: bool) -> Iterator[None]:
             raise Interrupted
 
     in_main = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    previous = {signum: signal.signal(signum, handle) for signum in signals}
+    caught = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    previous = {signum: signal.signal(signum, handle) for signum in caught}
     try:
         yield
     finally:

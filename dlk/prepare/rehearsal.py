@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dlk import assembly, machine
 from dlk.errors import did_you_mean
+from dlk.execute import build
 from dlk.extras import require
+from dlk.process import devices
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS, Component, Problem
@@ -62,7 +63,7 @@ def monitor_problems(blueprint: Blueprint) -> Iterator[Problem]:
 def device_problems(blueprint: Blueprint) -> Iterator[Problem]:
     manager = blueprint.parts.get("manager")
     accelerator = manager.value("accelerator") if manager else None
-    if accelerator in ("gpu", "cuda") and sys.platform != "darwin" and not machine.gpus():
+    if accelerator in ("gpu", "cuda") and sys.platform != "darwin" and not devices.gpus():
         message = f'accelerator is "{accelerator}", and torch finds no GPU on this machine.'
         yield Problem(("task", "manager", "config", "accelerator"), message)
 
@@ -98,17 +99,17 @@ def group_patterns(imodel: Component) -> list[Any]:
 
 
 def try_imodel(
-    blueprint: Blueprint, datamodule: Callable[[], Any], start: assembly.Start | None
+    blueprint: Blueprint, datamodule: Callable[[], Any], start: build.Start | None
 ) -> None:
     """Build it and load its starting weights. A user's constructor fails its own run instead."""
     component = blueprint.parts["imodel"]
     try:
-        imodel = assembly.build_imodel(blueprint, lambda: assembly.facts_of(datamodule()))
+        imodel = build.build_imodel(blueprint, lambda: build.facts_of(datamodule()))
     except Exception:
         if is_all_builtin(component):
             raise
         return
-    assembly.initialise(imodel, blueprint, start)
+    build.initialise(imodel, blueprint, start)
     if group_patterns(component) and (factory := getattr(imodel, "make_optimizer", None)):
         from dlk.optim.optimizers import NamedParameters
 

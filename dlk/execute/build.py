@@ -12,10 +12,10 @@ from dlk.data.splits import Splits
 from dlk.errors import ConfigError
 from dlk.facts import Facts
 from dlk.hashing import hash_text, hash_tree
+from dlk.process.seeds import reseed
 from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import Component
 from dlk.runs.context import RunContext
-from dlk.seeding import reseed
 
 
 class Start(Protocol):

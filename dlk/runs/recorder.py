@@ -13,13 +13,13 @@ from collections.abc import Iterator
 
 from loguru import logger
 
-from dlk import machine, stopping
+from dlk.process import devices, signals
+from dlk.process.seeds import reseed
 from dlk.runs import identity, output
 from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.runs.folder import RunFolder
 from dlk.runs.identity import Relation
-from dlk.runs.job import Job
-from dlk.seeding import reseed
+from dlk.runs.spec import Job
 
 
 def is_still_wanted(job: Job) -> bool:
@@ -71,7 +71,7 @@ def end(context: RunContext, error: BaseException | None) -> None:
             end(context, cause)
             raise
         record.state = "pruned" if error else "done"
-    elif isinstance(error, stopping.Interrupted | KeyboardInterrupt) or stopping.received():
+    elif isinstance(error, signals.Interrupted | KeyboardInterrupt) or signals.received():
         record.state = "interrupted"  # the signal also ends loader workers, which raises
     else:
         record.state, record.diverged = "failed", isinstance(error, Diverged)
@@ -96,7 +96,7 @@ def recording(job: Job) -> Iterator[RunContext]:
     context = begin(job)
     try:
         output.redirect_to(job.folder)
-        with capturing_logs(job.folder), machine.threads(context.record.threads):
+        with capturing_logs(job.folder), devices.threads(context.record.threads):
             reseed(job.seed)
             yield context
     except Pruned as pruned:

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import dlk
-from dlk import machine
 from dlk.errors import ConfigError, Fault
-from dlk.runs.attempt import describe
+from dlk.process import devices
+from dlk.runs.recorder import describe
 from dlk.sweep.launchers.base import Task, Work
 
 
-class Parcel:
+class Bundle:
     """A `Work` whose own pickle needs only dlk. Unpickle its tasks with `load`."""
 
     def __init__(self, work: Work) -> None:
@@ -54,7 +54,7 @@ class Parcel:
         return cloudpickle.loads(packed)
 
     def warm(self, task: Task) -> None:
-        with machine.one_thread():
+        with devices.one_thread():
             self.unpack().warm(task)
 
     def __call__(self, task: Task) -> str:

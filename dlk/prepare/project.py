@@ -11,18 +11,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk import assembly
-from dlk.checks.preflight import Preflight, source_dir
 from dlk.config import PlannedRun, Plugin, load_plan, safe_name
 from dlk.data.splits import Splits
 from dlk.errors import ConfigError, Fault, Place
+from dlk.execute import build
 from dlk.facts import Facts
 from dlk.managers.base import OwnStart
+from dlk.prepare.checker import Preflight, source_dir
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.runs.folder import RunFolder
-from dlk.runs.job import Job
+from dlk.runs.spec import Job
 from dlk.sweep.space import known_runs
 from dlk.weights.locate import find_checkpoint, find_config
 
@@ -107,7 +107,7 @@ class Study:
         """Give an imodel its starting weights and the original splits, unless it has them."""
         if imodel is not None and not hasattr(imodel, "_dlk_initialised"):
             imodel._dlk_initialised = True
-            assembly.initialise(imodel, self.blueprints.of(root), self.start)
+            build.initialise(imodel, self.blueprints.of(root), self.start)
             imodel._origin_valid_data = (data or {}).get("valid")
             imodel._origin_test_data = (data or {}).get("test")
 
@@ -115,10 +115,10 @@ class Study:
         """Loaded once for all the runs that share it."""
         blueprint = self.blueprints.of(root)
         if "data" in self.blueprints.replaced:  # the subclass may change what it gets in place
-            return assembly.load_data(blueprint)
-        key = assembly.data_key(blueprint)
+            return build.load_data(blueprint)
+        key = build.data_key(blueprint)
         if key not in self._data:
-            self._data[key] = assembly.load_data(blueprint)
+            self._data[key] = build.load_data(blueprint)
         return self._data[key]
 
     def warm(self, task: Sequence[Job]) -> None:
@@ -138,10 +138,10 @@ class Study:
             datamodule = blueprint.parts.get("datamodule")
             is_builtin = datamodule and catalog.is_builtin("datamodule", datamodule.name)
             if is_builtin and "datamodule" not in self.blueprints.replaced:
-                assembly.build_datamodule(blueprint, data, self.fitted)  # its tensors are kept
+                build.build_datamodule(blueprint, data, self.fitted)  # its tensors are kept
 
     @functools.cached_property
-    def start(self) -> assembly.Start | None:
+    def start(self) -> build.Start | None:
         if not self.ckpt:
             return None
         start = self._read_start(find_checkpoint(self.ckpt, for_training=True))
@@ -150,7 +150,7 @@ class Study:
             self.plan.warnings.append(Fault(message, Place(str(start.path))))
         return start
 
-    def _read_start(self, path: Path) -> assembly.Start:
+    def _read_start(self, path: Path) -> build.Start:
         manager = self.blueprints.of(self._first_root).parts.get("manager")
         if manager and hasattr(manager.target, "hash_start"):
             return OwnStart(Path(os.path.abspath(path)), manager.target.hash_start(path))

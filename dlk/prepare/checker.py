@@ -10,20 +10,21 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk import assembly, machine
-from dlk.checks import provenance, rehearsal
-from dlk.checks.findings import Findings, placed
-from dlk.checks.values import Values, flatten
 from dlk.config import Plan, PlannedRun
 from dlk.errors import ConfigError, Fault
+from dlk.execute import build
 from dlk.hashing import hash_file, hash_object, hash_text
+from dlk.prepare import provenance, rehearsal
+from dlk.prepare.findings import Findings, placed
+from dlk.prepare.values import Values, flatten
+from dlk.process import devices
+from dlk.process.seeds import reseed
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.registry.component import FACTORY_KINDS, Component, Steps
 from dlk.runs.folder import RunFolder
-from dlk.runs.job import Job
 from dlk.runs.record import Record
-from dlk.seeding import reseed
+from dlk.runs.spec import Job
 
 
 class Preflight:
@@ -34,7 +35,7 @@ class Preflight:
         plan: Plan,
         blueprints: Blueprints,
         get_data: Callable[[dict[str, Any]], Any],
-        start: Callable[[], assembly.Start | None],
+        start: Callable[[], build.Start | None],
         plugin_modules: Sequence[str],
         restart: bool = False,
     ) -> None:
@@ -46,7 +47,7 @@ class Preflight:
         """What the datamodules say that they did."""
         self._found = Findings()
         self._values = Values()
-        self._start: assembly.Start | None = None
+        self._start: build.Start | None = None
         self._source_files = functools.cache(provenance.source_files)
         self._hash_file = functools.cache(hash_file)
 
@@ -59,7 +60,7 @@ class Preflight:
         except ConfigError as error:
             self._found.faults += error.faults
         self.warnings |= dict.fromkeys(self.plan.warnings)
-        with machine.one_thread():
+        with devices.one_thread():
             jobs = [self._job(run, each) for run, each in zip(runs, blueprints, strict=True)]
         if self._found.faults:
             raise ConfigError(*self._found.in_order(), *map(Fault.as_warning, self.warnings))
@@ -136,7 +137,7 @@ class Preflight:
         if "data" in blueprint.replaced:  # their `get_data` may read any value, so each run asks it
             loaded = found.attempt(run, where, self._own_data, run, blueprint)
         else:
-            data = found.once(run, where, assembly.data_key(blueprint), self.get_data, run.root)
+            data = found.once(run, where, build.data_key(blueprint), self.get_data, run.root)
             loaded = None if data is None else (data, data.digest)
         if (
             loaded
@@ -157,7 +158,7 @@ class Preflight:
         start, settings = self._start, blueprint.settings
         datamodule, imodel = blueprint.parts.get("datamodule"), blueprint.parts.get("imodel")
         fitted = start.facts if start else None
-        build = functools.partial(assembly.build_datamodule, blueprint, data, fitted)
+        build = functools.partial(build.build_datamodule, blueprint, data, fitted)
         data_key = (digest, datamodule and rehearsal.describe(datamodule))
         if datamodule and catalog.is_builtin("datamodule", datamodule.name):
             notes = self._found.once(run, datamodule.path, data_key, lambda: build().notes)
@@ -193,7 +194,7 @@ class Preflight:
         settings, start, plan = blueprint.settings, self._start, self.plan
         # Threads change the bits, so they follow from the plan alone, never from the workers.
         is_lone = len(plan.runs) == 1 and plan.sampler is None
-        usual = plan.saved.get("threads") or (machine.cores() if is_lone else 1)
+        usual = plan.saved.get("threads") or (devices.cores() if is_lone else 1)
         record = Record(
             name=run.name,
             params={key: _as_meant(run, key, values) for key in run.params},

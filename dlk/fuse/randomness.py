@@ -23,7 +23,7 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
 
 
-class Chance(TorchFunctionMode):
+class PerRunRandom(TorchFunctionMode):
     """For one step: makes each draw once per seed, and hands every run that of its own seed.
 
     It leaves the global generator as it was, so a change there betrays a draw that it missed.

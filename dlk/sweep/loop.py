@@ -6,13 +6,13 @@ import contextlib
 import signal
 import time
 
-from dlk import stopping
 from dlk.errors import ConfigError
+from dlk.process import signals
 from dlk.runs import identity
 from dlk.runs.folder import Locked
 from dlk.runs.identity import Relation
-from dlk.runs.job import Job, RunResult
 from dlk.runs.record import FINISHED, Record
+from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Launcher, Task
 from dlk.sweep.source import Source
 from dlk.sweep.view import View
@@ -30,16 +30,16 @@ class Engine:
 
     def run(self) -> list[RunResult]:
         """Raises KeyboardInterrupt or SystemExit(143), after the runs have saved, on a signal."""
-        with stopping.catching(second_ctrl_c_raises=True), self.view.showing(self.source):
+        with signals.catching(second_ctrl_c_raises=True), self.view.showing(self.source):
             try:
                 self._loop()
-            except stopping.Interrupted:
+            except signals.Interrupted:
                 pass
             finally:
                 self.launcher.close()
             for task in self._running:
                 self._settle(task, "")
-            signum = stopping.received()
+            signum = signals.received()
         if signum:
             self.view.say("Stopped. The same command goes on from here.")
             raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(128 + signum)
@@ -48,9 +48,9 @@ class Engine:
     def _loop(self) -> None:
         is_stopping = False
         while True:
-            if stopping.received() and not is_stopping:
+            if signals.received() and not is_stopping:
                 is_stopping = self._halted = True
-                self.launcher.interrupt(stopping.received())
+                self.launcher.interrupt(signals.received())
                 if self._running:
                     self.view.say("Saving the runs in progress; Ctrl-C again stops at once.")
             if self._halted:
@@ -96,10 +96,10 @@ def _outcome(job: Job, cause: str) -> tuple[RunResult, list[str]]:
     except (OSError, ConfigError) as error:
         return _result(job, "failed", cause or str(error)), []
     if record is None:
-        if stopping.received():
+        if signals.received():
             return _result(job, "waiting"), []
         return _result(job, "failed", cause or "a different run took this name meanwhile"), []
-    if record.state == "interrupted" and not stopping.received():  # as when Slurm cancels its job
+    if record.state == "interrupted" and not signals.received():  # as when Slurm cancels its job
         return _result(job, "failed", cause or "a signal stopped its process"), record.notices
     return _result(job, record.state, record.error, metrics), record.notices
 
@@ -111,7 +111,7 @@ def _close_if_abandoned(job: Job, cause: str) -> Record | None:
         if record is None or not _is_this_run(job, record):
             return None
         if record.state == "running":
-            was_lost = cause and not stopping.received()
+            was_lost = cause and not signals.received()
             record.state, record.error = ("failed", cause) if was_lost else ("interrupted", None)
             with contextlib.suppress(OSError):  # the disk may be what failed
                 job.folder.write_progress(None)

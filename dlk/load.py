@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dlk import assembly
 from dlk.config import Plugin, kind_of
 from dlk.errors import ConfigError, Fault, Place
+from dlk.execute import build
 from dlk.facts import Facts
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprints
@@ -43,8 +43,8 @@ def restore(path: Path) -> tuple[Any, Any]:
     blueprint = Blueprints(ours["variables"], replaced={"data"}).of(root)
     if blueprint.problems:
         raise ConfigError(*(Fault(p.message, place, p.hint) for p in blueprint.problems))
-    datamodule = assembly.build_datamodule(blueprint, None, Facts(**ours["facts"]))
-    imodel = assembly.build_imodel(blueprint, lambda: assembly.facts_of(datamodule))
+    datamodule = build.build_datamodule(blueprint, None, Facts(**ours["facts"]))
+    imodel = build.build_imodel(blueprint, lambda: build.facts_of(datamodule))
     try:
         imodel.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:

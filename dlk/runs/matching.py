@@ -13,8 +13,8 @@ from dlk.errors import ConfigError, Fault
 from dlk.runs import identity
 from dlk.runs.folder import Locked, RunFolder, list_folders, set_aside
 from dlk.runs.identity import BUDGET_PATHS, Relation
-from dlk.runs.job import Job
 from dlk.runs.record import FINISHED, Record
+from dlk.runs.spec import Job
 
 _RESTART = "Pass --restart to set the old folder aside and train anew, or choose another save_dir."
 

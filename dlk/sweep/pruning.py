@@ -18,8 +18,8 @@ from dlk.runs.context import RunContext
 from dlk.runs.files import write_json
 from dlk.runs.folder import Row, RunFolder
 from dlk.runs.identity import BUDGET_PATHS
-from dlk.runs.job import Job, RunResult
 from dlk.runs.record import FINISHED, Record
+from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.pruners import Pruner, Rival
 from dlk.sweep.source import Source

@@ -5,11 +5,11 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Sequence
 
-from dlk import stopping
-from dlk.runs import attempt
+from dlk.process import signals
+from dlk.runs import recorder
 from dlk.runs.context import RunContext
 from dlk.runs.folder import Locked
-from dlk.runs.job import Job
+from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.source import Grid, Source
 
@@ -37,19 +37,19 @@ class Worker:
         return "; ".join(filter(None, map(self.train_alone, task)))
 
     def train_alone(self, job: Job) -> str:
-        if stopping.received():
+        if signals.received():
             return ""
         try:
             with job.folder.locked():
-                if attempt.is_still_wanted(job):
-                    with attempt.recording(job) as context:
+                if recorder.is_still_wanted(job):
+                    with recorder.recording(job) as context:
                         self.train(job, context)
-        except (Locked, stopping.Interrupted):
+        except (Locked, signals.Interrupted):
             pass
         except KeyboardInterrupt:
-            stopping.request(signal.SIGINT)
+            signals.request(signal.SIGINT)
         except (Exception, SystemExit) as error:
             if job.debug:
                 raise
-            return attempt.describe(error)
+            return recorder.describe(error)
         return ""

@@ -1,0 +1,1 @@
+"""The command's side: load a project, check it, and describe its runs. It writes nothing."""

@@ -1,0 +1,1 @@
+"""This process: its signals, seeds, cores, GPUs and imports. Nothing here imports torch."""

@@ -1,0 +1,108 @@
+"""A sampler's runs: the unfinished ones first, then a new trial whenever a worker is free."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+
+from dlk.errors import ConfigError
+from dlk.runs.record import FINISHED
+from dlk.runs.spec import Job, RunResult
+from dlk.sweep.launchers.base import Task
+from dlk.sweep.samplers import Sampler
+from dlk.sweep.space import Point
+from dlk.sweep.trials import Ledger, Trial, stored_state
+
+
+class Trials:
+    """A `Source`. It writes nothing until the first `take`."""
+
+    def __init__(self, ledger: Ledger, sampler: Sampler, say: Callable[[str], None]) -> None:
+        self.ledger, self.sampler, self.say = ledger, sampler, say
+        self.jobs = ledger.jobs
+        self._next = deque(job for job in self.jobs if not job.is_finished)
+        self._elsewhere: deque[Job] = deque()
+        """What another command has. By the end that may have finished it, or died."""
+        self._put_off: set[Job] = set()
+        self._refused: set[Point] = set()
+        self._wanted = int(min(sampler.trials, ledger.space.size))
+        if self._wanted < sampler.trials:
+            self._say_exhausted()
+
+    @property
+    def waiting(self) -> int:
+        to_propose = max(self._wanted - len(self.ledger.trials), 0)
+        queued = len(self._next) + len(self._elsewhere)
+        return queued + to_propose * self.ledger.space.runs_per_trial
+
+    def take(self) -> Task | None:
+        while not self._next and len(self.ledger.trials) < self._wanted:
+            with self.ledger.turn():
+                self._add_trial()
+        if self._next:
+            return (self._next.popleft(),)
+        while self._elsewhere:
+            job = self._elsewhere.popleft()
+            job.is_finished = stored_state(job) in FINISHED
+            if not job.is_finished:
+                return (job,)
+        return None
+
+    def tell(self, job: Job, result: RunResult) -> None:
+        if result.state == "running":
+            self._leave(job)
+
+    def propose(self) -> Trial | None:
+        """The next trial, checked and given its folders; None if no new point can train."""
+        ledger = self.ledger
+        taken = {trial.number for trial in ledger.trials.values()}
+        number = next(n for n in itertools.count() if n not in taken)
+        # Sorted, so that the order in which the trials were found has no say.
+        trials = sorted(ledger.trials.values(), key=lambda trial: trial.number)
+        history = [trial.outcome() for trial in trials]
+        if len(trials) + 1 == self.sampler.trials and (caution := self.sampler.caution(history)):
+            self.say(caution)
+        for point in self.sampler.proposals(ledger.space, number, history):
+            if point in ledger.trials or point in self._refused:
+                continue
+            try:
+                if jobs := ledger.preflight.jobs(ledger.space.runs(point)):
+                    ledger.reconciler.match(jobs)
+                    return Trial(number, point, jobs)
+            except ConfigError as error:
+                values = ", ".join(f"{key}={value}" for key, value in point.listed + point.drawn)
+                self.say(f"warning: passing over {values}: {error.faults[0]}")
+            self._refused.add(point)
+        return None
+
+    def _add_trial(self) -> None:
+        for theirs in self.ledger.catch_up():
+            self.jobs += theirs.jobs
+            for job in theirs.jobs:
+                self._leave(job)
+        if len(self.ledger.trials) >= self._wanted:
+            return
+        trial = self.propose()
+        if trial is None:
+            self._wanted = len(self.ledger.trials)
+            self._say_exhausted()
+            return
+        trial.write_down()
+        self.ledger.reconciler.apply()
+        self.ledger.trials[trial.point] = trial
+        self.jobs += trial.jobs
+        self._next += [job for job in trial.jobs if not job.is_finished]
+        for warning in [*self.ledger.preflight.warnings, *self.ledger.reconciler.warnings]:
+            self.say(str(warning.as_warning()))
+
+    def _leave(self, job: Job) -> None:
+        if job not in self._put_off:
+            self._put_off.add(job)
+            self._elsewhere.append(job)
+
+    def _say_exhausted(self) -> None:
+        self.say(
+            f"The search has no more than {self._wanted:,} points to try,"
+            f" so it ends short of {self.sampler.trials:,} trials."
+        )
