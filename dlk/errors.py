@@ -23,6 +23,8 @@ class Fault(NamedTuple):
     message: str
     place: Place | None = None
     hint: str = ""
+    key: str = ""
+    """The dotted path under `root` that is at fault, from a component, which knows no lines."""
 
     def __str__(self) -> str:
         text = f"{self.place}: {self.message}" if self.place else self.message
@@ -54,6 +56,21 @@ class SweepFailed(RuntimeError):
     def __init__(self, message: str, records: Sequence[Any] = ()) -> None:
         super().__init__(message)
         self.records = list(records)
+
+    @classmethod
+    def of(cls, records: Sequence[Any]) -> SweepFailed:
+        failed = [record for record in records if record.state == "failed"]
+        causes = "".join(f"\n  {record.name}: {record.error}" for record in failed[:10])
+        return cls(f"{count_failures(records)}:{causes}", records)
+
+
+def count_failures(records: Sequence[Any]) -> str:
+    return f"{sum(record.state == 'failed' for record in records)} of {len(records)} runs failed"
+
+
+def describe(error: BaseException) -> str:
+    is_ours = type(error).__module__.startswith("dlk.")
+    return str(error) if is_ours else f"{type(error).__name__}: {error}"
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:

@@ -1,24 +1,30 @@
-"""The driver. `run_oneturn` is the table of contents of a run."""
+"""The driver: the six steps of a run, which a subclass may override."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk.errors import ConfigError, SweepFailed
-from dlk.execute import build
-from dlk.execute.runner import Worker
+from dlk.errors import ConfigError
+from dlk.execute.build import Start
+from dlk.execute.runner import Runner
 from dlk.facts import Facts
 from dlk.hashing import hash_text
-from dlk.prepare.project import Study
+from dlk.prepare.checker import Checker
+from dlk.prepare.project import Project
+from dlk.runs import recorder
 from dlk.runs.context import RunContext
+from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
 from dlk.sweep.space import known_runs
 from dlk.sweep.sweep import Options, Sweep
-from dlk.turns import Config, Turns
+
+Config = dict[str, Any]
 
 _STEPS = ("run_oneturn", "dump_config", "get_data", "get_datamodule", "get_manager", "get_imodel")
 
@@ -48,103 +54,154 @@ class Train:
         if workers is not None and workers < 1:
             raise ConfigError(f"workers must be 1 or more, not {workers}.")
         self._options = Options(workers, workers == 1, only, restart, debug, fail_fast, fuse)
-        self._study = Study(config, os.fspath(ckpt or ""), overrides, search, [*map(Path, presets)])
-        self._study.replace(self._own_steps())
-        self._turns = Turns(self._check_one)
+        folders = [*map(Path, presets)]
+        self._project = Project(config, os.fspath(ckpt or ""), overrides, search, folders)
+        self._project.replace(self._own_steps())
+        self._builder = self._project.builder
+        self._current: _CurrentRun | None = None
         self._list_runs()
-        self.focus = self._study.plan.focus
-        self.ckpt = self._study.ckpt
+        self.focus = self._project.plan.focus
+        self.ckpt = self._project.ckpt
 
     def run(self) -> list[RunResult]:
         """Check everything, train what is missing, and raise `SweepFailed` if any run failed."""
-        sweep = self._sweep()
+        sweep = make_sweep(self)
         try:
-            results = sweep.run()
+            return sweep.run()
         finally:
             if sweep.sampler:
                 self._list_runs()
-        if failed := [result for result in results if result.state == "failed"]:
-            causes = "".join(f"\n  {result.name}: {result.error}" for result in failed[:10])
-            raise SweepFailed(f"{len(failed)} of {len(results)} runs failed:{causes}", results)
-        return results
 
     def run_oneturn(self, config: Config, name: str) -> None:
         """Train and test one run. `config` is {"root": ...}; the steps take what is under root."""
         config = config["root"]
-        with self._turns.training(config, name) as turn:
+        with self._training(config, name) as run:
             self.dump_config(config, name)
             data = self.get_data(config)
             datamodule = self.get_datamodule(config, data)
-            turn.note_datamodule(datamodule)
+            run.note_datamodule(datamodule)
             manager = self.get_manager(config, name)
             imodel = self.get_imodel(config, data)
-            self._study.initialise(imodel, config, data)  # in case `get_imodel` is overridden
+            self._builder.initialise(imodel, config, data, self._start())  # if it is overridden
             manager.fit(model=imodel, datamodule=datamodule)
-            turn.context.keep_metrics(manager.test(model=imodel, datamodule=datamodule))
+            run.context.keep_metrics(manager.test(model=imodel, datamodule=datamodule))
 
     def dump_config(self, config: Config, name: str) -> None:
-        turn = self._turns.of(config, name)
-        turn.job.folder.write_config(turn.job.config_json(config, turn.context.record))
+        run = self._current or self._reserved(config, name)
+        run.job.write_config(config, run.context.record)
 
     def get_data(self, config: Config) -> dict[str, Any]:
         """The splits `train`, `valid` and `test`, as far as the data has them."""
-        return self._study.data(config)
+        return self._builder.data(config)
 
     def get_datamodule(self, config: Config, data: Mapping[str, Any]) -> Any:
-        blueprint = self._study.blueprint(config, "datamodule")
-        datamodule = build.build_datamodule(blueprint, data, self._study.fitted)
-        if self._turns.current:  # in case `run_oneturn` is overridden
-            self._turns.current.note_datamodule(datamodule)
+        datamodule = self._builder.datamodule(config, data, self._start())
+        if self._current:  # in case `run_oneturn` is overridden
+            self._current.note_datamodule(datamodule)
         return datamodule
 
     def get_manager(self, config: Config, name: str) -> Any:
-        blueprint = self._study.blueprint(config, "manager")
-        return build.build_manager(blueprint, self._turns.of(config, name).context)
+        run = self._current or self._reserved(config, name)
+        return self._builder.manager(config, run.context)
 
     def get_imodel(self, config: Config, data: Mapping[str, Any]) -> Any:
-        def facts() -> Facts:
-            built = self._turns.current.datamodule if self._turns.current else None
-            return build.facts_of(built or self.get_datamodule(config, data))
+        def datamodule() -> Any:
+            return (self._current and self._current.datamodule) or self.get_datamodule(config, data)
 
-        imodel = build.build_imodel(self._study.blueprint(config, "imodel"), facts)
-        self._study.initialise(imodel, config, data)
-        return imodel
+        return self._builder.imodel(config, data, datamodule, self._start())
+
+    # The steps work on the job that a worker was given. Called by hand, or by a subclass under
+    # another name, they check, lock and record a run of their own.
+
+    def _train_job(self, job: Job, context: RunContext) -> None:
+        with self._working_on(job, context):
+            self.run_oneturn({"root": json.loads(json.dumps(job.spec.root))}, job.name)
+
+    @contextlib.contextmanager
+    def _working_on(self, job: Job, context: RunContext) -> Iterator[_CurrentRun]:
+        outer, self._current = self._current, _CurrentRun(job, context)
+        try:
+            yield self._current
+        finally:
+            self._current = outer
+
+    @contextlib.contextmanager
+    def _training(self, config: Config, name: str) -> Iterator[_CurrentRun]:
+        if (run := self._current) and run.job.name == name:
+            if run.is_used:
+                raise ConfigError(f"run_oneturn was called twice for {name}: give each its name.")
+            run.is_used = True
+            yield run
+            return
+        job = self._job(config, name)
+        with (
+            job.folder.locked(),
+            recorder.recording(job) as context,
+            self._working_on(job, context) as run,
+        ):
+            yield run
+
+    def _reserved(self, config: Config, name: str) -> _CurrentRun:
+        """A run that `Train.run` can take up and finish."""
+        job = self._job(config, name)
+        recorder.reserve(job, "interrupted")
+        return _CurrentRun(job, RunContext(job.folder, job.new_record(), job.spec.seed))
+
+    def _job(self, config: Config, name: str) -> Job:
+        runs = self._project.planned([config], [name], known_runs(self._project.plan))
+        (spec,) = Checker(self._project, self.get_data).specs(runs)
+        return Matcher().match([spec])[spec]
+
+    def _start(self) -> Start | None:
+        current = self._current
+        return self._builder.start_of(current.job.spec) if current else self._project.start
+
+    def _list_runs(self) -> None:
+        """With a sampler, these are the trials known so far."""
+        runs = known_runs(self._project.plan)
+        self.configs: list[Config] = [json.loads(json.dumps({"root": r.root})) for r in runs]
+        self.config_names = [run.name for run in runs]
+        self._sampled = self._digest() if self._project.plan.sampler else None
+
+    def _digest(self) -> str:
+        return hash_text([repr(self.configs), *self.config_names])
+
+    def _own_steps(self) -> list[str]:
+        return [s for s in _STEPS if s in vars(self) or getattr(type(self), s) != getattr(Train, s)]
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker needs no list of all the runs, unless a subclass's steps may read it."""
         return vars(self) | ({"configs": [], "config_names": []} if type(self) is Train else {})
 
-    def _list_runs(self) -> None:
-        """With a sampler, these are the trials known so far."""
-        runs = known_runs(self._study.plan)
-        self.configs: list[Config] = [json.loads(json.dumps({"root": r.root})) for r in runs]
-        self.config_names = [run.name for run in runs]
-        self._sampled = self._digest() if self._study.plan.sampler else None
 
-    def _digest(self) -> str:
-        return hash_text([repr(self.configs), *self.config_names])
+@dataclasses.dataclass
+class _CurrentRun:
+    job: Job
+    context: RunContext
+    is_used: bool = False
+    datamodule: Any = None
 
-    def _sweep(self) -> Sweep:
-        if self._sampled and self._sampled != self._digest():
-            raise ConfigError("A _sampler chooses the runs: change the config, not Train.configs.")
-        if len(self.configs) != len(self.config_names):
-            raise ConfigError("Train.configs and Train.config_names differ in length.")
-        self._study.begin(os.fspath(self.ckpt or ""), self._own_steps())
-        runs = self._study.planned([config["root"] for config in self.configs], self.config_names)
-        worker = Worker(self._train_job, self._study.warm)
-        if self._options.fuse:
-            from dlk.fuse.fuser import Fuser
+    def note_datamodule(self, datamodule: Any) -> None:
+        self.datamodule = datamodule
+        facts = getattr(datamodule, "facts", None)
+        self.context.portable = self.job.portable(facts if isinstance(facts, Facts) else None)
 
-            worker = Fuser(worker, self._study, self._own_steps())
-        preflight = self._study.preflight(self.get_data, restart=self._options.restart)
-        return Sweep(preflight, runs, worker, self._options)
 
-    def _check_one(self, config: Config, name: str) -> Job:
-        return self._study.preflight(self.get_data).jobs(self._study.planned([config], [name]))[0]
+def make_sweep(driver: Train, **changes: Any) -> Sweep:
+    """The driver's runs as they stand now, checked and matched. `changes` are to its `Options`."""
+    if driver._sampled and driver._sampled != driver._digest():
+        raise ConfigError("A _sampler chooses the runs: change the config, not Train.configs.")
+    if len(driver.configs) != len(driver.config_names):
+        raise ConfigError("Train.configs and Train.config_names differ in length.")
+    project, own_steps = driver._project, driver._own_steps()
+    options = dataclasses.replace(driver._options, **changes)
+    project.begin(os.fspath(driver.ckpt or ""), own_steps)
+    roots = [config["root"] for config in driver.configs]
+    runs = project.planned(roots, driver.config_names, known_runs(project.plan))
+    runner = Runner(driver._train_job, project.builder)
+    if not options.fuse:
+        return Sweep(project, runs, driver.get_data, runner, options)
+    from dlk.fuse.fuser import Fuser
 
-    def _train_job(self, job: Job, context: RunContext) -> None:
-        with self._turns.taking(job, context):
-            self.run_oneturn({"root": json.loads(json.dumps(job.root))}, job.name)
-
-    def _own_steps(self) -> list[str]:
-        return [s for s in _STEPS if s in vars(self) or getattr(type(self), s) != getattr(Train, s)]
+    fuser = Fuser(runner, own_steps)
+    return Sweep(project, runs, driver.get_data, fuser, options, fuser.source)

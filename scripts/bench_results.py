@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
 
@@ -43,8 +44,9 @@ def write_sweep(save_dir: Path, rates: int, epochs: int) -> None:
         values = {**steady, **{PATHS[key]: value for key, value in params.items()}}
         folder = RunFolder(save_dir / "lr={}_hidden={}_dropout={}_seed={}".format(*point))
         folder.path.mkdir(parents=True)
-        folder.write_record(
-            Record(name=folder.name, state="done", params=params, paths=PATHS, values=values)
+        recorder.write(
+            folder,
+            Record(name=folder.name, state="done", params=params, paths=PATHS, values=values),
         )
         folder.write_metrics({name: generator.random() for name in names})
         folder.write_history(

@@ -17,7 +17,7 @@ from dlk.cli.predict import predict
 from dlk.cli.results import report, results
 from dlk.cli.train import train
 from dlk.cli.version import Version
-from dlk.errors import ConfigError, SweepFailed
+from dlk.errors import ConfigError, SweepFailed, count_failures
 from dlk.process import startup
 
 
@@ -50,7 +50,7 @@ def run(application: typer.Typer, arguments: Sequence[str] | None = None) -> int
         print(error, file=sys.stderr)
         return 2
     except SweepFailed as error:
-        print(str(error).partition(":\n")[0], file=sys.stderr)
+        print(count_failures(error.records), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -52,10 +52,7 @@ def show_checked(sweep: Sweep, *, as_json: bool) -> None:
         print(message, file=sys.stderr)
     if sweep.sampler:
         print(f"{_SAMPLED} It will go on to {sweep.sampler.trials} trials.", file=sys.stderr)
-    rows = []
-    for job in sweep.jobs:
-        action = "skip" if job.is_finished else "resume" if job.seen_attempts else "train"
-        rows.append(_Row(job.name, job.root, job.record.params, action))
+    rows = [_Row(job.name, job.spec.root, job.spec.params, job.action) for job in sweep.jobs]
     _show(rows, as_json=as_json)
 
 

@@ -1,6 +1,5 @@
 """`dlk-train`, also known as `dlk train`."""
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -72,7 +71,7 @@ def train(
         show_unchecked(config, edits, search or [], presets or [], only, as_json=as_json)
         return
 
-    from dlk.train import Train
+    from dlk.train import Train, make_sweep
 
     driver = Train(
         config,
@@ -88,14 +87,14 @@ def train(
         fuse=fuse,
     )
     # Even one worker gets a process per run, so that a crash costs only that run.
-    driver._options = dataclasses.replace(driver._options, in_process=False)
+    sweep = make_sweep(driver, in_process=False)
     if dry_run:
         from dlk.cli.plan import show_checked
 
-        show_checked(driver._sweep(), as_json=as_json)
+        show_checked(sweep, as_json=as_json)
         return
     try:
-        results = driver.run()
+        results = sweep.run()
     except SweepFailed as failure:
         _show_results(failure.records)
         raise

@@ -3,76 +3,136 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dlk.data.splits import Splits
 from dlk.errors import ConfigError
+from dlk.execute.data import data_key, load_data
 from dlk.facts import Facts
-from dlk.hashing import hash_text, hash_tree
 from dlk.process.seeds import reseed
-from dlk.registry.blueprint import Blueprint
-from dlk.registry.component import Component
+from dlk.registry import catalog
+from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.runs.context import RunContext
+from dlk.runs.spec import RunSpec
+
+if TYPE_CHECKING:
+    from dlk.weights.start import StartingWeights
 
 
-class Start(Protocol):
-    """What `--ckpt` names, read once for a whole sweep."""
+@dataclass(frozen=True)
+class ManagersStart:
+    """Stands in for `StartingWeights` where the manager reads `--ckpt` itself."""
 
-    @property
-    def path(self) -> Path: ...
-    @property
-    def digest(self) -> str: ...
-    @property
-    def facts(self) -> Facts | None: ...
-    def load_into(self, module: Any, reinit: list[str]) -> None: ...
+    path: Path
+    digest: str
+    facts = None
 
-
-def data_key(blueprint: Blueprint) -> str:
-    """Equal for the runs that can share loaded data."""
-    datamodule = blueprint.parts.get("datamodule")
-    reader = datamodule.name if datamodule and _has_reader(datamodule) else None
-    key = [blueprint.settings.data_path, reader, _reading(datamodule), _reads_tables(blueprint)]
-    return json.dumps(key, default=str)
+    def load_into(self, module: Any, reinit: Any) -> None:
+        raise ConfigError(f"--ckpt: {self.path} holds no weights for an imodel.")
 
 
-def load_data(blueprint: Blueprint) -> Splits:
-    data_path, datamodule = blueprint.settings.data_path, blueprint.parts.get("datamodule")
-    if data_path is None:
-        return Splits()
-    if not _reads_tables(blueprint):  # the user's code reads it, and dlk only notes its content
-        path = Path(data_path).expanduser()
-        if not path.exists() and ":" not in data_path:
-            raise ConfigError(f'data_path: there is no file or folder "{data_path}".')
-        digest = hash_tree(path, blueprint.save_dir) if path.exists() else hash_text([data_path])
-        return Splits(digest=digest)
-    if datamodule and _has_reader(datamodule):
-        splits: Splits = datamodule.target.read(data_path, _reading(datamodule))  # type: ignore[attr-defined]
-        return splits
-    from dlk.data.tables import read_tables
-
-    return read_tables(data_path)
+Start: TypeAlias = "StartingWeights | ManagersStart"
 
 
-def _reads_tables(blueprint: Blueprint) -> bool:
-    datamodule = blueprint.parts.get("datamodule")
-    if (datamodule and "data" in datamodule.supplied) or "datamodule" in blueprint.replaced:
-        return True
-    # An imodel still gets the original splits, where the data is of a kind that has them.
-    data_path = (blueprint.settings.data_path or "").lower()
-    has_splits = data_path.startswith("sklearn:") or data_path.endswith((".pkl", ".pickle"))
-    return has_splits and "imodel" in blueprint.parts
+class Builder:
+    """Builds any run of a project. It keeps the data and the starting weights that they share."""
 
+    def __init__(self, blueprints: Blueprints) -> None:
+        self.blueprints = blueprints
+        self.forget()
 
-def _has_reader(datamodule: Component) -> bool:
-    return hasattr(datamodule.target, "read_settings")
+    def forget(self) -> None:
+        self._data: dict[str, Splits] = {}
+        self._start: Start | None = None
 
+    def data(self, root: Mapping[str, Any]) -> Splits:
+        blueprint = self.blueprints.of(root)
+        if "data" in blueprint.replaced:  # the subclass may change what it gets in place
+            return load_data(blueprint)
+        if (key := data_key(blueprint)) not in self._data:
+            self._data[key] = load_data(blueprint)
+        return self._data[key]
 
-def _reading(datamodule: Component | None) -> dict[str, Any]:
-    names = getattr(datamodule.target, "read_settings", ()) if datamodule else ()
-    return {name: datamodule.value(name) for name in names} if datamodule else {}
+    def start(self, path: Path, root: Mapping[str, Any]) -> Start:
+        """The starting weights in a file. Only the latest are kept, as they may be large."""
+        path = Path(os.path.abspath(path))
+        if self._start is None or self._start.path != path:
+            if hash_start := self.blueprints.of(root).hooks("manager").hash_start:
+                self._start = ManagersStart(path, hash_start(path))
+            else:
+                from dlk.weights.start import StartingWeights
+
+                self._start = StartingWeights(path)
+        return self._start
+
+    def start_of(self, spec: RunSpec) -> Start | None:
+        start = self.start(Path(spec.started_from), spec.root) if spec.started_from else None
+        if start and start.digest != spec.hashes.get("weights"):
+            raise ConfigError(f"{start.path} is not the file that the command checked.")
+        return start
+
+    def datamodule(self, root: Mapping[str, Any], data: Any, start: Start | None) -> Any:
+        return build_datamodule(
+            self._checked(root, "datamodule"), data, start.facts if start else None
+        )
+
+    def manager(self, root: Mapping[str, Any], context: RunContext) -> Any:
+        blueprint, folder = self._checked(root, "manager"), context.folder
+        context.seed = blueprint.settings.seed
+        supplies: Mapping[str, Callable[[], Any]] = {
+            "context": lambda: context,
+            "dirpath": lambda: str(folder.output_dir),
+            "name": lambda: folder.name,
+            "run_name": lambda: folder.name,
+        }
+        return blueprint.parts["manager"].build(supplies)
+
+    def imodel(
+        self, root: Mapping[str, Any], data: Any, datamodule: Callable[[], Any], start: Start | None
+    ) -> Any:
+        imodel = build_imodel(self._checked(root, "imodel"), lambda: facts_of(datamodule()))
+        self.initialise(imodel, root, data, start)
+        return imodel
+
+    def initialise(
+        self, imodel: Any, root: Mapping[str, Any], data: Any, start: Start | None
+    ) -> None:
+        """Give an imodel its starting weights and the original splits, unless it has them."""
+        if imodel is not None and not hasattr(imodel, "_dlk_initialised"):
+            imodel._dlk_initialised = True
+            initialise(imodel, self.blueprints.of(root), start)
+            imodel._origin_valid_data = (data or {}).get("valid")
+            imodel._origin_test_data = (data or {}).get("test")
+
+    def warm(self, spec: RunSpec) -> None:
+        """Import and load what a run needs, in the process that it will be forked from."""
+        blueprint = self.blueprints.of(spec.root)
+        blueprint.hooks("manager").warm_up()
+        start, path = self.start_of(spec), blueprint.settings.data_path
+        if "data" in blueprint.replaced or not path:
+            return
+        data = self.data(spec.root)
+        if data.digest and data.digest != spec.hashes.get("data"):
+            raise ConfigError(f"{path} does not hold the data that the command checked.")
+        datamodule = blueprint.parts.get("datamodule")
+        is_builtin = datamodule and catalog.is_builtin("datamodule", datamodule.name)
+        if is_builtin and "datamodule" not in blueprint.replaced:
+            self.datamodule(spec.root, data, start)  # its tensors are kept
+
+    def _checked(self, root: Mapping[str, Any], part: str) -> Blueprint:
+        """A subclass of Train may have changed the config since the command checked it."""
+        blueprint = self.blueprints.of(root)
+        if problems := [*blueprint.problems, *blueprint.foreign_problems.get(part, ())]:
+            raise ConfigError(*(f"{p.message} {p.hint}".strip() for p in problems))
+        return blueprint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave out what is large, and can be read again from its files."""
+        return Builder, (Blueprints(self.blueprints.variables, self.blueprints.replaced),)
 
 
 def build_datamodule(blueprint: Blueprint, data: Any, fitted: Facts | None) -> Any:
@@ -91,17 +151,6 @@ def facts_of(datamodule: Any) -> Facts:
             "Use a built-in datamodule, or set `self.facts = dlk.Facts(...)` in yours."
         )
     return facts
-
-
-def build_manager(blueprint: Blueprint, context: RunContext) -> Any:
-    folder, context.seed = context.folder, blueprint.settings.seed
-    supplies: Mapping[str, Callable[[], Any]] = {
-        "context": lambda: context,
-        "dirpath": lambda: str(folder.output_dir),
-        "name": lambda: folder.name,
-        "run_name": lambda: folder.name,
-    }
-    return blueprint.parts["manager"].build(supplies)
 
 
 def build_imodel(blueprint: Blueprint, facts: Callable[[], Facts]) -> Any:

@@ -5,51 +5,39 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Sequence
 
+from dlk.errors import describe
+from dlk.execute.build import Builder
 from dlk.process import signals
 from dlk.runs import recorder
 from dlk.runs.context import RunContext
-from dlk.runs.folder import Locked
 from dlk.runs.spec import Job
-from dlk.sweep.launchers.base import Task
-from dlk.sweep.source import Grid, Source
 
 
-class Worker:
-    """A launcher's `Work`. It can be pickled whenever `train` can."""
+class Runner:
+    """What a launcher ships. It can be pickled whenever `train` can."""
 
-    def __init__(
-        self, train: Callable[[Job, RunContext], None], warm: Callable[[Task], None]
-    ) -> None:
-        self.train = train
-        self.warm = warm
+    def __init__(self, train: Callable[[Job, RunContext], None], builder: Builder) -> None:
+        self.train, self.builder = train, builder
 
-    def source(
-        self,
-        jobs: Sequence[Job],
-        order: Sequence[Job],
-        slots: Callable[[], int],
-        say: Callable[[str], None],
-    ) -> Source:
-        """A task for each unfinished run. `--fuse` makes groups instead, enough for the slots."""
-        return Grid(jobs, [(job,) for job in order if not job.is_finished])
+    def warm(self, task: Sequence[Job]) -> None:
+        for job in task:
+            self.builder.warm(job.spec)
 
-    def __call__(self, task: Task) -> str:
-        return "; ".join(filter(None, map(self.train_alone, task)))
+    def __call__(self, task: Sequence[Job]) -> str:
+        return "; ".join(filter(None, map(self._train_alone, task)))
 
-    def train_alone(self, job: Job) -> str:
-        if signals.received():
-            return ""
+    def _train_alone(self, job: Job) -> str:
         try:
-            with job.folder.locked():
-                if recorder.is_still_wanted(job):
+            with recorder.claim(job) as is_ours:
+                if is_ours:
                     with recorder.recording(job) as context:
                         self.train(job, context)
-        except (Locked, signals.Interrupted):
+        except signals.Interrupted:
             pass
         except KeyboardInterrupt:
             signals.request(signal.SIGINT)
         except (Exception, SystemExit) as error:
             if job.debug:
                 raise
-            return recorder.describe(error)
+            return describe(error)
         return ""

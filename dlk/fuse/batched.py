@@ -22,7 +22,7 @@ class Batched:
     """The first run lends its code, and each brings its own weights, rows and chance."""
 
     def __init__(self, runs: Sequence[Parts]) -> None:
-        first, seeds = runs[0], [run.job.seed for run in runs]
+        first, seeds = runs[0], [run.job.spec.seed for run in runs]
         self._imodel = first.imodel
         self.feed = Feed(first.datamodule.train_dataloader(), seeds, first.device)
         self._seeds = sorted(set(seeds))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from dlk.errors import describe
 from dlk.fuse.member import Member
 from dlk.fuse.parts import Parts
 from dlk.fuse.rehearsal import Findings
@@ -17,7 +18,7 @@ from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import Stack
 from dlk.process import signals
 from dlk.runs import output, recorder
-from dlk.runs.context import Pruned, RunContext
+from dlk.runs.context import Pruned, RunContext, save_interval
 from dlk.runs.spec import Job
 
 _TICK_SECONDS = 0.25
@@ -115,7 +116,7 @@ class Group:
 
     def _pace(self, cost: float) -> None:
         """As for a solo run, but it is saving the whole group that may take 1% of the time."""
-        self._next_save = time.monotonic() + min(max(100 * cost, 2.0), 60.0)
+        self._next_save = time.monotonic() + save_interval(cost)
 
     @contextlib.contextmanager
     def _minding(self, member: Member) -> Iterator[None]:
@@ -129,7 +130,7 @@ class Group:
             raise error
         if isinstance(error, Pruned):
             try:
-                member.conclude()
+                member.checkpointer.conclude()
             except OSError as cause:
                 error = cause
         self._leave(member, error)
@@ -143,9 +144,9 @@ class Group:
             if context:
                 recorder.end(context, error)
             elif error:
-                self.causes.append(recorder.describe(error))
+                self.causes.append(describe(error))
         except OSError as cause:
-            self.causes.append(recorder.describe(error if isinstance(error, Exception) else cause))
+            self.causes.append(describe(error if isinstance(error, Exception) else cause))
         self.release(job)
 
 

@@ -45,7 +45,6 @@ def dump(member: Member) -> Checkpoint:
         "logged": [],
     }
     ours = {
-        "history": member.context.history,
         "validation_keys": sorted(member.latest.keys() - {"train_loss"}),
         "validated_step": member.validated_step,
         "ranks": [rank],
@@ -56,7 +55,7 @@ def dump(member: Member) -> Checkpoint:
         "callbacks": {stopper.state_key: stopper.state_dict() for stopper in member.stoppers},
         "optimizer_states": [_optimizer(member)],
         "lr_schedulers": [member.scheduler.state_dict()] if member.scheduler else [],
-        "dlk": member.context.portable | ours,
+        "dlk": ours,
     }
 
 

@@ -12,14 +12,12 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dlk.data.batches import Batches
-from dlk.execute import build
 from dlk.fuse import layout
 from dlk.fuse.parts import NoTrainer, Parts
 from dlk.managers.lightning.loader import seed_for
 from dlk.process.seeds import reseed
-from dlk.runs.context import Diverged, RunContext, numbers
-from dlk.weights import files
-from dlk.weights.checkpointer import Best
+from dlk.runs.context import RunContext, numbers
+from dlk.weights.checkpointer import Checkpointer
 
 
 class Member:
@@ -27,10 +25,10 @@ class Member:
 
     def __init__(self, parts: Parts, context: RunContext) -> None:
         self.parts, self.context, self.imodel = parts, context, parts.imodel
-        job, folder = parts.job, context.folder
-        folder.write_config(job.config_json(job.root, context.record))
+        job = parts.job
+        job.write_config(job.spec.root, context.record)
         context.portable = job.portable(parts.datamodule.facts)
-        manager = build.build_manager(parts.blueprint, context)
+        manager = parts.builder.manager(job.spec.root, context)
         arguments = manager.arguments
         self.stoppers, self.checkpoint_steps = manager.callbacks, manager.checkpoint_steps
         limit, how = arguments.get("gradient_clip_val"), arguments.get("gradient_clip_algorithm")
@@ -49,10 +47,9 @@ class Member:
         self.should_stop = False
         self.awaits_verdict = False
         """Whether the last step has added a row for the pruner to judge."""
-        self.best = Best(context)
-        if last := self.best.load_last():
+        self.checkpointer = Checkpointer(context)
+        if last := self.checkpointer.resume():
             layout.restore(self, last)
-        context.resume(self.step, last["dlk"]["history"] if last else [])
 
     @property
     def epoch(self) -> int:
@@ -80,9 +77,7 @@ class Member:
             self._end_epoch()
 
     def save(self) -> None:
-        with self.context.saving(self.step):
-            self.best.write()  # it may be ahead of last, but never behind
-            files.save(layout.dump(self), self.context.folder.checkpoint("last"))
+        self.checkpointer.save(self.step, lambda: layout.dump(self))
 
     def finish(self) -> None:
         """Save, validate the steps that no epoch's end has, and test the best weights."""
@@ -93,19 +88,12 @@ class Member:
                 self._settle(self.epoch, validation, self._take_train_loss(), closing=True)
             elif validation:
                 self._settle(max(self.epoch - 1, 0), validation, {}, closing=True)
-        for name, parameter in self.imodel.named_parameters():
-            if parameter.is_floating_point() and parameter.isnan().any():
-                raise Diverged(f"diverged: {name} holds NaN")
-        self.best.offer({}, lambda: layout.dump_weights(self))
-        self.conclude()
-        if self.best.checkpoint:
-            self.imodel.load_state_dict(self.best.checkpoint["state_dict"])
+        self.checkpointer.end_training(self.imodel, lambda: layout.dump_weights(self))
+        self.checkpointer.conclude()
+        if best := self.checkpointer.best:
+            self.imodel.load_state_dict(best["state_dict"])
         reseed(self.context.seed)
         self.context.keep_metrics(self._evaluate("test", self.parts.datamodule.test_dataloader()))
-
-    def conclude(self) -> None:
-        self.best.write()
-        self.context.keep_metrics(self.best.metrics)
 
     def _configure_optimizer(self) -> None:
         self.imodel.trainer = _Budget(self)  # type: ignore[assignment]
@@ -167,9 +155,7 @@ class Member:
         context.add_row(self.step, epoch, row)
         if monitor not in row and not validation:
             return
-        context.score(row)
-        chosen = {key: row[key] for key in sorted({monitor, *validation})}
-        self.best.offer(chosen, lambda: layout.dump_weights(self), closing=closing)
+        self.checkpointer.offer(row, validation, lambda: layout.dump_weights(self), closing=closing)
         self.awaits_verdict = not self.is_trained
 
     def _ask_stoppers(self, hook: str) -> None:

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from dlk.data.base import DataModule
-from dlk.execute import build
+from dlk.execute.build import Builder
 from dlk.fuse.feed import moved
 from dlk.fuse.rules import Unfusable
 from dlk.imodels.base import IModel
-from dlk.prepare.project import Study
 from dlk.registry.blueprint import Blueprint
 from dlk.runs.spec import Job
 
@@ -21,6 +20,7 @@ from dlk.runs.spec import Job
 @dataclass(eq=False)
 class Parts:
     job: Job
+    builder: Builder
     blueprint: Blueprint
     datamodule: DataModule
     imodel: IModel
@@ -48,16 +48,15 @@ class NoTrainer:
         raise Unfusable("the imodel logs, or asks its trainer for something")
 
 
-def build(study: Study, job: Job, device: torch.device) -> Parts:
-    blueprint, data = study.blueprints.of(job.root), study.data(job.root)
-    datamodule = build.build_datamodule(blueprint, data, study.fitted)
-    imodel = build.build_imodel(blueprint, lambda: build.facts_of(datamodule))
-    build.initialise(imodel, blueprint, study.start)
-    imodel._origin_valid_data, imodel._origin_test_data = data.get("valid"), data.get("test")
+def build(builder: Builder, job: Job, device: torch.device) -> Parts:
+    root, start = job.spec.root, builder.start_of(job.spec)
+    data = builder.data(root)
+    datamodule = builder.datamodule(root, data, start)
+    imodel = builder.imodel(root, data, lambda: datamodule, start)
     imodel.trainer = NoTrainer()
     if device.type != "cpu":
         imodel.to(device)
-    return Parts(job, blueprint, datamodule, imodel, device)
+    return Parts(job, builder, builder.blueprints.of(root), datamodule, imodel, device)
 
 
 def device_for(blueprint: Blueprint) -> torch.device:

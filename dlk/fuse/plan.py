@@ -6,17 +6,17 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from dlk.execute.build import Builder
 from dlk.fuse import rules
 from dlk.fuse.feed import can_stack
 from dlk.fuse.parts import build
 from dlk.fuse.rehearsal import brief, rehearse, weight_bytes
 from dlk.fuse.rules import Unfusable
-from dlk.prepare.project import Study
 from dlk.process import devices
 from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Task
@@ -47,7 +47,7 @@ class Family:
 
     def groups(self) -> list[Task]:
         # Runs with one seed share their dropout masks, which cost as much as the rest of a step.
-        jobs = sorted(self.jobs, key=lambda job: job.seed)
+        jobs = [replace(job, fused=True) for job in sorted(self.jobs, key=lambda j: j.spec.seed)]
         cuts = [len(jobs) * share // self.shares for share in range(self.shares + 1)]
         return [tuple(jobs[start:end]) for start, end in itertools.pairwise(cuts)]
 
@@ -55,8 +55,10 @@ class Family:
 class Sorting:
     """Finished runs count as family, so a sweep's last run resumes fused, as it began."""
 
-    def __init__(self, study: Study, jobs: Sequence[Job], refusal: str = "") -> None:
-        self.study = study
+    def __init__(
+        self, builder: Builder, jobs: Sequence[Job], refusal: str, isolate: Callable[..., Any]
+    ) -> None:
+        self.builder, self.isolate = builder, isolate
         self.families: list[Family] = []
         self.refused: dict[str, list[Job]] = defaultdict(list)
         """The unfinished runs that train alone, by reason."""
@@ -68,7 +70,7 @@ class Sorting:
                     self._consider(kin)
 
     def _key(self, job: Job) -> str:
-        return rules.family(job, self.study.blueprints.of(job.root))
+        return rules.family(job, self.builder.blueprints.of(job.spec.root))
 
     def _split(self, jobs: Sequence[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
         found = defaultdict(list)
@@ -92,22 +94,26 @@ class Sorting:
     def _adopt(self, kin: list[Job]) -> None:
         if len(kin) == 1:
             raise Unfusable("no other run differs only in its seed, optimizer or budget")
-        first = build(self.study, kin[0], _CPU)
-        if 2 * weight_bytes(first.imodel) > MOST_BYTES:
-            raise Unfusable(_TOO_LARGE)
-        by_seed = self._split(kin, lambda job: job.seed)
-        if can_stack(first.datamodule.train_dataloader()):
-            kinds, other = [kin], by_seed[-1][-1]
-        else:
-            kinds, other = by_seed, by_seed[0][-1]
-        bytes_each = rehearse([first, build(self.study, other, _CPU)]).bytes_each
-        if 2 * bytes_each > MOST_BYTES:
-            raise Unfusable(_TOO_LARGE)
+        by_seed = self._split(kin, lambda job: job.spec.seed)
+        mixes_seeds, bytes_each = self.isolate(lambda: self._try(by_seed))
+        kinds = [kin] if mixes_seeds else by_seed
         for some in kinds:
             if len(some) == 1:
                 self._refuse(some, "padded batches differ by seed, and no other run has this one")
             elif unfinished := [job for job in some if not job.is_finished]:
                 self.families.append(Family(unfinished, bytes_each))
+
+    def _try(self, by_seed: list[list[Job]]) -> tuple[bool, int]:
+        """Whether runs of different seeds can share a group, and the memory that each takes."""
+        first = build(self.builder, by_seed[0][0], _CPU)
+        if 2 * weight_bytes(first.imodel) > MOST_BYTES:
+            raise Unfusable(_TOO_LARGE)
+        mixes_seeds = can_stack(first.datamodule.train_dataloader())
+        other = by_seed[-1 if mixes_seeds else 0][-1]
+        bytes_each = rehearse([first, build(self.builder, other, _CPU)]).bytes_each
+        if 2 * bytes_each > MOST_BYTES:
+            raise Unfusable(_TOO_LARGE)
+        return mixes_seeds, bytes_each
 
     def _refuse(self, jobs: Sequence[Job], reason: str) -> None:
         if unfinished := [job for job in jobs if not job.is_finished]:

@@ -121,7 +121,7 @@ def _refuse_noise(alone: dict[str, Tensor], batched: Sequence[Tensor]) -> None:
 
 
 def _step_alone(run: Parts) -> _Step:
-    imodel, seed, loader = run.imodel, run.job.seed, run.datamodule.train_dataloader()
+    imodel, seed, loader = run.imodel, run.job.spec.seed, run.datamodule.train_dataloader()
     reseed(seed_for("order", seed, 0))
     indices = loader.order()[0]
     reseed(seed_for("rows", seed, 0))

@@ -44,13 +44,13 @@ def family(job: Job, blueprint: Blueprint) -> str:
     datamodule = parts.get("datamodule")
     if not datamodule or not catalog.is_builtin("datamodule", datamodule.name):
         raise Unfusable("the datamodule is not a built-in one")
-    imodel, settings, record = parts["imodel"], blueprint.settings, job.record
+    imodel, settings = parts["imodel"], blueprint.settings
     optimizers = [each.name for each in imodel.walk() if each.kind == "optimizer"]
     return json.dumps(
         [
             [describe(datamodule), describe(imodel, without=FACTORY_KINDS)],
             [optimizers, group_patterns(imodel), settings.freeze, settings.reinit],
-            [record.hashes, record.threads, parts["manager"].value("accelerator")],
+            [job.spec.hashes, job.spec.threads, parts["manager"].value("accelerator")],
         ]
     )
 

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, with_config
 from torch import Tensor, nn
 from typing_extensions import TypedDict
 
-from dlk.errors import ConfigError
+from dlk.errors import ConfigError, Fault
 from dlk.patterns import describe_unmatched, matches
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -44,7 +44,8 @@ def _grouped(params: Iterable[Any], groups: Sequence[Group]) -> list[Any]:
     patterns = [[g["match"]] if isinstance(g["match"], str) else g["match"] for g in groups]
     every_pattern = [pattern for some in patterns for pattern in some]
     if problem := describe_unmatched(every_pattern, [name for name, _ in given]):
-        raise ConfigError(f"optimizer groups: {problem}")
+        key = "task.imodel.optimizer.config.groups"
+        raise ConfigError(Fault(f"optimizer groups: {problem}", key=key))
 
     # Parameters are joined by the groups they match, not by the values that those hold, so that
     # the runs of a sweep over such a value share one layout.

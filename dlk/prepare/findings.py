@@ -52,18 +52,8 @@ def _as_faults(error: Exception, run: PlannedRun, path: Steps) -> list[Fault]:
         return [Fault(f"{path[-1]}: {kind}{error}", run.place(path))]
     faults = []
     for fault in error.faults:
-        at = _path_of(fault, path)
+        at = fault.key.split(".") if fault.key else path
         if fault.place and fault.place.line is None:
             fault = fault._replace(message=f"{fault.place}: {fault.message}", place=None)
         faults.append(fault._replace(place=fault.place or run.place(at)))
     return faults
-
-
-def _path_of(fault: Fault, path: Steps) -> Steps:
-    """Components know no lines: a message that starts "freeze: ..." gets that key's line."""
-    key = fault.message.partition(":")[0]
-    if key in ("freeze", "reinit"):
-        return ("config", key)
-    if key == "optimizer groups":
-        return (*path, "optimizer", "config", "groups")
-    return (*path, "config", *key.split(".")) if path[-1] == "manager" and " " not in key else path

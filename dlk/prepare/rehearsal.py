@@ -21,8 +21,7 @@ _LOWER_IS_BETTER = ("loss", "rmse")
 
 def class_problems(blueprint: Blueprint) -> Iterator[Problem]:
     """The lightning manager trains only LightningModules, fed only by LightningDataModules."""
-    manager = blueprint.parts.get("manager")
-    if not manager or not getattr(manager.target, "needs_imodel", False):
+    if not blueprint.hooks("manager").needs_imodel:
         return
     import pytorch_lightning as pl
 
@@ -49,7 +48,7 @@ def monitor_problems(blueprint: Blueprint) -> Iterator[Problem]:
             continue
         path = (*component.path, "config", "monitor")
         if imodel and is_builtin:
-            reports = [f"val_{name}" for name in imodel.target.reports] + ["train_loss"]  # type: ignore[attr-defined]
+            reports = [f"val_{name}" for name in imodel.hooks.reports] + ["train_loss"]
             if monitor not in reports:
                 message = f'monitor is "{monitor}", which imodel "{imodel.name}" cannot choose by.'
                 near = next((r for r in reports if r.startswith(monitor)), monitor)
@@ -118,7 +117,7 @@ def try_imodel(
 
 def try_alone(component: Component) -> None:
     """torch and Lightning check ranges and combinations in their constructors."""
-    if component.kind == "logger" and (package := getattr(component.target, "needs", None)):
+    if component.kind == "logger" and (package := component.hooks.needs):
         require(package, f'{component.kind} "{component.name}"')
     if not component.target.__module__.startswith(("torch.", "pytorch_lightning.", "dlk.")):
         return

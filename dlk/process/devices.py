@@ -37,10 +37,14 @@ def threads(count: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-def may_have_used_threads() -> bool:
-    """If so, a fork of this process hangs when it uses several."""
+def can_fork(threads: int) -> bool:
+    """A fork cannot use CUDA, or several threads, once its parent has."""
     torch = sys.modules.get("torch")
-    return torch is not None and (_has_used_threads or torch.get_num_threads() > 1)
+    if torch and torch.cuda.is_initialized():
+        return False
+    if torch and threads > 1 and (_has_used_threads or torch.get_num_threads() > 1):
+        return False
+    return sys.platform == "linux"
 
 
 def one_thread() -> contextlib.AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from pydantic import Field, PositiveInt
 from dlk.config import kind_of, safe_name
 from dlk.errors import did_you_mean
 from dlk.registry.component import Component, Problem, Resolver, Steps
+from dlk.registry.hooks import Hooks
 from dlk.registry.schema import schema_of
 
 PARTS = ("datamodule", "manager", "imodel")
@@ -55,6 +56,9 @@ class Blueprint:
     @property
     def save_dir(self) -> Path:
         return Path(self.settings.save_dir).expanduser()
+
+    def hooks(self, part: str) -> Hooks:
+        return self.parts[part].hooks if part in self.parts else Hooks()
 
     def components(self) -> Iterator[Component]:
         for part in self.parts.values():
@@ -114,19 +118,18 @@ class Blueprints:
             yield from component.walk() if component else ()
 
     def _require_parts(self, blueprint: Blueprint, blocks: Collection[str], has_data: bool) -> None:
-        manager, datamodule = blueprint.parts.get("manager"), blueprint.parts.get("datamodule")
-        needs_imodel = manager and getattr(manager.target, "needs_imodel", False)
+        datamodule = blueprint.parts.get("datamodule")
+        needs_imodel = blueprint.hooks("manager").needs_imodel
         if needs_imodel and "imodel" not in blocks and not {"imodel", "manager"} & {*self.replaced}:
             hint = 'Add one to root.task, such as imodel: {_name: "classifier", model: {...}}.'
             blueprint.problems.append(Problem(("task",), "this run has no imodel to train.", hint))
         needs_data = datamodule and "data" in datamodule.supplied and not has_data
         if datamodule and needs_data and "datamodule" not in self.replaced:
             is_optional = schema_of(datamodule.target).parameters["data"].default is None
-            blueprint.lacks_data = not is_optional or hasattr(datamodule.target, "read_settings")
-            is_reported = any(
-                "data_path" in p.path or 'Did you mean "data_path"' in p.hint
-                for p in blueprint.problems
-            )
+            blueprint.lacks_data = not is_optional or datamodule.hooks.read_settings is not None
+            # A data_path that is misspelt, or of a wrong type, is among the problems already.
+            faulty = [p.path[1] for p in blueprint.problems if p.path[:-1] == ("config",)]
+            is_reported = any(did_you_mean(key, ["data_path"]) for key in faulty)
             if blueprint.lacks_data and not is_reported:
                 message = f'datamodule "{datamodule.name}" needs data_path in root.config.'
                 blueprint.problems.append(Problem(("config",), message))
@@ -145,9 +148,9 @@ def _inform_datamodule(blueprint: Blueprint) -> None:
         return
     told = {}
     # Whole numbers are classes to a classifier, and amounts to a regressor.
-    if datamodule.value("target") == "auto" and hasattr(imodel.target, "target"):
-        told["target"] = imodel.target.target
-    for parameter, (name, theirs) in getattr(datamodule.target, "borrows", {}).items():
+    if datamodule.value("target") == "auto" and imodel.hooks.target:
+        told["target"] = imodel.hooks.target
+    for parameter, (name, theirs) in datamodule.hooks.borrows.items():
         lenders = [c for c in imodel.walk() if (c.kind, c.name) == ("model", name)]
         if lenders and datamodule.arguments.get(parameter) is None:
             told[parameter] = lenders[0].value(theirs)

@@ -13,6 +13,7 @@ import pydantic
 from dlk.config import kind_of
 from dlk.errors import ConfigError, did_you_mean
 from dlk.registry import catalog
+from dlk.registry.hooks import Hooks, hooks_of
 from dlk.registry.schema import REQUIRED, Parameter, Schema, schema_of
 
 Steps = tuple[str, ...]
@@ -53,6 +54,10 @@ class Component:
     supplied: dict[str, str] = field(default_factory=dict)
     """Parameters that the run fills, each with its key in `Supplies`."""
     children: dict[str, Component | list[Component]] = field(default_factory=dict)
+
+    @property
+    def hooks(self) -> Hooks:
+        return hooks_of(self.target)
 
     def value(self, parameter: str) -> Any:
         return self.arguments.get(parameter, self.defaults.get(parameter))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from dlk.runs.store import SEED, StoredRun
-
-MISSING: Any = object()
+from dlk.runs.grouping import MISSING, SEED, Grouping, token
+from dlk.runs.store import StoredRun
 
 
 class Column(NamedTuple):
@@ -18,38 +16,9 @@ class Column(NamedTuple):
     searched: bool = False
 
 
-def token(value: Any) -> Hashable:
-    """Equal for equal values. To Lightning 1 and 1.0 differ, so they do here too."""
-    if isinstance(value, dict):
-        return json.dumps(value, sort_keys=True)
-    return None if value is MISSING else repr(value)
-
-
-def varying_paths(entries: list[StoredRun]) -> list[str]:
-    first = entries[0].record.values if entries else {}
-    steady = dict(first)
-    every = dict.fromkeys(first)
-    for entry in entries:
-        values = entry.record.values
-        if values.keys() != first.keys():
-            every.update(dict.fromkeys(values))
-        get = values.get
-        for path in [
-            p for p, v in steady.items() if (w := get(p, MISSING)) != v or type(w) is not type(v)
-        ]:
-            del steady[path]
-    return [path for path in every if path not in steady]
-
-
-def seed_paths(entries: list[StoredRun], varying: list[str]) -> set[str]:
-    """The seed, and the seeds of components that a link fills from it."""
-    named = [p for p in varying if p.endswith(("seed", "random_state"))]
-    linked = (p for p in named if all(e.record.values.get(p, e.seed) == e.seed for e in entries))
-    return {SEED, *linked} if SEED in varying else {SEED}
-
-
-def fill_columns(entries: list[StoredRun], varying: list[str]) -> list[Column]:
+def fill_columns(entries: list[StoredRun], grouping: Grouping) -> list[Column]:
     """Choose the columns, searched ones first and the seed last, and fill each entry's cells."""
+    varying, seeds = grouping.varying, grouping.pooled
     labels: dict[str, str] = {}
     written: dict[str, list[Any]] = {}
     for index, entry in enumerate(entries):
@@ -66,7 +35,6 @@ def fill_columns(entries: list[StoredRun], varying: list[str]) -> list[Column]:
     def precedence(path: str) -> tuple[bool, bool, int]:
         return not path.startswith("config."), not path.endswith("._name"), path.count(".")
 
-    seeds = seed_paths(entries, varying)
     for path in sorted((p for p in varying if p not in table), key=precedence):
         cells = [entry.record.values.get(path, MISSING) for entry in entries]
         marks = [token(cell) for cell in cells]

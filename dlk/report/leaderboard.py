@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk.errors import ConfigError, Fault, Place
-from dlk.report.columns import MISSING, Column, fill_columns, seed_paths, token, varying_paths
+from dlk.report.columns import Column, fill_columns
 from dlk.runs.folder import RunFolder, list_folders
-from dlk.runs.store import SEED, STATES, StoredRun, is_number, read_entries, without_descendants
+from dlk.runs.grouping import SEED, Comparison, Grouping, token
+from dlk.runs.store import STATES, RunStore, StoredRun, is_number, without_descendants
 
 
 class Stat(NamedTuple):
@@ -29,18 +30,6 @@ class Stat(NamedTuple):
             return cls(values[0], 0.0 if n > 1 else None, n)
         mean = math.fsum(value / n for value in values)
         return cls(mean, math.hypot(*(value - mean for value in values)) / math.sqrt(n - 1), n)
-
-
-class Comparison(NamedTuple):
-    """What runs must share to be ranked against each other."""
-
-    monitor: str
-    mode: str
-    data: str
-
-    def loss(self, score: float | None) -> float:
-        """Smaller is better, whatever the mode."""
-        return math.inf if score is None else -score if self.mode == "max" else score
 
 
 class Setting:
@@ -145,7 +134,7 @@ def count_states(runs: Iterable[StoredRun]) -> dict[str, int]:
 
 def load(save_dir: Path, names: Collection[str] | None = None) -> Leaderboard:
     """The leaderboard of the runs in `save_dir`, or of those in `names`."""
-    return _rank(save_dir, *read_entries(save_dir, names))
+    return _rank(save_dir, *RunStore(save_dir).runs(names))
 
 
 def load_or_refuse(path: Path) -> Leaderboard:
@@ -162,7 +151,7 @@ def load_or_refuse(path: Path) -> Leaderboard:
 
 def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> RunFolder:
     """The winner's folder. `skip_descendants` ignores runs fine-tuned from this save_dir's own."""
-    entries, damaged = read_entries(save_dir)
+    entries, damaged = RunStore(save_dir).runs()
     board = _rank(save_dir, without_descendants(entries) if skip_descendants else entries, damaged)
     if board.winner:
         return board.winner
@@ -193,19 +182,12 @@ def _no_runs(path: Path) -> Fault:
 
 
 def _rank(save_dir: Path, entries: list[StoredRun], damaged: list[Fault]) -> Leaderboard:
-    varying = varying_paths(entries)
-    columns = fill_columns(entries, varying)
-    seeds = seed_paths(entries, varying)
-    paths = [path for path in varying if path not in seeds]
-    # Whoever searches over data_path asks for one ranking across the data sets.
-    across_data = any(c.searched and c.path == "config.data_path" for c in columns)
+    grouping = Grouping([entry.record for entry in entries])
+    columns = fill_columns(entries, grouping)
     groups: dict[tuple[Comparison, Hashable], list[StoredRun]] = defaultdict(list)
     for entry in entries:
-        record = entry.record
-        data, weights = str(record.hashes.get("data")), str(record.hashes.get("weights"))
-        comparison = Comparison(record.monitor, record.mode, "" if across_data else data)
-        values = [token(record.values.get(path, MISSING)) for path in paths]
-        groups[comparison, (data, weights, *values)].append(entry)
+        keys = grouping.keys(entry.record)
+        groups[keys.comparison, keys.setting].append(entry)
     settings = [Setting(runs, comparison) for (comparison, _), runs in groups.items()]
 
     latest: dict[Comparison, tuple[bool, str]] = {}

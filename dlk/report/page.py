@@ -16,10 +16,11 @@ from markupsafe import Markup
 from dlk import __version__
 from dlk.errors import ConfigError, Fault, Place
 from dlk.report import commands, verdict, wording
-from dlk.report.columns import Column, varying_paths
+from dlk.report.columns import Column
 from dlk.report.curves import read_curves
 from dlk.report.leaderboard import Leaderboard, count_states
 from dlk.runs.files import to_json
+from dlk.runs.grouping import Grouping
 from dlk.runs.store import StoredRun, is_number
 
 _SCRIPTS = ("common.js", "table.js", "curves.js", "effects.js", "grid.js", "compare.js")
@@ -84,7 +85,7 @@ def _data(board: Leaderboard) -> dict[str, Any]:
     """What the page's scripts read. A cell is its text, then its number if it has one."""
     places = {setting: index for index, setting in enumerate(board.settings)}
     rivals = set(verdict.rivals(board))
-    paths = varying_paths([run for run, _ in board.runs])
+    paths = Grouping([run.record for run, _ in board.runs]).varying
 
     def cells(values: dict[str, Any], columns: list[Column]) -> list[list[Any]]:
         labels = (column.label for column in columns)

@@ -33,12 +33,14 @@ class RunContext:
         *,
         debug: bool = False,
         should_prune: Callable[[RunContext], bool] | None = None,
+        write: Callable[[RunFolder, Record], None] = lambda folder, record: None,
     ) -> None:
         self.folder = folder
         self.record = record
         self.seed = seed
         self.debug = debug
         self.should_prune = should_prune
+        self._write = write
         self.history: list[Row] = []
         self.metrics: dict[str, float] = {}
         """What becomes `metrics.json` when the run ends."""
@@ -46,7 +48,7 @@ class RunContext:
         """What each checkpoint carries so that it can be used alone: the config and the facts."""
         self._saved_step = 0
         self.began = self._saved_at = self._shown_at = time.monotonic()
-        self._save_every = 2.0
+        self._save_every = save_interval(0)
 
     @property
     def stop_requested(self) -> bool:
@@ -54,8 +56,7 @@ class RunContext:
         return bool(signals.received())
 
     def log(self, text: str) -> None:
-        with open(self.folder.log_file, "a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+        self.folder.log(text)
 
     def resume(self, step: int, history: list[Row]) -> None:
         """Go back to a checkpoint, or to the start: rows written after it will be written again."""
@@ -96,7 +97,7 @@ class RunContext:
                 f'monitor is "{monitor}", which this run does not report. '
                 f"{did_you_mean(monitor, metrics)}It reports: {', '.join(metrics) or 'nothing'}."
             )
-        return metrics[monitor] if self.record.mode == "min" else -metrics[monitor]
+        return self.record.objective.loss(metrics[monitor])
 
     def keep_metrics(self, reported: Any) -> None:
         """Add to the final metrics: a mapping, or a list of them as Lightning's `test` returns."""
@@ -114,12 +115,12 @@ class RunContext:
 
     @contextlib.contextmanager
     def saving(self, step: int) -> Iterator[None]:
-        """Time a checkpoint: the next is due when this one cost 1% of the run, in 2 to 60 s."""
+        """Time a checkpoint, to know when the next is due."""
         began = time.monotonic()
         self.folder.checkpoint("last").parent.mkdir(parents=True, exist_ok=True)
         yield
         self._saved_step, self._saved_at = step, time.monotonic()
-        self._save_every = min(max(100 * (self._saved_at - began), 2.0), 60.0)
+        self._save_every = save_interval(self._saved_at - began)
 
     def show_progress(self, step: int, fraction: Callable[[], float | None]) -> None:
         """Cheap enough for every step: it writes at most once a second."""
@@ -140,8 +141,12 @@ class RunContext:
     def note_budget_was_read(self) -> None:
         if not self.record.depends_on_budget:
             self.record.depends_on_budget = True
-            if self.record.attempts:
-                self.folder.write_record(self.record)
+            self._write(self.folder, self.record)
+
+
+def save_interval(cost: float) -> float:
+    """Seconds between checkpoints that cost this many: saving takes 1% of the time."""
+    return min(max(100 * cost, 2.0), 60.0)
 
 
 def numbers(metrics: Mapping[Any, Any]) -> dict[str, float]:

@@ -84,8 +84,9 @@ class RunFolder:
             raise ConfigError(Fault(message, Place(str(self.path / "run.json")), hint))
         return Record.from_json(stored)
 
-    def write_record(self, record: Record) -> None:
-        write_json(self.path / "run.json", vars(record))
+    def log(self, text: str) -> None:
+        with open(self.log_file, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def read_config(self) -> dict[str, Any] | None:
         return self._read_json("config.json")
@@ -188,6 +189,6 @@ def set_aside(folders: Iterable[RunFolder]) -> None:
     """Move runs to `save_dir/.replaced/<time>/`, where nothing counts them."""
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     for folder in folders:
-        shelf = folder.path.parent / ".replaced" / stamp
-        shelf.mkdir(parents=True, exist_ok=True)
-        folder.path.rename(shelf / folder.name)
+        aside = folder.path.parent / ".replaced" / stamp
+        aside.mkdir(parents=True, exist_ok=True)
+        folder.path.rename(aside / folder.name)

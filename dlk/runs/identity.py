@@ -6,11 +6,12 @@ import enum
 import hashlib
 import json
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from dlk.config import BUDGET_KEYS
 from dlk.runs.record import Record
+from dlk.runs.spec import RunSpec
 
 BUDGET_PATHS = tuple(f"task.manager.config.{key}" for key in sorted(BUDGET_KEYS))
 _INPUTS = {"data": "the data", "weights": "the starting weights"}
@@ -22,52 +23,58 @@ class Relation(enum.Enum):
     DIFFERENT = enum.auto()
 
 
-def digest(record: Record, keys: Iterable[str]) -> str:
+def budget(run: Record | RunSpec) -> list[Any]:
+    return [run.values.get(path) for path in BUDGET_PATHS]
+
+
+def digest(record: Record | RunSpec, keys: Iterable[str]) -> str:
     """Hash these values, the budget aside, with the data and the starting weights."""
     values = {key: record.values[key] for key in keys if key not in BUDGET_PATHS}
     inputs = [record.hashes.get(name) for name in _INPUTS]
     return hashlib.sha256(json.dumps([values, inputs], sort_keys=True).encode()).hexdigest()
 
 
-def compare(stored: Record, wanted: Record, defaults: Collection[str]) -> Relation:
-    """`defaults` are the paths at which `wanted` has its default, and `stored` may have nothing."""
-    changed = _changed_values(stored, wanted, defaults)
+def compare(stored: Record, wanted: RunSpec) -> Relation:
+    """Where `wanted` has a default, `stored` may have nothing."""
+    changed = _changed_values(stored, wanted)
     if _changed_inputs(stored, wanted) or any(key not in BUDGET_PATHS for key in changed):
         return Relation.DIFFERENT
     if not changed:
         return Relation.SAME
     larger = all(_limit(wanted.values.get(k)) >= _limit(stored.values.get(k)) for k in changed)
     # A run with no limit at all, once stopped, can be given one.
-    is_endless = all(_limit(stored.values.get(key)) == math.inf for key in BUDGET_PATHS)
+    is_endless = all(_limit(each) == math.inf for each in budget(stored))
     if not (larger or (is_endless and stored.state != "done")) or stored.depends_on_budget:
         return Relation.DIFFERENT
     return Relation.SAME if stored.state == "pruned" else Relation.LARGER_BUDGET
 
 
-def differences(stored: Record, wanted: Record, defaults: Collection[str]) -> dict[str, str]:
+def differences(stored: Record, wanted: RunSpec) -> dict[str, str]:
     """Each path that differs, with a sentence that gives both values."""
     found = {}
-    for key in _changed_values(stored, wanted, defaults):
-        was, now = (_show(record.values, key) for record in (stored, wanted))
+    for key in _changed_values(stored, wanted):
+        was, now = _show(stored.values, key), _show(wanted.values, key)
         found[key] = f"{key} was {was} and is now {now}"
         if key in BUDGET_PATHS and stored.depends_on_budget:
             found[key] += " (its schedule depends on the total, so it cannot be continued)"
     for name in _changed_inputs(stored, wanted):
-        was, now = (record.hashes.get(name, "none")[:12] for record in (stored, wanted))
+        was, now = (hashes.get(name, "none")[:12] for hashes in (stored.hashes, wanted.hashes))
         found["config.data_path" if name == "data" else name] = (
             f"{_INPUTS[name]} changed: the hash was {was} and is now {now}"
         )
     return found
 
 
-def _changed_values(stored: Record, wanted: Record, defaults: Collection[str]) -> list[str]:
+def _changed_values(stored: Record, wanted: RunSpec) -> list[str]:
     old, new = stored.values, wanted.values
     # repr tells 1 from 1.0, which Lightning reads as one batch and as all of them.
-    changed = [k for k in new if (repr(old[k]) != repr(new[k]) if k in old else k not in defaults)]
+    changed = [
+        k for k in new if (repr(old[k]) != repr(new[k]) if k in old else k not in wanted.defaults)
+    ]
     return changed + [key for key in old if key not in new]
 
 
-def _changed_inputs(stored: Record, wanted: Record) -> list[str]:
+def _changed_inputs(stored: Record, wanted: RunSpec) -> list[str]:
     return [name for name in _INPUTS if stored.hashes.get(name) != wanted.hashes.get(name)]
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import logging
 import os
 import sys
+from collections.abc import Iterator
 from typing import TextIO
 
 from dlk.runs.folder import RunFolder
@@ -31,3 +34,21 @@ def redirect_to(folder: RunFolder) -> None:
 def terminal() -> TextIO:
     """The command's own stderr, for output that must stream past the log."""
     return _terminal or sys.stderr
+
+
+@contextlib.contextmanager
+def capturing_logs(folder: RunFolder) -> Iterator[None]:
+    """Send what users' code logs, with loguru or with `logging`, to this run's log."""
+    from loguru import logger
+
+    handler = logging.FileHandler(folder.log_file, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    sink = logger.add(handler, format="{message}", diagnose=False)
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+        with contextlib.suppress(ValueError):  # their code may have removed every sink
+            logger.remove(sink)
+        handler.close()

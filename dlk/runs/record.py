@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 FORMAT = 1
 
 State = Literal["running", "done", "failed", "interrupted", "pruned"]
 FINISHED = ("done", "pruned")
+
+
+class Objective(NamedTuple):
+    """The metric that chooses, and which way is better."""
+
+    monitor: str = "val_loss"
+    mode: str = "min"
+
+    def loss(self, score: float | None) -> float:
+        """Lower is better, whatever the mode, and no score is worst."""
+        return math.inf if score is None else -score if self.mode == "max" else score
 
 
 @dataclass
@@ -48,6 +60,10 @@ class Record:
     host: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.monitor, self.mode)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Record:

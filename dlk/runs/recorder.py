@@ -1,33 +1,51 @@
-"""One attempt at a run: the states that it passes through, whatever trains it."""
+"""The only writer of `run.json`: the states that a run passes through, whatever trains it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import datetime
-import logging
 import socket
 import time
 import traceback
 from collections.abc import Iterator
 
-from loguru import logger
-
+from dlk.errors import describe
 from dlk.process import devices, signals
 from dlk.process.seeds import reseed
 from dlk.runs import identity, output
 from dlk.runs.context import Diverged, Pruned, RunContext
-from dlk.runs.folder import RunFolder
+from dlk.runs.files import write_json
+from dlk.runs.folder import Locked, RunFolder
 from dlk.runs.identity import Relation
+from dlk.runs.record import Record, State
 from dlk.runs.spec import Job
+from dlk.runs.store import record_of
 
 
-def is_still_wanted(job: Job) -> bool:
-    """Ask under the lock: another command may have been here since the job was made."""
+def write(folder: RunFolder, record: Record) -> None:
+    write_json(folder.path / "run.json", vars(record))
+
+
+@contextlib.contextmanager
+def claim(job: Job) -> Iterator[bool]:
+    """Hold the run's lock. False if another command has it, or has had it since the job's match."""
+    with contextlib.ExitStack() as lock:
+        is_ours = False
+        with contextlib.suppress(Locked):
+            if not signals.received():
+                lock.enter_context(job.folder.locked())
+                is_ours = _is_still_wanted(job)
+        if not is_ours:
+            lock.close()
+        yield is_ours
+
+
+def _is_still_wanted(job: Job) -> bool:
     stored = job.folder.read_record()
     if stored is None:
         return True
-    relation = identity.compare(stored, job.record, job.defaults)
+    relation = identity.compare(stored, job.spec)
     if relation is not Relation.SAME:
         return relation is Relation.LARGER_BUDGET
     has_just_failed = stored.state == "failed" and stored.attempts > job.seen_attempts
@@ -37,10 +55,7 @@ def is_still_wanted(job: Job) -> bool:
 def begin(job: Job, *, fused: bool = False) -> RunContext:
     """Mark the run as running. The caller holds its lock, and must call `end`."""
     folder, stored = job.folder, job.folder.read_record()
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    record = dataclasses.replace(
-        job.record, name=job.name, host=socket.gethostname(), started=now, fused=fused, notices=[]
-    )
+    record = job.new_record(host=socket.gethostname(), started=_now(), fused=fused)
     if stored:
         record.started, record.elapsed = stored.started, stored.elapsed
         record.attempts = stored.attempts
@@ -52,9 +67,11 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
         # With nothing to resume from, weights that older code left must not win.
         folder.checkpoint("best").unlink(missing_ok=True)
     record.attempts += 1
-    folder.write_record(record)
-    folder.keep_sources(job.sources)
-    context = RunContext(folder, record, job.seed, debug=job.debug, should_prune=job.should_prune)
+    write(folder, record)
+    folder.keep_sources(job.spec.sources)
+    context = RunContext(
+        folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write
+    )
     context.log(f"attempt {record.attempts} at {job.name}, on {record.threads} thread(s)")
     return context
 
@@ -82,12 +99,7 @@ def end(context: RunContext, error: BaseException | None) -> None:
             context.log("".join(traceback.format_exception(error)).rstrip())
         context.log(f"{record.state} after {record.elapsed:.1f} s: {context.metrics}")
     folder.write_progress(None)
-    folder.write_record(record)
-
-
-def describe(error: BaseException) -> str:
-    is_ours = type(error).__module__.startswith("dlk.")
-    return str(error) if is_ours else f"{type(error).__name__}: {error}"
+    write(folder, record)
 
 
 @contextlib.contextmanager
@@ -96,8 +108,8 @@ def recording(job: Job) -> Iterator[RunContext]:
     context = begin(job)
     try:
         output.redirect_to(job.folder)
-        with capturing_logs(job.folder), devices.threads(context.record.threads):
-            reseed(job.seed)
+        with output.capturing_logs(job.folder), devices.threads(context.record.threads):
+            reseed(job.spec.seed)
             yield context
     except Pruned as pruned:
         end(context, pruned)
@@ -109,17 +121,41 @@ def recording(job: Job) -> Iterator[RunContext]:
         end(context, None)
 
 
-@contextlib.contextmanager
-def capturing_logs(folder: RunFolder) -> Iterator[None]:
-    """Send what users' code logs, with loguru or with `logging`, to this run's log."""
-    handler = logging.FileHandler(folder.log_file, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    sink = logger.add(handler, format="{message}", diagnose=False)
-    logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
-        with contextlib.suppress(ValueError):  # their code may have removed every sink
-            logger.remove(sink)
-        handler.close()
+def reserve(job: Job, state: State) -> None:
+    """Give the run a folder that a later command can take up, and its trial's number."""
+    # A folder that cannot be written fails its run, with the cause.
+    with contextlib.suppress(Locked, OSError), job.folder.locked():
+        record = job.folder.read_record()
+        if record is None:
+            record = job.new_record(state=state, started=_now())
+            job.write_config(job.spec.root, record)
+        write(job.folder, dataclasses.replace(record, trial=job.trial))
+
+
+def amend(job: Job, *, stale: bool) -> None:
+    """Add the defaults of newer parameters, so that an old run pools with new ones."""
+    with contextlib.suppress(Locked), job.folder.locked():
+        if record := job.folder.read_record():
+            amended = dataclasses.replace(
+                record, stale=stale, values=job.spec.values | record.values
+            )
+            if amended != record:
+                write(job.folder, amended)
+
+
+def abandon(job: Job, cause: str) -> Record | None:
+    """The run's record, once it says what became of a process that could not say so itself."""
+    with job.folder.locked():
+        record = record_of(job)
+        if record and record.state == "running":
+            was_lost = cause and not signals.received()
+            record.state, record.error = ("failed", cause) if was_lost else ("interrupted", None)
+            with contextlib.suppress(OSError):  # the disk may be what failed
+                job.folder.write_progress(None)
+                write(job.folder, record)
+                job.folder.log(f"{record.state}: {cause or 'stopped before it could save'}")
+        return record
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

@@ -1,64 +1,103 @@
-"""A checked run with the folder that it will train in, and what came of it."""
+"""What a run is, what a command will do about it, and what came of that."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dlk.errors import Place
 from dlk.facts import Facts
 from dlk.runs.folder import RunFolder
-from dlk.runs.record import Record
+from dlk.runs.record import Objective, Record
 
 if TYPE_CHECKING:
     from dlk.runs.context import RunContext
 
 
-@dataclass(eq=False)
-class Job:
-    """It can be pickled, and needs nothing of the plan that it came from."""
+@dataclass(frozen=True, eq=False)
+class RunSpec:
+    """A checked run. It can be pickled, and needs nothing of the plan that it came from.
 
-    folder: RunFolder
-    """Not always `record.name`: the same run may already lie under an older name."""
-    root: dict[str, Any]
-    seed: int
-    record: Record
-    """What `run.json` will say, before any attempt."""
-    defaults: frozenset[str]
-    """The keys of `record.values` that the config leaves at their defaults."""
-    dumped: dict[str, Any]
-    """The content of `config.json`, as far as the plan knows it."""
-    sources: list[str] = field(default_factory=list)
-    """The user's source files that the run depends on."""
+    The fields that `Record` also has are explained there.
+    """
+
+    name: str
+    save_dir: Path
+    root: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    paths: dict[str, str] = field(default_factory=dict)
+    objective: Objective = field(default_factory=Objective)
+    values: dict[str, Any] = field(default_factory=dict)
+    defaults: frozenset[str] = frozenset()
+    """The keys of `values` that the config leaves at their defaults."""
+    hashes: dict[str, str] = field(default_factory=dict)
+    started_from: str | None = None
+    seed: int = 0
+    threads: int = 1
     gpus: int = 0
     """How many it uses where there are any."""
-    place: Callable[[Sequence[str]], Place] | None = None
-    """Where a path under `root` was written. Lost in pickling."""
-    is_finished: bool = False
-    seen_attempts: int = 0
+    dumped: dict[str, Any] = field(default_factory=dict)
+    """The content of `config.json`, as far as the plan knows it."""
+    sources: Sequence[str] = ()
+    """The user's source files that the run depends on."""
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+    """The record's `versions` and `git_commit`."""
+    locate: Callable[[Sequence[str]], Place] | None = None
+
+    def place(self, *path: str) -> Place | None:
+        """Where a path under `root` was written. Only the command's process knows."""
+        return self.locate(path) if self.locate else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"locate": None}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A spec with its folder, and what this command will do there. Equal if the spec is one."""
+
+    spec: RunSpec
+    folder: RunFolder = field(compare=False)
+    """Not always of the spec's name: the same run may already lie under an older one."""
+    action: Literal["train", "resume", "skip"] = field(default="train", compare=False)
+    seen_attempts: int = field(default=0, compare=False)
     """How often the run had been started when this command looked at its folder."""
-    debug: bool = False
-    should_prune: Callable[[RunContext], bool] | None = None
+    trial: int | None = field(default=None, compare=False)
+    fused: bool = field(default=False, compare=False)
+    debug: bool = field(default=False, compare=False)
+    should_prune: Callable[[RunContext], bool] | None = field(default=None, compare=False)
+
+    @classmethod
+    def new(cls, spec: RunSpec, name: str = "") -> Job:
+        return cls(spec, RunFolder(spec.save_dir / (name or spec.name)))
 
     @property
     def name(self) -> str:
         return self.folder.name
 
-    def config_json(self, root: dict[str, Any], record: Record) -> dict[str, Any]:
+    @property
+    def is_finished(self) -> bool:
+        return self.action == "skip"
+
+    def new_record(self, **state: Any) -> Record:
+        spec = self.spec
+        shared = ("params", "paths", "values", "hashes", "started_from", "threads")
+        described = {key: getattr(spec, key) for key in shared} | spec.objective._asdict()
+        return Record(name=self.name, trial=self.trial, **described, **spec.provenance, **state)
+
+    def write_config(self, root: dict[str, Any], record: Record) -> None:
         saved = {"name": self.name, "threads": record.threads}
         if record.started_from:
             saved |= {"ckpt": record.started_from, "weights": record.hashes["weights"]}
-        return self.dumped | {"root": root, "_run": self.dumped["_run"] | saved}
+        dumped = self.spec.dumped
+        self.folder.write_config(dumped | {"root": root, "_run": dumped["_run"] | saved})
 
     def portable(self, facts: Facts | None) -> dict[str, Any]:
         """What a checkpoint carries so that it can be used without its folder."""
-        variables = self.dumped["_run"]["variables"]
-        return {"root": self.root, "variables": variables, "facts": facts and dict(vars(facts))}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"place": None}
+        root, variables = self.spec.root, self.spec.dumped["_run"]["variables"]
+        return {"root": root, "variables": variables, "facts": facts and dict(vars(facts))}
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,21 @@
-"""Each run of a save_dir, as the leaderboard sees it."""
+"""The runs of one save_dir. Reports, samplers, pruners and a repeated command all read here."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, TypeGuard
 
 from dlk.errors import ConfigError, Fault, Place
+from dlk.runs import identity
 from dlk.runs.folder import RunFolder, list_folders
+from dlk.runs.grouping import seed_of
 from dlk.runs.record import Record
+from dlk.runs.spec import Job, RunSpec
 
-SEED = "config.seed"
 # In the order of the leaderboard.
 STATES = ("done", "pruned", "running", "interrupted", "diverged", "failed")
 
@@ -35,7 +38,7 @@ class StoredRun:
 
     @property
     def seed(self) -> Any:
-        return self.record.values.get(SEED, 0)
+        return seed_of(self.record)
 
     @property
     def score(self) -> float | None:
@@ -61,32 +64,74 @@ def is_number(value: Any) -> TypeGuard[float]:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
-def read_entries(
-    save_dir: Path, names: Collection[str] | None = None
-) -> tuple[list[StoredRun], list[Fault]]:
-    """The runs that can be read, by name, and a fault for each that cannot."""
-    wanted = None if names is None else set(names)
-    entries, faults = [], []
-    for folder in list_folders(save_dir):
-        if wanted is None or folder.name in wanted:
+class RunStore:
+    def __init__(self, save_dir: Path) -> None:
+        self.save_dir = save_dir
+        self.records: dict[str, Record] = {}
+        """By name, as `read_new` first found them."""
+        self.unreadable: dict[str, list[Fault]] = {}
+        # Runs stored by other releases have other keys, so there is an index per set of keys.
+        self._indexes: dict[frozenset[str], dict[str, list[str]]] = {}
+
+    def folder(self, name: str) -> RunFolder:
+        return RunFolder(self.save_dir / name)
+
+    def runs(self, names: Collection[str] | None = None) -> tuple[list[StoredRun], list[Fault]]:
+        """The runs as they stand now, and a fault for each that cannot be read."""
+        wanted = None if names is None else set(names)
+        runs, faults = [], []
+        for folder in list_folders(self.save_dir):
+            if wanted is None or folder.name in wanted:
+                try:
+                    if run := _read(folder):
+                        runs.append(run)
+                except ConfigError as error:
+                    faults += error.faults
+        return runs, faults
+
+    def read_new(self) -> list[str]:
+        """Read the records that have appeared since the last time, and return their names."""
+        known = len(self.records)
+        for folder in list_folders(self.save_dir):
             try:
-                if entry := _read(folder):
-                    entries.append(entry)
+                record = None if folder.name in self.records else folder.read_record()
             except ConfigError as error:
-                faults += error.faults
-    return entries, faults
+                self.unreadable[folder.name] = error.faults
+                continue
+            if record:
+                self.records[folder.name] = record
+                index = self._indexes.setdefault(frozenset(record.values), defaultdict(list))
+                index[identity.digest(record, record.values)].append(folder.name)
+        return list(self.records)[known:]
+
+    def twins(self, spec: RunSpec) -> list[str]:
+        """The names of the records that may be this run's, at some budget."""
+        return [
+            name
+            for keys, index in self._indexes.items()
+            if keys <= spec.values.keys()
+            for name in index.get(identity.digest(spec, keys), ())
+        ]
 
 
-def without_descendants(entries: list[StoredRun]) -> list[StoredRun]:
+def record_of(job: Job) -> Record | None:
+    """The record in the job's folder now, if that holds this very run."""
+    record = job.folder.read_record()
+    return (
+        record if record and identity.compare(record, job.spec) is identity.Relation.SAME else None
+    )
+
+
+def without_descendants(runs: list[StoredRun]) -> list[StoredRun]:
     """Leave out the runs that were fine-tuned from another of these runs."""
-    by_name = {entry.name: entry for entry in entries}
+    by_name = {run.name: run for run in runs}
 
-    def descends(entry: StoredRun) -> bool:
-        parent = by_name.get(entry.source or "")
+    def descends(run: StoredRun) -> bool:
+        parent = by_name.get(run.source or "")
         # A namesake that started from the very same file is a sibling: the source lies elsewhere.
-        return parent is not None and parent.record.started_from != entry.record.started_from
+        return parent is not None and parent.record.started_from != run.record.started_from
 
-    return [entry for entry in entries if not descends(entry)]
+    return [run for run in runs if not descends(run)]
 
 
 def _read(folder: RunFolder) -> StoredRun | None:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import signal
 import time
 
 from dlk.errors import ConfigError
 from dlk.process import signals
-from dlk.runs import identity
+from dlk.runs import recorder
 from dlk.runs.folder import Locked
-from dlk.runs.identity import Relation
-from dlk.runs.record import FINISHED, Record
+from dlk.runs.record import FINISHED
 from dlk.runs.spec import Job, RunResult
+from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Launcher, Task
 from dlk.sweep.source import Source
 from dlk.sweep.view import View
@@ -20,7 +21,7 @@ from dlk.sweep.view import View
 _POLL_SECONDS = 0.2
 
 
-class Engine:
+class Loop:
     def __init__(self, source: Source, launcher: Launcher, view: View, *, fail_fast: bool) -> None:
         self.source, self.launcher, self.view = source, launcher, view
         self.fail_fast = fail_fast
@@ -87,9 +88,9 @@ class Engine:
 
 def _outcome(job: Job, cause: str) -> tuple[RunResult, list[str]]:
     try:
-        record = job.folder.read_record()
-        if not (record and record.state in FINISHED and _is_this_run(job, record)):
-            record = _close_if_abandoned(job, cause)
+        record = record_of(job)
+        if not (record and record.state in FINISHED):
+            record = recorder.abandon(job, cause)
         metrics = job.folder.read_metrics() if record and record.state in FINISHED else {}
     except Locked:
         return _result(job, "running"), []
@@ -104,36 +105,17 @@ def _outcome(job: Job, cause: str) -> tuple[RunResult, list[str]]:
     return _result(job, record.state, record.error, metrics), record.notices
 
 
-def _close_if_abandoned(job: Job, cause: str) -> Record | None:
-    """The run's record, once it says what became of a process that could not say so itself."""
-    with job.folder.locked():
-        record = job.folder.read_record()
-        if record is None or not _is_this_run(job, record):
-            return None
-        if record.state == "running":
-            was_lost = cause and not signals.received()
-            record.state, record.error = ("failed", cause) if was_lost else ("interrupted", None)
-            with contextlib.suppress(OSError):  # the disk may be what failed
-                job.folder.write_progress(None)
-                job.folder.write_record(record)
-                with open(job.folder.log_file, "a", encoding="utf-8") as log:
-                    log.write(f"{record.state}: {cause or 'stopped before it could save'}\n")
-        return record
-
-
-def _is_this_run(job: Job, record: Record) -> bool:
-    return identity.compare(record, job.record, job.defaults) is Relation.SAME
-
-
 def _result(
     job: Job, state: str, error: str | None = None, metrics: dict[str, float | None] | None = None
 ) -> RunResult:
     trained = state not in ("running", "waiting")
-    params, path = job.record.params, job.folder.path
+    params, path = job.spec.params, job.folder.path
     return RunResult(job.name, state, params, metrics or {}, path, error, trained)
 
 
 def _untouched(job: Job) -> RunResult:
-    record = job.folder.read_record() if job.is_finished else None
-    state, metrics = (record.state, job.folder.read_metrics()) if record else ("waiting", {})
-    return RunResult(job.name, state, job.record.params, metrics, job.folder.path)
+    with contextlib.suppress(ConfigError):
+        if (record := record_of(job)) and job.folder.is_finished(record):
+            result = _result(job, record.state, metrics=job.folder.read_metrics())
+            return dataclasses.replace(result, trained=False)
+    return _result(job, "waiting")

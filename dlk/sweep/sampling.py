@@ -7,45 +7,45 @@ from collections import deque
 from collections.abc import Callable
 
 from dlk.errors import ConfigError
+from dlk.runs import recorder
 from dlk.runs.record import FINISHED
 from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.samplers import Sampler
 from dlk.sweep.space import Point
-from dlk.sweep.trials import Ledger, Trial, stored_state
+from dlk.sweep.trials import Trial, Trials, stored_state
 
 
-class Trials:
+class Sampling:
     """A `Source`. It writes nothing until the first `take`."""
 
-    def __init__(self, ledger: Ledger, sampler: Sampler, say: Callable[[str], None]) -> None:
-        self.ledger, self.sampler, self.say = ledger, sampler, say
-        self.jobs = ledger.jobs
+    def __init__(self, trials: Trials, sampler: Sampler, say: Callable[[str], None]) -> None:
+        self.trials, self.sampler, self.say = trials, sampler, say
+        self.jobs = trials.jobs
         self._next = deque(job for job in self.jobs if not job.is_finished)
         self._elsewhere: deque[Job] = deque()
         """What another command has. By the end that may have finished it, or died."""
         self._put_off: set[Job] = set()
         self._refused: set[Point] = set()
-        self._wanted = int(min(sampler.trials, ledger.space.size))
+        self._wanted = int(min(sampler.trials, trials.space.size))
         if self._wanted < sampler.trials:
             self._say_exhausted()
 
     @property
     def waiting(self) -> int:
-        to_propose = max(self._wanted - len(self.ledger.trials), 0)
+        to_propose = max(self._wanted - len(self.trials.by_point), 0)
         queued = len(self._next) + len(self._elsewhere)
-        return queued + to_propose * self.ledger.space.runs_per_trial
+        return queued + to_propose * self.trials.space.runs_per_trial
 
     def take(self) -> Task | None:
-        while not self._next and len(self.ledger.trials) < self._wanted:
-            with self.ledger.turn():
+        while not self._next and len(self.trials.by_point) < self._wanted:
+            with self.trials.locked():
                 self._add_trial()
         if self._next:
             return (self._next.popleft(),)
         while self._elsewhere:
             job = self._elsewhere.popleft()
-            job.is_finished = stored_state(job) in FINISHED
-            if not job.is_finished:
+            if stored_state(job) not in FINISHED:
                 return (job,)
         return None
 
@@ -55,21 +55,22 @@ class Trials:
 
     def propose(self) -> Trial | None:
         """The next trial, checked and given its folders; None if no new point can train."""
-        ledger = self.ledger
-        taken = {trial.number for trial in ledger.trials.values()}
+        trials = self.trials
+        taken = {trial.number for trial in trials.by_point.values()}
         number = next(n for n in itertools.count() if n not in taken)
         # Sorted, so that the order in which the trials were found has no say.
-        trials = sorted(ledger.trials.values(), key=lambda trial: trial.number)
-        history = [trial.outcome() for trial in trials]
-        if len(trials) + 1 == self.sampler.trials and (caution := self.sampler.caution(history)):
+        known = sorted(trials.by_point.values(), key=lambda trial: trial.number)
+        history = [trial.outcome() for trial in known]
+        if len(known) + 1 == self.sampler.trials and (caution := self.sampler.caution(history)):
             self.say(caution)
-        for point in self.sampler.proposals(ledger.space, number, history):
-            if point in ledger.trials or point in self._refused:
+        for point in self.sampler.proposals(trials.space, number, history):
+            if point in trials.by_point or point in self._refused:
                 continue
             try:
-                if jobs := ledger.preflight.jobs(ledger.space.runs(point)):
-                    ledger.reconciler.match(jobs)
-                    return Trial(number, point, jobs)
+                if specs := trials.checker.specs(trials.space.runs(point)):
+                    trial = Trial(number, point, specs)
+                    trial.take_jobs(trials.matcher.match(specs))
+                    return trial
             except ConfigError as error:
                 values = ", ".join(f"{key}={value}" for key, value in point.listed + point.drawn)
                 self.say(f"warning: passing over {values}: {error.faults[0]}")
@@ -77,23 +78,24 @@ class Trials:
         return None
 
     def _add_trial(self) -> None:
-        for theirs in self.ledger.catch_up():
+        for theirs in self.trials.catch_up():
             self.jobs += theirs.jobs
             for job in theirs.jobs:
                 self._leave(job)
-        if len(self.ledger.trials) >= self._wanted:
+        if len(self.trials.by_point) >= self._wanted:
             return
         trial = self.propose()
         if trial is None:
-            self._wanted = len(self.ledger.trials)
+            self._wanted = len(self.trials.by_point)
             self._say_exhausted()
             return
-        trial.write_down()
-        self.ledger.reconciler.apply()
-        self.ledger.trials[trial.point] = trial
+        # One run's record is enough to find the trial again: the plan gives its other seeds.
+        recorder.reserve(trial.jobs[0], "running")
+        self.trials.matcher.commit()
+        self.trials.by_point[trial.point] = trial
         self.jobs += trial.jobs
         self._next += [job for job in trial.jobs if not job.is_finished]
-        for warning in [*self.ledger.preflight.warnings, *self.ledger.reconciler.warnings]:
+        for warning in [*self.trials.checker.warnings, *self.trials.matcher.warnings]:
             self.say(str(warning.as_warning()))
 
     def _leave(self, job: Job) -> None:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from dlk.config import Distribution, Plan, PlannedRun, safe_name
 from dlk.errors import Fault
-from dlk.runs.matching import Shelf
+from dlk.runs.grouping import is_pooled
 from dlk.runs.record import Record
+from dlk.runs.store import RunStore
 
 Listed = tuple[tuple[str, str], ...]
 """Each listed key but the seed, with its value as JSON."""
@@ -60,7 +61,7 @@ class Space:
         paths = {key: path for run in self.settings.values() for key, path in run.paths.items()}
         low_names = {run.name: run.linked.digest for run in _flat(self._at(self._lows))}
         for key, each in self.distributions.items():
-            if is_seed(paths.get(key, "")):
+            if is_pooled(paths.get(key, "")):
                 hint = f'List the seeds, as in {key}: "range(3)": each trial is run with them all.'
                 yield Fault(f'"{key}" is averaged over, never sampled.', each.place, hint)
             elif not _is_drawable(each):
@@ -164,15 +165,11 @@ class Space:
         return grid
 
 
-def is_seed(path: str) -> bool:
-    return path.endswith(".seed")
-
-
 def listed_values(
     params: Mapping[str, Any], paths: Mapping[str, str], sampled: Mapping[str, Any]
 ) -> Listed:
     """What the seeds of one setting share."""
-    keys = (key for key in params if key not in sampled and not is_seed(paths.get(key, "")))
+    keys = (key for key in params if key not in sampled and not is_pooled(paths.get(key, "")))
     return tuple((key, _text(params[key])) for key in keys)
 
 
@@ -190,11 +187,11 @@ def known_runs(plan: Plan) -> list[PlannedRun]:
     """A grid's runs, or those of the trials proposed so far, judging by the folders' names."""
     if plan.sampler is None:
         return plan.runs
-    records = Shelf(_save_dir(plan.runs[0].root)).records
-    if not records:
+    store = RunStore(_save_dir(plan.runs[0].root))
+    if not store.read_new():
         return []
     space, numbered = Space(plan), []
-    for name, record in records.items():
+    for name, record in store.records.items():
         if record.trial is not None and (point := space.point_of(record)):
             runs = space.runs(point)
             if any(run.name in (name, record.name) for run in runs):

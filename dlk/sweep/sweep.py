@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dlk.config import PlannedRun
-from dlk.errors import Fault
-from dlk.execute.runner import Worker
-from dlk.prepare.checker import Preflight
+from dlk.errors import Fault, SweepFailed
+from dlk.prepare.checker import Checker
+from dlk.prepare.project import Project
+from dlk.process.isolation import isolated
 from dlk.runs.folder import RunFolder
-from dlk.runs.matching import Reconciler
-from dlk.runs.spec import RunResult
-from dlk.sweep.launchers.base import Launcher
+from dlk.runs.matching import Matcher
+from dlk.runs.spec import Job, RunResult
+from dlk.sweep.launchers.base import Launcher, Work
 from dlk.sweep.launchers.inline import Inline
-from dlk.sweep.loop import Engine
+from dlk.sweep.loop import Loop
 from dlk.sweep.pruners import Median
-from dlk.sweep.pruning import Judged, shuffled
-from dlk.sweep.sampling import Trials
+from dlk.sweep.pruning import Pruning, shuffled
+from dlk.sweep.sampling import Sampling
 from dlk.sweep.sections import build_section
 from dlk.sweep.selection import select
 from dlk.sweep.source import Grid, Source
-from dlk.sweep.trials import Ledger
+from dlk.sweep.trials import Trials
 from dlk.sweep.view import View
 
 
@@ -44,75 +46,88 @@ class Sweep:
     """Making one checks everything and writes nothing; `run` trains."""
 
     def __init__(
-        self, preflight: Preflight, runs: Sequence[PlannedRun], work: Worker, options: Options
+        self,
+        project: Project,
+        runs: Sequence[PlannedRun],
+        get_data: Callable[[dict[str, Any]], Any],
+        work: Work,
+        options: Options,
+        group: Callable[[Sweep, Sequence[Job]], Source] | None = None,
     ) -> None:
-        self.preflight, self.work, self.options = preflight, work, options
+        """`group` makes tasks of several runs each, from the jobs in the order to train them."""
+        self.work, self.options, self._group = work, options, group
+        plan = project.plan
         faults: list[Fault] = []
-        self.launcher = self._launcher(faults)
-        self.sampler = build_section("sampler", preflight.plan.sampler, None, faults)
-        self.pruner = build_section("pruner", preflight.plan.pruner, None, faults)
-        self.reconciler = Reconciler(restart=options.restart)
-        self.ledger = Ledger(preflight, self.reconciler, faults) if preflight.plan.sampler else None
-        if self.ledger is None:
-            self._every_job = preflight.jobs(runs, faults)
-            self.jobs = select(self._every_job, options.only)
-            if not options.debug:
-                self.reconciler.match(self._every_job, self.jobs)
+        is_inline = options.debug or (options.in_process and plan.launcher is None)
+        self.launcher: Launcher = (
+            Inline() if is_inline else build_section("launcher", plan.launcher, "local", faults)
+        )
+        self.isolate = (lambda function: function()) if is_inline else isolated
+        """How this process calls a user's code: it must stay fit to fork the runs."""
+        self.sampler = build_section("sampler", plan.sampler, None, faults)
+        self.pruner = build_section("pruner", plan.pruner, None, faults)
+        self.checker = Checker(project, get_data, self.isolate, restart=options.restart)
+        self.matcher = Matcher(restart=options.restart)
+        self.trials = Trials(self.checker, self.matcher, faults) if plan.sampler else None
+        if self.trials is None:
+            specs = self.checker.specs(runs, faults)
+            chosen = select(specs, options.only)
+            jobs = {} if options.debug else self.matcher.match(specs, chosen)
+            self.jobs = [jobs.get(spec) or Job.new(spec) for spec in chosen]
+            self._every_job = list(jobs.values())
         elif options.debug:
-            self.jobs = self._every_job = self.ledger.to_debug(self.sampler, options.only)
+            self.jobs = [*map(Job.new, self.trials.to_debug(self.sampler, options.only))]
         else:
-            self.jobs, self._every_job = self.ledger.open(options.only), self.ledger.jobs
+            self.jobs, self._every_job = self.trials.open(options.only), self.trials.jobs
 
     @property
     def messages(self) -> list[str]:
         """Warnings, and what was done to the data."""
-        warnings = [*self.preflight.warnings, *self.reconciler.warnings]
-        return [*(str(warning.as_warning()) for warning in warnings), *self.preflight.notes]
-
-    def run(self) -> list[RunResult]:
-        if not self.options.debug:
-            return self._train(self._judged(self._source()))
-        with tempfile.TemporaryDirectory(prefix="dlk-debug-") as scratch:
-            job = self.jobs[0]
-            job.folder, job.debug = RunFolder(Path(scratch, job.name)), True
-            return self._train(Grid([job], [(job,)]))
-
-    def _launcher(self, faults: list[Fault]) -> Launcher:
-        section = self.preflight.plan.launcher
-        if self.options.debug or (self.options.in_process and section is None):
-            return Inline()
-        launcher: Launcher = build_section("launcher", section, "local", faults)
-        return launcher
-
-    def _source(self) -> Source:
-        if self.ledger and self.options.only is None:
-            if self.options.fuse:
-                self._view.say("--fuse is not used: a _sampler proposes its trials one at a time.")
-            return Trials(self.ledger, self.sampler, lambda text: self._view.say_once([text]))
-        jobs = shuffled(self.jobs, self.pruner.seed) if self.pruner else self.jobs
-        return self.work.source(self.jobs, jobs, lambda: self.launcher.side_by_side, self._view.say)
-
-    def _judged(self, source: Source) -> Source:
-        if self.pruner is None:
-            return source
-        if self.options.fuse and isinstance(self.pruner, Median) and not self.ledger:
-            self._view.say("--fuse: median needs finished runs; asha also prunes within a group.")
-        chosen = set(self.jobs)
-        left_out = [job for job in self._every_job if job not in chosen and job.seen_attempts]
-        return Judged(source, self.pruner, left_out)
+        warnings = [*self.checker.warnings, *self.matcher.warnings]
+        return [*(str(warning.as_warning()) for warning in warnings), *self.checker.notes]
 
     @functools.cached_property
-    def _view(self) -> View:
+    def view(self) -> View:
         return View(may_animate=not self.launcher.in_process)
 
+    def run(self) -> list[RunResult]:
+        """Raises `SweepFailed` at the end, if any run failed."""
+        if self.options.debug:
+            with tempfile.TemporaryDirectory(prefix="dlk-debug-") as scratch:
+                job = Job(
+                    self.jobs[0].spec, RunFolder(Path(scratch, self.jobs[0].name)), debug=True
+                )
+                results = self._train(Grid([job], [(job,)]))
+        else:
+            results = self._train(self.source())
+        if any(result.state == "failed" for result in results):
+            raise SweepFailed.of(results)
+        return results
+
+    def source(self) -> Source:
+        if self.trials and self.options.only is None:
+            if self.options.fuse:
+                self.view.say("--fuse is not used: a _sampler proposes its trials one at a time.")
+            source: Source = Sampling(self.trials, self.sampler, lambda t: self.view.say_once([t]))
+        else:
+            order = shuffled(self.jobs, self.pruner.seed) if self.pruner else self.jobs
+            alone = [(job,) for job in order if not job.is_finished]
+            source = self._group(self, order) if self._group else Grid(self.jobs, alone)
+        if self.pruner is None:
+            return source
+        if self.options.fuse and isinstance(self.pruner, Median) and not self.trials:
+            self.view.say("--fuse: median needs finished runs; asha also prunes within a group.")
+        chosen = set(self.jobs)
+        left_out = [job for job in self._every_job if job not in chosen and job.seen_attempts]
+        return Pruning(source, self.pruner, left_out)
+
     def _train(self, source: Source) -> list[RunResult]:
-        view = self._view
-        view.say_once(self.messages)
+        self.view.say_once(self.messages)
         if not source.waiting:
             self.launcher = Inline()  # a finished sweep needs no cluster
-        examples = self.ledger.probes if self.ledger else self.jobs
+        examples = [*map(Job.new, self.trials.probes)] if self.trials else self.jobs
         self.launcher.open(self.work, examples, self.options.workers)
-        if self.ledger and self.options.only is None:
+        if self.trials and self.options.only is None:
             self.launcher.pace()
-        self.reconciler.apply()
-        return Engine(source, self.launcher, view, fail_fast=self.options.fail_fast).run()
+        self.matcher.commit()
+        return Loop(source, self.launcher, self.view, fail_fast=self.options.fail_fast).run()

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import datetime
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dlk.errors import ConfigError, Fault
-from dlk.prepare.checker import Preflight
+from dlk.prepare.checker import Checker
 from dlk.runs import identity
-from dlk.runs.folder import Locked, RunFolder, set_aside
+from dlk.runs.folder import set_aside
 from dlk.runs.identity import Relation
-from dlk.runs.matching import Reconciler
+from dlk.runs.matching import Matcher
 from dlk.runs.record import FINISHED, Record
-from dlk.runs.spec import Job
+from dlk.runs.spec import Job, RunSpec
+from dlk.runs.store import record_of
 from dlk.sweep.samplers import Outcome, Sampler
 from dlk.sweep.selection import select
 from dlk.sweep.space import Point, Space
@@ -29,12 +29,13 @@ class Trial:
 
     number: int
     point: Point
-    jobs: list[Job]
+    specs: list[RunSpec]
+    jobs: list[Job] = dataclasses.field(default_factory=list)
     _final: Outcome | None = None
 
-    def __post_init__(self) -> None:
-        for job in self.jobs:
-            job.record.trial = self.number
+    def take_jobs(self, matched: Mapping[RunSpec, Job], **changes: int) -> None:
+        jobs = (matched.get(spec) or Job.new(spec) for spec in self.specs)
+        self.jobs = [dataclasses.replace(job, trial=self.number, **changes) for job in jobs]  # type: ignore[arg-type]
 
     def outcome(self) -> Outcome:
         if self._final:
@@ -44,168 +45,153 @@ class Trial:
             return Outcome(self.point, "failed")
         if any(state not in FINISHED for state in states):
             return Outcome(self.point, "running")
-        monitor, mode = self.jobs[0].record.monitor, self.jobs[0].record.mode
-        scores = [job.folder.read_metrics().get(monitor) for job in self.jobs]
-        losses = [score if mode == "min" else -score for score in scores if score is not None]
+        objective = self.specs[0].objective
+        scores = [job.folder.read_metrics().get(objective.monitor) for job in self.jobs]
+        losses = [objective.loss(score) for score in scores if score is not None]
         if len(losses) < len(scores):
             self._final = Outcome(self.point, "failed")
         elif "pruned" in states:
             rows = self.jobs[states.index("pruned")].folder.read_history()
-            validations = sum(monitor in row for row in rows)
+            validations = sum(objective.monitor in row for row in rows)
             self._final = Outcome(self.point, "pruned", statistics.fmean(losses), validations)
         else:
             self._final = Outcome(self.point, "done", statistics.fmean(losses))
         return self._final
 
-    def write_down(self) -> None:
-        """One run's record is enough to find the trial again: the plan gives its other seeds."""
-        job = self.jobs[0]
-        # A folder that cannot be written fails its run, with the cause.
-        with contextlib.suppress(Locked, OSError), job.folder.locked():
-            record = job.folder.read_record()
-            if record is None:
-                now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-                record = dataclasses.replace(job.record, name=job.name, started=now)
-                job.folder.write_config(job.config_json(job.root, record))
-            job.folder.write_record(dataclasses.replace(record, trial=self.number))
 
+class Trials:
+    """Making one checks the ends of the search. Only `catch_up` and `locked` write."""
 
-class Ledger:
-    """Making one checks the ends of the search. Only `catch_up` and `turn` write."""
-
-    def __init__(
-        self, preflight: Preflight, reconciler: Reconciler, faults: Sequence[Fault]
-    ) -> None:
-        self.preflight, self.reconciler = preflight, reconciler
-        self.space = Space(preflight.plan)
-        self.probes = preflight.jobs(self.space.probes, [*faults, *self.space.faults()])
+    def __init__(self, checker: Checker, matcher: Matcher, faults: Sequence[Fault]) -> None:
+        self.checker, self.matcher = checker, matcher
+        self.space = Space(checker.plan)
+        self.probes = checker.specs(self.space.probes, [*faults, *self.space.faults()])
         self._refuse_several_studies()
-        self.shelf = reconciler.shelf(self.probes[0])
-        self.trials: dict[Point, Trial] = {}
-        self._bystanders: list[Job] = []
-        """The jobs of points at which the save_dir holds runs that are no trials, as a grid's."""
+        self.store = matcher.store(self.probes[0])
+        self.by_point: dict[Point, Trial] = {}
+        self._bystanders: list[RunSpec] = []
+        """The runs of points at which the save_dir holds runs that are no trials, as a grid's."""
         self._starts_over = False
 
     @property
     def jobs(self) -> list[Job]:
-        return [job for trial in self.trials.values() for job in trial.jobs]
+        return [job for trial in self.by_point.values() for job in trial.jobs]
 
     def open(self, only: str | None) -> list[Job]:
         """The known trials' jobs that `--only` names. Refuses what the config contradicts."""
-        shelf, reconciler = self.shelf, self.reconciler
-        self._starts_over = reconciler.restart and only is None
-        if shelf.unreadable and only is None and not reconciler.restart:  # it may be a trial
-            raise ConfigError(*(fault for faults in shelf.unreadable.values() for fault in faults))
+        store, matcher = self.store, self.matcher
+        self._starts_over = matcher.restart and only is None
+        if store.unreadable and only is None and not matcher.restart:  # it may be a trial
+            raise ConfigError(*(fault for faults in store.unreadable.values() for fault in faults))
         chosen = self._select(only)
         bystanders = self._bystanders if only is None else []
-        reconciler.match(self.jobs + bystanders, chosen + bystanders)
-        shelf.claimed -= {job.name for job in bystanders}  # for the trial that lands on one
+        jobs = matcher.match(self._specs() + bystanders, chosen + bystanders)
+        for trial in self.by_point.values():
+            trial.take_jobs(jobs)
+        # For the trial that lands on one.
+        matcher.claimed -= {jobs[spec].folder.path for spec in bystanders}
         others = [
             name
-            for name, record in shelf.records.items()
-            if record.trial is not None and name not in shelf.claimed
+            for name, record in store.records.items()
+            if record.trial is not None and store.save_dir / name not in matcher.claimed
         ]
         if others:
             message = (
-                f"{len(others):,} of the runs in {shelf.save_dir}, such as {others[0]}, came from"
+                f"{len(others):,} of the runs in {store.save_dir}, such as {others[0]}, came from"
                 " other values, ranges or data, and do not count as trials of this study."
             )
             hint = "They are kept, and `dlk results` lists them."
-            reconciler.warnings.append(Fault(message, hint=hint))
+            matcher.warnings.append(Fault(message, hint=hint))
         if self._starts_over:
-            self.trials = {}
+            self.by_point = {}
             return []
-        return chosen
+        wanted = set(chosen)
+        return [job for job in self.jobs if job.spec in wanted]
 
-    def to_debug(self, sampler: Sampler, only: str | None) -> list[Job]:
-        """The jobs that `--only` names, or else the first trial's."""
+    def to_debug(self, sampler: Sampler, only: str | None) -> list[RunSpec]:
+        """The runs that `--only` names, or else the first trial's."""
         if only is not None:
             return self._select(only)
         runs = filter(None, map(self.space.runs, sampler.proposals(self.space, 0, ())))
-        return self.preflight.jobs(next(runs, self.space.probes))
+        return self.checker.specs(next(runs, self.space.probes))
 
-    def _select(self, only: str | None) -> list[Job]:
-        self._recall(self.shelf.records)
-        return select(self.jobs, only)
+    def _specs(self) -> list[RunSpec]:
+        return [spec for trial in self.by_point.values() for spec in trial.specs]
+
+    def _select(self, only: str | None) -> list[RunSpec]:
+        self._recall(self.store.records)
+        return select(self._specs(), only)
 
     def _recall(self, names: Iterable[str]) -> list[Trial]:
-        """Add the trials that these stored runs belong to. Their jobs are not matched yet."""
+        """Add the trials that these stored runs belong to. They have no jobs yet."""
         stored: dict[Point, dict[str, Record]] = defaultdict(dict)
         for name in names:
-            record = self.shelf.records[name]
-            if (point := self.space.point_of(record)) and point not in self.trials:
+            record = self.store.records[name]
+            if (point := self.space.point_of(record)) and point not in self.by_point:
                 stored[point][name] = record
         found = []
         for point, records in stored.items():
             try:
-                jobs = self.preflight.jobs(self.space.runs(point))
+                specs = self.checker.specs(self.space.runs(point))
             except ConfigError:
                 continue  # this config cannot make that point, so another one did
-            ours = [r for name, r in records.items() if any(_concerns(j, name, r) for j in jobs)]
+            ours = [r for name, r in records.items() if any(_concerns(s, name, r) for s in specs)]
             if numbers := [record.trial for record in ours if record.trial is not None]:
-                found.append(Trial(min(numbers), point, jobs))
+                found.append(Trial(min(numbers), point, specs))
             elif ours:
-                self._bystanders += jobs
+                self._bystanders += specs
         found.sort(key=lambda trial: trial.number)
-        self.trials |= {trial.point: trial for trial in found}
+        self.by_point |= {trial.point: trial for trial in found}
         return found
 
     def catch_up(self) -> list[Trial]:
         """The trials that other commands have proposed since the last look."""
         if self._starts_over:  # the old trials have been set aside by now
-            set_aside(RunFolder(self.shelf.save_dir / name) for name in self.shelf.unreadable)
-            self._starts_over, self.reconciler = False, Reconciler()
-            self.shelf = self.reconciler.shelf(self.probes[0])
-            found = self._recall(self.shelf.records)
+            set_aside(map(self.store.folder, self.store.unreadable))
+            self._starts_over, self.matcher = False, Matcher()
+            self.store = self.matcher.store(self.probes[0])
+            found = self._recall(self.store.records)
         else:
-            found = self._recall(self.shelf.read_new())
+            found = self._recall(self.store.read_new())
         for trial in found:
+            jobs = {}
             with contextlib.suppress(ConfigError):  # the run itself reports a name that is taken
-                self.reconciler.match(trial.jobs)
-            for job in trial.jobs:
-                job.seen_attempts = 0  # so that one that has just failed is not tried again
+                jobs = self.matcher.match(trial.specs)
+            trial.take_jobs(jobs, seen_attempts=0)  # one that has just failed is not tried again
         return found
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Commands that share a save_dir propose one at a time."""
         import filelock
 
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # then the runs fail too, with the cause
-                stack.enter_context(filelock.FileLock(self.shelf.save_dir / ".trials.lock"))
+                stack.enter_context(filelock.FileLock(self.store.save_dir / ".trials.lock"))
             yield
 
     def _refuse_several_studies(self) -> None:
-        def shared(job: Job) -> dict[str, object]:
-            record = job.record
-            return {
-                "save_dir": job.folder.path.parent,
-                "monitor": record.monitor,
-                "mode": record.mode,
-            }
+        def shared(spec: RunSpec) -> dict[str, object]:
+            return {"save_dir": spec.save_dir, **spec.objective._asdict()}
 
         first = shared(self.probes[0])
-        for job in self.probes:
-            for key, value in shared(job).items():
+        for spec in self.probes:
+            for key, value in shared(spec).items():
                 if value != first[key]:
                     message = f"the trials of a _sampler must share one {key}."
-                    place = job.place(("config", key)) if job.place else None
-                    raise ConfigError(Fault(message, place, "Run one study for each."))
+                    hint = "Run one study for each."
+                    raise ConfigError(Fault(message, spec.place("config", key), hint))
 
 
 def stored_state(job: Job) -> str | None:
-    """The state in the job's folder, if that holds this very run."""
-    try:
-        record = job.folder.read_record()
-    except ConfigError:
-        return None
-    is_same = record and identity.compare(record, job.record, job.defaults) is Relation.SAME
-    return record.state if record and is_same else None
+    with contextlib.suppress(ConfigError):
+        if record := record_of(job):
+            return record.state
+    return None
 
 
-def _concerns(job: Job, name: str, stored: Record) -> bool:
-    """Whether a stored run is this job's, or stands in its way. A fine-tune steps aside."""
-    if name == job.name and not job.record.started_from:
+def _concerns(spec: RunSpec, name: str, stored: Record) -> bool:
+    """Whether a stored run is this one, or stands in its way. A fine-tune steps aside."""
+    if name == spec.name and not spec.started_from:
         return True
-    return identity.compare(stored, job.record, job.defaults) is not Relation.DIFFERENT
+    return identity.compare(stored, spec) is not Relation.DIFFERENT

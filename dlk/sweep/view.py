@@ -99,7 +99,7 @@ class View:
             see = f"\n  see {log}" if os.path.exists(log) else ""
             self.say(f"{self._counter()} {job.name}: failed: {result.error}{see}", "red")
         elif not self._live:
-            monitor = _metric(job, result.metrics.get(job.record.monitor))
+            monitor = _metric(job, result.metrics.get(job.spec.objective.monitor))
             self.say(f"{self._counter()} {job.name}: {result.state}  {monitor}".rstrip())
 
     def refresh(self) -> None:
@@ -130,8 +130,8 @@ class View:
                     self._consider(job, job.folder.read_metrics())
 
     def _consider(self, job: Job, metrics: dict[str, float | None]) -> None:
-        if (value := metrics.get(job.record.monitor)) is not None:
-            score = value if job.record.mode == "min" else -value
+        if (value := metrics.get(job.spec.objective.monitor)) is not None:
+            score = job.spec.objective.loss(value)
             if self._best is None or score < self._best[0]:
                 self._best = score, f"best so far: {_metric(job, value)} ({job.name})"
 
@@ -181,4 +181,4 @@ def _position(progress: dict[str, Any]) -> str:
 
 
 def _metric(job: Job, value: float | None) -> str:
-    return "" if value is None else f"{job.record.monitor} {value:.4g}"
+    return "" if value is None else f"{job.spec.objective.monitor} {value:.4g}"

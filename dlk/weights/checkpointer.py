@@ -1,21 +1,23 @@
-"""The best weights so far."""
+"""A Lightning run's best weights and its resume point, whether it trains alone or fused."""
 
 from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
 from dlk.errors import ConfigError, Fault, Place
-from dlk.runs.context import RunContext
+from dlk.runs.context import Diverged, RunContext
 from dlk.weights import files
 from dlk.weights.files import Checkpoint
 
+Dump = Callable[[], Checkpoint]
 
-class Best:
-    """Held in memory, and written when `last.ckpt` is: a small run improves too often to wait.
+
+class Checkpointer:
+    """The best is held in memory, and written with `last.ckpt`: a small run improves too often.
 
     `best.ckpt` carries its own score. A kill can leave it ahead of `last.ckpt`; the resumed run
     then passes the same weights again, finds them no better, and ends with the same file.
@@ -26,47 +28,66 @@ class Best:
         self.path = context.folder.checkpoint("best")
         self._displaced = context.folder.checkpoint("best-before-end")
         self._unwritten = False
-        self.checkpoint = files.load_own(self.path)
-        if self.checkpoint and self.checkpoint["dlk"].get("closing"):
+        self.best = files.load_own(self.path)
+        if self.best and self.best["dlk"].get("closing"):
             self._undo_closing()
 
     @property
     def metrics(self) -> dict[str, float]:
-        return dict(self.checkpoint["dlk"]["metrics"]) if self.checkpoint else {}
+        return dict(self.best["dlk"]["metrics"]) if self.best else {}
 
-    def load_last(self) -> Checkpoint | None:
-        """The checkpoint to resume from, which is of no use without the best weights before it."""
-        last, monitor = (
-            files.load_own(self.context.folder.checkpoint("last")),
-            self.context.record.monitor,
-        )
-        if last and not self.checkpoint and any(monitor in row for row in last["dlk"]["history"]):
+    def resume(self) -> Checkpoint | None:
+        """Take the history back to the last checkpoint, and return that if there is one."""
+        context = self.context
+        last = files.load_own(context.folder.checkpoint("last"))
+        history = last["dlk"]["history"] if last else []
+        if not self.best and any(context.record.monitor in row for row in history):
             message = "this checkpoint is missing, and the run cannot end as it would have."
             raise ConfigError(Fault(message, Place(str(self.path)), files.OWN_HINT))
+        context.resume(last["global_step"] if last else 0, history)
         return last
 
     def offer(
-        self, metrics: Mapping[str, float], dump: Callable[[], Checkpoint], *, closing: bool = False
+        self, row: Mapping[str, float], validation: Collection[str], dump: Dump, *, closing: bool
     ) -> None:
-        """Keep the current weights if their metrics are the best yet.
+        """Keep the current weights, with the row's `validation` metrics, if it is the best yet.
 
         `closing` marks a score that exists only because the budget ends here. A longer run would
         never see it, so the checkpoint that it displaces is kept for the day the budget grows.
         """
-        if not metrics:  # nothing to choose by: best is last
-            if not self.metrics:
-                self._keep(dump(), {}, closing=True)
-            return
-        score = self.context.score(metrics)
+        score = self.context.score(row)
         if self.metrics and score >= self.context.score(self.metrics):
             return
-        if closing and self.checkpoint:
-            files.save(self.checkpoint, self._displaced)
-        self._keep(dump(), metrics, closing)
+        if closing and self.best:
+            files.save(self.best, self._displaced)
+        chosen = sorted({self.context.record.monitor, *validation})
+        self._keep(dump(), {key: row[key] for key in chosen}, closing)
 
-    def write(self) -> None:
-        if self._unwritten and self.checkpoint:
-            files.save(self.checkpoint, self.path)
+    def save(self, step: int, dump: Dump) -> None:
+        """Write `last.ckpt`. What `dump` has under "dlk" is joined by the history."""
+        context = self.context
+        with context.saving(step):
+            self._write_best()  # it may be ahead of last, but never behind
+            last = dump()
+            last["dlk"] = context.portable | {"history": context.history} | last["dlk"]
+            files.save(last, context.folder.checkpoint("last"))
+
+    def end_training(self, module: torch.nn.Module, dump: Dump) -> None:
+        """Refuse broken weights. With nothing to choose by, the best weights are the last."""
+        for name, parameter in module.named_parameters():
+            if parameter.is_floating_point() and parameter.isnan().any():
+                raise Diverged(f"diverged: {name} holds NaN")
+        if not self.metrics:
+            self._keep(dump(), {}, closing=True)
+
+    def conclude(self) -> None:
+        """The best weights and their metrics become the run's result."""
+        self._write_best()
+        self.context.keep_metrics(self.metrics)
+
+    def _write_best(self) -> None:
+        if self._unwritten and self.best:
+            files.save(self.best, self.path)
             self._unwritten = False
 
     def _keep(self, dumped: Checkpoint, metrics: Mapping[str, float], closing: bool) -> None:
@@ -75,12 +96,12 @@ class Best:
             is_tensor = isinstance(value, torch.Tensor)
             weights[name] = value.to("cpu", copy=True) if is_tensor else copy.deepcopy(value)
         ours = self.context.portable | {"metrics": dict(metrics), "closing": closing}
-        self.checkpoint = copy.deepcopy(dumped) | {"state_dict": weights, "dlk": ours}
+        self.best = copy.deepcopy(dumped) | {"state_dict": weights, "dlk": ours}
         self._unwritten = True
 
     def _undo_closing(self) -> None:
-        self.checkpoint = files.load_own(self._displaced)
-        if self.checkpoint:
+        self.best = files.load_own(self._displaced)
+        if self.best:
             os.replace(self._displaced, self.path)
         else:
             self.path.unlink()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ class StartingWeights:
     """A checkpoint's weights and preprocessing, read once for a whole sweep."""
 
     def __init__(self, path: Path) -> None:
-        self.path = Path(os.path.abspath(path))
+        self.path = path
         checkpoint = files.load(path, _EXPORT_HINT)
         self.tensors: dict[str, Any] = checkpoint.get("state_dict", checkpoint)
         is_bare = self.tensors is checkpoint
@@ -46,7 +45,7 @@ class StartingWeights:
         wanted = module.state_dict()
         given = _with_prefix(self.tensors, wanted)
         if problem := describe_unmatched(reinit, list(wanted | given)):
-            raise ConfigError(f"reinit: {problem}")
+            raise ConfigError(Fault(f"reinit: {problem}", key="config.reinit"))
         misfits = []
         for name in (name for name in wanted | given if not matches(name, reinit)):
             if name not in given:
@@ -79,12 +78,12 @@ class StartingWeights:
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
     parameters = dict(module.named_parameters())
     if problem := describe_unmatched(patterns, list(parameters)):
-        raise ConfigError(f"freeze: {problem}")
+        raise ConfigError(Fault(f"freeze: {problem}", key="config.freeze"))
     for name, parameter in parameters.items():
         if matches(name, patterns):
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise ConfigError("freeze: no parameter is left to train.")
+        raise ConfigError(Fault("freeze: no parameter is left to train.", key="config.freeze"))
 
 
 def _with_prefix(given: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pytest
 
 from dlk import ConfigError, SweepFailed, Train
 from dlk.managers.steps.manager import has_row
+from dlk.train import make_sweep
 
 TRAINERS = '''
 import os, random
@@ -188,8 +189,8 @@ def test_a_null_is_inherited_from_the_runs_own_checkpoint(lab):
 def test_a_restart_inherits_nothing(lab):
     lab.train()
     lab.settings["hyperparameters"] = {"rate": None}
-    [job] = Train(lab.config, restart=True)._sweep().jobs
-    assert job.record.values["task.manager.config.hyperparameters.rate"] is None
+    [job] = make_sweep(Train(lab.config, restart=True)).jobs
+    assert job.spec.values["task.manager.config.hyperparameters.rate"] is None
 
 
 def test_a_searched_null_is_a_value_like_any_other(lab):

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from dlk.cli.results import report, results
 from dlk.report import leaderboard, terminal
+from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
 
@@ -39,8 +40,8 @@ class Sweep:
         folder = RunFolder(self.path / (name or f"run{next(self.numbers):04}"))
         folder.path.mkdir(parents=True)
         fields = {"state": "done", "hashes": {"data": "d" * 16}, **fields}
-        folder.write_record(
-            Record(name=folder.name, params=params, paths=paths, values=values, **fields)
+        recorder.write(
+            folder, Record(name=folder.name, params=params, paths=paths, values=values, **fields)
         )
         if loss is not None:
             metrics = {"val_loss": loss, "test_loss": 10 - loss, **(metrics or {})}

@@ -10,6 +10,7 @@ from dlk import Train
 from dlk.errors import SweepFailed
 from dlk.runs.folder import RunFolder
 from dlk.sweep.pruners import ASHA, Median, Rival
+from dlk.train import make_sweep
 
 SLOPE = """
 import json
@@ -195,8 +196,8 @@ def test_a_job_carries_the_finished_curves_to_another_machine(lab, study, monkey
     study("range(12)")
     lab.train()
     study("range(13)")
-    sweep = Train(lab.config)._sweep()
-    (job,) = pickle.loads(pickle.dumps(sweep._judged(sweep._source()).take()))
+    sweep = make_sweep(Train(lab.config))
+    (job,) = pickle.loads(pickle.dumps(sweep.source().take()))
     reads, read = Counter(), RunFolder.read_history
     monkeypatch.setattr(RunFolder, "read_history", lambda f: reads.update([f.name]) or read(f))
     sweep.work((job,))

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
-from dlk.runs.spec import Job
+from dlk.runs.spec import Job, RunSpec
 from dlk.sweep import view
 from dlk.sweep.source import Grid
 
@@ -16,12 +17,12 @@ def job(tmp_path):
     def make(name, state="running", loss=None):
         folder, record = RunFolder(tmp_path / name), Record(name=name, state=state)
         folder.path.mkdir()
-        folder.write_record(record)
+        recorder.write(folder, record)
         if state == "running":
             folder.write_progress({"step": 5, "fraction": 0.5, "metric": 0.25})
         else:
             folder.write_metrics({"val_loss": loss})
-        return Job(folder, {}, 0, record, frozenset(), {}, is_finished=state != "running")
+        return Job(RunSpec(name, tmp_path), folder, "train" if state == "running" else "skip")
 
     return make
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from dlk import extras
 from dlk.errors import ConfigError, Fault
+from dlk.managers.base import fault_in
 
 LABEL = "dlk.run"
 GRACE_SECONDS = 10
@@ -53,7 +54,9 @@ class Engine:
             found: dict[str, Any] = self._api.inspect_image(name)
         except self._sdk.errors.NotFound:
             hint = "Prepare the image first, with `docker build` or `docker pull`."
-            raise ConfigError(Fault(f'image: the engine has no "{name}".', hint=hint)) from None
+            raise ConfigError(
+                fault_in("image", f'the engine has no "{name}".', hint=hint)
+            ) from None
         return found
 
     def remove_all(self, label: str) -> int:

@@ -17,7 +17,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, StrictBool
 
 from dlk.errors import ConfigError, Fault
-from dlk.managers.base import check_monitor
+from dlk.managers.base import check_monitor, fault_in
 from dlk.managers.container.engine import ContainerFailed, Engine, Mount
 from dlk.managers.container.metrics import read_metrics
 from dlk.process.signals import Interrupted
@@ -60,23 +60,25 @@ class ContainerManager:
         for name, path in inputs.items():
             if not _INPUT_NAME.fullmatch(name):
                 hint = 'Use letters, digits, "_", "." and "-".'
-                faults.append(Fault(f'inputs: "{name}" cannot name a folder.', hint=hint))
+                faults.append(fault_in("inputs", f'"{name}" cannot name a folder.', hint=hint))
             elif not (path.is_file() or path.is_dir()):
-                faults.append(Fault(f"inputs.{name}: there is no file or folder {path}."))
+                faults.append(fault_in(f"inputs.{name}", f"there is no file or folder {path}."))
         if len(json.dumps(opts)) > MOST_OPTS_BYTES:
-            message = f"opts: they take more than {MOST_OPTS_BYTES:,} bytes as JSON."
-            faults.append(Fault(message, hint="Put them in a file, and name it in inputs."))
+            message = f"they take more than {MOST_OPTS_BYTES:,} bytes as JSON."
+            faults.append(
+                fault_in("opts", message, hint="Put them in a file, and name it in inputs.")
+            )
         try:
             _words(arguments.get("command", "/train"))
         except ValueError as error:
-            faults.append(Fault(f"command: {error}."))
+            faults.append(fault_in("command", f"{error}."))
         try:
             with Engine() as engine:
                 image = engine.image(arguments["image"])["Id"]
         except ConfigError as error:
             faults += error.faults
         except ContainerFailed as error:
-            faults.append(Fault(f"image: {error}"))
+            faults.append(fault_in("image", f"{error}"))
         if faults:
             raise ConfigError(*faults)
         return {"image": image, "inputs": inputs, "opts": opts}

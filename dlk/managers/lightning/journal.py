@@ -12,7 +12,7 @@ from dlk.managers.lightning.loader import Indexed
 from dlk.process.signals import Interrupted
 from dlk.runs.context import RunContext, numbers
 from dlk.weights import files
-from dlk.weights.checkpointer import Best
+from dlk.weights.checkpointer import Checkpointer
 from dlk.weights.files import Checkpoint
 
 
@@ -23,11 +23,11 @@ class Journal:
         self,
         trainer: Trainer,
         context: RunContext,
-        best: Best,
+        checkpointer: Checkpointer,
         last: Checkpoint | None,
         checkpoint_steps: int | None,
     ) -> None:
-        self.trainer, self.context, self.best = trainer, context, best
+        self.trainer, self.context, self.checkpointer = trainer, context, checkpointer
         self.checkpoint_steps = checkpoint_steps
         self.is_writer, self.is_shared = trainer.is_global_zero, trainer.world_size > 1
         saved = last["dlk"] if last else {}
@@ -81,9 +81,7 @@ class Journal:
         waits_for_epoch_end = monitor.startswith("train") and not epoch_ended
         if monitor not in row and (validation is None or waits_for_epoch_end):
             return
-        context.score(row)
-        chosen = {key: row[key] for key in sorted({monitor, *(validation or ())})}
-        self.best.offer(chosen, self.dump_weights, closing=closing)
+        self.checkpointer.offer(row, validation or (), self.dump_weights, closing=closing)
         is_last = closing or (self.trainer.fit_loop.fraction_done() or 0) >= 1
         if not is_last and not self.trainer.should_stop:
             context.consult_pruner()
@@ -95,17 +93,15 @@ class Journal:
             dist.all_gather_object(ranks, mine)
         if not self.is_writer:
             return
-        with self.context.saving(self.trainer.global_step):
-            ours = self.context.portable | {
-                "history": self.context.history,
-                "validation_keys": sorted(self._validation_keys),
-                "validated_step": self._validated_step,
-                "ranks": ranks,
-            }
-            # Best goes first: it may be ahead of last, but never behind.
-            self.best.write()
-            checkpoint = _loadable(self.trainer.dump(weights_only=False)) | {"dlk": ours}
-            files.save(checkpoint, self.context.folder.checkpoint("last"))
+        ours = {
+            "validation_keys": sorted(self._validation_keys),
+            "validated_step": self._validated_step,
+            "ranks": ranks,
+        }
+        self.checkpointer.save(
+            self.trainer.global_step,
+            lambda: _loadable(self.trainer.dump(weights_only=False)) | {"dlk": ours},
+        )
         if not self._has_saved:
             self._has_saved = True
             self._warn_if_unloadable()

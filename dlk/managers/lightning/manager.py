@@ -24,9 +24,9 @@ from dlk.managers.lightning.ranks import Rank, run_ranks
 from dlk.managers.lightning.warm_up import warm_up
 from dlk.process import signals
 from dlk.process.seeds import reseed
-from dlk.runs.context import Diverged, Pruned, RunContext
+from dlk.runs.context import Pruned, RunContext
 from dlk.weights import files
-from dlk.weights.checkpointer import Best
+from dlk.weights.checkpointer import Checkpointer
 from dlk.weights.files import Checkpoint
 
 DEFAULT_EPOCHS = 10
@@ -74,7 +74,7 @@ class LightningManager:
             self.arguments |= _DEBUG_ARGUMENTS
             self.itersize, self.loggers = None, []
         self.trainer: Trainer | None = None
-        self._best: Best | None = None
+        self._checkpointer: Checkpointer | None = None
 
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,22 +109,20 @@ class LightningManager:
 
     def fit(self, model: pl.LightningModule, datamodule: Any = None) -> None:
         folder = self.context.folder
-        best = self._best = Best(self.context)
-        last = best.load_last()
-        self.context.resume(*((last["global_step"], last["dlk"]["history"]) if last else (0, [])))
+        checkpointer = self._checkpointer = Checkpointer(self.context)
+        last = checkpointer.resume()
         after_setup = vars(model).pop("_dlk_after_setup", None)
 
         def fit_rank(rank: int) -> None:
             trainer = self.trainer = first if rank == 0 else self._trainer(rank)
-            journal = Journal(trainer, self.context, best, last, self.checkpoint_steps)
+            journal = Journal(trainer, self.context, checkpointer, last, self.checkpoint_steps)
             trainer.after_setup = after_setup
             trainer.strategy.checkpoint_io = _Files(last)
             reseed(self.context.seed)
             resume_from = folder.checkpoint("last") if last else None
             trainer.fit(model, datamodule=datamodule, ckpt_path=resume_from)
             if rank == 0:
-                _refuse_broken_weights(model)
-                best.offer({}, journal.dump_weights)
+                checkpointer.end_training(model, journal.dump_weights)
 
         with _quiet(), _restoring_flags(), signals.sheltering_children():
             first = self._trainer(0)
@@ -135,13 +133,13 @@ class LightningManager:
                     on_gpu = first.strategy.root_device.type == "cuda"
                     run_ranks(fit_rank, first.world_size, "nccl" if on_gpu else "gloo")
             except Pruned:
-                self._conclude(best)
+                checkpointer.conclude()
                 raise
-        self._conclude(best)
+        checkpointer.conclude()
 
     def test(self, model: pl.LightningModule, datamodule: Any = None) -> list[Mapping[str, float]]:
         """Leave the best weights in the model, and test them on one device."""
-        best = (self._best or Best(self.context)).checkpoint
+        best = (self._checkpointer or Checkpointer(self.context)).best
 
         def load_best(module: pl.LightningModule) -> None:
             if best:
@@ -161,10 +159,6 @@ class LightningManager:
             results = self.trainer.test(model, datamodule=datamodule, verbose=False)
         self.context.keep_metrics(results)
         return results
-
-    def _conclude(self, best: Best) -> None:
-        best.write()
-        self.context.keep_metrics(best.metrics)
 
     def _trainer(self, rank: int, *, alone: bool = False) -> Trainer:
         arguments = _BASE | {"default_root_dir": self.context.folder.path} | self.arguments
@@ -214,12 +208,6 @@ def _with_budget(arguments: Mapping[str, Any]) -> dict[str, Any]:
     is_open = arguments.get("max_epochs") is None and arguments.get("max_steps", -1) == -1
     fallback = {"max_epochs": DEFAULT_EPOCHS} if is_open and not arguments.get("max_time") else {}
     return {**arguments, **fallback}
-
-
-def _refuse_broken_weights(model: pl.LightningModule) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.is_floating_point() and parameter.isnan().any():
-            raise Diverged(f"diverged: {name} holds NaN")
 
 
 class _StopTesting(pl.Callback):

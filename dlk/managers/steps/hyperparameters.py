@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError
+from dlk.managers.base import fault_in
 
 Values = Mapping[str, Any]
 
@@ -33,7 +34,7 @@ def agreed(given: Values, stored: Values, checkpoint: Path) -> dict[str, Any]:
     values = inherited(given, stored)
     hint = "Give it the checkpoint's value, or null to inherit that."
     faults = [
-        Fault(f"{key}: {now} here, but {_show(was)} in the checkpoint {checkpoint}.", hint=hint)
+        fault_in(key, f"{now} here, but {_show(was)} in the checkpoint {checkpoint}.", hint)
         for key, was, now in _contradictions("hyperparameters", values, stored)
     ]
     if faults:

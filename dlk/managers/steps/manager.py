@@ -17,7 +17,7 @@ from pydantic import PositiveInt
 from threadpoolctl import threadpool_limits
 
 from dlk.errors import ConfigError, Fault, Place
-from dlk.managers.base import check_monitor
+from dlk.managers.base import check_monitor, fault_in
 from dlk.managers.steps import checkpoint
 from dlk.managers.steps.checkpoint import Progress
 from dlk.managers.steps.hyperparameters import agreed, has_null, inherited
@@ -62,13 +62,13 @@ class StepsManager:
         except ConfigError as error:
             fault = error.faults[0]
             hint = fault.hint or 'For Make in my_trainer.py, write "my_trainer.Make".'
-            raise ConfigError(Fault(f"trainer: {fault.message}", hint=hint)) from None
+            raise ConfigError(fault_in("trainer", fault.message, hint)) from None
         try:
             with contextlib.suppress(ValueError):  # written in C, so it has no signature
                 inspect.signature(build).bind({})
         except TypeError as error:
-            message = f'trainer: "{path}" must take one argument, the hyperparameters ({error}).'
-            raise ConfigError(message) from None
+            message = f'"{path}" must take one argument, the hyperparameters ({error}).'
+            raise ConfigError(fault_in("trainer", message)) from None
         return {"hyperparameters": arguments.get("hyperparameters") or {}}
 
     @classmethod
@@ -221,8 +221,10 @@ def _check_new_end(folder: RunFolder, max_steps: int) -> None:
         if record and record.values.get("task.manager.config.max_steps") is None:
             step = checkpoint.read_progress(folder.checkpoint("last"), verify=False).step
     if step > max_steps:
-        message = f"max_steps: it is {max_steps}, and {folder.name} has taken {step} steps already."
-        raise ConfigError(Fault(message, hint=f"Give at least {step}, or pass --restart."))
+        message = f"it is {max_steps}, and {folder.name} has taken {step} steps already."
+        raise ConfigError(
+            fault_in("max_steps", message, f"Give at least {step}, or pass --restart.")
+        )
 
 
 def has_row(step: int) -> bool:

@@ -8,14 +8,14 @@ import os
 import sys
 import sysconfig
 import tempfile
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import dlk
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Fault, describe
 from dlk.process import devices
-from dlk.runs.recorder import describe
 from dlk.sweep.launchers.base import Task, Work
 
 
@@ -65,13 +65,17 @@ class Bundle:
         shipped = {source.file: source.text for source in self._sources.values()}
         # A run keeps copies of the code that trained it, which the files here need not hold.
         with tempfile.TemporaryDirectory(prefix="dlk-sources-") as scratch:
-            for job in task:
-                for index, file in enumerate(files := list(job.sources)):
-                    if file in shipped:
-                        files[index] = os.path.join(scratch, os.path.basename(file))
-                        Path(files[index]).write_bytes(shipped[file])
-                job.sources = files
-            return self.unpack()(task)
+
+            def copied(file: str) -> str:
+                if file not in shipped:
+                    return file
+                Path(scratch, os.path.basename(file)).write_bytes(shipped[file])
+                return os.path.join(scratch, os.path.basename(file))
+
+            specs = [replace(job.spec, sources=[*map(copied, job.spec.sources)]) for job in task]
+            return self.unpack()(
+                tuple(replace(j, spec=s) for j, s in zip(task, specs, strict=True))
+            )
 
 
 def pack(value: object) -> bytes:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from types import ModuleType
 
 from dlk.process import devices, signals
+from dlk.process.isolation import how_it_ended
 from dlk.runs import output
 from dlk.sweep.launchers.base import Ended, Task, Work
 from dlk.sweep.launchers.bundle import Bundle, pack
@@ -34,7 +35,7 @@ class Children:
 
     def start(self, task: Task, gpus: Sequence[str] | None = None) -> None:
         """Without `gpus`, the task sees all that this process does."""
-        environment = {"OMP_NUM_THREADS": str(task[0].record.threads)}
+        environment = {"OMP_NUM_THREADS": str(task[0].spec.threads)}
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         work = self._work
@@ -61,13 +62,7 @@ class Children:
 
 
 def _can_fork(task: Task) -> bool:
-    """A fork cannot use CUDA, or several threads, once its parent has."""
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        return False
-    if torch and task[0].record.threads > 1 and devices.may_have_used_threads():
-        return False
-    return sys.platform == "linux"
+    return devices.can_fork(task[0].spec.threads)
 
 
 class Child:
@@ -101,10 +96,7 @@ class Child:
                     return str(self._answer.recv())
             except (EOFError, OSError):
                 pass
-        if code >= 0:
-            return f"its process exited with status {code}"
-        hint = ", as the system does when memory runs out" if -code == signal.SIGKILL else ""
-        return f"its process was killed by {signal.Signals(-code).name}{hint}"
+        return how_it_ended(code)
 
 
 def _main(

@@ -17,9 +17,9 @@ class Local(Launcher):
 
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._children = Children(work)
-        gpus_each = max(job.gpus for job in jobs)
+        gpus_each = max(job.spec.gpus for job in jobs)
         self._gpus = devices.gpus() if gpus_each else []
-        threads_each = max(job.record.threads for job in jobs)
+        threads_each = max(job.spec.threads for job in jobs)
         usual = len(self._gpus) // gpus_each if self._gpus else devices.cores() // threads_each
         self.slots = workers or max(usual, 1)
         if len(jobs) > 2:
@@ -29,7 +29,7 @@ class Local(Launcher):
     def submit(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             load = Counter(gpu for gpus in self._children.gpus.values() for gpu in gpus)
-            gpus = sorted(self._gpus, key=load.__getitem__)[: task[0].gpus]
+            gpus = sorted(self._gpus, key=load.__getitem__)[: task[0].spec.gpus]
             self._children.start(task, gpus or None)
 
     def collect(self, timeout: float) -> list[Ended]:

@@ -159,9 +159,11 @@ class Ray(Launcher):
         nodes = self._resources().values()
         if self.cpus is None:  # a lone run's threads are this machine's cores, which none may have
             largest = max(node["CPU"] for node in nodes) or 1
-            self.cpus = min(max(job.record.threads for job in jobs), largest)
+            self.cpus = min(max(job.spec.threads for job in jobs), largest)
         if self.gpus is None:
-            self.gpus = max(job.gpus for job in jobs) if any(node["GPU"] for node in nodes) else 0
+            self.gpus = (
+                max(job.spec.gpus for job in jobs) if any(node["GPU"] for node in nodes) else 0
+            )
 
     def _count(self) -> list[str]:
         """Set `slots` from the nodes that are up now, and return those that can hold a run."""

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dlk.errors import ConfigError, Fault
-from dlk.runs.recorder import describe
+from dlk.errors import ConfigError, Fault, describe
 from dlk.runs.spec import Job
 from dlk.sweep.launchers.bundle import Bundle
 from dlk.sweep.launchers.host import Host
@@ -84,14 +83,14 @@ class Needs:
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._save_dirs = {job.folder.path.parent: job for job in jobs}
-        data = {job.root.get("config", {}).get("data_path"): job for job in jobs}
+        data = {job.spec.root.get("config", {}).get("data_path"): job for job in jobs}
         hint = "Put it at this path on every node, as a shared file system does."
         self._files = {}
         for written, job in data.items():
             if isinstance(written, str) and (path := Path(written).expanduser()).exists():
-                place = job.place(["config", "data_path"]) if job.place else None
+                place = job.spec.place("config", "data_path")
                 self._files[str(path.absolute())] = Fault(f"cannot see {written}.", place, hint)
-        for weights in filter(None, {job.record.started_from for job in jobs}):
+        for weights in filter(None, {job.spec.started_from for job in jobs}):
             self._files[os.path.abspath(weights)] = Fault(f"cannot see {weights}.", hint=hint)
 
     @contextlib.contextmanager
@@ -101,7 +100,7 @@ class Needs:
         hint = "Choose one on a file system that all the nodes share, under the same path."
         with contextlib.ExitStack() as probes:
             for save_dir, job in self._save_dirs.items():
-                place = job.place(["config", "save_dir"]) if job.place else None
+                place = job.spec.place("config", "save_dir")
                 nearest = next(path for path in (save_dir, *save_dir.parents) if path.exists())
                 try:
                     probe = probes.enter_context(

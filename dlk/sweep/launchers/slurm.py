@@ -79,7 +79,7 @@ class Slurm(Launcher):
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._submitit = extras.require("submitit", "--launcher slurm")
         self._bundle, self.max_parallel = Bundle(work), workers or self.max_parallel
-        cpus = self.cpus or max(job.record.threads for job in jobs)
+        cpus = self.cpus or max(job.spec.threads for job in jobs)
         self._options = {"cpus-per-task": cpus, **self._options}
         save_dirs = {job.folder.path.parent for job in jobs}
         if odd := [path for path in save_dirs if "%" in str(path) or "\\" in str(path)]:
@@ -213,7 +213,7 @@ class Slurm(Launcher):
 
 
 def _fingerprint(job: Job) -> str:
-    what = [digest(job.record, job.record.values), job.record.values]
+    what = [digest(job.spec, job.spec.values), job.spec.values]
     return hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -1,0 +1,65 @@
+"""Calling a function in a fork, so that what it does to torch and CUDA ends with it."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from dlk.errors import describe
+from dlk.process import devices, signals
+
+T = TypeVar("T")
+
+
+def isolated(function: Callable[[], T]) -> T:
+    """Its result, which must be plain data, or its error. Where runs are spawned, a plain call."""
+    if not devices.can_fork(threads=1):
+        return function()
+    context = multiprocessing.get_context("fork")
+    answer, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_answer, args=(function, sender))
+    process.start()
+    sender.close()
+    try:
+        result: T
+        result, error = answer.recv()
+    except EOFError:
+        process.join()
+        raise RuntimeError(how_it_ended(process.exitcode or 0)) from None
+    finally:
+        answer.close()
+        process.kill()
+        process.join()
+    if error:
+        raise error
+    return result
+
+
+def how_it_ended(code: int) -> str:
+    """Of a process that could not say so itself."""
+    if code >= 0:
+        return f"its process exited with status {code}"
+    hint = ", as the system does when memory runs out" if -code == signal.SIGKILL else ""
+    return f"its process was killed by {signal.Signals(-code).name}{hint}"
+
+
+def _answer(function: Callable[[], Any], sender: Connection) -> None:
+    signals.exit_with_parent()
+    outcome: tuple[Any, Any]
+    try:
+        outcome = function(), None
+    except (Exception, SystemExit) as error:
+        try:
+            outcome = None, pickle.loads(pickle.dumps(error))
+        except Exception:  # the class is the user's
+            outcome = None, RuntimeError(describe(error))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    sender.send(outcome)
+    os._exit(0)

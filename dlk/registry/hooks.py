@@ -1,0 +1,58 @@
+"""What dlk asks of a component's class. Each hook has a default, so no class needs a base."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dlk.data.splits import Splits
+    from dlk.runs.folder import RunFolder
+
+Arguments = Mapping[str, Any]
+"""The typed values that the config gives, without defaults."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Class attributes and classmethods. To refuse a config, one raises ValueError."""
+
+    # Of a manager.
+    needs_imodel: bool = False
+    """A config without a LightningModule is an error."""
+    check_arguments: Callable[[Arguments], Arguments | None] = lambda arguments: None
+    """Values that join or correct the run's identity. A `Path` counts by its content."""
+    gpus_wanted: Callable[[Arguments], int] = lambda arguments: 0
+    warm_up: Callable[[], None] = lambda: None
+    """Does, in a process that runs will be forked from, what each would otherwise do once."""
+    source_modules: Callable[[Arguments], Sequence[str]] = lambda arguments: ()
+    """Modules whose source counts as a plugin's."""
+    hash_start: Callable[[Path], str] | None = None
+    """Checks and hashes a `--ckpt` that the manager reads itself, from `record.started_from`."""
+    inherit: Callable[[Arguments, RunFolder | None, Path | None], Arguments] | None = None
+    """Values to use instead of the given ones, from the `--ckpt` or else from the run's folder."""
+
+    # Of a datamodule.
+    read_settings: Sequence[str] | None = None
+    """The parameters that `read` needs. Without them, `data_path` is read as tables."""
+    read: Callable[[str, Arguments], Splits] | None = None
+    borrows: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Parameters whose default is a model's value, each with that model and its parameter."""
+
+    # Of an imodel.
+    target: str | None = None
+    """Whether the label holds "classes" or "numbers"."""
+    reports: Sequence[str] = ()
+
+    # Of a logger.
+    needs: str | None = None
+    """A package that must be installed."""
+
+
+@functools.cache
+def hooks_of(target: object) -> Hooks:
+    names = (each.name for each in fields(Hooks))
+    return Hooks(**{name: getattr(target, name) for name in names if hasattr(target, name)})
