@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlk.config import load_plan
-from dlk.sweep.selection import select
+from dlk.sweep.source import select
 from dlk.sweep.space import known_runs
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from dlk.fuse.rules import Unfusable
 from dlk.process import devices
 from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Task
-from dlk.sweep.source import Grid
+from dlk.sweep.source import Source
 
 MOST_MEMBERS = 64
 """Each holds a lock, which is an open file."""
@@ -123,7 +123,7 @@ class Sorting:
 _TOO_LARGE = f"two of them would take more than {MOST_BYTES >> 30} GiB"
 
 
-class Groups(Grid):
+class Groups(Source):
     """It cuts the families when first asked for a task, as only then are the workers counted."""
 
     def __init__(
@@ -135,7 +135,10 @@ class Groups(Grid):
     ) -> None:
         super().__init__(jobs, [(job,) for job in alone])
         self._families, self._slots = families, slots
-        self.waiting += sum(len(family.jobs) for family in families)
+
+    @property
+    def waiting(self) -> int:
+        return super().waiting + sum(len(family.jobs) for family in self._families)
 
     def take(self) -> Task | None:
         if self._families:

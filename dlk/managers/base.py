@@ -1,24 +1,12 @@
-"""What dlk asks of a manager: two methods, and any of the hooks in `registry/hooks.py`."""
+"""What managers share. One has `fit` and `test`, and any of the hooks in `registry/hooks.py`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
 
 from dlk.errors import Fault
 from dlk.registry.blueprint import Settings
 from dlk.runs.context import RunContext
-
-
-@runtime_checkable
-class Manager(Protocol):
-    """Trains one run. A constructor parameter annotated `RunContext` receives that run."""
-
-    def fit(self, model: Any, datamodule: Any) -> Any:
-        """Train, going on from what an earlier attempt left. Parts that a config lacks are None."""
-
-    def test(self, model: Any, datamodule: Any) -> Any:
-        """Return metrics for `metrics.json`: a mapping, a list of them, or None."""
 
 
 def fault_in(parameter: str, message: str, hint: str = "") -> Fault:

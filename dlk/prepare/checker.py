@@ -17,8 +17,7 @@ from dlk.hashing import hash_object
 from dlk.prepare import rehearsal
 from dlk.prepare.findings import Findings, placed
 from dlk.prepare.project import Project
-from dlk.prepare.specs import Describer
-from dlk.prepare.values import Values, flatten
+from dlk.prepare.specs import Describer, flatten
 from dlk.process import devices
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
@@ -48,7 +47,7 @@ class Checker:
         self.warnings: dict[Fault, None] = {}
         self.notes: dict[str, None] = {}
         """What the datamodules say that they did."""
-        self._found, self._values, self._describer = Findings(), Values(), Describer(project)
+        self._found, self._describer = Findings(), Describer(project)
 
     def specs(
         self, runs: Sequence[PlannedRun], other_faults: Iterable[Fault] = ()
@@ -114,7 +113,7 @@ class Checker:
         self, run: PlannedRun, blueprint: Blueprint, broken: set[Steps]
     ) -> tuple[dict[str, Any], set[str]]:
         save_dir = blueprint.settings.save_dir
-        values, defaults = self._values.of(blueprint.config, save_dir, {})
+        values, defaults = self._describer.values(blueprint.config, save_dir, {})
         for component in (c for c in blueprint.components() if c.path[:2] not in broken):
             key = (component, save_dir)
             if own := self._found.once(run, component.path, key, self._check_component, *key):
@@ -129,7 +128,7 @@ class Checker:
             return None
         is_manager = component.kind == "manager"
         checked = component.hooks.check_arguments(component.arguments) if is_manager else None
-        return self._values.of(component, save_dir, checked or {})
+        return self._describer.values(component, save_dir, checked or {})
 
     def _check_data(
         self, run: PlannedRun, blueprint: Blueprint, broken: set[Steps], start: Start | None

@@ -1,34 +1,43 @@
-"""From a checked run to its spec."""
+"""What makes a run what it is: its values, less paths, workers and logging, and its inputs."""
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import functools
 import importlib.metadata
+import math
 import os
 import platform
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 import dlk
-from dlk.config import PlannedRun
-from dlk.hashing import hash_file, hash_text
+from dlk.config import INCIDENTAL_KEYS, PlannedRun
+from dlk.hashing import hash_text, hash_tree
 from dlk.prepare.project import Project
 from dlk.process import devices
 from dlk.registry.blueprint import Blueprint
+from dlk.registry.component import Component
+from dlk.registry.schema import schema_of
 from dlk.runs.record import Objective
 from dlk.runs.spec import RunSpec
 
+_OPAQUE = object()
+
 
 class Describer:
-    """What many runs share, such as a source file's hash, is found once."""
+    """What many runs share, such as a file's hash, is found once."""
 
     def __init__(self, project: Project) -> None:
         self.project = project
+        self._hash_tree = functools.cache(hash_tree)
         self._source_files = functools.cache(_source_files)
-        self._hash_file = functools.cache(hash_file)
 
     def spec(
         self,
@@ -45,7 +54,11 @@ class Describer:
         modules = frozenset(c.target.__module__ for c in blueprint.components())
         modules = modules.union(hooks.source_modules(arguments), self.project.plugin_modules)
         if sources := self._source_files(modules):
-            hashes = hashes | {"plugins": hash_text(sorted(map(self._hash_file, sources)))}
+            hashes = hashes | {
+                "plugins": hash_text(
+                    sorted(self._hash_tree(Path(file), Path()) for file in sources)
+                )
+            }
         # Threads change the bits, so they follow from the plan alone, never from the workers.
         is_lone = len(plan.runs) == 1 and plan.sampler is None
         usual = plan.saved.get("threads") or (devices.cores() if is_lone else 1)
@@ -68,6 +81,46 @@ class Describer:
             provenance=self._provenance,
             locate=run.place,
         )
+
+    def values(
+        self, component: Component, save_dir: str, checked: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], set[str]]:
+        """Its effective values, and the paths of the defaults among them.
+
+        `checked` is what the class's own `check_arguments` adds or corrects.
+        """
+        prefix = ".".join((*component.path, "config"))
+        values = {".".join((*component.path, "_name")): component.name} if component.kind else {}
+        defaults = set()
+        parameters = schema_of(component.target).parameters
+        for name, value in (component.defaults | component.arguments | dict(checked)).items():
+            if name in INCIDENTAL_KEYS or (name == "data_path" and not component.kind):
+                continue
+            is_default = name in parameters and repr(value) == repr(parameters[name].default)
+            # Lightning's own defaults are left out, as its releases add and drop them.
+            if is_default and parameters[name].forwarded:
+                continue
+            plain = _plain(self._by_content(value, component.kind, name in checked, save_dir))
+            if plain is _OPAQUE:
+                plain = component.written.get(name, _OPAQUE)
+            for path, leaf in flatten(f"{prefix}.{name}", plain, save_dir):
+                values[path] = leaf
+                if is_default:
+                    defaults.add(path)
+        return values, defaults
+
+    def _by_content(self, value: Any, kind: str, with_folders: bool, save_dir: str) -> Any:
+        """Swap input files for their hashes. Any other folder may be one that the run fills."""
+        if type(value) in (dict, list, tuple):
+            inner = functools.partial(
+                self._by_content, kind=kind, with_folders=with_folders, save_dir=save_dir
+            )
+            is_dict = isinstance(value, dict)
+            return {k: inner(v) for k, v in value.items()} if is_dict else list(map(inner, value))
+        is_path = isinstance(value, Path) or (kind == "datamodule" and isinstance(value, str))
+        if is_path and (os.path.isfile(value) or (with_folders and os.path.isdir(value))):
+            return f"sha256:{self._hash_tree(Path(value), Path(save_dir).expanduser())}"
+        return value
 
     @functools.cached_property
     def _provenance(self) -> dict[str, Any]:
@@ -101,3 +154,35 @@ def _source_files(modules: Iterable[str]) -> list[str]:
     files = {getattr(sys.modules.get(name), "__file__", None) or "" for name in names}
     installed = {"site-packages", "dist-packages"}
     return sorted(f for f in files if Path(f).is_file() and not installed & {*Path(f).parts})
+
+
+def flatten(path: str, value: Any, save_dir: str) -> Iterator[tuple[str, Any]]:
+    """The leaves of a plain value, but for those that a link has copied from `save_dir`."""
+    if isinstance(value, dict) and value:
+        for key in sorted(value):
+            yield from flatten(f"{path}.{key}", value[key], save_dir)
+    elif value is not _OPAQUE and value != save_dir:
+        yield path, value
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON holds it, or `_OPAQUE` if any part of it would print as an address."""
+    if isinstance(value, enum.Enum):
+        return _plain(value.value)
+    if isinstance(value, pydantic.BaseModel):
+        return _plain(dict(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain(dataclasses.asdict(value))
+    if isinstance(value, Mapping):
+        items = {str(key): _plain(value[key]) for key in sorted(value, key=str)}
+        return _OPAQUE if _OPAQUE in items.values() else items
+    if isinstance(value, list | tuple | set | frozenset):
+        ordered = value if isinstance(value, list | tuple) else sorted(value, key=repr)
+        listed = list(map(_plain, ordered))
+        return _OPAQUE if _OPAQUE in listed else listed
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, int | str):
+        return value
+    is_readable = type(value).__module__ in ("datetime", "decimal") or isinstance(value, Path)
+    return str(value) if is_readable else _OPAQUE

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and that commands take turns at."""
 
 from __future__ import annotations
 
@@ -29,6 +29,17 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
         if isinstance(error, OSError) and error.filename is None:
             error.filename = str(path)
         raise
+
+
+@contextlib.contextmanager
+def taking_turns(lock_file: Path, patience: float = -1) -> Iterator[None]:
+    """Goes on without the lock if it cannot be had: what fails then says why."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.enter_context(filelock.FileLock(lock_file, timeout=patience))
+        yield
 
 
 def to_json(value: Any, **options: Any) -> str:

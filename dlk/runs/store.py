@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Collection
@@ -120,6 +121,13 @@ def record_of(job: Job) -> Record | None:
     return (
         record if record and identity.compare(record, job.spec) is identity.Relation.SAME else None
     )
+
+
+def state_of(job: Job) -> str | None:
+    with contextlib.suppress(ConfigError):
+        if record := record_of(job):
+            return record.state
+    return None
 
 
 def without_descendants(runs: list[StoredRun]) -> list[StoredRun]:

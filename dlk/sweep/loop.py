@@ -44,7 +44,7 @@ class Loop:
         if signum:
             self.view.say("Stopped. The same command goes on from here.")
             raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(128 + signum)
-        return [self._results.get(job) or _untouched(job) for job in self.source.jobs]
+        return [_final(job, self._results.get(job)) for job in self.source.jobs]
 
     def _loop(self) -> None:
         is_stopping = False
@@ -113,9 +113,12 @@ def _result(
     return RunResult(job.name, state, params, metrics or {}, path, error, trained)
 
 
-def _untouched(job: Job) -> RunResult:
+def _final(job: Job, result: RunResult | None) -> RunResult:
+    """A run that this command did not train may have been finished, before or meanwhile."""
+    if result and result.trained:
+        return result
     with contextlib.suppress(ConfigError):
         if (record := record_of(job)) and job.folder.is_finished(record):
             result = _result(job, record.state, metrics=job.folder.read_metrics())
             return dataclasses.replace(result, trained=False)
-    return _result(job, "waiting")
+    return result or _result(job, "waiting")

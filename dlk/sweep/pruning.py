@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from dlk.errors import ConfigError
 from dlk.runs.context import RunContext
-from dlk.runs.files import write_json
+from dlk.runs.files import taking_turns, write_json
 from dlk.runs.folder import Row, RunFolder
 from dlk.runs.grouping import Grouping
 from dlk.runs.identity import budget
@@ -118,21 +118,15 @@ class ShouldPrune:
         self._seen = self._validations = 0
 
     def __call__(self, context: RunContext) -> bool:
-        import filelock
-
         rung = self._count(context)
         if not self.bracket.pruner.is_rung(rung):
             return False
         earlier = _read_decision(context.folder)
         if earlier.rung >= rung:
             return earlier.stop and earlier.rung == rung
-        with contextlib.ExitStack() as stack:
-            if len(self.seeds) > 1:  # two that arrive together must not decide differently
-                with contextlib.suppress(OSError):  # a timeout too: no run waits on a hung one
-                    lock = filelock.FileLock(
-                        self.bracket.store.save_dir / ".verdicts.lock", timeout=10
-                    )
-                    stack.enter_context(lock)
+        # Two seeds that arrive together must not decide differently, nor wait on a hung one.
+        lock = taking_turns(self.bracket.store.save_dir / ".verdicts.lock", patience=10)
+        with lock if len(self.seeds) > 1 else contextlib.nullcontext():
             reason = self._reason_to_stop(context, rung)
             write_json(context.folder.path / _DECISION, Decision(rung, bool(reason))._asdict())
         if reason:
@@ -168,7 +162,7 @@ class ShouldPrune:
         return self._validations
 
 
-class Pruning:
+class Pruning(Source):
     """A `Source` whose runs are pruned. `left_out` are compared with, and not trained."""
 
     def __init__(self, source: Source, pruner: Pruner, left_out: Iterable[Job] = ()) -> None:

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Callable
 
 from dlk.errors import ConfigError
 from dlk.runs import recorder
-from dlk.runs.record import FINISHED
-from dlk.runs.spec import Job, RunResult
+from dlk.runs.files import taking_turns
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.samplers import Sampler
+from dlk.sweep.source import Source
 from dlk.sweep.space import Point
-from dlk.sweep.trials import Trial, Trials, stored_state
+from dlk.sweep.trials import Trial, Trials
 
 
-class Sampling:
-    """A `Source`. It writes nothing until the first `take`."""
+class Sampling(Source):
+    """It writes nothing until the first `take`."""
 
     def __init__(self, trials: Trials, sampler: Sampler, say: Callable[[str], None]) -> None:
         self.trials, self.sampler, self.say = trials, sampler, say
-        self.jobs = trials.jobs
-        self._next = deque(job for job in self.jobs if not job.is_finished)
-        self._elsewhere: deque[Job] = deque()
-        """What another command has. By the end that may have finished it, or died."""
-        self._put_off: set[Job] = set()
+        super().__init__(trials.jobs, [(job,) for job in trials.jobs if not job.is_finished])
         self._refused: set[Point] = set()
         self._wanted = int(min(sampler.trials, trials.space.size))
         if self._wanted < sampler.trials:
@@ -34,24 +29,13 @@ class Sampling:
     @property
     def waiting(self) -> int:
         to_propose = max(self._wanted - len(self.trials.by_point), 0)
-        queued = len(self._next) + len(self._elsewhere)
-        return queued + to_propose * self.trials.space.runs_per_trial
+        return super().waiting + to_propose * self.trials.space.runs_per_trial
 
     def take(self) -> Task | None:
-        while not self._next and len(self.trials.by_point) < self._wanted:
-            with self.trials.locked():
+        while not self._tasks and len(self.trials.by_point) < self._wanted:
+            with taking_turns(self.trials.store.save_dir / ".trials.lock"):
                 self._add_trial()
-        if self._next:
-            return (self._next.popleft(),)
-        while self._elsewhere:
-            job = self._elsewhere.popleft()
-            if stored_state(job) not in FINISHED:
-                return (job,)
-        return None
-
-    def tell(self, job: Job, result: RunResult) -> None:
-        if result.state == "running":
-            self._leave(job)
+        return super().take()
 
     def propose(self) -> Trial | None:
         """The next trial, checked and given its folders; None if no new point can train."""
@@ -80,8 +64,7 @@ class Sampling:
     def _add_trial(self) -> None:
         for theirs in self.trials.catch_up():
             self.jobs += theirs.jobs
-            for job in theirs.jobs:
-                self._leave(job)
+            self._put_off |= dict.fromkeys(theirs.jobs)
         if len(self.trials.by_point) >= self._wanted:
             return
         trial = self.propose()
@@ -94,14 +77,9 @@ class Sampling:
         self.trials.matcher.commit()
         self.trials.by_point[trial.point] = trial
         self.jobs += trial.jobs
-        self._next += [job for job in trial.jobs if not job.is_finished]
+        self._tasks += [(job,) for job in trial.jobs if not job.is_finished]
         for warning in [*self.trials.checker.warnings, *self.trials.matcher.warnings]:
             self.say(str(warning.as_warning()))
-
-    def _leave(self, job: Job) -> None:
-        if job not in self._put_off:
-            self._put_off.add(job)
-            self._elsewhere.append(job)
 
     def _say_exhausted(self) -> None:
         self.say(

@@ -2,47 +2,60 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any
 
+from dlk.errors import ConfigError, Fault, Place, did_you_mean
+from dlk.runs.record import FINISHED
 from dlk.runs.spec import Job, RunResult
+from dlk.runs.store import state_of
 from dlk.sweep.launchers.base import Task
 
 
-class Source(Protocol):
-    jobs: list[Job]
-    """Every run known so far, finished ones too, in the order of the plan."""
+class Source:
+    """Tasks in order, and after them the runs that another command had when their turn came."""
+
+    def __init__(self, jobs: Sequence[Job], tasks: Iterable[Task]) -> None:
+        self.jobs = list(jobs)
+        """Every run known so far, finished ones too, in the order of the plan."""
+        self._tasks = deque(tasks)
+        self._put_off: dict[Job, None] = {}
+        self._retried: set[Job] = set()
 
     @property
     def waiting(self) -> int:
         """How many runs it has yet to hand out."""
+        return sum(map(len, self._tasks)) + len(self._put_off)
 
     def take(self) -> Task | None:
         """The next task, or None if there is none just now."""
+        if self._tasks:
+            return self._tasks.popleft()
+        for job in list(self._put_off):  # by now that command may have finished it, or died
+            del self._put_off[job]
+            self._retried.add(job)
+            if state_of(job) not in FINISHED:
+                return (job,)
+        return None
 
     def tell(self, job: Job, result: RunResult) -> None:
         """Hear how a run that it handed out has ended."""
-
-
-class Grid:
-    """Tasks that are all known at the start."""
-
-    def __init__(self, jobs: Sequence[Job], tasks: Iterable[Task]) -> None:
-        self.jobs = list(jobs)
-        self._tasks = deque(tasks)
-        self.waiting = sum(map(len, self._tasks))
-        self._retried: set[Job] = set()
-
-    def take(self) -> Task | None:
-        if not self._tasks:
-            return None
-        self.waiting -= len(self._tasks[0])
-        return self._tasks.popleft()
-
-    def tell(self, job: Job, result: RunResult) -> None:
-        # Another command had it. By the time all else is done, that may have finished, or died.
         if result.state == "running" and job not in self._retried:
-            self._retried.add(job)
-            self._tasks.append((job,))
-            self.waiting += 1
+            self._put_off[job] = None
+
+
+def select(runs: Sequence[Any], glob: str | None) -> list[Any]:
+    """The jobs, or planned runs, that `--only` names."""
+    if glob is None:
+        return list(runs)
+    chosen = [run for run in runs if run.name == glob or fnmatch.fnmatchcase(run.name, glob)]
+    if not runs:
+        hint = "With a _sampler it chooses among the trials proposed so far, and there are none."
+        raise ConfigError(Fault(f'--only "{glob}" matches no run.', Place("command line"), hint))
+    if not chosen:
+        names = [run.name for run in runs]
+        hint = f"{did_you_mean(glob, names[:1000])}The first run is {names[0]}; * matches anything."
+        raise ConfigError(Fault(f'--only "{glob}" matches no run.', Place("command line"), hint))
+    return chosen

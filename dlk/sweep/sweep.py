@@ -9,23 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlk.config import PlannedRun
-from dlk.errors import Fault, SweepFailed
+from dlk.config import PlannedRun, Section
+from dlk.errors import ConfigError, Fault, SweepFailed
 from dlk.prepare.checker import Checker
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
+from dlk.registry.component import Resolver
 from dlk.runs.folder import RunFolder
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Launcher, Work
-from dlk.sweep.launchers.inline import Inline
+from dlk.sweep.launchers.local import Inline
 from dlk.sweep.loop import Loop
 from dlk.sweep.pruners import Median
 from dlk.sweep.pruning import Pruning, shuffled
 from dlk.sweep.sampling import Sampling
-from dlk.sweep.sections import build_section
-from dlk.sweep.selection import select
-from dlk.sweep.source import Grid, Source
+from dlk.sweep.source import Source, select
 from dlk.sweep.trials import Trials
 from dlk.sweep.view import View
 
@@ -60,12 +59,12 @@ class Sweep:
         faults: list[Fault] = []
         is_inline = options.debug or (options.in_process and plan.launcher is None)
         self.launcher: Launcher = (
-            Inline() if is_inline else build_section("launcher", plan.launcher, "local", faults)
+            Inline() if is_inline else _build_section("launcher", plan.launcher, "local", faults)
         )
         self.isolate = (lambda function: function()) if is_inline else isolated
         """How this process calls a user's code: it must stay fit to fork the runs."""
-        self.sampler = build_section("sampler", plan.sampler, None, faults)
-        self.pruner = build_section("pruner", plan.pruner, None, faults)
+        self.sampler = _build_section("sampler", plan.sampler, None, faults)
+        self.pruner = _build_section("pruner", plan.pruner, None, faults)
         self.checker = Checker(project, get_data, self.isolate, restart=options.restart)
         self.matcher = Matcher(restart=options.restart)
         self.trials = Trials(self.checker, self.matcher, faults) if plan.sampler else None
@@ -97,7 +96,7 @@ class Sweep:
                 job = Job(
                     self.jobs[0].spec, RunFolder(Path(scratch, self.jobs[0].name)), debug=True
                 )
-                results = self._train(Grid([job], [(job,)]))
+                results = self._train(Source([job], [(job,)]))
         else:
             results = self._train(self.source())
         if any(result.state == "failed" for result in results):
@@ -112,7 +111,7 @@ class Sweep:
         else:
             order = shuffled(self.jobs, self.pruner.seed) if self.pruner else self.jobs
             alone = [(job,) for job in order if not job.is_finished]
-            source = self._group(self, order) if self._group else Grid(self.jobs, alone)
+            source = self._group(self, order) if self._group else Source(self.jobs, alone)
         if self.pruner is None:
             return source
         if self.options.fuse and isinstance(self.pruner, Median) and not self.trials:
@@ -131,3 +130,26 @@ class Sweep:
             self.launcher.pace()
         self.matcher.commit()
         return Loop(source, self.launcher, self.view, fail_fast=self.options.fail_fast).run()
+
+
+def _build_section(
+    kind: str, section: Section | None, default: str | None, faults: list[Fault]
+) -> Any:
+    """`_launcher`, `_sampler` and `_pruner` are components too. None, if `faults` grew."""
+    if section is None and default is None:
+        return None
+    block = {"_name": section.name, "config": section.config} if section else {"_name": default}
+    resolver = Resolver(variables=())
+    component = resolver.resolve((kind,), block)
+    for path, message, hint in resolver.problems:
+        faults.append(Fault(message, section.place(path[-1]) if section else None, hint))
+    if component is None or resolver.problems:
+        return None
+    try:
+        return component.build({})
+    except ValueError as error:
+        found = error.faults if isinstance(error, ConfigError) else [Fault(f"_{kind}: {error}")]
+        faults += [
+            f._replace(place=f.place or (section.place() if section else None)) for f in found
+        ]
+        return None

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dlk.errors import ConfigError, Fault
@@ -17,9 +17,9 @@ from dlk.runs.identity import Relation
 from dlk.runs.matching import Matcher
 from dlk.runs.record import FINISHED, Record
 from dlk.runs.spec import Job, RunSpec
-from dlk.runs.store import record_of
+from dlk.runs.store import state_of
 from dlk.sweep.samplers import Outcome, Sampler
-from dlk.sweep.selection import select
+from dlk.sweep.source import select
 from dlk.sweep.space import Point, Space
 
 
@@ -40,7 +40,7 @@ class Trial:
     def outcome(self) -> Outcome:
         if self._final:
             return self._final
-        states = [stored_state(job) for job in self.jobs]
+        states = [state_of(job) for job in self.jobs]
         if "failed" in states:  # a mean of the seeds that were lucky would flatter it
             return Outcome(self.point, "failed")
         if any(state not in FINISHED for state in states):
@@ -60,7 +60,7 @@ class Trial:
 
 
 class Trials:
-    """Making one checks the ends of the search. Only `catch_up` and `locked` write."""
+    """Making one checks the ends of the search. Only `catch_up` writes."""
 
     def __init__(self, checker: Checker, matcher: Matcher, faults: Sequence[Fault]) -> None:
         self.checker, self.matcher = checker, matcher
@@ -160,16 +160,6 @@ class Trials:
             trial.take_jobs(jobs, seen_attempts=0)  # one that has just failed is not tried again
         return found
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Commands that share a save_dir propose one at a time."""
-        import filelock
-
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # then the runs fail too, with the cause
-                stack.enter_context(filelock.FileLock(self.store.save_dir / ".trials.lock"))
-            yield
-
     def _refuse_several_studies(self) -> None:
         def shared(spec: RunSpec) -> dict[str, object]:
             return {"save_dir": spec.save_dir, **spec.objective._asdict()}
@@ -181,13 +171,6 @@ class Trials:
                     message = f"the trials of a _sampler must share one {key}."
                     hint = "Run one study for each."
                     raise ConfigError(Fault(message, spec.place("config", key), hint))
-
-
-def stored_state(job: Job) -> str | None:
-    with contextlib.suppress(ConfigError):
-        if record := record_of(job):
-            return record.state
-    return None
 
 
 def _concerns(spec: RunSpec, name: str, stored: Record) -> bool:

@@ -21,7 +21,7 @@ class Sweep:
             assert os.environ.get("SLURM_CONF") == os.environ["DLK_TEST_SLURM"]
         self.lab, self.launcher = lab, launcher
         self.settings = {"address": os.environ["DLK_TEST_RAY"]} if launcher == "ray" else {}
-        name = "dlk.sweep.launchers.inline.Inline" if launcher == "inline" else launcher
+        name = "dlk.sweep.launchers.local.Inline" if launcher == "inline" else launcher
         lab.config["_launcher"] = {"_name": name, "config": self.settings}
 
     def count(self, values, **arguments):

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from dlk import ConfigError, Train
-from dlk.managers.base import Manager
 from dlk.process import signals
 
 # Each trainer ends with val_loss near `level`. Files in its run's output folder make it misbehave.
@@ -107,7 +106,8 @@ def outcome(folder):
 
 def test_a_run_leaves_the_same_folder_and_is_not_trained_twice(study):
     driver = Train(study.config)
-    assert isinstance(driver.get_manager(driver.configs[0]["root"], "tiny"), Manager)
+    manager = driver.get_manager(driver.configs[0]["root"], "tiny")
+    assert callable(manager.fit) and callable(manager.test)
     (result,) = study.train()
     assert result.state == study.record(RUN)["state"] == "done"
     assert result.metrics["val_loss"] == pytest.approx(1.05, abs=0.05)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import pickle
 import zipfile
@@ -15,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from dlk.errors import ConfigError, Fault, Place
+from dlk.hashing import hash_file
 from dlk.runs.files import replacing
 
 FORMAT = 1
@@ -91,8 +91,7 @@ def restore(path: Path, trainer: Any, hint: str = "") -> None:
 
 def digest(path: Path) -> str:
     read_progress(path, "Name a steps run's folder, its sweep's, or one of its checkpoints.")
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return hash_file(path)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Runs side by side on this machine, each in a clean process that starts warm."""
+"""Runs on this machine: side by side in clean processes that start warm, or in the caller's."""
 
 from __future__ import annotations
 
@@ -40,4 +40,28 @@ class Local(Launcher):
 
     def close(self) -> None:
         self._children.kill()
+        gc.unfreeze()
+
+
+class Inline(Launcher):
+    in_process = True
+
+    def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
+        self._work = work
+        self._queue: list[Task] = []
+        startup.freeze_heap()
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        self._queue += tasks
+
+    def collect(self, timeout: float) -> list[Ended]:
+        task = self._queue.pop(0)
+        cause = self._work(task)
+        gc.collect()  # a trainer and its model refer to each other
+        return [Ended(task, cause)]
+
+    def interrupt(self, signum: int) -> None:
+        """The run shares this process, and so has seen the signal."""
+
+    def close(self) -> None:
         gc.unfreeze()
