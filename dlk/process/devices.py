@@ -28,7 +28,7 @@ def threads(count: int) -> Iterator[None]:
     _has_used_threads |= count > 1
     torch = sys.modules.get("torch")
     before = torch.get_num_threads() if torch else count
-    if torch and before != count:
+    if torch:  # even to the same count: MKL keeps its own, which other libraries may have changed
         torch.set_num_threads(count)
     try:
         yield
