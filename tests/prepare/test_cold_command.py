@@ -77,7 +77,8 @@ def test_a_model_that_kills_its_process_is_refused(telling):
 def test_an_overridden_get_data_is_hashed_in_a_fork(lab):
     class Half(Train):
         def get_data(self, config):
-            Path("calls").open("a").write(f"data {os.getpid()}\n")
+            with open("calls", "a") as file:
+                file.write(f"data {os.getpid()}\n")
             data = super().get_data(config)
             return data | {"train": data["train"][::2]}
 
