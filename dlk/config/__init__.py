@@ -2,6 +2,7 @@
 
 from dlk.config.expressions import Distribution
 from dlk.config.names import safe_name, with_suffix
+from dlk.config.overlays import Stage
 from dlk.config.paths import BUDGET_KEYS, INCIDENTAL_KEYS, kind_of
 from dlk.config.plan import Plan, load_plan
 from dlk.config.presets import list_presets
@@ -16,6 +17,7 @@ __all__ = [
     "PlannedRun",
     "Plugin",
     "Section",
+    "Stage",
     "kind_of",
     "list_presets",
     "load_plan",

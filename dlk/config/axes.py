@@ -12,7 +12,7 @@ from dlk.config.expressions import Distribution, Evaluator
 from dlk.config.faults import error, quote
 from dlk.config.limits import MAX_VALUES
 from dlk.config.node import Node, Steps, canonical, from_python
-from dlk.config.paths import split
+from dlk.config.paths import ROOT, split
 from dlk.errors import Place
 
 T = TypeVar("T")
@@ -29,8 +29,9 @@ class Column:
     order: tuple[int, int]
     candidates: tuple[Node, ...]
     distribution: Distribution | None = None
-    source: str = "file"  # or "search" or "override", for the command line's
-    replaces: Column | None = None  # the command line's column, when it has taken this one's place
+    source: str = "file"  # an edit's is "search" or "override"; see also `label` and saved.py
+    replaces: Column | None = None  # the edit's column, when it has taken this one's place
+    is_written: bool = False  # an edit from a variant or a stage, not from the command line
 
     @property
     def is_plain_override(self) -> bool:
@@ -51,6 +52,12 @@ class Choice(NamedTuple):
     path: Steps
     shown: Any
     draw: DrawKey | None = None  # set when the value comes from a distribution
+
+
+def label(key: str, shown: Any, place: Place) -> Choice:
+    """A compared choice that sets no value: the variant, or the group that a run came from."""
+    column = Column(key, (key,), place, (-2, 0), (), source="label")
+    return Choice(column, (), (*ROOT, "config", key), shown)
 
 
 class Variant(NamedTuple):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from dlk.config.axes import Axes, Axis, size
+from dlk.config.edits import overlaps
 from dlk.config.limits import MAX_RUNS, LimitError, check_depth, check_plan_size, check_runs
 from dlk.config.node import Node, Steps
 from dlk.config.overrides import outline
@@ -23,13 +24,17 @@ class RunCounter:
         self.edited: list[Steps] = []
         self.counted: dict[Node, int] = {}
 
-    def check(self, document: Node, edits: Sequence[Axis]) -> None:
+    def check(self, document: Node, layers: Sequence[Sequence[Axis]]) -> int:
+        edits: list[Axis] = []
+        for layer in layers:
+            edits = [*(e for e in edits if not any(overlaps(e, new) for new in layer)), *layer]
         self.edited = [outline(column.steps) for edit in edits for column in edit]
         total = self.block(document, ())
         for edit in edits:
             total *= size(edit)
             check_runs(total, edit[0].place)
         check_plan_size(total, _fixed_bytes(document.plain), document.place)
+        return total
 
     def block(self, node: Node, path: Steps) -> int:
         check_depth(len(path), node.place)

@@ -1,4 +1,4 @@
-"""The command line's overrides and searches, applied to the file's variants."""
+"""Overrides and searches, of the command line or an overlay, applied to what the file gives."""
 
 from __future__ import annotations
 
@@ -6,26 +6,30 @@ from collections.abc import Sequence
 
 from dlk.config.axes import Axis, Choice, Column, Variant
 from dlk.config.expand import Expander
-from dlk.config.faults import error, quote
+from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import check_runs
 from dlk.config.links import Links
 from dlk.config.node import MISSING, Steps, canonical, value_at
-from dlk.config.overrides import COMMAND_LINE, outline
+from dlk.config.overrides import outline
 from dlk.config.paths import dotted, leaves_name_alone, within
 from dlk.config.search import Search
 
 
-def last_wins(edits: Sequence[Axis]) -> list[Axis]:
+def last_wins(edits: Sequence[Axis], faults: Faults) -> list[Axis]:
     """Of two overrides of one path, or two searches, keep the later."""
     kept: list[Axis] = []
     for edit in edits:
-        for earlier in [e for e in kept if any(_same_path(a, b) for a in e for b in edit)]:
+        for earlier in [e for e in kept if overlaps(e, edit)]:
             if earlier[0].source != edit[0].source or len(earlier) > len(edit):
                 keys = " and ".join(quote(", ".join(c.key for c in e)) for e in (earlier, edit))
-                raise error(f"{keys} set the same path.", COMMAND_LINE, "Keep one of them.")
+                faults.add(error(f"{keys} set the same path.", edit[0].place, "Keep one of them."))
             kept.remove(earlier)
         kept.append(edit)
     return kept
+
+
+def overlaps(first: Axis, second: Axis) -> bool:
+    return any(_same_path(a, b) for a in first for b in second)
 
 
 def _same_path(a: Column, b: Column) -> bool:
@@ -34,9 +38,13 @@ def _same_path(a: Column, b: Column) -> bool:
     return a.steps[-1] == b.steps[-1] and (short == long or is_ending)
 
 
-def apply_edits(expander: Expander, variants: Sequence[Variant]) -> list[Variant]:
-    """Apply each edit that has not already taken the place of one of a variant's own axes."""
-    edits = expander.edits
+def apply_edits(
+    expander: Expander, variants: Sequence[Variant], edits: Sequence[Axis], later: Sequence[Axis]
+) -> list[Variant]:
+    """Apply each edit that has not already taken the place of one of a variant's own axes.
+
+    An axis that this adds may in turn give its place to one of the `later` edits.
+    """
     if not edits:
         return list(variants)
     searches: dict[tuple[Axis, ...], Search] = {}
@@ -45,24 +53,26 @@ def apply_edits(expander: Expander, variants: Sequence[Variant]) -> list[Variant
     expander.edits = ()
     for index, variant in enumerate(variants):
         pending = tuple(edit for edit in edits if not _is_placed(edit, variant, locator))
+        if not pending:
+            results[index] = variant
+            continue
         if pending not in searches:
-            searches[pending] = Search(expander, (), pending)
-        for row, edited in enumerate(searches[pending].expand([variant]) if pending else [variant]):
+            searches[pending] = Search(expander, (), pending, later)
+        old = set(map(id, variant.choices))
+        for row, edited in enumerate(searches[pending].expand([variant])):
+            new = [choice for choice in edited.choices if id(choice) not in old]
             # An edit that cuts into a searched value can make two of its variants alike.
-            key = canonical(edited.node.plain) if _cuts_in(variant, edited) else (index, row)
-            choices = tuple(c for c in edited.choices if not _changes_nothing(c, variant, edited))
+            key = canonical(edited.node.plain) if _cuts_in(variant, new) else (index, row)
+            idle = {id(choice) for choice in new if _changes_nothing(choice, variant, edited)}
+            choices = tuple(choice for choice in edited.choices if id(choice) not in idle)
             results.setdefault(key, Variant(edited.node, choices))
-        check_runs(len(results), COMMAND_LINE)
+        check_runs(len(results), edits[0][0].place)
     return list(results.values())
 
 
 def _is_placed(edit: Axis, variant: Variant, locator: Search) -> bool:
     column = edit[0]
-    placed = [
-        choice
-        for choice in variant.choices
-        if choice.column.replaces and choice.column.replaces.order == column.order
-    ]
+    placed = [c for c in variant.choices if c.column.replaces and _stands_for(c.column, column)]
     if len(edit) > 1 or not placed:
         return False
     path = locator.locate(column, variant.node)
@@ -72,21 +82,24 @@ def _is_placed(edit: Axis, variant: Variant, locator: Search) -> bool:
     return True
 
 
-def _cuts_in(before: Variant, after: Variant) -> bool:
-    new = [
-        choice.path for choice in after.choices if choice.column.source in ("override", "search")
-    ]
+def _stands_for(column: Column, edit: Column) -> bool:
+    taken = column.replaces
+    return taken is not None and (taken.order == edit.order or _stands_for(taken, edit))
+
+
+def _cuts_in(before: Variant, new: Sequence[Choice]) -> bool:
+    paths = [choice.path for choice in new if choice.column.source in ("override", "search")]
     return any(
-        old.path != path and (within(old.path, path) or within(path, old.path))
+        within(old.path, path) or within(path, old.path)
         for old in before.choices
-        for path in new
+        if not old.column.is_plain_override
+        for path in paths
     )
 
 
 def _changes_nothing(choice: Choice, before: Variant, after: Variant) -> bool:
-    return choice.column.is_plain_override and _equal_at(
-        choice.path, before.node.plain, after.node.plain
-    )
+    is_typed = choice.column.is_plain_override and not choice.column.is_written
+    return is_typed and _equal_at(choice.path, before.node.plain, after.node.plain)
 
 
 def _equal_at(path: Steps, a: object, b: object) -> bool:
@@ -99,9 +112,14 @@ def _equal_at(path: Steps, a: object, b: object) -> bool:
 
 
 def counts_as_axis(choice: Choice, links: Links) -> bool:
-    """An override does not if all that it reaches is a budget or has no effect on results."""
+    """An override does not if all that it reaches is a budget or has no effect on results.
+
+    Nor does one from a variant or a stage, whose name stands for it.
+    """
     if not choice.column.is_plain_override:
         return True
+    if choice.column.is_written:
+        return False
     targets = [link.target for link in links.copies if link.source == choice.path]
     is_variable = choice.path[:2] == ("root", "config") and bool(targets)
     if leaves_name_alone(choice.path):
@@ -112,7 +130,8 @@ def counts_as_axis(choice: Choice, links: Links) -> bool:
 def check_not_overwritten(choice: Choice, links: Links, before: object, after: object) -> None:
     """Refuse a value from the command line, or a sampler, that a link then overwrites."""
     origin = links.origin_of(choice.path)
-    is_lost = choice.column.distribution or not _equal_at(choice.path, before, after)
-    if origin != choice.path and is_lost:
+    if origin == choice.path:
+        return
+    if choice.column.distribution or not _equal_at(choice.path, before, after):
         message = f"setting {quote(choice.column.key)} has no effect: a link overwrites it."
         raise error(message, choice.column.place, f"Set {dotted(origin)} instead.")

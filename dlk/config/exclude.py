@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlk.config.axes import Variant
@@ -16,10 +16,9 @@ Conditions = list[tuple[Steps, Any]]
 
 
 def exclude(
-    variants: Sequence[Variant], kinds: frozenset[str], warnings: list[Fault]
+    variants: Sequence[Variant], kinds: frozenset[str], has_matched: dict[Node, bool]
 ) -> list[Variant]:
-    """The variants that no rule matches. A rule that matches none adds a warning."""
-    has_matched: dict[Node, bool] = {}
+    """The variants that no rule matches. Each rule that is met goes into `has_matched`."""
     kept = []
     for variant in variants:
         is_kept = True
@@ -29,11 +28,14 @@ def exclude(
             is_kept = is_kept and not matches
         if is_kept:
             kept.append(variant)
+    return kept
+
+
+def idle_rules(has_matched: dict[Node, bool]) -> Iterator[Fault]:
     for rule, matched in has_matched.items():
         if not matched:
             message = f"the _exclude entry {quote(rule.plain)} matches nothing."
-            warnings.append(Fault(message, rule.place, "Compare it with the searched values."))
-    return kept
+            yield Fault(message, rule.place, "Compare it with the searched values.")
 
 
 @functools.lru_cache(maxsize=256)

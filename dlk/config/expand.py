@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dlk.config.axes import Axes, Axis, DrawKey, Variant, first_fastest
@@ -11,13 +11,14 @@ from dlk.config.data import check_name, merge, resolve_data
 from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import MAX_PRESET_USES, LimitError, check_depth, check_runs
 from dlk.config.node import REQUIRED, Node, Steps
-from dlk.config.paths import block_of, dotted, kind_of
+from dlk.config.paths import ROOT, block_of, dotted, kind_of
 from dlk.config.presets import Presets
 from dlk.config.search import Search
+from dlk.config.sections import PROTOCOL_KEYS
 from dlk.errors import ConfigError, Fault, did_you_mean
 
 DIRECTIVES = ("_name", "_base", "_search", "_exclude", "_link")
-TOP_LEVEL = ("_focus", "_plugins", "_sampler", "_pruner", "_launcher")
+TOP_LEVEL = ("_focus", "_plugins", "_sampler", "_pruner", "_launcher", *PROTOCOL_KEYS)
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Expander:
     any_kind: bool
     edits: Sequence[Axis]
     drawn: Mapping[DrawKey, float]
+    before_root_search: Callable[[list[Variant], Sequence[Axis]], list[Variant]] | None = None
     _loading: list[Node] = field(default_factory=list)
     _inherited: dict[tuple[Node, Steps], Node] = field(default_factory=dict)
     _preset_uses: int = 0
@@ -61,6 +63,9 @@ class Expander:
             else:
                 variants = [Variant(_config(node, directives))]
         faults.raise_any()
+        if path == ROOT and self.before_root_search and not self._loading:
+            before, self.before_root_search = self.before_root_search, None
+            variants = before(variants, axes)
         return Search(self, path, axes, self.edits).expand(variants) if axes else variants
 
     def inherit(self, node: Node, base: Node, path: Steps) -> Node:

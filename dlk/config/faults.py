@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dlk.config.limits import LimitError
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Fault, NameCollision, Place
 
 MAX_QUOTED_CHARS = 200
 MAX_FAILED_STEPS = 500
@@ -32,10 +32,13 @@ class Faults:
     def __init__(self) -> None:
         self._found: dict[Fault, None] = {}
         self._failed_steps = 0
+        self._kind = ConfigError
 
     def add(self, problem: ConfigError) -> None:
         if isinstance(problem, LimitError):
             raise problem
+        if isinstance(problem, NameCollision):
+            self._kind = NameCollision
         self._found.update(dict.fromkeys(problem.faults))
         self._failed_steps += 1
         # One mistake fails every point of a grid; visiting them all would only delay the report.
@@ -51,4 +54,4 @@ class Faults:
 
     def raise_any(self) -> None:
         if self._found:
-            raise ConfigError(*self._found)
+            raise self._kind(*self._found)

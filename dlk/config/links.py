@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import graphlib
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from dlk.config.faults import Faults, error, quote
@@ -33,6 +34,14 @@ class Links(NamedTuple):
             if within(path, link.target):
                 path = link.source + path[len(link.target) :]
         return path
+
+    def reach_of(self, path: Steps) -> list[Steps]:
+        """Where the value at `path` was written, and everywhere that it is copied to."""
+        found = [self.origin_of(path)]
+        for source, target, *_ in self.copies:
+            copied = [target + p[len(source) :] for p in found if within(p, source)]
+            found += copied or [target for p in found if within(source, p)][:1]
+        return list(dict.fromkeys(found))
 
 
 def links_of(document: Node, kinds: frozenset[str]) -> Links:
@@ -123,10 +132,13 @@ def _groups(table: list[Link]) -> dict[Steps, dict[Steps, Place]]:
     groups: dict[Steps, dict[Steps, Place]] = {}
     origin_of: dict[Steps, Steps] = {}
     for link in table:
-        path, chain = link.target, {}
+        path = link.target
+        chain: dict[Steps, Place] = {}
         while path in by_target and path not in origin_of:
             if path in chain:
-                raise error(f"the links form a cycle at {quote(dotted(path))}.", link.place)
+                ring = [*chain][[*chain].index(path) :]
+                steps = " -> ".join(quote(dotted(step)) for step in (path, *reversed(ring)))
+                raise error(f"the links form a cycle: {steps}.", link.place, "Remove one of them.")
             chain[path] = by_target[path].place
             path = by_target[path].source
         origin = origin_of.get(path, path)
@@ -198,6 +210,16 @@ def apply(links: Links, document: dict[str, Any]) -> dict[str, Any]:
             faults.append(_missing("target", link.target, document, link.place))
     if faults:
         raise ConfigError(*faults)
+    return document
+
+
+def with_value(document: dict[str, Any], paths: Iterable[Steps], value: Any) -> dict[str, Any]:
+    """A copy of the plain `document` with `value` at each path."""
+    document = dict(document)
+    copied = {id(document): document}
+    for path in paths:
+        if not _write(document, path, value, copied):
+            _write(document, path[:-1], {path[-1]: value}, copied)
     return document
 
 

@@ -36,7 +36,7 @@ class Namer:
         else:
             names = self._searched_names(runs, labels)
         names = [safe_name(name) for name in names]
-        self._check_distinct(names, runs)
+        self.check_distinct(names, runs)
         return names
 
     def _root_name(self, run: Linked) -> str:
@@ -64,10 +64,11 @@ class Namer:
         paths = {run.written.shape: run for run in runs}
         located = {shape: self._focus_paths(run) for shape, run in paths.items()}
         for run in runs:
-            parts = []
-            entries = zip(self.focus.value.items(), located[run.written.shape], strict=True)
-            for (key, label), path in entries:
-                value = value_at(run.document, path)
+            shown = located[run.written.shape]
+            groups = {c.path: c.shown for c in run.choices if c.column.source == "label"}
+            parts = [name_part(path[-1], groups[path]) for path in groups if path not in shown]
+            for (key, label), path in zip(self.focus.value.items(), shown, strict=True):
+                value = groups.get(path, value_at(run.document, path))
                 if value is MISSING:
                     message = f"the _focus path {quote(key)} does not exist."
                     faults.add(error(message, label.place, why_missing(run.document, path)))
@@ -105,7 +106,7 @@ class Namer:
                 return names
         return self._searched_names(runs, labels)
 
-    def _check_distinct(self, names: Sequence[str], runs: Sequence[Linked]) -> None:
+    def check_distinct(self, names: Sequence[str], runs: Sequence[Linked]) -> None:
         first: dict[str, int] = {}
         for index, name in enumerate(names):
             other = first.setdefault(folder_key(name), index)
@@ -120,7 +121,10 @@ class Namer:
                 message, place = f"_focus gives two runs {what}.", self.focus.place
                 hint = f"They differ in: {keys}. Add what tells them apart to _focus."
             else:
-                message, place = f"two runs get {what}.", runs[index].place(differing[0])
+                message, place = (
+                    f"two runs get {what}.",
+                    runs[index].place(next(iter(differing), ())),
+                )
                 hint = f"They differ in: {keys}. On macOS and Windows they would share a folder."
             raise NameCollision(Fault(message, place, hint))
 

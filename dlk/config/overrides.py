@@ -120,15 +120,22 @@ def fit(axis: Axis, paths: Sequence[Steps], edits: Sequence[Axis]) -> Axis:
     for edit in edits:
         for new in edit:
             for index, path in enumerate(paths):
-                if aims_at(new, path):
+                if aims_at(new, path) and _can_stand_at(new, path):
                     # Paired values are pinned here, and vary later as an axis of their own.
                     values = new.candidates if len(edit) == 1 else new.candidates[:1]
                     axis = _replace_column(axis, index, new.taking(values), path == block_of(path))
     return axis
 
 
+def _can_stand_at(edit: Column, path: Steps) -> bool:
+    """A whole block, or none, cannot take the place of a name."""
+    is_name = path[-1] in ("_name", "_base") and edit.steps[-1] != path[-1]
+    return not is_name or all(isinstance(each.value, str) for each in edit.candidates)
+
+
 def _replace_column(axis: Axis, index: int, new: Column, is_module: bool) -> Axis:
     old = axis[index]
+    new = new.taking(new.candidates, replaces=old.replaces)
     others = distinct_rows(
         [[c.candidates[row] for c in axis if c is not old] for row in range(size(axis))]
     )

@@ -23,6 +23,8 @@ INCIDENTAL_KEYS = frozenset(
     | {"profiler", "default_root_dir", "logger"}
 )
 ROOT = ("root",)
+SEED = (*ROOT, "config", "seed")
+VARIANT = "variant"
 OWN_KEYS = ("_name", "_base", "_link")
 
 # Where a block goes when a short path names one that the config does not have yet.
@@ -50,6 +52,11 @@ def split(text: str, place: Place) -> Steps:
         raise error(f"{quote(text)} is not a path.", place, "A path looks like optimizer.lr.")
     check_depth(len(steps), place)
     return steps
+
+
+def full(path: str) -> Steps:
+    """The reverse of `dotted`."""
+    return ROOT if path == "root" else (*ROOT, *path.split("."))
 
 
 def dotted(path: Steps) -> str:

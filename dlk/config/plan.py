@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk.config.axes import Axes, Axis, DrawKey, Variant
+from dlk.config.axes import Axes, Axis
+from dlk.config.command_line import CommandLine
 from dlk.config.count import RunCounter
-from dlk.config.edits import apply_edits, last_wins
-from dlk.config.exclude import exclude
-from dlk.config.expand import Expander
+from dlk.config.edits import overlaps
+from dlk.config.exclude import idle_rules
 from dlk.config.expressions import Distribution
 from dlk.config.faults import Faults, error, quote
-from dlk.config.labels import param_keys
-from dlk.config.naming import Namer
-from dlk.config.node import Node, from_python
-from dlk.config.overrides import read_override, read_search
-from dlk.config.paths import MODULE_KINDS, dotted
+from dlk.config.grid import Grid, Recipe, Setup
+from dlk.config.limits import check_runs
+from dlk.config.node import Node, canonical, from_python
+from dlk.config.overlays import Overlay, Stage, pick, read_stages, read_variants
+from dlk.config.paths import MODULE_KINDS, VARIANT
 from dlk.config.presets import Presets
 from dlk.config.read import read_file
-from dlk.config.runs import Linked, PlannedRun, link_all
-from dlk.config.saved import dump_links, read_saved
+from dlk.config.roles import Roles
+from dlk.config.runs import PlannedRun, save_dir_of
+from dlk.config.saved import read_saved
 from dlk.config.sections import (
     EXPANDED_KEYS,
     Plugin,
     check_top_level,
-    is_top_level,
     override_top_level,
     read_focus,
     read_plugins,
     read_section,
 )
+from dlk.config.succession import possible_winners, stand_ins
 from dlk.errors import ConfigError, Fault, Place
 
 PluginKinds = Callable[[list[Plugin]], Collection[str]]
@@ -71,7 +73,10 @@ def load_plan(
 
 
 class Plan:
-    """The runs of a config, and the settings beside them. `load_plan` makes one."""
+    """The runs of one stage of a config, and the settings beside them.
+
+    `load_plan` makes that of the first stage, which for most configs is the only one.
+    """
 
     def __init__(
         self,
@@ -84,130 +89,215 @@ class Plan:
         warnings: list[Fault],
     ) -> None:
         self.source = source
-        self._presets = presets
-        self._axes = Axes()
-        self._edits: list[Axis] = []
-        self._draw_keys: dict[DrawKey, str] = {}
-        self.distributions: dict[str, Distribution] = {}
-
         faults = Faults()
         check_top_level(document, faults)
-        document = self._read_command_line(document, overrides, searches, faults)
+        self._typed = CommandLine(document, overrides, searches, faults)
+        document = self._typed.document
         self._read_top_level(document, faults)
-        self.plugins: list[Plugin] = []
-        with faults.gather():
-            self.plugins = read_plugins(document, source.parent if source else Path())
-        self._kinds = MODULE_KINDS.union(plugin_kinds(self.plugins) if plugin_kinds else ())
-        self._any_kind = plugin_kinds is None and bool(self.plugins)
-        body = {key: node for key, node in document.value.items() if key in EXPANDED_KEYS}
-        self._body = Node(body, document.place)
-        RunCounter(self._axes, presets).check(self._body, self._edits)
-        with faults.gather():
-            variants = self._variants({}, warnings)
-        faults.raise_any()
-
-        self._keys = param_keys(choice for variant in variants for choice in variant.choices)
-        self._find_distributions(variants)
-        kept = exclude(variants, self._kinds, [] if self.distributions else warnings)
-        if not kept and not self.distributions:
-            place = next(variants[0].node.shape.entries("_exclude"))[1].place
+        self._setup = Setup(
+            Node({k: v for k, v in document.value.items() if k in EXPANDED_KEYS}, document.place),
+            presets,
+            MODULE_KINDS.union(plugin_kinds(self.plugins) if plugin_kinds else ()),
+            plugin_kinds is None and bool(self.plugins),
+            self._saved,
+            self._roles,
+            source.stem if source else "run",
+            warnings,
+        )
+        self._group: str | None = None
+        self._first = self._first_recipes(faults)
+        self._fill(list(self._first.values()), faults)
+        if not self.runs:
+            place = next(self._grids[0].example.shape.entries("_exclude"))[1].place
             raise error("_exclude drops every run.", place)
-        self.runs = self._runs(kept or variants)
-        self.warnings = list(dict.fromkeys(warnings))
+        self.previews: dict[str, Plan] = {}
+        """The later stages, with the word "best" for each value that a winner will give."""
+        self.probes: dict[str, list[PlannedRun]] = {}
+        """Runs that the later stages would have after other winners, to be checked too."""
+        self._look_ahead()
+        warnings += idle_rules(self._setup.has_matched)
+        if self._typed.picks is None:  # else a path may belong to a variant that was left out
+            warnings += self._roles.idle()
+        self.warnings = list(dict.fromkeys([*warnings, *self._roles.warnings]))
 
     def trial(self, values: Mapping[str, float | int]) -> list[PlannedRun]:
         """The runs of the listed grid with each distribution at its value; none if excluded."""
-        drawn = {draw: values[key] for draw, key in self._draw_keys.items()}
-        return self._runs(exclude(self._variants(drawn, []), self._kinds, []))
+        runs = (run for grid in self._grids for run in grid.trial(values))
+        return [run for run in runs if self._group in (None, canonical(run.group))]
+
+    def by_group(self) -> list[Plan]:
+        """A plan for each combination of compared values, with its own distributions."""
+        plans: dict[str, Plan] = {}
+        for grid in self._grids:
+            for run in grid.runs:
+                key = canonical(run.group)
+                if key not in plans:
+                    plan = plans[key] = copy.copy(self)
+                    plan._grids, plan._group, plan.runs, plan.distributions = [grid], key, [], {}
+                plans[key].runs.append(run)
+                drawn = grid.distributions.items()
+                plans[key].distributions |= {k: each for k, each in drawn if k in run.params}
+        return list(plans.values())
+
+    def after(self, stage: Stage, winners: Sequence[Sequence[PlannedRun]]) -> Plan:
+        """The plan of a stage that goes on from this one, given each winner's replicates."""
+        plan, faults = copy.copy(self), Faults()
+        plan.stage, plan._group = stage, None
+        plan._read_sections(self._document, stage.sections, faults)
+        plan._fill(self._next_recipes(stage, winners, faults), faults)
+        settings = {canonical([run.group, run.tuned]) for run in plan.runs if plan.sampler}
+        if not plan.distributions and len(settings) <= len({canonical(r.group) for r in plan.runs}):
+            plan.sampler = None  # it would have nothing to choose from
+        return plan
 
     def dump(self, run: PlannedRun, **saved: Any) -> dict[str, Any]:
         """The content of a run's config.json, which `load_plan` turns back into that run."""
         content: dict[str, Any] = {"root": run.root, "_focus": self.focus}
         if self.plugins:
             content["_plugins"] = [plugin.target for plugin in self.plugins]
-        content["_run"] = {
-            "name": run.name,
-            "params": run.params,
-            "paths": run.paths,
-            "variables": sorted(run.variables),
-            "links": dump_links(run.linked.links),
-            **saved,
-        }
+        content["_run"] = run.saved() | saved
         return content
 
-    def _read_command_line(
-        self, document: Node, overrides: Sequence[str], searches: Sequence[str], faults: Faults
-    ) -> Node:
-        edits = []
-        for text in overrides:
-            with faults.gather():
-                if is_top_level(text):
-                    document = override_top_level(document, text)
-                else:
-                    edits.append(read_override(text, self._axes))
-        for text in searches:
-            with faults.gather():
-                edits.append(read_search(text, self._axes))
-        with faults.gather():
-            self._edits = last_wins(edits)
-        return document
-
     def _read_top_level(self, document: Node, faults: Faults) -> None:
-        self._saved = None
+        self._saved, self._roles = None, Roles(Node({}, document.place), None)
+        self.plugins: list[Plugin] = []
+        self._variants: list[Overlay] = []
+        self.stages: list[Stage] = []
+        with faults.gather():
+            self.launcher = read_section(document, "_launcher")
+        with faults.gather():
+            self._saved = read_saved(document)
+        with faults.gather():
+            self._roles = Roles(document, self._saved)
+        with faults.gather():
+            self._variants = read_variants(document)
+        with faults.gather():
+            self.stages = read_stages(document)
+        with faults.gather():
+            self.plugins = read_plugins(document, self.source.parent if self.source else Path())
+        self.saved: dict[str, Any] = self._saved.node.plain if self._saved else {}
+        self.stage = self.stages[0] if self.stages else None
+        first = self.stage.sections if self.stage else []
+        self._read_sections(document, [*first, *self._typed.sections], faults)
+
+    def _read_sections(
+        self, document: Node, changes: Sequence[tuple[str, Node]], faults: Faults
+    ) -> None:
+        """What a stage may change, and passes on to those that follow it."""
+        for key, value in changes:
+            with faults.gather():
+                document = override_top_level(document, key, value)
+        self._document = document
+        self.sampler = self.pruner = None
+        self._focus = Node({}, document.place)
         with faults.gather():
             self.sampler = read_section(document, "_sampler")
         with faults.gather():
             self.pruner = read_section(document, "_pruner")
         with faults.gather():
-            self.launcher = read_section(document, "_launcher")
-        with faults.gather():
             self._focus = read_focus(document)
-            self.focus: dict[str, str] = self._focus.plain
+        self.focus: dict[str, str] = self._focus.plain
+
+    def _first_recipes(self, faults: Faults) -> dict[str | None, Recipe]:
+        """A variant wins over the first stage, and the command line over both."""
+        setup, total = self._setup, 0
+        recipes: dict[str | None, Recipe] = {}
+        variants = self._variants
         with faults.gather():
-            self._saved = read_saved(document)
-        self.saved: dict[str, Any] = self._saved.node.plain if self._saved else {}
+            variants = pick(variants, self.stage.picks if self.stage else None)
+            variants = pick(variants, self._typed.picks)
+        chosen: Sequence[Overlay | None] = [*variants] or [None]
+        for variant in chosen:
+            axes = Axes()
+            overlays = [overlay for overlay in (self.stage, variant) if overlay]
+            layers = [overlay.edits(axes, faults) for overlay in overlays]
+            layers.append(self._typed.edits(axes, faults))
+            if variant:
+                self._warn_if_replaced(layers[-2], variant, layers[-1], "the command line")
+            labels = [variant.label] if variant else setup.saved.labels if setup.saved else []
+            recipes[variant.name if variant else None] = Recipe(
+                setup, axes, layers, overlays, labels
+            )
+            total += RunCounter(axes, setup.presets).check(setup.body, layers)
+            check_runs(total, (variant.node if variant else setup.body).place)
+        return recipes
 
-    def _variants(self, drawn: Mapping[DrawKey, float], warnings: list[Fault]) -> list[Variant]:
-        expander = Expander(
-            self._axes, self._presets, self._kinds, self._any_kind, self._edits, drawn
-        )
-        variants = expander.block(self._body, ())
-        if self._saved:
-            variants = [self._saved.restore(v, self._kinds, warnings) for v in variants]
-        return apply_edits(expander, variants)
+    def _next_recipes(
+        self, stage: Stage, winners: Iterable[Sequence[PlannedRun]], faults: Faults
+    ) -> list[Recipe]:
+        """A later stage wins over all that it takes from the earlier ones."""
+        wanted = {variant.name for variant in pick(self._variants, stage.picks)}
+        recipes = []
+        for winner in winners:
+            name = winner[0].params[VARIANT] if self._variants else None
+            if name is None or name in wanted:
+                first = self._first[name]
+                edits = stage.edits(first.axes, faults)
+                self._warn_if_replaced(first.layers[-1], "the command line", edits, stage)
+                if name:
+                    self._warn_if_replaced(first.layers[-2], first.overlays[-1], edits, stage)
+                labels = [c for c in winner[0].linked.choices if c.column.source == "label"]
+                recipes.append(Recipe(self._setup, first.axes, [edits], [stage], labels, winner))
+        return recipes
 
-    def _find_distributions(self, variants: Sequence[Variant]) -> None:
-        sampled = {
-            choice.draw: (choice, choice.column.distribution)
-            for variant in variants
-            for choice in variant.choices
-            if choice.draw and choice.column.distribution
-        }
-        for draw in sorted(sampled, key=lambda draw: sampled[draw][0].column.order):
-            choice, distribution = sampled[draw]
-            key = self._keys[choice.owner, choice.column.key]
-            if key in self.distributions:  # two candidates of one block each sample this key
-                key = f"{key}#{len(self.distributions) + 1}"
-            self._draw_keys[draw] = key
-            self.distributions[key] = distribution
-        if self.distributions and self.sampler is None:
-            key, first = next(iter(self.distributions.items()))
-            hint = 'Add _sampler: {_name: "tpe", config: {trials: 40}} beside root.'
-            raise error(f"the distribution for {quote(key)} needs a _sampler.", first.place, hint)
+    def _warn_if_replaced(
+        self, earlier: Iterable[Axis], loser: object, later: Sequence[Axis], winner: object
+    ) -> None:
+        """A variant's axes are there to be replaced, but its fixed values are what it is."""
+        for old in earlier:
+            is_meant = old[0].is_plain_override or not old[0].is_written
+            if is_meant and (new := next((edit for edit in later if overlaps(old, edit)), None)):
+                message = f"{winner} replaces the {quote(old[0].key)} of {loser}."
+                place = (new if new[0].is_written else old)[0].place
+                self._setup.warnings.append(Fault(message, place))
 
-    def _runs(self, variants: Sequence[Variant]) -> list[PlannedRun]:
-        linked = link_all(variants, self._kinds, self._saved)
-        fallback = self.source.stem if self.source else "run"
-        names = Namer(self._focus, self._kinds, self._saved, fallback).names(linked)
-        return [self._planned(name, run) for name, run in zip(names, linked, strict=True)]
+    def _fill(self, recipes: Sequence[Recipe], faults: Faults) -> None:
+        self._grids: list[Grid] = []
+        self.runs: list[PlannedRun] = []
+        self.distributions: dict[str, Distribution] = {}
+        for recipe in recipes:
+            with faults.gather():
+                grid = Grid(recipe, self._focus, self.stage, self.sampler is not None)
+                self._grids.append(grid)
+                self.runs += grid.runs
+                self.distributions |= grid.distributions
+                check_runs(len(self.runs), self._setup.body.place)
+        faults.raise_any()
+        if len(self._grids) > 1:
+            names, linked = [run.name for run in self.runs], [run.linked for run in self.runs]
+            self._grids[0].namer.check_distinct(names, linked)
 
-    def _planned(self, name: str, run: Linked) -> PlannedRun:
-        params, paths = {}, {}
-        for choice in run.choices:
-            written = self._keys[choice.owner, choice.column.key]
-            key = self._draw_keys[choice.draw] if choice.draw else written
-            params[key], paths[key] = choice.shown, dotted(choice.path)
-        variables = run.links.variables
-        if self._saved:
-            variables |= self._saved.variables
-        return PlannedRun(name, run.document["root"], params, paths, variables, run)
+    def _look_ahead(self) -> None:
+        """Plan the later stages before their winners are known, to find their mistakes now."""
+        if not self.stage:
+            return
+        plans, faults = {self.stage.name: self}, Faults()
+        ahead: dict[str, tuple[list[list[PlannedRun]], list[PlannedRun]]] = {}
+        for stage in self.stages[1:]:
+            if stage.follows not in plans:
+                continue
+            before = plans[stage.follows]
+            if stage.follows not in ahead:
+                others = [run for grid in before._grids for run in possible_winners(grid.runs)]
+                ahead[stage.follows] = stand_ins(before.runs), others
+            first, others = ahead[stage.follows]
+            with faults.gather():
+                plans[stage.name] = self.previews[stage.name] = before.after(stage, first)
+                others = others + self.probes.get(stage.follows, [])
+                self.probes[stage.name] = self._probe(stage, others, faults)
+        faults.raise_any()
+        folder = os.path.dirname(save_dir_of(self.runs[0].root))
+        for name, plan in plans.items():
+            own = os.path.join(folder, name)
+            if stray := next((run for run in plan.runs if save_dir_of(run.root) != own), None):
+                hint = "Each stage gets a folder of its own in it."
+                place = stray.place(("config", "save_dir"))
+                raise error("with _stages, all runs share one save_dir.", place, hint)
+
+    def _probe(self, stage: Stage, winners: list[PlannedRun], faults: Faults) -> list[PlannedRun]:
+        runs = []
+        for recipe in self._next_recipes(stage, ([run] for run in winners), faults):
+            edits = [tuple(c.taking(c.candidates[:1]) for c in edit) for edit in recipe.layers[0]]
+            recipe.layers = [edits]
+            runs += Grid(recipe, Node({}, stage.node.place), stage, is_sampled=True).runs
+        return runs

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dlk.config import links as linking
 from dlk.config.axes import Choice, Variant
 from dlk.config.edits import check_not_overwritten, counts_as_axis
 from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import check_plan_size
+from dlk.config.names import safe_name
 from dlk.config.node import REQUIRED, Node, Steps, canonical
-from dlk.config.paths import ROOT, dotted
-from dlk.config.saved import Saved, check_variable_reaches
+from dlk.config.paths import ROOT, SEED, dotted
+from dlk.config.saved import Saved, check_variable_reaches, dump_links
 from dlk.errors import ConfigError, Fault, Place
+
+Role = Literal["pooled", "compared"]
 
 
 class Linked(NamedTuple):
@@ -42,10 +45,47 @@ class PlannedRun:
     paths: dict[str, str]
     variables: frozenset[str]
     linked: Linked = field(repr=False, compare=False)
+    roles: dict[str, Role] = field(default_factory=dict)
+    """Of each key of `params` that is not tuned."""
+    pooled: tuple[str, ...] = ()
+    """The paths in which replicates may differ, searched or not, with all that links fill."""
+    stage: str | None = field(default=None, compare=False)
+    follows: Sequence[PlannedRun] = field(default=(), repr=False, compare=False)
+    """In a later stage, the replicates of the setting that won the stage before."""
+
+    @property
+    def tuned(self) -> dict[str, Any]:
+        return {key: value for key, value in self.params.items() if key not in self.roles}
+
+    @property
+    def group(self) -> dict[str, Any]:
+        """The compared values."""
+        return {key: self.params[key] for key, role in self.roles.items() if role == "compared"}
 
     def place(self, path: Sequence[str | int]) -> Place:
         """Where the value at `path` under root was written, or the nearest thing around it."""
         return self.linked.place((*ROOT, *map(str, path)))
+
+    def saved(self) -> dict[str, Any]:
+        """The `_run` block of its config.json."""
+        keys, choices = list(self.params), self.linked.choices
+        labels = [k for k, c in zip(keys, choices, strict=False) if c.column.source == "label"]
+        pooled = {self.paths[key] for key, role in self.roles.items() if role == "pooled"}
+        seed = dotted(self.linked.links.origin_of(SEED))
+        roles = {
+            "labels": labels,
+            "fixed": keys[len(choices) :],
+            "pooled": sorted(pooled - {seed}),
+            "compared": [self.paths[key] for key in self.group if key not in labels],
+        }
+        return {
+            "name": self.name,
+            "params": self.params,
+            "paths": self.paths,
+            "variables": sorted(self.variables),
+            "links": dump_links(self.linked.links),
+            **{key: values for key, values in roles.items() if values},
+        }
 
 
 def link_all(
@@ -118,6 +158,11 @@ def _duplicate(first: Linked, second: Linked) -> ConfigError:
             return error(message, choice.column.place)
     place = second.choices[0].column.place if second.choices else second.written.place
     return error("duplicate runs: two are equal.", place, "Look for a path that is searched twice.")
+
+
+def save_dir_of(root: Mapping[str, Any]) -> str:
+    usual = f"runs/{safe_name(root['_name'])}" if isinstance(root.get("_name"), str) else "runs"
+    return str(root.get("config", {}).get("save_dir", usual))
 
 
 def leaves(value: Any, path: Steps) -> Iterator[tuple[Steps, Any]]:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dlk.config import links as linking
-from dlk.config.axes import Choice, Column, Variant
+from dlk.config.axes import Choice, Column, Variant, label
 from dlk.config.faults import error, quote
 from dlk.config.node import MISSING, Node, Steps, canonical, from_python, value_at
-from dlk.config.paths import ROOT, block_of, dotted, within
+from dlk.config.paths import ROOT, block_of, dotted, full, within
 from dlk.errors import ConfigError, Fault
 
 
@@ -22,6 +22,10 @@ _FORMS: dict[str, Callable[[Any], bool]] = {
     "params": lambda value: isinstance(value, dict),
     "paths": lambda value: isinstance(value, dict) and _is_texts(list(value.values())),
     "variables": _is_texts,
+    "labels": _is_texts,
+    "fixed": _is_texts,
+    "pooled": _is_texts,
+    "compared": _is_texts,
     "links": lambda value: isinstance(value, dict) and all(map(_is_texts, value.values())),
 }
 
@@ -33,13 +37,19 @@ class Saved(NamedTuple):
     def variables(self) -> frozenset[str]:
         return frozenset(self.node.plain.get("variables", ()))
 
+    @property
+    def labels(self) -> list[Choice]:
+        params, keys = self.node.plain.get("params", {}), self.node.plain.get("labels", ())
+        return [label(key, params[key], self.node.place) for key in keys if key in params]
+
     def restore(self, variant: Variant, kinds: frozenset[str], warnings: list[Fault]) -> Variant:
         """Give the run its old params as one-value axes, and its links so that overrides spread."""
         paths, params = self.node.plain.get("paths", {}), self.node.plain.get("params", {})
+        unnamed = {*self.node.plain.get("labels", ()), *self.node.plain.get("fixed", ())}
         choices = []
         for index, (key, shown) in enumerate(params.items()):
-            if key in paths:
-                path = _full(paths[key])
+            if key in paths and key not in unnamed:
+                path = full(paths[key])
                 column = Column(key, path, self.node.place, (-1, index), (), source="saved")
                 choices.append(Choice(column, (), path, shown))
         searched = {choice.path for choice in variant.choices}
@@ -77,10 +87,6 @@ class Saved(NamedTuple):
 def _agree(before: Any, after: Any, path: Steps) -> bool:
     values = [value_at(before, path), value_at(after, path)]
     return MISSING not in values and canonical(values[0]) == canonical(values[1])
-
-
-def _full(path: str) -> Steps:
-    return ROOT if path == "root" else (*ROOT, *path.split("."))
 
 
 def read_saved(document: Node) -> Saved | None:

@@ -53,7 +53,7 @@ class Search:
         for variant in variants:
             axes = [self._fit(axis, variant.node) for axis in self.axes]
             check_runs(len(variants) * math.prod(map(size, axes)), axes[0][0].place)
-            paths = {c: self._try_locate(c, variant.node) for axis in axes for c in axis}
+            paths = {c: self.try_locate(c, variant.node) for axis in axes for c in axis}
             for rows in first_fastest([range(size(axis)) for axis in axes]):
                 cells = [(c, row) for axis, row in zip(axes, rows, strict=True) for c in axis]
                 results += self._combine(variant, cells, paths, faults)
@@ -87,7 +87,7 @@ class Search:
             return kinds - last
         return kinds
 
-    def _try_locate(self, column: Column, block: Node) -> Steps | None:
+    def try_locate(self, column: Column, block: Node) -> Steps | None:
         """None if the path is wrong, or leads into a block that another column has yet to add."""
         try:
             return self.locate(column, block)
@@ -95,7 +95,9 @@ class Search:
             return None
 
     def _fit(self, axis: Axis, block: Node) -> Axis:
-        paths = [self._try_locate(c, block) or self.owner + c.steps for c in axis]
+        if not self.edits or axis[0].is_plain_override:
+            return axis
+        paths = [self.try_locate(c, block) or self.owner + c.steps for c in axis]
         key = (axis, *paths)
         if key not in self._fitted:
             self._fitted[key] = fit(axis, paths, self.edits)
@@ -150,7 +152,9 @@ class Search:
                 node = from_python(drawn, column.distribution.place)
             shown = node.plain
             if is_block(path):
-                variants = self._block(node, path)
+                variants = self._block(
+                    node, path, is_edit=bool(column.replaces) or column.is_written
+                )
                 shown = self._titles(column)[row]
             elif path == (*block_of(path), "_name"):
                 variants = [Variant(check_name(node))]
@@ -160,8 +164,8 @@ class Search:
             self._resolved[cell, path] = [Variant(v.node, (choice, *v.choices)) for v in variants]
         return self._resolved[cell, path]
 
-    def _block(self, node: Node, path: Steps) -> list[Variant]:
-        if node.place == COMMAND_LINE and path == block_of(path) != ROOT:
+    def _block(self, node: Node, path: Steps, *, is_edit: bool) -> list[Variant]:
+        if (is_edit or node.place == COMMAND_LINE) and path == block_of(path) != ROOT:
             if node.value is None:
                 return [Variant(node)]
             if isinstance(node.value, str) and node.value.startswith("{"):

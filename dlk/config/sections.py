@@ -1,4 +1,4 @@
-"""The top of a config file: `_focus`, `_plugins`, `_sampler`, `_pruner` and `_launcher`."""
+"""The top of a config file: what sits beside `root`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk.config.faults import Faults, error, quote
-from dlk.config.node import REQUIRED, Node
-from dlk.config.overrides import COMMAND_LINE, parse_value, split_override
+from dlk.config.node import REQUIRED, Node, Steps
+from dlk.config.overrides import COMMAND_LINE
 from dlk.config.paths import MODULE_KINDS, kind_of, split
 from dlk.errors import Place, did_you_mean
 
 SECTIONS = ("_sampler", "_pruner", "_launcher")
+STAGE_SECTIONS = ("_sampler", "_pruner", "_focus")
 EXPANDED_KEYS = ("root", "_search", "_exclude", "_link")
-TOP_KEYS = (*EXPANDED_KEYS, "_focus", "_plugins", *SECTIONS, "_run")
+PROTOCOL_KEYS = ("_pool", "_compare", "_variants", "_stages")
+TOP_KEYS = (*EXPANDED_KEYS, "_focus", "_plugins", *SECTIONS, *PROTOCOL_KEYS, "_run")
 
 
 class Plugin(NamedTuple):
@@ -52,27 +54,41 @@ def check_top_level(document: Node, faults: Faults) -> None:
             faults.add(error(f"{quote(key)} cannot sit beside root.", node.place, hint))
 
 
-def is_top_level(override: str) -> bool:
-    return split_override(override)[0].partition(".")[0] in (*SECTIONS, "_focus", "_plugins")
+def is_top_level(key: str) -> bool:
+    return key.partition(".")[0] in (*SECTIONS, *PROTOCOL_KEYS, "_focus", "_plugins")
 
 
-def override_top_level(document: Node, override: str) -> Node:
+def is_stage_section(key: str) -> bool:
+    return key.partition(".")[0] in STAGE_SECTIONS
+
+
+def override_top_level(document: Node, key: str, value: Node) -> Node:
     """Apply an override such as `_sampler.trials=60` or `_pruner=asha`."""
-    key, text = split_override(override)
-    path = split(key, COMMAND_LINE)
+    path = split(key, value.place)
     if path[0] in SECTIONS and len(path) > 1:
         document = document.put(path[:1], _spelled_out(document.child(path[0])))
         if path[1] not in ("_name", "config"):
             path = (path[0], "config", *path[1:])
     elif path[0] == "_focus" and len(path) > 1:
         path = (path[0], ".".join(path[1:]))
-    value = parse_value(text)
+    elif path[0] in ("_variants", "_stages") and len(path) > 2:
+        path = _in_overlay(document, path)
     if path == ("_launcher", "_name"):
         document = _without_other_launchers_settings(document, value)
     try:
         return document.put(path, value)
     except LookupError:
-        raise error(f"{quote(key)} leads nowhere.", COMMAND_LINE) from None
+        raise error(f"{quote(key)} leads nowhere.", value.place) from None
+
+
+def _in_overlay(document: Node, path: Steps) -> Steps:
+    """In a variant or a stage, a whole path is one key."""
+    if document.find(path[:2]) is None:
+        names = table.value if (table := document.child(path[0])) and table.is_object else ()
+        message = f"{path[0]} has no {quote(path[1])}."
+        raise error(message, COMMAND_LINE, did_you_mean(path[1], names))
+    depth = 3 if path[2] == "_search" and len(path) > 3 else 2
+    return (*path[:depth], ".".join(path[depth:]))
 
 
 def _without_other_launchers_settings(document: Node, name: Node) -> Node:
@@ -105,6 +121,20 @@ def read_section(document: Node, key: str) -> Section | None:
         if inner == "config" and not child.is_object:
             raise error(f"the config of {key} must be an object.", child.place, form)
     return Section(node)
+
+
+def read_paths(document: Node, key: str) -> list[Node]:
+    """The entries of `_pool` or `_compare`."""
+    node = document.child(key)
+    if node is None or node.value is None:
+        return []
+    entries: list[Node] = node.value if isinstance(node.value, list) else [node]
+    for entry in entries:
+        if not isinstance(entry.value, str):
+            message = f"{key} lists paths, and {quote(entry.plain)} is none."
+            raise error(message, entry.place, f'Write {key}: ["data_path"].')
+        split(entry.value, entry.place)
+    return entries
 
 
 def read_focus(document: Node) -> Node:

@@ -204,7 +204,7 @@ def test_a_value_knows_where_it_was_written(configs):
 
 
 def test_a_plan_that_would_fill_the_memory_is_refused_before_it_is_expanded(configs, monkeypatch):
-    monkeypatch.delattr("dlk.config.plan.Expander")
+    monkeypatch.delattr("dlk.config.grid.Expander")
     axes = ", ".join(f'{key}: "range(10)"' for key in "abcde")
     text = f'root: {{config: {{text: "{"x" * 20_000}", _search: {{{axes}}}}}}}'
     assert "bytes" in configs.faults(text)[0].message

@@ -1,0 +1,173 @@
+"""The runs of one variant in one stage; in a later stage, those that follow one winner."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlk.config.axes import Axes, Axis, Choice, DrawKey, Variant, label
+from dlk.config.early import EarlyEdits
+from dlk.config.edits import apply_edits
+from dlk.config.exclude import exclude
+from dlk.config.expand import Expander
+from dlk.config.expressions import Distribution
+from dlk.config.faults import error, quote
+from dlk.config.labels import param_keys
+from dlk.config.links import with_value
+from dlk.config.naming import Namer
+from dlk.config.node import Node
+from dlk.config.overlays import Overlay, Stage, check_name_is_free
+from dlk.config.paths import ROOT, VARIANT, dotted
+from dlk.config.presets import Presets
+from dlk.config.roles import Roles
+from dlk.config.runs import Linked, PlannedRun, link_all, save_dir_of
+from dlk.config.saved import Saved
+from dlk.config.succession import parents
+from dlk.errors import Fault
+
+_SAVE_DIR = (*ROOT, "config", "save_dir")
+
+
+@dataclass
+class Setup:
+    """What all the grids of a config share."""
+
+    body: Node
+    presets: Presets
+    kinds: frozenset[str]
+    any_kind: bool
+    saved: Saved | None
+    roles: Roles
+    fallback_name: str
+    warnings: list[Fault]
+    has_matched: dict[Node, bool] = field(default_factory=dict)
+    """Each `_exclude` entry that has been met."""
+
+
+@dataclass
+class Recipe:
+    """How a grid comes about. A sampler follows it again for each trial."""
+
+    setup: Setup
+    axes: Axes
+    layers: Sequence[Sequence[Axis]]
+    """Sets of edits, of which a later one wins."""
+    overlays: Sequence[Overlay] = ()
+    labels: Sequence[Choice] = ()
+    winner: Sequence[PlannedRun] = ()
+    """What a later stage edits in place of the file's own runs."""
+
+    def expand(self, drawn: Mapping[DrawKey, float], warnings: list[Fault]) -> list[Variant]:
+        setup = self.setup
+        edits = [edit for layer in self.layers for edit in layer]
+        expander = Expander(self.axes, setup.presets, setup.kinds, setup.any_kind, edits, drawn)
+        early = EarlyEdits(expander, setup.body, () if self.winner else self.layers)
+        expander.before_root_search = early.apply
+        variants = parents(self.winner, edits) if self.winner else expander.block(setup.body, ())
+        if setup.saved and not self.winner:
+            variants = [setup.saved.restore(v, setup.kinds, warnings) for v in variants]
+        for layer in self.layers:
+            edits = edits[len(layer) :]
+            pending = [edit for edit in layer if edit not in early.made]
+            variants = apply_edits(expander, variants, pending, edits)
+        for overlay in self.overlays:
+            variants = overlay.with_exclusions(variants)
+        labels = (*self.labels, *self._lost_groups(variants[0]))
+        if any(choice.column.key == VARIANT for choice in labels):
+            check_name_is_free(variants[0].node)
+        return [Variant(v.node, labels + v.choices) for v in variants] if labels else variants
+
+    def _lost_groups(self, edited: Variant) -> Iterator[Choice]:
+        """A compared axis that a stage sets anew still tells apart the runs that follow from it."""
+        kept = {(choice.path, choice.column) for choice in edited.choices}
+        for run in self.winner[:1]:
+            for key, choice in zip(run.params, run.linked.choices, strict=False):
+                is_axis = key in run.group and choice.column.source != "label"
+                if is_axis and (choice.path, choice.column) not in kept:
+                    yield label(f"{run.stage}.{key}", choice.shown, choice.column.place)
+
+
+class Grid:
+    """Keys and names are settled within it, so that a run's do not depend on the other grids."""
+
+    def __init__(self, recipe: Recipe, focus: Node, stage: Stage | None, is_sampled: bool) -> None:
+        self.recipe, self._setup = recipe, recipe.setup
+        self._stage = stage.name if stage else None
+        setup = self._setup
+        self.namer = Namer(focus, setup.kinds, setup.saved, setup.fallback_name)
+        variants = recipe.expand({}, setup.warnings)
+        self._keys = param_keys(choice for variant in variants for choice in variant.choices)
+        self._draw_keys: dict[DrawKey, str] = {}
+        self.distributions: dict[str, Distribution] = {}
+        self._find_distributions(variants)
+        if self.distributions and not is_sampled:
+            key, first = next(iter(self.distributions.items()))
+            hint = 'Add _sampler: {_name: "tpe", config: {trials: 40}} beside root.'
+            raise error(f"the distribution for {quote(key)} needs a _sampler.", first.place, hint)
+        kept = exclude(variants, setup.kinds, {} if self.distributions else setup.has_matched)
+        self.example = variants[0].node
+        self.runs = self._runs(kept or (variants if self.distributions else []))
+
+    def trial(self, values: Mapping[str, float]) -> list[PlannedRun]:
+        drawn = {draw: values[key] for draw, key in self._draw_keys.items() if key in values}
+        return self._runs(exclude(self.recipe.expand(drawn, []), self._setup.kinds, {}))
+
+    def _find_distributions(self, variants: Sequence[Variant]) -> None:
+        sampled = {
+            choice.draw: (choice, choice.column.distribution)
+            for variant in variants
+            for choice in variant.choices
+            if choice.draw and choice.column.distribution
+        }
+        for draw in sorted(sampled, key=lambda draw: sampled[draw][0].column.order):
+            choice, distribution = sampled[draw]
+            key = self._keys[choice.owner, choice.column.key]
+            if key in self.distributions:  # two candidates of one block each sample this key
+                key = f"{key}#{len(self.distributions) + 1}"
+            self._draw_keys[draw] = key
+            self.distributions[key] = distribution
+
+    def _runs(self, variants: Sequence[Variant]) -> list[PlannedRun]:
+        linked = link_all(variants, self._setup.kinds, self._setup.saved)
+        names = self.namer.names(linked)
+        return [self._planned(name, run) for name, run in zip(names, linked, strict=True)]
+
+    def _planned(self, name: str, run: Linked) -> PlannedRun:
+        setup = self._setup
+        params, paths, keys = {}, {}, []
+        for choice in run.choices:
+            written = self._keys[choice.owner, choice.column.key]
+            key = self._draw_keys[choice.draw] if choice.draw else written
+            params[key], paths[key] = choice.shown, dotted(choice.path)
+            keys.append(key)
+        roles, pooled, fixed = setup.roles.of(run, keys, setup.kinds)
+        for key, (path, entry) in fixed.items():
+            params[key], paths[key] = setup.roles.fixed_value(run, path, entry), dotted(path)
+        variables = run.links.variables
+        if setup.saved:
+            variables |= setup.saved.variables
+        root = self._in_stage(run, self._stage) if self._stage else run.document["root"]
+        return PlannedRun(
+            name,
+            root,
+            params,
+            paths,
+            variables,
+            run,
+            roles,
+            pooled,
+            self._stage,
+            self.recipe.winner,
+        )
+
+    def _in_stage(self, run: Linked, stage: str) -> dict[str, Any]:
+        root = run.document["root"]
+        folder = os.path.join(save_dir_of(root), stage)
+        config = root.get("config", {})
+        if not isinstance(written := config.get("save_dir", folder), str) or not written:
+            raise error("save_dir must be a folder's path.", run.place(_SAVE_DIR))
+        if not run.links.copies:
+            return dict(root, config=config | {"save_dir": folder})
+        return dict(with_value(run.document, run.links.reach_of(_SAVE_DIR), folder)["root"])
