@@ -193,6 +193,8 @@ def make_sweep(driver: Train, **changes: Any) -> Sweep:
         raise ConfigError("A _sampler chooses the runs: change the config, not Train.configs.")
     if len(driver.configs) != len(driver.config_names):
         raise ConfigError("Train.configs and Train.config_names differ in length.")
+    if driver._project.plan.stage:
+        raise ConfigError("_stages can be planned, and not yet trained.")
     project, own_steps = driver._project, driver._own_steps()
     options = dataclasses.replace(driver._options, **changes)
     project.begin(os.fspath(driver.ckpt or ""), own_steps)

@@ -120,6 +120,12 @@ class Plan:
             warnings += self._roles.idle()
         self.warnings = list(dict.fromkeys([*warnings, *self._roles.warnings]))
 
+    @property
+    def examples(self) -> list[PlannedRun]:
+        """Its runs, and all that stand in for those of later stages."""
+        later = [*(plan.runs for plan in self.previews.values()), *self.probes.values()]
+        return [run for runs in (self.runs, *later) for run in runs]
+
     def trial(self, values: Mapping[str, float | int]) -> list[PlannedRun]:
         """The runs of the listed grid with each distribution at its value; none if excluded."""
         runs = (run for grid in self._grids for run in grid.trial(values))

@@ -56,7 +56,10 @@ class Roles:
 
     def of(self, run: Linked, keys: Sequence[str], kinds: frozenset[str]) -> Casting:
         """`keys` are the params that the run's choices stand for."""
-        has_folds = value_at(run.document, (*_DATAMODULE, "_name")) in _WITH_FOLDS
+        datamodule = value_at(run.document, _DATAMODULE)
+        has_folds = value_at(datamodule, ("_name",)) in _WITH_FOLDS and any(
+            key in datamodule.get("config", ()) for key in ("fold", "folds")
+        )
         axes = [(choice.column.order, choice.path) for choice in run.choices]
         key = (run.written.shape, id(run.links), has_folds, *keys, *axes)
         if key not in self._cast:  # the links are kept, so that their id is not used again
@@ -124,7 +127,7 @@ class Roles:
         sources += [c.path for key, c in choices.items() if roles.get(key) == "pooled"]
         reached = {dotted(p) for path in sources for p in run.links.reach_of(_whole(path))}
         ordered = {key: roles[key] for key in (*choices, *fixed) if key in roles}
-        return Casting(ordered, tuple(sorted(reached)), fixed)
+        return Casting(ordered, tuple(sorted(reached - {dotted(SEED)})), fixed)
 
     def _locate(
         self, entry: Node, run: Linked, choices: Mapping[str, Choice], kinds: frozenset[str]

@@ -48,7 +48,7 @@ class PlannedRun:
     roles: dict[str, Role] = field(default_factory=dict)
     """Of each key of `params` that is not tuned."""
     pooled: tuple[str, ...] = ()
-    """The paths in which replicates may differ, searched or not, with all that links fill."""
+    """The paths besides the seed's in which replicates may differ, with all that links fill."""
     stage: str | None = field(default=None, compare=False)
     follows: Sequence[PlannedRun] = field(default=(), repr=False, compare=False)
     """In a later stage, the replicates of the setting that won the stage before."""

@@ -48,7 +48,7 @@ class Project:
             make_importable(folder)
         self.ckpt = ckpt or str(self.plan.saved.get("ckpt") or "")
         self._expected_weights = None if ckpt else self.plan.saved.get("weights")
-        variables = {path for run in self.plan.runs for path in run.variables}
+        variables = {path for run in self.plan.examples for path in run.variables}
         self.builder = Builder(Blueprints(variables))
         self._registered = catalog.registered()
         self._first_root = self.plan.runs[0].root
@@ -82,7 +82,7 @@ class Project:
     ) -> list[PlannedRun]:
         """The caller may have edited `Train.configs` and `config_names`, or added to them."""
         known = {run.name: run for run in runs}
-        other = dataclasses.replace(self.plan.runs[0], params={}, paths={})
+        other = dataclasses.replace(self.plan.runs[0], params={}, paths={}, roles={})
         return [
             dataclasses.replace(
                 known.get(name, other), root=root, name=name if name in known else safe_name(name)

@@ -25,6 +25,7 @@ from dlk.process import devices
 from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import Component
 from dlk.registry.schema import schema_of
+from dlk.runs.grouping import DATA, SEED
 from dlk.runs.record import Objective
 from dlk.runs.spec import RunSpec
 
@@ -68,6 +69,8 @@ class Describer:
             root=run.root,
             params={key: _as_meant(run, key, values) for key in run.params},
             paths=run.paths,
+            roles=dict(run.roles),
+            pooled=_pooled(run, blueprint),
             objective=Objective(settings.monitor, settings.mode),
             values=values,
             defaults=frozenset(defaults),
@@ -136,6 +139,16 @@ def _as_meant(run: PlannedRun, key: str, values: dict[str, Any]) -> Any:
     written = run.params[key]
     meant = values.get(run.paths.get(key, ""), written)
     return meant if isinstance(written, str) and not isinstance(meant, str | list) else written
+
+
+def _pooled(run: PlannedRun, blueprint: Blueprint) -> list[str]:
+    """The data is pooled too, if a pooled value has a say in what is loaded."""
+    read = blueprint.hooks("datamodule").read_settings or ()
+    is_read = any(f"task.datamodule.config.{name}" in run.pooled for name in read)
+    may_be_read = "data" in blueprint.replaced and any(
+        role == "pooled" and run.paths[key] != SEED for key, role in run.roles.items()
+    )
+    return sorted({*run.pooled, *([DATA] if is_read or may_be_read else [])})
 
 
 def _git_commit(folder: Path) -> str | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dlk.runs.record import Objective, Record
 from dlk.runs.spec import RunSpec
 
 SEED = "config.seed"
+DATA = "config.data_path"
+_FOLD = "task.datamodule.config.fold"
 MISSING: Any = object()
 
 Run = Record | RunSpec
@@ -37,21 +39,70 @@ class Grouping:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.varying = _varying_paths(runs)
-        self.pooled = {SEED, *(_following_seed(runs, self.varying) if SEED in self.varying else ())}
-        self._tuned = [path for path in self.varying if path not in self.pooled]
-        # Whoever searches over data_path asks for one ranking across the data sets.
-        self._across_data = any("config.data_path" in run.paths.values() for run in runs)
+        self._seeds = {SEED, *(_following_seed(runs, self.varying) if SEED in self.varying else ())}
+        self._pooled: dict[tuple[str, ...], set[str]] = {}
+        self.pooled = self._seeds.union(*(self._pooled_in(run) for run in runs))
+        """Every path in which some replicates differ."""
+        # Whoever tunes data_path asks for one ranking across the data sets.
+        self._across_data = any(
+            path == DATA and key not in run.roles for run in runs for key, path in run.paths.items()
+        )
+        dated = sorted(runs, key=lambda run: run.started if isinstance(run, Record) else "")
+        self._latest_data = {_data_set(r): r.hashes.get("data") for r in dated if DATA in r.pooled}
 
     def keys(self, run: Run) -> Keys:
-        data, weights = str(run.hashes.get("data")), str(run.hashes.get("weights"))
-        comparison = Comparison(*run.objective, "" if self._across_data else data)
-        values = [token(run.values.get(path, MISSING)) for path in self._tuned]
-        return Keys(comparison, (comparison, data, weights, *values), token(seed_of(run)))
+        pooled = self._pooled_in(run)
+        data = str(run.hashes.get("data"))
+        # Of a pooled data set that has changed, the older runs stay apart.
+        is_data_pooled = self._latest_data.get(_data_set(run)) == data if DATA in pooled else False
+        shared_data = "" if is_data_pooled else data
+        comparison = Comparison(*run.objective, "" if self._across_data else shared_data)
+        # The replicates of a later stage start from the weights of different replicates.
+        start = run.follows[-1]["setting"] if run.follows else str(run.hashes.get("weights"))
+        tokens = [(path, token(run.values.get(path, MISSING))) for path in self.varying]
+        values = [None if path in pooled else value for path, value in tokens]
+        inside = [
+            (path, token(run.params.get(key)))
+            for key, path in run.paths.items()
+            if run.pooled and key not in run.roles and _touches(path, run.pooled)
+        ]
+        setting = (comparison, group_key(run), shared_data, start, *values, *inside)
+        return Keys(comparison, setting, (token(seed_of(run)), stratum(run)))
+
+    def _pooled_in(self, run: Run) -> set[str]:
+        listed = tuple(run.pooled)
+        if listed not in self._pooled:
+            inside = (path for path in self.varying if _touches(path, listed))
+            self._pooled[listed] = {*self._seeds, *listed, *inside}
+        return self._pooled[listed]
 
 
-def is_pooled(path: str) -> bool:
-    """Whether an axis over this path is averaged over, and never chosen."""
-    return path == SEED
+def group(run: Run) -> dict[str, Any]:
+    """The compared values. Nothing is ever chosen between runs that differ in them."""
+    return {key: value for key, value in run.params.items() if run.roles.get(key) == "compared"}
+
+
+def group_key(run: Run) -> Hashable:
+    return token(found) if (found := group(run)) else None
+
+
+def pooled_values(run: Run) -> dict[str, Any]:
+    """The searched values that set it apart from its replicates with the same seed, by path."""
+    keys = (key for key in run.params if run.roles.get(key) == "pooled")
+    return {run.paths[key]: run.params[key] for key in keys if run.paths.get(key, SEED) != SEED}
+
+
+def stratum(run: Run) -> Hashable:
+    """Equal for the replicates that differ in their seed alone."""
+    if not run.pooled:
+        return None
+    fold = {_FOLD: run.values.get(_FOLD)} if _FOLD in run.pooled else {}
+    return token(fold | pooled_values(run))
+
+
+def disagree(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether some key has one value in the first and another in the second."""
+    return any(token(value) != token(second[key]) for key, value in first.items() if key in second)
 
 
 def seed_of(run: Run) -> Any:
@@ -63,6 +114,17 @@ def token(value: Any) -> Hashable:
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True)
     return None if value is MISSING else repr(value)
+
+
+def _data_set(run: Run) -> Hashable:
+    """What a pooled data set is known by, whatever it holds."""
+    pooled = pooled_values(run)
+    return group_key(run), token({DATA: pooled[DATA]} if DATA in pooled else pooled)
+
+
+def _touches(path: str, others: Sequence[str]) -> bool:
+    """Whether it is one of them, or lies in or around one."""
+    return any(f"{path}.".startswith(f"{o}.") or o.startswith(f"{path}.") for o in others)
 
 
 def _varying_paths(runs: Sequence[Run]) -> list[str]:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from dlk.config import with_suffix
 from dlk.errors import ConfigError, Fault
-from dlk.runs import identity, recorder
+from dlk.runs import identity, recasting, recorder
 from dlk.runs.folder import RunFolder, set_aside
+from dlk.runs.grouping import disagree, group
 from dlk.runs.identity import Relation
 from dlk.runs.record import FINISHED
 from dlk.runs.spec import Job, RunSpec
@@ -32,6 +33,7 @@ class Matcher:
         self._stores: dict[Path, RunStore] = {}
         self._to_set_aside: list[RunFolder] = []
         self._to_amend: list[tuple[Job, bool]] = []
+        self._to_recast: dict[Path, recasting.Changes] = {}
 
     def store(self, spec: RunSpec) -> RunStore:
         if spec.save_dir not in self._stores:
@@ -49,6 +51,9 @@ class Matcher:
                 for spec in specs:
                     if spec not in found and (job := self._claim(spec, relation, anywhere)):
                         found[spec] = job
+        for spec, job in found.items():
+            stored = self.store(spec).records[job.name]
+            self._to_recast[job.folder.path] = recasting.as_planned(stored, spec)
         jobs = {spec: found.get(spec) or Job.new(spec) for spec in specs}
         conflicts: dict[Fault, list[str]] = defaultdict(list)
         for spec in specs if selected is None else selected:
@@ -72,8 +77,18 @@ class Matcher:
             self.warnings.append(Fault(message, hint=hint))
         return jobs
 
+    def share_roles(self, specs: Sequence[RunSpec]) -> None:
+        """Give their roles to the stored runs that no job has, so that all are ranked alike."""
+        for save_dir, example in {spec.save_dir: spec for spec in specs}.items():
+            for name, changes in recasting.beside(self.store(example).records, specs).items():
+                self._to_recast.setdefault(save_dir / name, changes)
+
     def commit(self) -> None:
         """Make the changes that `match` decided on."""
+        for path, changes in self._to_recast.items():
+            if changes:
+                recorder.recast(RunFolder(path), changes)
+        self._to_recast = {}
         set_aside(self._to_set_aside)
         for job, is_stale in self._to_amend:
             recorder.amend(job, stale=is_stale)
@@ -85,6 +100,8 @@ class Matcher:
         for name in store.twins(spec) if anywhere else [spec.name]:
             stored = store.records.get(name)
             if stored is None or spec.save_dir / name in self.claimed:
+                continue
+            if anywhere and disagree(group(spec), stored.params):  # two variants can share a run
                 continue
             # Only a run that a new axis has renamed may grow in another folder. Any other
             # name may stand for the old budget, or belong to another study.

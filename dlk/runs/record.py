@@ -34,6 +34,12 @@ class Record:
     """Each searched path, as written, with this run's value."""
     paths: dict[str, str] = field(default_factory=dict)
     """Each key of `params`, spelled in full as `values` spells it."""
+    roles: dict[str, str] = field(default_factory=dict)
+    """Each key of `params` that is "pooled" or "compared". The others are tuned."""
+    pooled: list[str] = field(default_factory=list)
+    """The paths besides the seed's in which replicates may differ, with all that links fill."""
+    follows: list[dict[str, Any]] = field(default_factory=list)
+    """The `stage`, `group` and hashed `setting` of each winner that led here, the last one last."""
     monitor: str = "val_loss"
     mode: str = "min"
     values: dict[str, Any] = field(default_factory=dict)

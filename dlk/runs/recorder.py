@@ -10,10 +10,10 @@ import time
 import traceback
 from collections.abc import Iterator
 
-from dlk.errors import describe
+from dlk.errors import ConfigError, describe
 from dlk.process import devices, signals
 from dlk.process.seeds import reseed
-from dlk.runs import identity, output
+from dlk.runs import identity, output, recasting
 from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.runs.files import write_json
 from dlk.runs.folder import Locked, RunFolder
@@ -141,6 +141,18 @@ def amend(job: Job, *, stale: bool) -> None:
             )
             if amended != record:
                 write(job.folder, amended)
+
+
+def recast(folder: RunFolder, changes: recasting.Changes) -> None:
+    """Change the roles of a stored run, also for whoever runs its config.json."""
+    with contextlib.suppress(Locked, ConfigError), folder.locked():
+        if record := folder.read_record():
+            record = dataclasses.replace(record, **changes)
+            if "roles" in changes and (config := folder.read_config()) and "_run" in config:
+                folder.write_config(
+                    config | {"_run": recasting.saved_roles(config["_run"], record)}
+                )
+            write(folder, record)
 
 
 def abandon(job: Job, cause: str) -> Record | None:

@@ -28,6 +28,9 @@ class RunSpec:
     root: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, str] = field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
+    pooled: list[str] = field(default_factory=list)
+    follows: list[dict[str, Any]] = field(default_factory=list)
     objective: Objective = field(default_factory=Objective)
     values: dict[str, Any] = field(default_factory=dict)
     defaults: frozenset[str] = frozenset()
@@ -83,7 +86,8 @@ class Job:
 
     def new_record(self, **state: Any) -> Record:
         spec = self.spec
-        shared = ("params", "paths", "values", "hashes", "started_from", "threads")
+        shared: tuple[str, ...] = ("params", "paths", "values", "hashes", "started_from", "threads")
+        shared += ("roles", "pooled", "follows")
         described = {key: getattr(spec, key) for key in shared} | spec.objective._asdict()
         return Record(name=self.name, trial=self.trial, **described, **spec.provenance, **state)
 

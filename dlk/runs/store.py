@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, TypeGuard
 
+from dlk.config import safe_name
 from dlk.errors import ConfigError, Fault, Place
 from dlk.runs import identity
+from dlk.runs.files import write_json
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.grouping import seed_of
 from dlk.runs.record import Record
@@ -20,8 +23,10 @@ from dlk.runs.spec import Job, RunSpec
 # In the order of the leaderboard.
 STATES = ("done", "pruned", "running", "interrupted", "diverged", "failed")
 
+_STAGES = ".stages.json"
 _SHAPE = {
-    **dict.fromkeys(("params", "paths", "values", "hashes"), dict),
+    **dict.fromkeys(("params", "paths", "roles", "values", "hashes"), dict),
+    **dict.fromkeys(("pooled", "follows"), list),
     **dict.fromkeys(("state", "monitor", "mode", "started"), str),
 }
 
@@ -113,6 +118,27 @@ class RunStore:
             if keys <= spec.values.keys()
             for name in index.get(identity.digest(spec, keys), ())
         ]
+
+
+def stages(save_dir: Path) -> list[Path]:
+    """The folders of its stages, in order; none for a study without stages."""
+    try:
+        names = json.loads((save_dir / _STAGES).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, ValueError):
+        names = None
+    if not isinstance(names, list) or not all(
+        isinstance(n, str) and safe_name(n) == n for n in names
+    ):
+        hint = "Delete it, and run the study's command again."
+        raise ConfigError(Fault("holds no list of stages.", Place(str(save_dir / _STAGES)), hint))
+    return [save_dir / name for name in names]
+
+
+def write_stages(save_dir: Path, names: Sequence[str]) -> None:
+    save_dir.mkdir(parents=True, exist_ok=True)
+    write_json(save_dir / _STAGES, list(names))
 
 
 def record_of(job: Job) -> Record | None:

@@ -10,7 +10,7 @@ import math
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,17 +18,20 @@ from dlk.errors import ConfigError
 from dlk.runs.context import RunContext
 from dlk.runs.files import taking_turns, write_json
 from dlk.runs.folder import Row, RunFolder
-from dlk.runs.grouping import Grouping
+from dlk.runs.grouping import DATA, Grouping, group_key, stratum
 from dlk.runs.identity import budget
 from dlk.runs.record import FINISHED, Record
-from dlk.runs.spec import Job, RunResult
+from dlk.runs.spec import Job, RunResult, RunSpec
 from dlk.runs.store import RunStore
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.pruners import Pruner, Rival
 from dlk.sweep.source import Source
-from dlk.sweep.space import listed_values
 
-_CADENCE = [f"task.manager.config.{k}" for k in ("check_val_every_n_epoch", "val_check_interval")]
+_CADENCE = [
+    f"task.manager.config.{key}"
+    for key in ("check_val_every_n_epoch", "val_check_interval", "itersize", "limit_train_batches")
+]
+"""What decides how much training lies between two validations."""
 _DECISION = ".verdict.json"
 
 
@@ -57,14 +60,16 @@ class Bracket:
     def __init__(self, save_dir: Path, pruner: Pruner) -> None:
         self.store, self.pruner = RunStore(save_dir), pruner
         self.settings: dict[Hashable, list[str]] = defaultdict(list)
-        """The names of each setting's runs, one for each seed."""
+        """The names of each setting's runs, one for each replicate."""
         self._budgets: dict[str, list[int | None]] = {}
+        self._strata: dict[str, Hashable] = {}
         self._ended: dict[str, Curve] = {}
 
     def enter(self, job: Job, setting: Hashable) -> ShouldPrune:
         seeds = self.settings[setting]
         seeds.append(job.name)
         self._budgets[job.name] = budget(job.spec)
+        self._strata[job.name] = stratum(job.spec)
         return ShouldPrune(self, seeds)
 
     def curve(self, name: str) -> Curve | None:
@@ -94,17 +99,31 @@ class Bracket:
                 at_rungs[count] = best
         return Curve(record.state, at_rungs, best)
 
-    def rivals(self, rung: int, own: list[str]) -> list[Rival]:
-        """Each other setting's mean at this rung; none, unless one of them can still win."""
+    def losses(self, curves: Mapping[str, Curve], rung: int) -> dict[Hashable, float]:
+        """The mean over the seeds that have reached the rung, for each fold or data set."""
+        found = defaultdict(list)
+        for name, curve in curves.items():
+            if (loss := curve.at(rung)) is not None:
+                found[self._strata[name]].append(loss)
+        return {key: statistics.fmean(losses) for key, losses in found.items()}
+
+    def rivals(self, rung: int, own: list[str], strata: Collection[Hashable]) -> list[Rival]:
+        """Each other setting's mean at this rung; none, unless one of them can still win.
+
+        One fold may be harder than another, so a rival counts on the same `strata` or not at all.
+        """
         begun = set(os.listdir(self.store.save_dir))
         rivals, has_contender = [], False
         for names in self.settings.values():
             if names is own:
                 continue
-            curves = [curve for name in names if name in begun and (curve := self.curve(name))]
-            if losses := [loss for curve in curves if (loss := curve.at(rung)) is not None]:
-                states = {curve.state for curve in curves}
-                rivals.append(Rival(statistics.fmean(losses), "done" in states))
+            curves = {
+                name: curve for name in names if name in begun and (curve := self.curve(name))
+            }
+            losses = self.losses(curves, rung)
+            if all(key in losses for key in strata):
+                states = {curve.state for curve in curves.values()}
+                rivals.append(Rival(statistics.fmean(losses[k] for k in strata), "done" in states))
                 has_contender = has_contender or "done" in states or "pruned" not in states
         return rivals if has_contender else []
 
@@ -145,9 +164,10 @@ class ShouldPrune:
                 return f"so was {name}, another seed of this setting"
         if any(decision.rung >= rung for decision in decisions.values()):
             return ""
-        curves = [bracket.trace(context.history, context.record), *mates.values()]
-        loss = statistics.fmean(each for c in curves if (each := c.at(rung)) is not None)
-        rivals = bracket.rivals(rung, self.seeds)
+        own = bracket.trace(context.history, context.record)
+        losses = bracket.losses({context.folder.name: own, **mates}, rung)
+        loss = statistics.fmean(losses.values())
+        rivals = bracket.rivals(rung, self.seeds, losses)
         if not rivals or not bracket.pruner.loses(loss, rivals):
             return ""
         ahead = sum(rival.loss < loss for rival in rivals)
@@ -199,7 +219,8 @@ class Pruning(Source):
     def _bracket(self, job: Job) -> Bracket:
         spec = job.spec
         cadence = [spec.values.get(path) for path in _CADENCE]
-        key = repr([spec.save_dir, spec.objective, spec.hashes.get("data"), cadence])
+        data = None if DATA in spec.pooled else spec.hashes.get("data")
+        key = repr([spec.save_dir, spec.objective, group_key(spec), data, cadence])
         if key not in self._brackets:
             self._brackets[key] = Bracket(spec.save_dir, self.pruner)
         return self._brackets[key]
@@ -210,9 +231,20 @@ def shuffled(jobs: Sequence[Job], seed: int) -> list[Job]:
 
     Sorting by a hash keeps the order of the old points when new ones are added.
     """
-    listed = {job: set(listed_values(job.spec.params, job.spec.paths, {})) for job in jobs}
-    shared = set.intersection(*listed.values())  # an override is no reason for another order
-    return sorted(jobs, key=lambda job: _hash([seed, sorted(listed[job] - shared)]))
+    tuned = {job: _tuned(job.spec) for job in jobs}
+    shared: dict[Hashable, set[tuple[str, str]]] = {}  # an override is no reason for another order
+    for job, values in tuned.items():
+        shared[group_key(job.spec)] = shared.get(group_key(job.spec), values) & values
+    return sorted(
+        jobs, key=lambda job: _hash([seed, sorted(tuned[job] - shared[group_key(job.spec)])])
+    )
+
+
+def _tuned(spec: RunSpec) -> set[tuple[str, str]]:
+    params = spec.params.items()
+    return {
+        (key, json.dumps(value, sort_keys=True)) for key, value in params if key not in spec.roles
+    }
 
 
 def _hash(value: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 
 from dlk.errors import ConfigError
@@ -11,7 +12,7 @@ from dlk.runs.files import taking_turns
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.samplers import Sampler
 from dlk.sweep.source import Source
-from dlk.sweep.space import Point
+from dlk.sweep.space import Point, Space
 from dlk.sweep.trials import Trial, Trials
 
 
@@ -22,37 +23,42 @@ class Sampling(Source):
         self.trials, self.sampler, self.say = trials, sampler, say
         super().__init__(trials.jobs, [(job,) for job in trials.jobs if not job.is_finished])
         self._refused: set[Point] = set()
-        self._wanted = int(min(sampler.trials, trials.space.size))
-        if self._wanted < sampler.trials:
-            self._say_exhausted()
+        self._wanted = {space: int(min(sampler.trials, space.size)) for space in trials.spaces}
+        for space in trials.spaces:
+            self._say_if_exhausted(space)
 
     @property
     def waiting(self) -> int:
-        to_propose = max(self._wanted - len(self.trials.by_point), 0)
-        return super().waiting + to_propose * self.trials.space.runs_per_trial
+        lacking = self._lacking().items()
+        return super().waiting + sum(count * space.runs_per_trial for space, count in lacking)
 
     def take(self) -> Task | None:
-        while not self._tasks and len(self.trials.by_point) < self._wanted:
+        while not self._tasks and self._lacking():
             with taking_turns(self.trials.store.save_dir / ".trials.lock"):
                 self._add_trial()
         return super().take()
 
-    def propose(self) -> Trial | None:
+    def _lacking(self) -> dict[Space, int]:
+        """How many trials each group has yet to get."""
+        known = Counter(trial.space for trial in self.trials.by_point.values())
+        return {s: count - known[s] for s, count in self._wanted.items() if count > known[s]}
+
+    def propose(self, space: Space) -> Trial | None:
         """The next trial, checked and given its folders; None if no new point can train."""
         trials = self.trials
-        taken = {trial.number for trial in trials.by_point.values()}
-        number = next(n for n in itertools.count() if n not in taken)
         # Sorted, so that the order in which the trials were found has no say.
-        known = sorted(trials.by_point.values(), key=lambda trial: trial.number)
+        known = sorted(trials.of(space), key=lambda trial: trial.number)
+        taken = {trial.number for trial in known}
+        number = next(n for n in itertools.count() if n not in taken)
         history = [trial.outcome() for trial in known]
         if len(known) + 1 == self.sampler.trials and (caution := self.sampler.caution(history)):
             self.say(caution)
-        for point in self.sampler.proposals(trials.space, number, history):
+        for point in self.sampler.proposals(space, number, history):
             if point in trials.by_point or point in self._refused:
                 continue
             try:
-                if specs := trials.checker.specs(trials.space.runs(point)):
-                    trial = Trial(number, point, specs)
+                if specs := trials.checker.specs(space.runs(point)):
+                    trial = Trial(space, number, point, specs)
                     trial.take_jobs(trials.matcher.match(specs))
                     return trial
             except ConfigError as error:
@@ -65,12 +71,14 @@ class Sampling(Source):
         for theirs in self.trials.catch_up():
             self.jobs += theirs.jobs
             self._put_off |= dict.fromkeys(theirs.jobs)
-        if len(self.trials.by_point) >= self._wanted:
+        if not (lacking := self._lacking()):
             return
-        trial = self.propose()
+        # The groups take turns, so that a worker's last result is in when its group is next.
+        space = max(lacking, key=lacking.__getitem__)
+        trial = self.propose(space)
         if trial is None:
-            self._wanted = len(self.trials.by_point)
-            self._say_exhausted()
+            self._wanted[space] -= lacking[space]
+            self._say_if_exhausted(space)
             return
         # One run's record is enough to find the trial again: the plan gives its other seeds.
         recorder.reserve(trial.jobs[0], "running")
@@ -81,8 +89,10 @@ class Sampling(Source):
         for warning in [*self.trials.checker.warnings, *self.trials.matcher.warnings]:
             self.say(str(warning.as_warning()))
 
-    def _say_exhausted(self) -> None:
-        self.say(
-            f"The search has no more than {self._wanted:,} points to try,"
-            f" so it ends short of {self.sampler.trials:,} trials."
-        )
+    def _say_if_exhausted(self, space: Space) -> None:
+        if self._wanted[space] < self.sampler.trials:
+            where = "".join(f" for {key}={value}" for key, value in space.group.items())
+            self.say(
+                f"The search has no more than {self._wanted[space]:,} points to try{where},"
+                f" so it ends short of {self.sampler.trials:,} trials."
+            )

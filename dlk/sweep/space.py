@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlk.config import Distribution, Plan, PlannedRun, safe_name
+from dlk.config import Distribution, Plan, PlannedRun, save_dir_of
 from dlk.errors import Fault
-from dlk.runs.grouping import is_pooled
+from dlk.runs.grouping import disagree
 from dlk.runs.record import Record
 from dlk.runs.store import RunStore
 
 Listed = tuple[tuple[str, str], ...]
-"""Each listed key but the seed, with its value as JSON."""
+"""Each listed key that is not pooled, with its value as JSON."""
 Choose = Callable[[str, int], int]
 """Given a choice's name and its number of options, an option's index."""
 
@@ -36,8 +36,11 @@ class Point(NamedTuple):
 
 
 class Space:
+    """Of one group."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan, self.distributions = plan, plan.distributions
+        self.group = plan.runs[0].group
         self._grid = functools.lru_cache(maxsize=8)(self._expand)
         self._lows = {key: each.low for key, each in self.distributions.items()}
         highs = {key: each.high for key, each in self.distributions.items()}
@@ -58,13 +61,9 @@ class Space:
 
     def faults(self) -> Iterator[Fault]:
         """What no sampler can search."""
-        paths = {key: path for run in self.settings.values() for key, path in run.paths.items()}
         low_names = {run.name: run.linked.digest for run in _flat(self._at(self._lows))}
         for key, each in self.distributions.items():
-            if is_pooled(paths.get(key, "")):
-                hint = f'List the seeds, as in {key}: "range(3)": each trial is run with them all.'
-                yield Fault(f'"{key}" is averaged over, never sampled.', each.place, hint)
-            elif not _is_drawable(each):
+            if not _is_drawable(each):
                 yield Fault(f'the range of "{key}" is too wide to draw from.', each.place)
             elif self.plan.focus:
                 moved = _flat(self._at(self._lows | {key: each.high}))
@@ -73,7 +72,7 @@ class Space:
                     yield Fault(message, each.place, "Add it to _focus.")
 
     def runs(self, point: Point) -> list[PlannedRun]:
-        """One for each seed; none if `_exclude` drops the point."""
+        """One for each replicate; none if `_exclude` drops the point."""
         return self._at(self._lows | dict(point.drawn)).get(point.listed, [])
 
     def sampled_keys(self, listed: Listed) -> list[str]:
@@ -98,6 +97,8 @@ class Space:
 
     def point_of(self, record: Record) -> Point | None:
         """Where a stored run lies, unless that is outside this space."""
+        if disagree(self.group, record.params):
+            return None
         searched = {record.paths.get(key): value for key, value in record.params.items()}
         stored: dict[Any, Any] = record.values | searched
         for paths, settings in self._by_paths.items():
@@ -153,7 +154,11 @@ class Space:
         return list(dict.fromkeys(key for listed in self.settings for key, _ in listed))
 
     def _listed(self, run: PlannedRun) -> Listed:
-        return listed_values(run.params, run.paths, self.distributions)
+        return tuple(
+            (key, _text(value))
+            for key, value in run.params.items()
+            if key not in self.distributions and run.roles.get(key) != "pooled"
+        )
 
     def _at(self, values: Mapping[str, float]) -> dict[Listed, list[PlannedRun]]:
         return self._grid(tuple(values.items()))
@@ -163,14 +168,6 @@ class Space:
         for run in self.plan.trial(dict(values)):
             grid[self._listed(run)].append(run)
         return grid
-
-
-def listed_values(
-    params: Mapping[str, Any], paths: Mapping[str, str], sampled: Mapping[str, Any]
-) -> Listed:
-    """What the seeds of one setting share."""
-    keys = (key for key in params if key not in sampled and not is_pooled(paths.get(key, "")))
-    return tuple((key, _text(params[key])) for key in keys)
 
 
 def rounded(distribution: Distribution, value: float) -> float:
@@ -187,22 +184,18 @@ def known_runs(plan: Plan) -> list[PlannedRun]:
     """A grid's runs, or those of the trials proposed so far, judging by the folders' names."""
     if plan.sampler is None:
         return plan.runs
-    store = RunStore(_save_dir(plan.runs[0].root))
+    store = RunStore(Path(save_dir_of(plan.runs[0].root)).expanduser())
     if not store.read_new():
         return []
-    space, numbered = Space(plan), []
-    for name, record in store.records.items():
-        if record.trial is not None and (point := space.point_of(record)):
-            runs = space.runs(point)
-            if any(run.name in (name, record.name) for run in runs):
-                numbered.append((record.trial, runs))
+    numbered = []
+    for space in map(Space, plan.by_group()):
+        for name, record in store.records.items():
+            if record.trial is not None and (point := space.point_of(record)):
+                runs = space.runs(point)
+                if any(run.name in (name, record.name) for run in runs):
+                    numbered.append((record.trial, runs))
     numbered.sort(key=lambda pair: pair[0])
     return list({run.name: run for _, runs in numbered for run in runs}.values())
-
-
-def _save_dir(root: Mapping[str, Any]) -> Path:
-    usual = f"runs/{safe_name(root['_name'])}" if isinstance(root.get("_name"), str) else "runs"
-    return Path(str(root.get("config", {}).get("save_dir", usual))).expanduser()
 
 
 def _is_drawable(distribution: Distribution) -> bool:

@@ -74,10 +74,12 @@ class Sweep:
             jobs = {} if options.debug else self.matcher.match(specs, chosen)
             self.jobs = [jobs.get(spec) or Job.new(spec) for spec in chosen]
             self._every_job = list(jobs.values())
+            self.matcher.share_roles([] if options.debug else specs)
         elif options.debug:
             self.jobs = [*map(Job.new, self.trials.to_debug(self.sampler, options.only))]
         else:
             self.jobs, self._every_job = self.trials.open(options.only), self.trials.jobs
+            self.matcher.share_roles(self.trials.probes)
 
     @property
     def messages(self) -> list[str]:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dlk.errors import ConfigError, Fault
 from dlk.prepare.checker import Checker
 from dlk.runs import identity
 from dlk.runs.folder import set_aside
+from dlk.runs.grouping import disagree, group_key
 from dlk.runs.identity import Relation
 from dlk.runs.matching import Matcher
 from dlk.runs.record import FINISHED, Record
@@ -25,9 +27,11 @@ from dlk.sweep.space import Point, Space
 
 @dataclass(eq=False)
 class Trial:
-    """One point, with a job for each seed."""
+    """One point, with a job for each replicate."""
 
+    space: Space
     number: int
+    """Each group counts its own."""
     point: Point
     specs: list[RunSpec]
     jobs: list[Job] = dataclasses.field(default_factory=list)
@@ -64,8 +68,9 @@ class Trials:
 
     def __init__(self, checker: Checker, matcher: Matcher, faults: Sequence[Fault]) -> None:
         self.checker, self.matcher = checker, matcher
-        self.space = Space(checker.plan)
-        self.probes = checker.specs(self.space.probes, [*faults, *self.space.faults()])
+        self.spaces = [Space(plan) for plan in checker.plan.by_group()]
+        faults = [*faults, *(fault for space in self.spaces for fault in space.faults())]
+        self.probes = checker.specs([run for space in self.spaces for run in space.probes], faults)
         self._refuse_several_studies()
         self.store = matcher.store(self.probes[0])
         self.by_point: dict[Point, Trial] = {}
@@ -76,6 +81,9 @@ class Trials:
     @property
     def jobs(self) -> list[Job]:
         return [job for trial in self.by_point.values() for job in trial.jobs]
+
+    def of(self, space: Space) -> list[Trial]:
+        return [trial for trial in self.by_point.values() if trial.space is space]
 
     def open(self, only: str | None) -> list[Job]:
         """The known trials' jobs that `--only` names. Refuses what the config contradicts."""
@@ -93,7 +101,9 @@ class Trials:
         others = [
             name
             for name, record in store.records.items()
-            if record.trial is not None and store.save_dir / name not in matcher.claimed
+            if record.trial is not None
+            and store.save_dir / name not in matcher.claimed
+            and not all(disagree(space.group, record.params) for space in self.spaces)
         ]
         if others:
             message = (
@@ -112,8 +122,9 @@ class Trials:
         """The runs that `--only` names, or else the first trial's."""
         if only is not None:
             return self._select(only)
-        runs = filter(None, map(self.space.runs, sampler.proposals(self.space, 0, ())))
-        return self.checker.specs(next(runs, self.space.probes))
+        space = self.spaces[0]
+        runs = filter(None, map(space.runs, sampler.proposals(space, 0, ())))
+        return self.checker.specs(next(runs, space.probes))
 
     def _specs(self) -> list[RunSpec]:
         return [spec for trial in self.by_point.values() for spec in trial.specs]
@@ -124,20 +135,20 @@ class Trials:
 
     def _recall(self, names: Iterable[str]) -> list[Trial]:
         """Add the trials that these stored runs belong to. They have no jobs yet."""
-        stored: dict[Point, dict[str, Record]] = defaultdict(dict)
-        for name in names:
+        stored: dict[tuple[Space, Point], dict[str, Record]] = defaultdict(dict)
+        for name, space in itertools.product(names, self.spaces):
             record = self.store.records[name]
-            if (point := self.space.point_of(record)) and point not in self.by_point:
-                stored[point][name] = record
+            if (point := space.point_of(record)) and point not in self.by_point:
+                stored[space, point][name] = record
         found = []
-        for point, records in stored.items():
+        for (space, point), records in stored.items():
             try:
-                specs = self.checker.specs(self.space.runs(point))
+                specs = self.checker.specs(space.runs(point))
             except ConfigError:
                 continue  # this config cannot make that point, so another one did
             ours = [r for name, r in records.items() if any(_concerns(s, name, r) for s in specs)]
             if numbers := [record.trial for record in ours if record.trial is not None]:
-                found.append(Trial(min(numbers), point, specs))
+                found.append(Trial(space, min(numbers), point, specs))
             elif ours:
                 self._bystanders += specs
         found.sort(key=lambda trial: trial.number)
@@ -164,8 +175,10 @@ class Trials:
         def shared(spec: RunSpec) -> dict[str, object]:
             return {"save_dir": spec.save_dir, **spec.objective._asdict()}
 
-        first = shared(self.probes[0])
+        firsts: dict[Hashable, dict[str, object]] = {}
         for spec in self.probes:
+            own = shared(spec) | {"save_dir": self.probes[0].save_dir}
+            first = firsts.setdefault(group_key(spec), own)
             for key, value in shared(spec).items():
                 if value != first[key]:
                     message = f"the trials of a _sampler must share one {key}."

@@ -59,7 +59,7 @@ def test_roles_follow_links_both_ways(configs):
     _link: {repeat: ["seed", "model.rng"], corpus: "data_path"}"""
     run = configs.plan(configs.study(search, '_compare: ["data_path"]')).runs[0]
     assert run.roles == {"repeat": "pooled", "corpus": "compared"}
-    assert run.pooled == ("config.repeat", "config.seed", "task.imodel.model.config.rng")
+    assert run.pooled == ("config.repeat", "task.imodel.model.config.rng")
 
 
 @pytest.mark.parametrize(("name", "roles"), [("basic", {"datamodule.fold": "pooled"}), ("a.B", {})])

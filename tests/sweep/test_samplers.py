@@ -231,7 +231,6 @@ def test_the_runs_of_an_earlier_grid_are_not_trained_again(lab, study):
         ({"manager.x": "uniform(0, 2)"}, 'cannot take 2.0 for "x"'),
         ({"manager.n": "uniform(0, 10000)"}, 'cannot take 4321.5 for "n"'),
         ({"manager.x": "uniform(-1e308, 1e308)"}, "too wide"),
-        ({"seed": "randint(0, 9)"}, "never sampled"),
     ],
 )
 def test_a_bad_range_joins_the_one_report(lab, study, search, words):
