@@ -1,9 +1,10 @@
 """The config language: text in, an ordered plan of runs out. It runs none of the user's code."""
 
+from dlk.config.blocks import is_import_path
 from dlk.config.expressions import Distribution
 from dlk.config.names import safe_name, with_suffix
 from dlk.config.overlays import Stage
-from dlk.config.paths import BUDGET_KEYS, INCIDENTAL_KEYS, VARIANT, kind_of
+from dlk.config.paths import BUDGET_KEYS, INCIDENTAL_KEYS, MODULE_KINDS, VARIANT, kind_at, kind_of
 from dlk.config.plan import Plan, load_plan
 from dlk.config.presets import list_presets
 from dlk.config.runs import PlannedRun, save_dir_of
@@ -12,6 +13,7 @@ from dlk.config.sections import Plugin, Section
 __all__ = [
     "BUDGET_KEYS",
     "INCIDENTAL_KEYS",
+    "MODULE_KINDS",
     "VARIANT",
     "Distribution",
     "Plan",
@@ -19,6 +21,8 @@ __all__ = [
     "Plugin",
     "Section",
     "Stage",
+    "is_import_path",
+    "kind_at",
     "kind_of",
     "list_presets",
     "load_plan",

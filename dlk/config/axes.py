@@ -117,6 +117,8 @@ def size(axis: Axis) -> int:
 
 def title(candidate: Node) -> Any:
     """What a candidate for a block is called: its preset or its `_name`."""
+    if isinstance(candidate.value, list):
+        return [title(item) for item in candidate.value]
     return (candidate.child("_base") or candidate.child("_name") or candidate).plain
 
 

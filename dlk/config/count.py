@@ -40,6 +40,10 @@ class RunCounter:
         check_depth(len(path), node.place)
         if isinstance(node.value, str) and path == block_of(path):
             return self.preset(node, path)
+        if isinstance(node.value, list) and path == block_of(path):
+            return math.prod(
+                self.block(item, (*path, "0")) for item in node.value if item.is_object
+            )
         if not node.is_object:
             return 1
         total = 1

@@ -11,7 +11,7 @@ from dlk.config.limits import check_runs
 from dlk.config.links import Links
 from dlk.config.node import MISSING, Steps, canonical, value_at
 from dlk.config.overrides import outline
-from dlk.config.paths import dotted, leaves_name_alone, within
+from dlk.config.paths import block_of, dotted, leaves_name_alone, within
 from dlk.config.search import Search
 
 
@@ -106,6 +106,8 @@ def _equal_at(path: Steps, a: object, b: object) -> bool:
     if path[-1] in ("_base", "_link"):
         return False
     first, second = value_at(a, path), value_at(b, path)
+    if path == block_of(path):  # a null block is no block
+        first, second = (MISSING if value is None else value for value in (first, second))
     if first is MISSING or second is MISSING:
         return first is second
     return canonical(first) == canonical(second)

@@ -5,20 +5,43 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dlk.config.axes import Axes, Axis, DrawKey, Variant, first_fastest
+from dlk.config.blocks import is_import_path, names_a_class, names_an_import
 from dlk.config.data import check_name, merge, resolve_data
 from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import MAX_PRESET_USES, LimitError, check_depth, check_runs
 from dlk.config.node import REQUIRED, Node, Steps
-from dlk.config.paths import ROOT, block_of, dotted, kind_of
+from dlk.config.paths import ROOT, block_of, dotted, in_component, is_item, kind_at, kind_of
 from dlk.config.presets import Presets
 from dlk.config.search import Search
 from dlk.config.sections import PROTOCOL_KEYS
 from dlk.errors import ConfigError, Fault, did_you_mean
 
-DIRECTIVES = ("_name", "_base", "_search", "_exclude", "_link")
+DIRECTIVES = ("_name", "_base", "_search", "_exclude", "_link", "_partial")
 TOP_LEVEL = ("_focus", "_plugins", "_sampler", "_pruner", "_launcher", *PROTOCOL_KEYS)
+
+
+class Code(NamedTuple):
+    """What is known of the user's classes, whose constructors may take a block under any key."""
+
+    has_plugins: bool
+    is_checked: bool
+    """The runs will be checked against their constructors."""
+
+    @property
+    def any_kind(self) -> bool:
+        return self.has_plugins and not self.is_checked
+
+    def any_key(self, *blocks: Node) -> bool:
+        """Whether a key that is no kind may name a parameter, in a component among `blocks`."""
+        return self.is_checked or self.has_plugins or any(map(names_an_import, blocks))
+
+    def keeps_null(self, owner: Node) -> bool:
+        """A null block goes, unless its owner may have a required parameter to give None to."""
+        name = owner.child("_name")
+        return self.has_plugins or (name is not None and is_import_path(name.value))
 
 
 @dataclass
@@ -28,7 +51,7 @@ class Expander:
     axes: Axes
     presets: Presets
     kinds: frozenset[str]
-    any_kind: bool
+    code: Code
     edits: Sequence[Axis]
     drawn: Mapping[DrawKey, float]
     before_root_search: Callable[[list[Variant], Sequence[Axis]], list[Variant]] | None = None
@@ -44,9 +67,14 @@ class Expander:
             return [Variant(node)]
         if isinstance(node.value, str) and is_module:
             return self._preset(node, path)
+        if node.value is None and is_module and in_component((*path, "")):
+            return [Variant(node)]
+        if isinstance(node.value, list) and is_module and in_component(path) and not is_item(path):
+            return self._list(node, path)
         if not node.is_object:
             expected = "an object or a preset's name" if is_module else "an object"
-            message = f"{quote(path[-1])} must be {expected}, not {quote(node.plain)}."
+            key = ".".join(path[-2:]) if is_item(path) else path[-1]
+            message = f"{quote(key)} must be {expected}, not {quote(node.plain)}."
             raise error(message, node.place)
         faults = Faults()
         axes = self._axes(node, faults)
@@ -94,8 +122,10 @@ class Expander:
                     children[key] = [Variant(check_name(child))]
                 elif key == "_base":
                     self._base(child, path)
+                elif key == "_partial":
+                    children[key] = [Variant(child)]
                 elif key not in DIRECTIVES:
-                    self._check_kind(key, child, path)
+                    self._check_kind(key, node, path)
                     children[key] = self.block(child, (*path, key))
         faults.raise_any()
         check_runs(math.prod(map(len, children.values())), node.place)
@@ -105,15 +135,56 @@ class Expander:
             entries = {key: part.node for key, part in zip(children, parts, strict=True)}
             body = Node(entries, node.place, directives)
             choices = tuple(choice for part in parts for choice in part.choices)
-            variants.append(Variant(self.inherit(body, base, path) if base else body, choices))
+            body = self.inherit(body, base, path) if base else body
+            variants.append(Variant(self.without_nulls(body, path), choices))
         return variants
 
-    def _check_kind(self, key: str, child: Node, path: Steps) -> None:
-        kind = kind_of(key)
+    def without_nulls(self, block: Node, path: Steps) -> Node:
+        if not block.is_object or (in_component((*path, "")) and self.code.keeps_null(block)):
+            return block
+        kept = {k: v for k, v in block.value.items() if v.value is not None or k == "_partial"}
+        return block if len(kept) == len(block.value) else Node(kept, block.place, block.directives)
+
+    def _list(self, node: Node, path: Steps) -> list[Variant]:
+        """A null keeps its place in the list, so that the other items keep their paths."""
+        faults = Faults()
+        items = []
+        for index, item in enumerate(node.value):
+            with faults.gather():
+                items.append(self.block(item, (*path, str(index))))
+        faults.raise_any()
+        check_runs(math.prod(map(len, items)), node.place)
+        return [
+            Variant(
+                Node([part.node for part in parts], node.place),
+                tuple(choice for part in parts for choice in part.choices),
+            )
+            for parts in first_fastest(items)
+        ]
+
+    def is_preset(self, node: Node, path: Steps) -> bool:
+        """Whether `node` is the name of a preset for `path`, or a list that holds one."""
+        if isinstance(node.value, list):
+            return any(self.is_preset(item, (*path, "0")) for item in node.value)
+        return isinstance(node.value, str) and self.presets.has(kind_at(path), node.value)
+
+    def _is_parameter(self, key: str, owner: Node, path: Steps) -> bool:
+        child, base = owner.value[key], owner.child("_base")
+        is_block = child.is_object or child.value in (None, REQUIRED, []) or names_a_class(child)
+        if not in_component((*path, key)) or not kind_of(key).isidentifier() or key[0] == "_":
+            return False
+        blocks = [owner, self._base(base, path)] if base else [owner]
+        return self.is_preset(child, (*path, key)) or (is_block and self.code.any_key(*blocks))
+
+    def _check_kind(self, key: str, owner: Node, path: Steps) -> None:
+        kind, child = kind_of(key), owner.value[key]
+        is_kind = kind in ("config", *self.kinds) or (self.code.any_kind and kind[:1] not in "_")
         if "." in key:
             hint = "Only keys in _search, _link, _exclude and _focus are paths; nest the blocks."
-        elif kind == "config" or kind in self.kinds or (self.any_kind and kind[:1] not in "_"):
+        elif is_kind or self._is_parameter(key, owner, path):
             return
+        elif key in ("_target_", "class_path"):
+            hint = "Name the class with _name, and put its parameters inside config: {...}."
         elif key in TOP_LEVEL:
             hint = "Put it at the top of the file, beside root."
         else:
@@ -124,7 +195,7 @@ class Expander:
         raise error(f"{quote(key)} in {dotted(path)} is no kind of block.", child.place, hint)
 
     def _preset(self, name: Node, path: Steps) -> list[Variant]:
-        preset = self.presets.get(kind_of(path[-1]), name.value, name.place)
+        preset = self.presets.get(kind_at(path), name.value, name.place)
         if preset in self._loading:
             files = [node.place.file for node in self._loading[self._loading.index(preset) :]]
             message = f"preset {quote(name.value)} inherits from itself: a _base cycle."
@@ -171,7 +242,7 @@ def _config(node: Node, directives: tuple[tuple[str, Node], ...]) -> Node:
     misplaced = [
         Fault(f"{key} cannot sit in a config block.", child.place, "Move it up one level.")
         for key, child in node.value.items()
-        if key in ("_name", "_base")
+        if key in ("_name", "_base", "_partial")
     ]
     if misplaced:
         raise ConfigError(*misplaced)

@@ -11,7 +11,7 @@ from dlk.config.axes import Axes, Axis, Choice, DrawKey, Variant, label
 from dlk.config.early import EarlyEdits
 from dlk.config.edits import apply_edits
 from dlk.config.exclude import exclude
-from dlk.config.expand import Expander
+from dlk.config.expand import Code, Expander
 from dlk.config.expressions import Distribution
 from dlk.config.faults import error, quote
 from dlk.config.labels import param_keys
@@ -37,7 +37,7 @@ class Setup:
     body: Node
     presets: Presets
     kinds: frozenset[str]
-    any_kind: bool
+    code: Code
     saved: Saved | None
     roles: Roles
     fallback_name: str
@@ -62,7 +62,7 @@ class Recipe:
     def expand(self, drawn: Mapping[DrawKey, float], warnings: list[Fault]) -> list[Variant]:
         setup = self.setup
         edits = [edit for layer in self.layers for edit in layer]
-        expander = Expander(self.axes, setup.presets, setup.kinds, setup.any_kind, edits, drawn)
+        expander = Expander(self.axes, setup.presets, setup.kinds, setup.code, edits, drawn)
         early = EarlyEdits(expander, setup.body, () if self.winner else self.layers)
         expander.before_root_search = early.apply
         variants = parents(self.winner, edits) if self.winner else expander.block(setup.body, ())

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dlk.config.faults import error, quote
@@ -58,7 +58,9 @@ class Node:
     @property
     def shape(self) -> Shape:
         if self._shape is None:
-            items = self.value.items() if isinstance(self.value, dict) else ()
+            items: Iterable[tuple[str, Node]] = self.value.items() if self.is_object else ()
+            if isinstance(self.value, list) and any(item.child("_name") for item in self.value):
+                items = [(str(index), item) for index, item in enumerate(self.value)]
             self._shape = _shared_shape(tuple([(k, v.shape) for k, v in items]), self.directives)
         return self._shape
 
@@ -108,7 +110,7 @@ def _put(node: Node, path: Steps, new: Node | None) -> Node:
 
 
 class Shape:
-    """The keys and directives of a tree, without its values.
+    """The keys and directives of a tree, without its values. A list of blocks has indices as keys.
 
     Most runs of a sweep share one Shape, so what follows from it is worked out once.
     """

@@ -11,7 +11,7 @@ from dlk.config.axes import Axes, Axis, Column, distinct_rows, size, title
 from dlk.config.faults import error, quote
 from dlk.config.limits import check_depth, check_runs
 from dlk.config.node import Node, Steps, canonical, from_python
-from dlk.config.paths import MODULE_KINDS, block_of, kind_of
+from dlk.config.paths import MODULE_KINDS, ROOT_KEYS, block_of, in_component, kind_of
 from dlk.errors import Place
 
 COMMAND_LINE = Place("command line")
@@ -108,7 +108,8 @@ def aims_at(edit: Column, path: Steps) -> bool:
     start = len(found) - len(wanted)
     if start < 0 or found[start + 1 :] != wanted[1:] or start >= len(block_of(path)) - 1:
         return False
-    is_variable = len(wanted) == 1 and kind_of(wanted[0]) not in MODULE_KINDS
+    is_parameter = in_component(path) and path == block_of(path) and wanted[0] not in ROOT_KEYS
+    is_variable = len(wanted) == 1 and kind_of(wanted[0]) not in MODULE_KINDS and not is_parameter
     return not is_variable and wanted[0] in (found[start], kind_of(found[start]))
 
 

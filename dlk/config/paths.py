@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from dlk.config.faults import error, quote
 from dlk.config.limits import check_depth
-from dlk.config.node import Shape, Steps
+from dlk.config.node import Shape, Steps, key_in
 from dlk.errors import ConfigError, Fault, Place, did_you_mean
 
 MODULE_KINDS = frozenset(
@@ -25,7 +25,7 @@ INCIDENTAL_KEYS = frozenset(
 ROOT = ("root",)
 SEED = (*ROOT, "config", "seed")
 VARIANT = "variant"
-OWN_KEYS = ("_name", "_base", "_link")
+OWN_KEYS = ("_name", "_base", "_link", "_partial")
 
 # Where a block goes when a short path names one that the config does not have yet.
 HOMES = {
@@ -44,6 +44,23 @@ class Ambiguous(ConfigError):
 def kind_of(key: str) -> str:
     """The text before any "@": `callback@stop` is a callback."""
     return key.partition("@")[0]
+
+
+def kind_at(path: Steps) -> str:
+    """The kind of the block at `path`. An item of the list `callbacks` is a callback."""
+    if not is_item(path):
+        return kind_of(path[-1])
+    kind = kind_of(path[-2])
+    return next((one for one in MODULE_KINDS if kind in (f"{one}s", f"{one}es")), kind)
+
+
+def is_item(path: Steps) -> bool:
+    return len(path) > 1 and path[-1].isdecimal()
+
+
+def in_component(path: Steps) -> bool:
+    """Whether `path` lies inside a part of the task, where keys name parameters."""
+    return len(path) > 3 and path[:2] == (*ROOT, "task")
 
 
 def split(text: str, place: Place) -> Steps:
@@ -85,7 +102,8 @@ def is_block(path: Steps) -> bool:
 
 def leaves_name_alone(path: Steps) -> bool:
     """Whether the value at `path` is a budget, or never changes a result."""
-    in_logger = any(kind_of(step) == "logger" for step in block_of(path))
+    block = block_of(path)
+    in_logger = "loggers" in block[3:4] or any(kind_of(step) == "logger" for step in block)
     return in_logger or path[-1] in BUDGET_KEYS | INCIDENTAL_KEYS or path == (*ROOT, "_name")
 
 
@@ -165,6 +183,12 @@ def _descend(shape: Shape, base: Steps, steps: Steps, kinds: frozenset[str], pla
     head = steps[0]
     if head in OWN_KEYS or kind_of(head) == "config":
         return base + steps
+    if "0" in shape.children:
+        index = key_in(list(shape.children), head)
+        if index is None:
+            message = f"{quote('.'.join(steps))} leads nowhere: {dotted(base)} is a list."
+            raise error(message, place, f"Step to an item, from 0 to {len(shape.children) - 1}.")
+        head = str(index)
     if head in shape.children:
         return _descend(shape.children[head], (*base, head), steps[1:], kinds, place)
     if head not in shape.at(("config",)).children:

@@ -13,6 +13,7 @@ from dlk.config.command_line import CommandLine
 from dlk.config.count import RunCounter
 from dlk.config.edits import overlaps
 from dlk.config.exclude import idle_rules
+from dlk.config.expand import Code
 from dlk.config.expressions import Distribution
 from dlk.config.faults import Faults, error, quote
 from dlk.config.grid import Grid, Recipe, Setup
@@ -98,7 +99,7 @@ class Plan:
             Node({k: v for k, v in document.value.items() if k in EXPANDED_KEYS}, document.place),
             presets,
             MODULE_KINDS.union(plugin_kinds(self.plugins) if plugin_kinds else ()),
-            plugin_kinds is None and bool(self.plugins),
+            Code(has_plugins=bool(self.plugins), is_checked=plugin_kinds is not None),
             self._saved,
             self._roles,
             source.stem if source else "run",

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dlk.config.axes import Axis, Choice, Column, Variant, first_fastest, size, title
+from dlk.config.blocks import names_a_class
 from dlk.config.data import check_name, resolve_data
 from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import check_runs
@@ -19,7 +20,10 @@ from dlk.config.paths import (
     block_of,
     components,
     dotted,
+    in_component,
     is_block,
+    is_item,
+    kind_at,
     kind_of,
     locate,
 )
@@ -46,6 +50,7 @@ class Search:
         self._fitted: dict[tuple[Any, ...], Axis] = {}
         self._resolved: dict[tuple[Cell, Steps], list[Variant]] = {}
         self._shown: dict[Column, list[Any]] = {}
+        self._as_written: dict[Column, Column] = {}
 
     def expand(self, variants: Sequence[Variant]) -> list[Variant]:
         faults = Faults()
@@ -65,7 +70,9 @@ class Search:
         key = (block.shape, column)
         if key not in self._paths:
             kinds = self._kinds(column)
-            path = locate(block.shape, self.owner, column.steps, kinds, column.place)
+            path = self._new_parameter(column, block) or locate(
+                block.shape, self.owner, column.steps, kinds, column.place
+            )
             if column.source != "file" and len(path) == 2 and block.find(path) is None:
                 found = [p for p in components(block.shape, ()) if p[-1] == path[-1]]
                 path = found[0] if len(found) == 1 else path
@@ -75,13 +82,27 @@ class Search:
             self._paths[key] = path
         return self._paths[key]
 
+    def _new_parameter(self, column: Column, block: Node) -> Steps | None:
+        """The path, if the candidates are blocks for a parameter whose name is no kind."""
+        names_it = column.steps[-1] in ("_name", "_base") and len(column.steps) > 1
+        key = column.steps[-1 - names_it]
+        if kind_of(key) in self.expander.kinds or not kind_of(key).isidentifier() or key[0] == "_":
+            return None
+        candidates = self._as_written.get(column, column).candidates
+        are_blocks = any(names_a_class(c) or self.expander.is_preset(c, (key,)) for c in candidates)
+        if not (names_it or are_blocks) or not self.expander.code.any_key(block, *candidates):
+            return None
+        kinds = self.expander.kinds | {kind_of(key)}
+        path = locate(block.shape, self.owner, column.steps, kinds, column.place)
+        return path if in_component(block_of(path)) else None
+
     def _kinds(self, column: Column) -> frozenset[str]:
         """The kinds, as the candidates suggest: `manager.logger=false` sets a parameter."""
         kinds, last = self.expander.kinds, frozenset({kind_of(column.steps[-1])})
         values = [candidate.value for candidate in column.candidates]
         has_blocks = any(isinstance(v, dict) and {"_name", "_base"} & set(v) for v in values)
         is_child = len(column.steps) == 1 and len(self.owner) > 1
-        if self.expander.any_kind and (has_blocks or is_child):
+        if self.expander.code.any_kind and (has_blocks or is_child):
             return kinds | last
         if len(column.steps) > 1 and not any(isinstance(v, str | dict | None) for v in values):
             return kinds - last
@@ -101,6 +122,7 @@ class Search:
         key = (axis, *paths)
         if key not in self._fitted:
             self._fitted[key] = fit(axis, paths, self.edits)
+            self._as_written.update(zip(self._fitted[key], axis, strict=True))
         return self._fitted[key]
 
     def _combine(
@@ -171,10 +193,17 @@ class Search:
             if isinstance(node.value, str) and node.value.startswith("{"):
                 hint = 'On the command line an object is JSON: {"_name": "sgd"}.'
                 raise error(f"{quote(node.value)} is not JSON.", node.place, hint)
-            is_word = isinstance(node.value, str) and node.value.replace(".", "").isidentifier()
-            if is_word and not self.expander.presets.has(kind_of(path[-1]), node.value):
-                node = Node({"_name": node}, node.place)
+            node = self._spelled_out(node, path)
         return self.expander.block(node, path)
+
+    def _spelled_out(self, node: Node, path: Steps) -> Node:
+        """On the command line, a word that is no preset's name is a component's."""
+        if isinstance(node.value, list):
+            return Node([self._spelled_out(item, (*path, "0")) for item in node.value], node.place)
+        is_word = isinstance(node.value, str) and node.value.replace(".", "").isidentifier()
+        if is_word and not self.expander.presets.has(kind_at(path), node.value):
+            return Node({"_name": node}, node.place)
+        return node
 
     def _titles(self, column: Column) -> list[Any]:
         """A short text for each block, with its contents only where its name is not enough."""
@@ -184,25 +213,41 @@ class Search:
             self._shown[column] = []
             for name, node in zip(titles, column.candidates, strict=True):
                 # Blocks typed in different commands must not share a name either.
-                is_typed = node.is_object and node.place == COMMAND_LINE
+                is_typed = (node.is_object or names_a_class(node)) and node.place == COMMAND_LINE
                 is_vague = is_typed or isinstance(name, dict) or uses[canonical(name)] > 1
                 self._shown[column].append(compact(node.plain) if is_vague else name)
         return self._shown[column]
 
     def _put(self, state: Variant, cell: Cell, path: Steps, part: Variant) -> Variant:
         try:
+            state = self._past_null(state, cell[0], path)
             if path[-1] in ("_base", "_link"):
                 block = self._with_directive(state.node, path, part.node)
                 node = state.node.put(path[len(self.owner) : -1], block)
             else:
-                is_removal = part.node.value is None and path == block_of(path)
-                node = state.node.put(path[len(self.owner) :], None if is_removal else part.node)
+                inside = path[len(self.owner) :]
+                node = state.node.put(inside, part.node)
+                if part.node.value is None and path == block_of(path) and not is_item(path):
+                    owner = self.expander.without_nulls(node.nearest(inside[:-1]), path[:-1])
+                    node = node.put(inside[:-1], owner)
             return carry_choices(state, Variant(node, part.choices), self.owner)
         except LookupError as problem:
             column = cell[0]
             message = f"{quote(column.key)} leads nowhere: cannot step to {quote(problem.args[0])}."
             hint = "A step is a key of an object, or an index within a list that is written here."
             raise error(message, column.place, hint) from None
+
+    def _past_null(self, state: Variant, column: Column, path: Steps) -> Variant:
+        """A null block can be given a class, and has no values to set."""
+        inside = block_of(path)[len(self.owner) :]
+        block = state.node.find(inside) if path != block_of(path) else None
+        if block is None or block.value is not None:
+            return state
+        if path[-1] not in ("_name", "_base"):
+            message = f"{quote(column.key)} leads nowhere: {dotted(block_of(path))} is null."
+            hint = "Search it in a _search inside the candidate that has it."
+            raise error(message, column.place, hint)
+        return state._replace(node=state.node.put(inside, Node({}, column.place)))
 
     def _with_directive(self, block: Node, path: Steps, candidate: Node) -> Node:
         target = block.find(path[len(self.owner) : -1]) or Node({}, candidate.place)

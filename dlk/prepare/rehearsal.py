@@ -119,9 +119,15 @@ def try_alone(component: Component) -> None:
     """torch and Lightning check ranges and combinations in their constructors."""
     if component.kind == "logger" and (package := component.hooks.needs):
         require(package, f'{component.kind} "{component.name}"')
-    if not component.target.__module__.startswith(("torch.", "pytorch_lightning.", "dlk.")):
+    libraries = ("torch.", "pytorch_lightning.", "dlk.")
+    if not component.module.startswith(libraries):
         return
     if component.kind == "optimizer" and not component.value("groups"):
         component.build({}, [sys.modules["torch"].zeros(1, 1, requires_grad=True)])
+    elif component.partial or not all(c.module.startswith(libraries) for c in component.walk()):
+        return
     elif component.kind == "callback":
         component.build({})
+    elif all(each.module.startswith("torch.nn.modules.") for each in component.walk()):
+        with sys.modules["torch"].device("meta"):  # where a layer of any size costs nothing
+            component.build({})

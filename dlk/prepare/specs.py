@@ -18,12 +18,12 @@ from typing import Any
 import pydantic
 
 import dlk
-from dlk.config import INCIDENTAL_KEYS, PlannedRun
+from dlk.config import INCIDENTAL_KEYS, MODULE_KINDS, PlannedRun
 from dlk.hashing import hash_text, hash_tree
 from dlk.prepare.project import Project
 from dlk.process import devices
 from dlk.registry.blueprint import Blueprint
-from dlk.registry.component import Component
+from dlk.registry.component import FACTORY_KINDS, Component
 from dlk.registry.schema import schema_of
 from dlk.runs.grouping import DATA, SEED
 from dlk.runs.record import Objective
@@ -52,7 +52,7 @@ class Describer:
         settings, plan = blueprint.settings, self.project.plan
         manager, hooks = blueprint.parts.get("manager"), blueprint.hooks("manager")
         arguments = manager.arguments if manager else {}
-        modules = frozenset(c.target.__module__ for c in blueprint.components())
+        modules = frozenset(c.module for c in blueprint.components())
         modules = modules.union(hooks.source_modules(arguments), self.project.plugin_modules)
         if sources := self._source_files(modules):
             hashes = hashes | {
@@ -93,7 +93,11 @@ class Describer:
         `checked` is what the class's own `check_arguments` adds or corrects.
         """
         prefix = ".".join((*component.path, "config"))
-        values = {".".join((*component.path, "_name")): component.name} if component.kind else {}
+        values: dict[str, Any] = {}
+        if component.kind:
+            values[".".join((*component.path, "_name"))] = component.name
+        if component.partial != (component.kind in FACTORY_KINDS):
+            values[".".join((*component.path, "_partial"))] = component.partial
         defaults = set()
         parameters = schema_of(component.target).parameters
         for name, value in (component.defaults | component.arguments | dict(checked)).items():
@@ -103,7 +107,9 @@ class Describer:
             # Lightning's own defaults are left out, as its releases add and drop them.
             if is_default and parameters[name].forwarded:
                 continue
-            plain = _plain(self._by_content(value, component.kind, name in checked, save_dir))
+            plain = _plain(
+                self._by_content(value, _reads_files(component), name in checked, save_dir)
+            )
             if plain is _OPAQUE:
                 plain = component.written.get(name, _OPAQUE)
             for path, leaf in flatten(f"{prefix}.{name}", plain, save_dir):
@@ -112,15 +118,15 @@ class Describer:
                     defaults.add(path)
         return values, defaults
 
-    def _by_content(self, value: Any, kind: str, with_folders: bool, save_dir: str) -> Any:
+    def _by_content(self, value: Any, reads: bool, with_folders: bool, save_dir: str) -> Any:
         """Swap input files for their hashes. Any other folder may be one that the run fills."""
         if type(value) in (dict, list, tuple):
             inner = functools.partial(
-                self._by_content, kind=kind, with_folders=with_folders, save_dir=save_dir
+                self._by_content, reads=reads, with_folders=with_folders, save_dir=save_dir
             )
             is_dict = isinstance(value, dict)
             return {k: inner(v) for k, v in value.items()} if is_dict else list(map(inner, value))
-        is_path = isinstance(value, Path) or (kind == "datamodule" and isinstance(value, str))
+        is_path = isinstance(value, Path) or (reads and isinstance(value, str))
         if is_path and (os.path.isfile(value) or (with_folders and os.path.isdir(value))):
             return f"sha256:{self._hash_tree(Path(value), Path(save_dir).expanduser())}"
         return value
@@ -167,6 +173,12 @@ def _source_files(modules: Iterable[str]) -> list[str]:
     files = {getattr(sys.modules.get(name), "__file__", None) or "" for name in names}
     installed = {"site-packages", "dist-packages"}
     return sorted(f for f in files if Path(f).is_file() and not installed & {*Path(f).parts})
+
+
+def _reads_files(component: Component) -> bool:
+    """Whether its text values may name data: it is a datamodule, or a dataset or such in one."""
+    is_within = component.path[:2] == ("task", "datamodule") and component.kind not in MODULE_KINDS
+    return component.kind == "datamodule" or is_within
 
 
 def flatten(path: str, value: Any, save_dir: str) -> Iterator[tuple[str, Any]]:

@@ -13,8 +13,9 @@ from pydantic import Field, PositiveInt
 
 from dlk.config import kind_of, safe_name
 from dlk.errors import did_you_mean
-from dlk.registry.component import Component, Problem, Resolver, Steps
+from dlk.registry.component import Component, Problem, Steps
 from dlk.registry.hooks import Hooks
+from dlk.registry.resolver import Resolver
 from dlk.registry.schema import schema_of
 
 PARTS = ("datamodule", "manager", "imodel")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import copy
-import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import pydantic
-
-from dlk.config import kind_of
-from dlk.errors import ConfigError, did_you_mean
 from dlk.registry import catalog
+from dlk.registry.factory import Factory
 from dlk.registry.hooks import Hooks, hooks_of
 from dlk.registry.schema import REQUIRED, Parameter, Schema, schema_of
 
@@ -23,9 +22,12 @@ Supplies = Mapping[str, Callable[[], Any]]
 FACTORY_KINDS = ("optimizer", "scheduler")
 """These are built later, by their owner, which passes the first argument."""
 
+LATE_SUPPLIES = ("total_steps", "steps_per_iteration")
+"""The run knows these only once training starts."""
+
 _SUPPLIED_BY_NAME = {
     "datamodule": ("data",),
-    "scheduler": ("total_steps", "steps_per_iteration"),
+    "scheduler": LATE_SUPPLIES,
     "callback": ("dirpath",),
     "logger": ("name", "run_name"),
 }
@@ -54,10 +56,17 @@ class Component:
     supplied: dict[str, str] = field(default_factory=dict)
     """Parameters that the run fills, each with its key in `Supplies`."""
     children: dict[str, Component | list[Component]] = field(default_factory=dict)
+    partial: bool = False
+    """Its owner gets a factory for it."""
 
     @property
     def hooks(self) -> Hooks:
         return hooks_of(self.target)
+
+    @property
+    def module(self) -> str:
+        """Where its class or function is defined. Some that are written in C do not say."""
+        return getattr(self.target, "__module__", None) or ""
 
     def value(self, parameter: str) -> Any:
         return self.arguments.get(parameter, self.defaults.get(parameter))
@@ -68,48 +77,51 @@ class Component:
             for each in child if isinstance(child, list) else [child]:
                 yield from each.walk()
 
+    @property
+    def awaits_first(self) -> bool:
+        """Whether its owner passes the first argument, as the parameters to an optimizer."""
+        return self.partial and self.kind in FACTORY_KINDS
+
     def build(self, supplies: Supplies, *first: Any, **keywords: Any) -> Any:
-        arguments = copy.deepcopy(self.arguments) | keywords
+        return self.factory(supplies)(*first, **keywords)
+
+    def factory(self, supplies: Supplies) -> functools.partial[Any]:
+        """The target with its arguments. The children are built now, and once."""
+        arguments = copy.deepcopy(self.arguments)
+        late = {}
         for parameter, key in self.supplied.items():
-            if parameter not in arguments and key in supplies:
+            if parameter in arguments:
+                continue
+            if key in LATE_SUPPLIES:
+                late[parameter] = key
+            elif key in supplies:
                 arguments[parameter] = supplies[key]()
         for parameter, child in self.children.items():
             if isinstance(child, list):
                 arguments[parameter] = [each.build_or_defer(supplies) for each in child]
             else:
                 arguments[parameter] = child.build_or_defer(supplies)
-        return self.target(*first, **arguments)
+        schema, positional = schema_of(self.target), []
+        if schema.rest in self.children:
+            declared = inspect.signature(self.target).parameters.values()
+            for each in itertools.takewhile(lambda p: p.name != schema.rest, declared):
+                positional.append(arguments.pop(each.name, each.default))
+            positional += arguments.pop(schema.rest)
+        partial = functools.partial(self.target, *positional, **arguments)
+        return Factory.over(partial, late, supplies) if late else partial
 
     def build_or_defer(self, supplies: Supplies) -> Any:
-        return Factory(self, supplies) if self.kind in FACTORY_KINDS else self.build(supplies)
-
-
-class Factory:
-    """Call it with the parameters to get the optimizer, or with that to get the scheduler."""
-
-    def __init__(self, component: Component, supplies: Supplies) -> None:
-        self.component = component
-        self.supplies = supplies
-
-    def __call__(self, *first: Any, **keywords: Any) -> Any:
-        return self.component.build(self.supplies, *first, **keywords)
-
-    def __deepcopy__(self, memo: Any) -> Factory:
-        return self
-
-    def __repr__(self) -> str:
-        return f"{self.component.name}({self.component.arguments})"
+        return self.factory(supplies) if self.partial else self.build(supplies)
 
 
 def block_kind(parameter: str) -> str | None:
     """The kind of block that a parameter is named after, as `callbacks` is after `callback`."""
-    kinds = (kind for kind in catalog.kinds() if kind not in ("launcher", "pruner", "sampler"))
-    return next((kind for kind in kinds if parameter in (kind, f"{kind}s")), None)
+    return next((kind for kind in catalog.block_kinds() if parameter in (kind, f"{kind}s")), None)
 
 
-def open_parameters(kind: str, schema: Schema) -> dict[str, Parameter]:
+def open_parameters(kind: str, schema: Schema, partial: bool = True) -> dict[str, Parameter]:
     """The parameters that a config can set."""
-    listed = list(schema.parameters.values())[kind in FACTORY_KINDS :]
+    listed = list(schema.parameters.values())[partial and kind in FACTORY_KINDS :]
     return {p.name: p for p in listed if not _supplied_by_type(kind, p)}
 
 
@@ -127,137 +139,3 @@ def _supplied_by_type(kind: str, parameter: Parameter) -> str | None:
     if parameter.names_class("Facts"):
         return "fitted" if kind == "datamodule" else "facts"
     return "context" if parameter.names_class("RunContext") else None
-
-
-class Resolver:
-    """Turns blocks into components, and gathers their problems instead of stopping at one."""
-
-    def __init__(self, variables: Collection[str], goal: Mapping[str, Any] | None = None) -> None:
-        self.variables = variables
-        self.goal = goal or {}
-        """The study's `monitor` and `mode`, which callbacks and schedulers follow by default."""
-        self.problems: list[Problem] = []
-
-    def resolve(self, path: Steps, block: Mapping[str, Any]) -> Component | None:
-        kind, name = kind_of(path[-1]), block.get("_name")
-        children = {
-            key: self.resolve((*path, key), child)
-            for key, child in block.items()
-            if key != "_name" and kind_of(key) != "config"
-        }
-        if not isinstance(name, str):
-            known = ", ".join(catalog.names(kind))
-            hint = f"There are: {known}." if known else ""
-            self.problems.append(Problem(path, f'the block "{path[-1]}" needs a _name.', hint))
-            return None
-        try:
-            component = Component(kind, name, path, catalog.lookup(kind, name))
-        except ConfigError as error:
-            self.problems += [Problem((*path, "_name"), f.message, f.hint) for f in error.faults]
-            return None
-        self.refuse_tagged_configs(path, block)
-        self.fill(component, block.get("config", {}), children)
-        return component
-
-    def refuse_tagged_configs(self, path: Steps, block: Mapping[str, Any]) -> None:
-        """A `config@tag` block reaches no constructor, so it can only hold variables."""
-        for key, values in block.items():
-            if key.startswith("config@"):
-                self.refuse_unless_variables((*path, key), values)
-
-    def refuse_unless_variables(self, path: Steps, values: Mapping[str, Any]) -> None:
-        for key in values:
-            if not self.is_variable((*path, key)):
-                message = f'nothing reads "{".".join((*path, key))}".'
-                self.problems.append(Problem((*path, key), message, "Link it, or remove it."))
-
-    def is_variable(self, path: Steps) -> bool:
-        dotted = ".".join(path)
-        return any(f"{v}.".startswith(f"{dotted}.") for v in self.variables)
-
-    def fill(
-        self,
-        component: Component,
-        values: Mapping[str, Any],
-        children: Mapping[str, Component | None],
-    ) -> None:
-        """Give each parameter a value, a child, a supply or its default."""
-        schema = schema_of(component.target)
-        parameters = open_parameters(component.kind, schema)
-        filled = {self._adopt(component, schema, key, child) for key, child in children.items()}
-        follows = component.kind in ("callback", "scheduler") and "monitor" in parameters
-        if follows and values.get("monitor") in (None, self.goal.get("monitor")):
-            values = {k: v for k, v in self.goal.items() if k in parameters} | {
-                k: v for k, v in values.items() if k != "monitor"
-            }
-        component.written = values
-        for key, value in values.items():
-            path = (*component.path, "config", key)
-            if key in filled:
-                self._add(path, component, f'gets "{key}" both as a value and as a block.')
-            elif key in parameters or (schema.takes_any and key not in schema.parameters):
-                self._convert(component, parameters.get(key) or Parameter(key), value)
-            elif not self.is_variable(path):
-                self._unknown(path, component, parameters)
-        for parameter in list(schema.parameters.values())[component.kind in FACTORY_KINDS :]:
-            if parameter.name in filled or (
-                parameter.name in values and parameter.name in parameters
-            ):
-                continue
-            if supply := supply_for(component.kind, parameter):
-                component.supplied[parameter.name] = supply
-            elif parameter.default is not REQUIRED:
-                if not block_kind(parameter.name) or parameter.default:
-                    component.defaults[parameter.name] = parameter.default
-            elif schema.takes_any or not did_you_mean(parameter.name, values.keys() - parameters):
-                what = "block" if block_kind(parameter.name) else "parameter"
-                self._add(component.path, component, f'needs the {what} "{parameter.name}".')
-
-    def _adopt(self, owner: Component, schema: Schema, key: str, child: Component | None) -> str:
-        """Hand a child block to the parameter that is named after it, and return that name."""
-        kind, _, tag = key.partition("@")
-        options = [f"{kind}_{tag}", f"{tag}_{kind}", tag] if tag else [kind]
-        options += [f"{kind}s", f"{kind}es", kind]
-        named = [schema.parameters[o] for o in options if o in schema.parameters]
-        name = min(named, key=lambda parameter: parameter.forwarded).name if named else ""
-        if not name and schema.takes_any and not tag:
-            name = kind
-        is_list = name in (f"{kind}s", f"{kind}es")
-        if not name or (name in owner.children and not is_list):
-            slots = [slot for p in schema.parameters if (slot := block_kind(p))]
-            hint = f"Its blocks are: {', '.join(slots)}." if slots else "It takes no blocks."
-            self._add((*owner.path, key), owner, f'has no place for the block "{key}".', hint)
-            return ""
-        if child is not None:
-            earlier = owner.children.get(name, [])
-            owner.children[name] = (
-                [*earlier, child] if isinstance(earlier, list) and is_list else child
-            )
-        return name
-
-    def _convert(self, component: Component, parameter: Parameter, value: Any) -> None:
-        try:
-            component.arguments[parameter.name] = parameter.convert(value)
-        except pydantic.ValidationError as error:
-            details = error.errors()
-            inside = [step for step in details[0]["loc"] if len(details) == 1]
-            reason = " or ".join(dict.fromkeys(d["msg"] for d in details))
-            reason = reason.replace(" or Input should be", " or").replace(
-                "Input should", "it should"
-            )
-            where = "".join(f".{step}" for step in inside)
-            shown = json.dumps(value, ensure_ascii=False)[:200]
-            message = f'cannot take {shown} for "{parameter.name}".'
-            path = (*component.path, "config", parameter.name)
-            self._add(path, component, message, f"{parameter.name}{where}: {reason}.")
-
-    def _unknown(self, path: Steps, component: Component, parameters: Mapping[str, Any]) -> None:
-        own = [name for name, p in parameters.items() if not p.forwarded]
-        hint = f"{did_you_mean(path[-1], parameters)}It takes: {', '.join(own) or 'nothing'}."
-        if catalog.is_builtin(component.kind, component.name):
-            hint += f" See `dlk list {component.kind} {component.name}`."
-        self._add(path, component, f'has no parameter "{path[-1]}".', hint)
-
-    def _add(self, path: Steps, component: Component, message: str, hint: str = "") -> None:
-        subject = f'{component.kind} "{component.name}"' if component.kind else component.name
-        self.problems.append(Problem(path, f"{subject} {message}", hint))

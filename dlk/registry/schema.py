@@ -9,7 +9,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -47,6 +47,25 @@ class Parameter:
             for option in options
         )
 
+    @property
+    def takes_a_list(self) -> bool:
+        return self._may_be(lambda option: hasattr(option, "__iter__") and option is not str)
+
+    @property
+    def takes_an_object(self) -> bool:
+        return self._may_be(lambda option: option not in (bool, int, float, str, type(None)))
+
+    @property
+    def takes_only_a_list(self) -> bool:
+        return not self._may_be(lambda option: option not in (list, tuple, Sequence, type(None)))
+
+    def _may_be(self, fits: Callable[[type], bool]) -> bool:
+        """Whether some class in the annotation fits. What is no class rules nothing out."""
+        return any(
+            option in (Any, object) or not isinstance(option, type) or fits(option)
+            for option in _options(self.annotation)
+        )
+
     def convert(self, value: Any) -> Any:
         """Give a config's value this parameter's type, or raise pydantic's ValidationError."""
         literal = value if isinstance(self.default, str) and self._untyped else _literals(value)
@@ -74,7 +93,9 @@ class Parameter:
     @functools.cached_property
     def _adapter(self) -> pydantic.TypeAdapter[Any]:
         annotation = self.annotation
-        if self._untyped:
+        if isinstance(annotation, types.ModuleType):  # `scheduler: torch.optim.lr_scheduler`
+            annotation = Any
+        elif self._untyped:
             by_default = {bool: bool | None, float: float | None, int: int | float | None}
             annotation = by_default.get(type(self.default), Any)
         elif self.default is None:
@@ -97,12 +118,16 @@ class Schema:
     parameters: dict[str, Parameter]
     takes_any: bool
     """The constructor has `**kwargs`, so no keyword can be called unknown."""
+    rest: str | None = None
+    """The name of its `*args`."""
 
 
 @functools.cache
 def schema_of(target: Target) -> Schema:
     """Read a constructor. A class whose `**kwargs` go to another names it in `forwards_to`."""
     function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
+    if function is object.__init__ and inspect.isfunction(target.__new__):  # as in a NamedTuple
+        function = target.__new__
     try:
         declared = list(inspect.signature(function).parameters.values())
     except ValueError:  # written in C
@@ -112,7 +137,7 @@ def schema_of(target: Target) -> Schema:
         if inherited_blank or function.__qualname__ == "LightningModule.__init__":
             return Schema({}, takes_any=False)
         declared = declared[1:]
-    scope = vars(sys.modules.get(target.__module__, types)) | getattr(
+    scope = vars(sys.modules.get(getattr(target, "__module__", ""), types)) | getattr(
         inspect.unwrap(function), "__globals__", {}
     )
     parameters = {
@@ -127,7 +152,18 @@ def schema_of(target: Target) -> Schema:
             # What the parent requires, the subclass may well be passing itself.
             default = None if p.default is REQUIRED else p.default
             parameters.setdefault(name, Parameter(name, p.annotation, default, forwarded=True))
-    return Schema(parameters, takes_any=has_kwargs and not stated)
+    rest = next((p.name for p in declared if p.kind is p.VAR_POSITIONAL), None)
+    return Schema(parameters, takes_any=has_kwargs and not stated, rest=rest)
+
+
+def _options(annotation: Any) -> list[Any]:
+    """The members of a union, each without its arguments and constraints."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _options(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [option for argument in arguments for option in _options(argument)]
+    return list(map(type, arguments)) if origin is typing.Literal else [origin or annotation]
 
 
 def _next_constructor(target: Target) -> type | None:

@@ -14,7 +14,7 @@ from dlk.errors import ConfigError, Fault, SweepFailed
 from dlk.prepare.checker import Checker
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
-from dlk.registry.component import Resolver
+from dlk.registry.resolver import Resolver
 from dlk.runs.folder import RunFolder
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult

@@ -5,7 +5,7 @@ import pytest
 
 import dlk
 from dlk.registry import plugins
-from dlk.registry.component import Resolver
+from dlk.registry.resolver import Resolver
 
 
 def typed(
