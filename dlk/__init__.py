@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dlk.report import results
     from dlk.runs.context import RunContext
     from dlk.train import Train
+    from dlk.trained import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "RunContext",
     "SweepFailed",
     "Train",
+    "load",
     "register",
     "results",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "RunContext": "dlk.runs.context",
     "SweepFailed": "dlk.errors",
     "Train": "dlk.train",
+    "load": "dlk.trained",
     "register": "dlk.registry",
     "results": "dlk.report",
 }

@@ -119,7 +119,7 @@ class Train:
 
     @contextlib.contextmanager
     def _working_on(self, job: Job, context: RunContext) -> Iterator[_CurrentRun]:
-        outer, self._current = self._current, _CurrentRun(job, context)
+        outer, self._current = self._current, _CurrentRun(job, context, self._own_steps())
         try:
             yield self._current
         finally:
@@ -178,6 +178,7 @@ class Train:
 class _CurrentRun:
     job: Job
     context: RunContext
+    own_steps: Sequence[str] = ()
     is_used: bool = False
     datamodule: Any = None
 
@@ -185,6 +186,8 @@ class _CurrentRun:
         self.datamodule = datamodule
         facts = getattr(datamodule, "facts", None)
         self.context.portable = self.job.portable(facts if isinstance(facts, Facts) else None)
+        if steps := [s for s in self.own_steps if s != "dump_config"]:
+            self.context.portable["steps"] = steps  # which `dlk eval` cannot repeat
 
 
 def make_sweep(driver: Train, **changes: Any) -> Sweep:

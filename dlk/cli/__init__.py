@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import typer
 
+from dlk.cli.eval import evaluate
 from dlk.cli.init import init
 from dlk.cli.listing import list_components
 from dlk.cli.predict import predict
@@ -34,6 +35,7 @@ app, train_app = _new_app(), _new_app()
 train_app.command()(train)
 for command in (init, train, results, report, predict):
     app.command()(command)
+app.command("eval")(evaluate)
 app.command("list")(list_components)
 
 

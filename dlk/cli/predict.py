@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import shutil
 import sys
 import tempfile
@@ -13,30 +14,47 @@ from typing import IO, Annotated
 import typer
 
 from dlk.errors import ConfigError, Fault, Place
-from dlk.runs.files import replacing, to_json
+from dlk.runs.files import replacing
+
+Run = Annotated[
+    str, typer.Argument(help="A checkpoint, a run folder (its best) or a sweep (its winner).")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="PATH=VALUE", help="Change a value of the run's config."),
+]
 
 
 def predict(
-    run: Annotated[
-        str, typer.Argument(help="A checkpoint, a run folder (its best) or a sweep (its winner).")
-    ],
-    input: Annotated[Path, typer.Argument(help="A file of raw rows; labels are not needed.")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not stdout.")
+    run: Run,
+    input: Annotated[
+        Path | None,
+        typer.Argument(help="A file of raw rows. Without it, the run's own predict_dataloader."),
     ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .csv or .parquet file; any other, JSON Lines."
+        ),
+    ] = None,
+    overrides: Overrides = None,
 ) -> None:
-    """Predict for each row of INPUT, in order, as JSON Lines."""
-    if output and output.exists() and input.exists() and output.samefile(input):
+    """Predict for each row, in order. Without -o, print JSON Lines."""
+    if output and output.exists() and input and input.exists() and output.samefile(input):
         raise ConfigError(Fault("this is the input too.", Place(str(output)), "Choose another."))
     if output and (output.is_dir() or not output.parent.is_dir()):
         message = "-o must name a file in a folder that exists."
         raise ConfigError(Fault(message, Place(str(output))))
     from dlk.predict import Predict
+    from dlk.report.predictions import write_predictions
 
     # What a model prints must not end up among the results.
+    with contextlib.redirect_stdout(sys.stderr):
+        rows = Predict(run, overrides=overrides or ()).stream(input)
+        # The user's loader is done by the first row, so its errors are not blamed on the output.
+        first = list(itertools.islice(rows, 1))
     with _whole(output) as file, contextlib.redirect_stdout(sys.stderr):
-        for row in Predict(run).stream(input):
-            file.write(f"{to_json(row, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+        write_predictions(itertools.chain(first, rows), file, output.suffix if output else "")
 
 
 @contextlib.contextmanager

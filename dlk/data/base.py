@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 
 from dlk.data.batches import Batches, Rows
 from dlk.data.splits import Splits
+from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
 
 
@@ -46,6 +47,11 @@ class DataModule(pl.LightningDataModule, ABC):
     @abstractmethod
     def read_input(self, source: Path | Any) -> Rows:
         """Prepare raw, unlabelled input: a file, or the same in memory."""
+
+    def read_test(self, source: Path) -> Rows:
+        """Prepare one labelled file, all of which is to be tested."""
+        hint = "Name a folder that is laid out like the training data."
+        raise ConfigError(Fault("this task is not tested on one file.", Place(str(source)), hint))
 
     def train_dataloader(self) -> Batches:
         return Batches(

@@ -76,6 +76,17 @@ class Basic(DataModule):
         self.notes = table.origin.described() + rows.notes
         return rows
 
+    def read_test(self, source: Path) -> TableRows:
+        specs, label = self.facts.preprocessing["table"], self.facts.label
+        text = [name for name, spec in specs.items() if _holds_words(spec)]
+        text += [label] * any(isinstance(name, str) for name in self.facts.classes)
+        table = read_table(source, text=text, expect=specs)
+        rows = encode_inputs(table, Arrangement(specs if len(table) else {}))
+        if label and len(table):
+            _add_label(table, self.facts, rows)
+        self.notes = table.origin.described() + rows.notes
+        return rows
+
 
 def _holds_words(spec: Spec) -> bool:
     return spec["kind"] == "category" and not spec["numeric"]

@@ -47,7 +47,7 @@ def as_json(board: Leaderboard, *, per_run: bool) -> str:
 def as_csv(board: Leaderboard, *, per_run: bool) -> str:
     header, rows = _flat(board, per_run)
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in (header, *rows))
+    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, row) for row in (header, *rows))
     return text.getvalue()
 
 
@@ -113,7 +113,7 @@ def _flat(board: Leaderboard, per_run: bool) -> tuple[list[str], list[list[Any]]
     return [*own[:2], *labels, *metrics, *own[2:]], rows
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     if isinstance(value, list | dict | bool):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):

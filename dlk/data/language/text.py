@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from dlk.data.files import read_table
 from dlk.data.forms import tables_of
 from dlk.data.labels import Target, describe_label, encode_label, fit_label
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
@@ -121,4 +122,14 @@ class Text(LanguageModule):
         rows = TextRows(self.tokenizer, table, columns, {})
         self.notes += _note_empty(table, rows)
         self.notes += note_cuts("input", rows.lengths, self.tokenizer.room(len(columns)))
+        return rows
+
+    def read_test(self, source: Path) -> TextRows:
+        columns, label = self.facts.preprocessing["columns"], self.facts.label
+        as_typed = [label] * any(isinstance(name, str) for name in self.facts.classes)
+        table = read_table(source, text=[*columns, *as_typed], expect=columns)
+        labels = {label: encode_label(table, self.facts)} if len(table) else {}
+        rows = TextRows(self.tokenizer, table, columns, labels)
+        self.notes += table.origin.described() + _note_empty(table, rows)
+        self.notes += note_cuts("test", rows.lengths, self.tokenizer.room(len(columns)))
         return rows

@@ -19,7 +19,7 @@ from dlk.data.language.conll import Sentence, is_conll, read_conll, read_tagged
 from dlk.data.language.lines import input_table, is_table, numbered_lines, refuse
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
 from dlk.data.splits import Splits
-from dlk.data.table import listing, name_key, quote
+from dlk.data.table import Origin, listing, name_key, quote
 from dlk.data.values import look_alikes
 from dlk.errors import Fault, Place
 from dlk.facts import Facts
@@ -92,7 +92,7 @@ class Tokens(LanguageModule):
     ) -> None:
         super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers)
         self.bucket = bucket
-        self.word_column = word_column
+        self.word_column, self.tag_column = word_column, tag_column
         settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, lowercase)
 
         def build(data: Mapping[str, Any]) -> Prepared:
@@ -131,6 +131,14 @@ class Tokens(LanguageModule):
             table = input_table(source, ["text"], self.notes)
             cells = table.column(table.find("words") or table.find("tokens") or "text")
         return TokenRows(self.tokenizer, [Sentence(_words(cell), []) for cell in cells])
+
+    def read_test(self, source: Path) -> TokenRows:
+        data = Splits()
+        data["test"], notes = read_conll(source, self.word_column, self.tag_column)
+        data.origins["test"] = Origin(str(source))
+        refuse(_unseen(data, self.facts.classes))
+        self.notes += [f"{source}: {note}" for note in notes]
+        return TokenRows(self.tokenizer, data["test"], self.facts.classes)
 
     def _is_conll(self, path: Path) -> bool:
         if format_of(path) == ".tsv":

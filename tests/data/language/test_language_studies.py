@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import dlk
+from dlk.evaluate import evaluate
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 
@@ -52,13 +53,19 @@ def weights(run, which="best"):
     return torch.load(run / "checkpoints" / f"{which}.ckpt", weights_only=True)["state_dict"]
 
 
+def repeats_its_test(run, data):
+    stored = {name: value for name, value in metrics(run).items() if name.startswith("test_")}
+    return evaluate(run, str(data)) == pytest.approx(stored)
+
+
 def predict(run, rows):
     return [row["prediction"] for row in dlk.Predict(run).run(rows)]
 
 
-def test_a_cnn_classifies_text_in_the_original_labels(study, tmp_path):
+def test_a_cnn_classifies_text_in_the_original_labels(study, sets, tmp_path):
     run = study("trec", "text", model=model("text_cnn", embedding=16, filters=16), lr=3, epochs=10)
     assert metrics(run)["test_accuracy"] > 0.9
+    assert repeats_its_test(run, sets / "text" / "test.csv")
     (tmp_path / "new.txt").write_text("wing heat flap cone\nlift drag mach flow\n")
     assert predict(run, tmp_path / "new.txt") == ["hot", "cold"]
 
@@ -76,9 +83,10 @@ def test_a_regressor_reads_the_second_text_of_a_pair(study):
     assert predict(run, rows) == pytest.approx([0, 73.5], abs=12)
 
 
-def test_a_tagger_finds_entities(study):
+def test_a_tagger_finds_entities(study, sets):
     run = study("wnut17", "tokens", model=model("lstm", embedding=16, hidden=16), epochs=4)
     assert metrics(run)["test_f1"] == 1
+    assert repeats_its_test(run, sets / "tokens" / "test.conll")
     [row] = dlk.Predict(run).run(["wing Oslo drag"])
     assert row["prediction"] == ["O", "B-city", "O"]
     assert row["entities"] == [{"type": "city", "start": 1, "end": 2, "text": "Oslo"}]
@@ -91,6 +99,7 @@ def test_a_reranker_beats_its_first_stage_and_writes_a_run_that_scores_the_same(
     run = study("cranfield", "ranking", model=model("knrm"), lr=0.3, epochs=6, **settings)
     found = metrics(run)
     assert found["test_ndcg10"] > found["test_first_stage_ndcg10"]
+    assert repeats_its_test(run, sets / "ranking")
 
     written = list(ir_measures.read_trec_run(str(run / "test.run")))
     assert len(written) == 3 * 8

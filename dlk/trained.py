@@ -1,0 +1,222 @@
+"""A trained run as live objects. `dlk.load`, `dlk eval` and `dlk predict` stand on `rebuild`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from pytorch_lightning.utilities.seed import isolate_rng
+
+from dlk.config import Plugin, is_import_path, kind_at, kind_of, load_plan
+from dlk.data.base import DataModule
+from dlk.errors import ConfigError, Fault, Place
+from dlk.execute import build
+from dlk.execute.data import load_data
+from dlk.facts import Facts
+from dlk.managers.lightning.inference import Restoring, set_up_as_for_fit
+from dlk.process.seeds import reseed
+from dlk.registry import catalog
+from dlk.registry.blueprint import Blueprint, Blueprints
+from dlk.registry.component import FACTORY_KINDS, Steps
+from dlk.registry.plugins import load_plugins, make_importable
+from dlk.runs.folder import RunFolder
+from dlk.weights import files
+from dlk.weights.locate import find_checkpoint
+
+_LOGGERS = ("logger", "loggers")
+
+
+def load(run: str | os.PathLike[str]) -> pl.LightningModule:
+    """The module of a checkpoint, a run folder (its best) or a sweep (its winner).
+
+    It is on the CPU and in eval mode.
+    """
+    with isolate_rng(include_cuda=False):
+        trained = rebuild(run)
+        module = trained.imodel()
+    if str(trained.trainer_arguments.get("precision")).startswith("64"):
+        trained.restore(module.double())
+    return module
+
+
+def rebuild(
+    run: str | os.PathLike[str], overrides: Sequence[str] = (), *, with_manager: bool = False
+) -> TrainedRun:
+    """Import a run's code, and check its config, with `overrides` as the command line has them.
+
+    Which code runs is decided by the run folder's config.json, as for training. A checkpoint on
+    its own may name only components that are already registered.
+    """
+    path = find_checkpoint(run)
+    checkpoint, place = files.load(path), Place(str(path))
+    ours = checkpoint.get("dlk", {})
+    if "root" not in ours:
+        message = "dlk did not write this checkpoint, so it cannot know what to build."
+        raise ConfigError(Fault(message, place, "To fine-tune from it, use --ckpt."))
+    folder = RunFolder(path.absolute().parent.parent)
+    saved = folder.read_config() if folder.is_run() else None
+    config = saved or {"root": ours["root"]}
+    whole = load_plan(config, overrides=overrides).runs[0].root if overrides else config["root"]
+    root = _for_inference(whole, with_manager)
+    with no_bytecode():
+        if saved:
+            _import_sources(folder, saved)
+        else:
+            load_plugins([])
+            if unknown := list(_unregistered(("task",), root["task"])):
+                message = f"this checkpoint needs code that is not loaded: {', '.join(unknown)}."
+                raise ConfigError(Fault(message, place, "Name its run folder instead."))
+        blueprint = Blueprints(ours["variables"], replaced={"data"}).of(root)
+    if blueprint.problems:
+        raise ConfigError(*(Fault(p.message, place, p.hint) for p in blueprint.problems))
+    if not ours.get("facts") and "datamodule" not in root["task"]:
+        blueprint.parts.pop("datamodule", None)  # the default, which this run did not use
+    trainer_arguments = whole["task"].get("manager", {}).get("config", {})
+    home = folder if saved else None
+    return TrainedRun(path, checkpoint, home, config, blueprint, trainer_arguments)
+
+
+@dataclass
+class TrainedRun:
+    path: Path
+    checkpoint: files.Checkpoint
+    folder: RunFolder | None
+    """None for a checkpoint on its own."""
+    config: Mapping[str, Any]
+    """As it was stored, without the overrides."""
+    blueprint: Blueprint
+    trainer_arguments: Mapping[str, Any]
+
+    @property
+    def facts(self) -> Facts | None:
+        stored = self.checkpoint["dlk"].get("facts")
+        return Facts(**stored) if stored else None
+
+    @property
+    def reads_raw_input(self) -> bool:
+        """Whether the datamodule is one of dlk's, which works from the stored facts alone."""
+        component = self.blueprint.parts.get("datamodule")
+        target = component and component.target
+        return bool(self.facts) and isinstance(target, type) and issubclass(target, DataModule)
+
+    def error(self, message: str, hint: str = "") -> ConfigError:
+        return ConfigError(Fault(message, Place(str(self.path)), hint))
+
+    def datamodule(self, data: Any = None) -> Any:
+        """The run's datamodule, if it has one. The user's own gets the run's data by default."""
+        component = self.blueprint.parts.get("datamodule")
+        if data is None and component and "data" in component.supplied and not self.reads_raw_input:
+            data = load_data(self.blueprint)
+        return build.build_datamodule(self.blueprint, data, self.facts)
+
+    def imodel(self) -> pl.LightningModule:
+        """With its weights, in eval mode. It reads data only if its layers cannot do without."""
+        module = self.untrained()
+        # Layers that are made in `setup` may be made for one stage, or from the training data.
+        stages = ["", "predict", "fit"] if is_overridden("setup", module) else [""]
+        for stage in stages:
+            try:
+                if stage == "fit":
+                    self.set_up_as_for_fit(module, self.datamodule())
+                elif stage:
+                    module.setup(stage)
+                module.configure_model()
+                self.restore(module)
+                break
+            except Exception:
+                if stage == stages[-1]:
+                    raise
+                module = self.untrained()
+        return module.eval()
+
+    def untrained(self) -> pl.LightningModule:
+        """The module as its constructor leaves it."""
+
+        def facts() -> Facts:
+            stored = None if self.reads_raw_input else self.facts
+            return stored or build.facts_of(self.datamodule())
+
+        built = build.build_imodel(self.blueprint, facts)
+        module = getattr(built, "_orig_mod", built)
+        if not isinstance(module, pl.LightningModule):
+            raise self.error(f"this run's imodel is a {type(module).__name__}, no LightningModule.")
+        return module
+
+    def set_up_as_for_fit(self, module: pl.LightningModule, datamodule: Any) -> None:
+        reseed(self.blueprint.settings.seed)  # so that a random split in `setup` is the run's
+        set_up_as_for_fit(module, datamodule)
+
+    def restore(self, module: pl.LightningModule) -> None:
+        """Load the weights into a module that has all its layers."""
+        checkpoint = self.checkpoint | {"state_dict": copy.copy(self.checkpoint["state_dict"])}
+        module.on_load_checkpoint(checkpoint)
+        weights = checkpoint["state_dict"]
+        # torch.compile renames what it wraps, and a module may compile for training alone.
+        names = {name.replace("_orig_mod.", ""): name for name in module.state_dict()}
+        for name in list(weights):
+            weights[names.get(name.replace("_orig_mod.", ""), name)] = weights.pop(name)
+        try:
+            _, left = module.load_state_dict(weights, strict=module.strict_loading) or ((), ())
+        except RuntimeError as error:
+            raise self.error(f"these weights do not fit their model: {error}") from None
+        if left:
+            raise self.error(f"these weights have no place in their model: {', '.join(left[:5])}.")
+
+    def restoring(self) -> Restoring:
+        """A callback that does so under a Trainer, whose hooks may make the layers anew."""
+        return Restoring(self.checkpoint, self.restore)
+
+
+@contextlib.contextmanager
+def no_bytecode() -> Iterator[None]:
+    """Importing a run's copy of its code must not write into its folder."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
+def _import_sources(folder: RunFolder, config: Mapping[str, Any]) -> None:
+    """Prefer the run's own copies, which are the code that these weights were trained with."""
+    place = Place(str(folder.config_file))
+    make_importable(Path())
+    make_importable(Path(config.get("_run", {}).get("source_dir", ".")))
+    make_importable(folder.sources_dir)
+    plugins = []
+    for target in config.get("_plugins", []):
+        kept = folder.sources_dir / Path(target).name
+        plugins.append(Plugin(str(kept) if kept.is_file() else target, place))
+    load_plugins(plugins)
+
+
+def _for_inference(root: Mapping[str, Any], with_manager: bool) -> dict[str, Any]:
+    """Without what only training needs, so that its packages need not be installed."""
+    task = dict(root["task"])
+    manager, imodel = task.pop("manager", {"_name": "lightning"}), task.get("imodel", {})
+    if with_manager:
+        task["manager"] = {k: v for k, v in manager.items() if kind_of(k) not in _LOGGERS}
+    if catalog.is_builtin("imodel", imodel.get("_name")):
+        task["imodel"] = {k: v for k, v in imodel.items() if kind_of(k) not in FACTORY_KINDS}
+    return {"config": root.get("config", {}), "task": task}
+
+
+def _unregistered(path: Steps, block: Any) -> Iterator[str]:
+    children = dict(enumerate(block)) if isinstance(block, list) else block
+    if not isinstance(children, Mapping):
+        return
+    kind, name = kind_at(path), children.get("_name")
+    kinds = [kind] if is_import_path(name) else catalog.kinds()
+    if len(path) > 1 and name and not any(name in catalog.names(each) for each in kinds):
+        yield f'{kind} "{name}"'
+    for key, child in children.items():
+        if kind_of(str(key)) != "config":
+            yield from _unregistered((*path, str(key)), child)

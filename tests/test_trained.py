@@ -1,0 +1,234 @@
+"""`dlk.load`, `dlk eval` and `dlk predict` use a trained run as its own Trainer did."""
+
+import csv
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import dlk
+from dlk.report.predictions import write_predictions
+
+MINE = """
+from collections import OrderedDict
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+
+def points(size, slope):
+    x = torch.randn(size, 2, generator=torch.Generator().manual_seed(size))
+    return TensorDataset(x, slope * x.sum(1, keepdim=True))
+
+
+class Points(pl.LightningDataModule):
+    "The held-out slope is in a file, and is lower than the trained one: best is not last."
+
+    def __init__(self, file: str = "slope.txt", rows: int = 10):
+        super().__init__()
+        self.file, self.rows, self.scale = Path(file), rows, None
+
+    def setup(self, stage):
+        if stage == "fit":
+            self.scale = 2.0
+            self.valid, self.test = random_split(points(32, float(self.file.read_text())), [16, 16])
+
+    def state_dict(self):
+        return {"scale": self.scale}
+
+    def load_state_dict(self, state):
+        self.scale = state["scale"]
+
+    def on_after_batch_transfer(self, batch, index):
+        return batch[0] * self.scale, batch[1]
+
+    def train_dataloader(self):
+        return DataLoader(points(16, 1.0), batch_size=8)
+
+    def val_dataloader(self):
+        return DataLoader(self.valid, batch_size=8)
+
+    def test_dataloader(self):
+        return DataLoader(self.test, batch_size=8)
+
+    def predict_dataloader(self):
+        return DataLoader(points(self.rows, 1.0), batch_size=4)
+
+
+class Line(pl.LightningModule):
+    def __init__(self, made_in: str = "init", gives: str = "y"):
+        super().__init__()
+        self.made_in, self.gives, self.dropout = made_in, gives, nn.Dropout(0.1)
+        self.make("init")
+
+    def make(self, when):
+        if when == self.made_in or (when, self.made_in) == ("init", "compiled"):
+            self.net = nn.Linear(2, 1)
+            nn.init.zeros_(self.net.weight)
+
+    def setup(self, stage):
+        self.make("setup"), self.make(stage)
+        if (stage, self.made_in) == ("fit", "compiled"):
+            self.net = nn.Sequential(OrderedDict(_orig_mod=self.net))  # as torch.compile names it
+
+    def configure_model(self):
+        if not hasattr(self, "net"):
+            self.make("configure_model")
+
+    def training_step(self, batch, index):
+        return nn.functional.mse_loss(self.net(self.dropout(batch[0])), batch[1])
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.training_step(batch, index))
+
+    def test_step(self, batch, index):
+        self.log("test_loss", self.training_step(batch, index) + torch.rand(()))
+
+    def predict_step(self, batch, index):
+        y = self.net(batch[0])[:, 0]
+        forms = {"y": y, "pair": (y, -y), "dict": {"y": y}, "mean": y.mean(), "list": [y, y]}
+        return forms[self.gives]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.02)
+"""
+
+
+@pytest.fixture
+def train(lab, monkeypatch):
+    monkeypatch.delitem(sys.modules, "lines", raising=False)
+    Path("lines.py").write_text(MINE)
+    Path("slope.txt").write_text("0.5")
+    lab.config["root"]["config"] |= {"data_path": "slope.txt", "seed": 3}
+    lab.config["root"]["_link"] = {"data_path": "datamodule.file"}
+    lab.task["datamodule"] = {"_name": "lines.Points"}
+    lab.task["manager"]["config"]["max_epochs"] = 5
+
+    def train(**config):
+        lab.task["imodel"] = {"_name": "lines.Line", "config": config}
+        return lab.train()[0]
+
+    return train
+
+
+def expected(lab, run, rows=10):
+    weight, bias = lab.checkpoint(run.path, "best")["state_dict"].values()
+    x = 2 * torch.randn(rows, 2, generator=torch.Generator().manual_seed(rows))
+    return pytest.approx((x @ weight[0] + bias).tolist(), abs=1e-6)
+
+
+def content(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("made_in", ["init", "configure_model", "setup", "fit", "compiled"])
+def test_the_best_weights_are_used_wherever_the_layers_are_made(lab, train, made_in):
+    run = train(made_in=made_in)
+    best, last = (lab.checkpoint(run.path, name) for name in ("best", "last"))
+    assert best["global_step"] < last["global_step"]
+    before, chance = content(run.path), torch.get_rng_state()
+
+    module = dlk.load(run.path)
+    assert torch.equal(torch.get_rng_state(), chance)
+    assert not any(part.training for part in module.modules())
+    torch.testing.assert_close([*module.parameters()], [*best["state_dict"].values()])
+    evaluated = lab.dlk("eval", run.path, "--json")
+    assert json.loads(evaluated.out) == {"test_loss": run.metrics["test_loss"]}
+    assert [row["prediction"] for row in dlk.Predict(run.path).run()] == expected(lab, run)
+    assert content(run.path) == before
+
+
+def test_other_data_reaches_the_users_datamodule(lab, train):
+    run = train()
+    Path("steep.txt").write_text("9")
+    linked = lab.dlk("eval", run.path, "steep.txt", "--json")
+    assert json.loads(linked.out)["test_loss"] > 10 * run.metrics["test_loss"]
+    assert lab.dlk("eval", run.path, "--set", "data_path=steep.txt", "--json").out == linked.out
+    printed = lab.dlk("predict", run.path, "--set", "datamodule.rows=3").out
+    assert [json.loads(row)["prediction"] for row in printed.splitlines()] == expected(lab, run, 3)
+    refused = lab.dlk("predict", run.path, "steep.txt")
+    assert refused.code == 2 and "Leave INPUT out" in refused.err
+
+    Path("slope.txt").write_text("9")
+    changed = lab.dlk("eval", run.path)
+    assert "is not the data that the run was trained on" in changed.err
+    assert f"the run stored {run.metrics['test_loss']:.6g}" in changed.err
+
+
+def test_data_that_would_not_reach_the_datamodule_is_refused(lab, train):
+    del lab.config["root"]["_link"]
+    result = lab.dlk("eval", train().path, "slope.txt")
+    assert result.code == 2 and "--set datamodule." in result.err
+
+
+def test_each_form_of_output_gives_a_row_for_each_row_or_is_refused(lab, train):
+    run = train()
+
+    def predictions(gives):
+        rows = dlk.Predict(run.path, overrides=[f"imodel.gives={gives}"]).run()
+        return [row["prediction"] for row in rows]
+
+    plain = predictions("y")
+    assert predictions("pair") == [[y, -y] for y in plain]
+    assert predictions("dict") == [{"y": y} for y in plain]
+    for gives in ("mean", "list"):
+        with pytest.raises(dlk.ConfigError, match="a result for each row"):
+            predictions(gives)
+
+
+def test_a_checkpoint_on_its_own_imports_nothing(lab, train):
+    checkpoint = lab.checkpoint(train().path, "best")
+    inner = {"_name": "mlp", "parts": [{"_name": "lines.Line"}], "task": {"_name": "lines.Points"}}
+    checkpoint["dlk"]["root"]["task"] = {"imodel": {"_name": "classifier", "model": inner}}
+    torch.save(checkpoint, "alone.ckpt")
+    with pytest.raises(dlk.ConfigError, match=r"not loaded: .*lines\.Line.*lines\.Points"):
+        dlk.load("alone.ckpt")
+
+
+def test_eval_says_that_it_cannot_repeat_a_subclasss_steps(lab):
+    class Half(dlk.Train):
+        def get_datamodule(self, config, data):
+            return super().get_datamodule(config, data | {"test": data["test"][::2]})
+
+    assert "overrode get_datamodule" in lab.dlk("eval", Half(lab.config).run()[0].path).err
+
+
+def test_a_table_is_tested_on_its_split_or_on_a_whole_file(lab, repository):
+    shutil.copy(repository / "configs" / "samples" / "customers.csv", "all.csv")
+    lab.config["root"]["config"]["data_path"] = "all.csv"
+    lab.task["datamodule"]["config"]["label"] = "outcome"
+    (run,) = lab.train()
+    stored = {name: value for name, value in run.metrics.items() if name.startswith("test_")}
+    assert json.loads(lab.dlk("eval", "runs", "--json").out) == stored
+
+    frame = pd.read_csv("all.csv").query("outcome == 'left'").head(30)
+    frame.to_csv("new.csv", index=False)
+    Path("all.csv").unlink()
+    assert "--set data_path" in lab.dlk("eval", "runs").err
+    for name, read in (("out.csv", pd.read_csv), ("out.parquet", pd.read_parquet)):
+        assert lab.dlk("predict", "runs", "new.csv", "-o", name).code == 0
+        assert list(read(name)) == ["prediction", "scores.left", "scores.stayed"]
+    accuracy = json.loads(lab.dlk("eval", "runs", "new.csv", "--json").out)["test_accuracy"]
+    assert accuracy == pytest.approx((pd.read_csv("out.csv").prediction == "left").mean())
+
+    frame.assign(outcome="paused").to_csv("new.csv", index=False)
+    assert "new.csv:2" in lab.dlk("eval", "runs", "new.csv").err
+    assert "Name a file as INPUT" in lab.dlk("predict", "runs").err
+
+
+def test_a_csv_keeps_labels_as_they_are_and_formulas_as_text(tmp_path):
+    rows = [{"prediction": text} for text in ("-1", "+", "=A1", "a\rb,é")]
+    with open(tmp_path / "out.csv", "wb") as file:
+        write_predictions([*rows, {"prediction": [1, 2], "extra": {"a": True}}], file, ".CSV")
+    with open(tmp_path / "out.csv", newline="", encoding="utf-8") as file:
+        assert list(zip(*csv.reader(file), strict=True)) == [
+            ("prediction", "-1", "+", "'=A1", "a\rb,é", "[1, 2]"),
+            ("extra.a", "", "", "", "", "true"),
+        ]
