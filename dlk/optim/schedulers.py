@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -11,6 +12,12 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 Warmup = NonNegativeInt | Annotated[float, Field(gt=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+_REMAINING: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 class _Schedule(LRScheduler):
@@ -32,6 +39,12 @@ class _Schedule(LRScheduler):
         return [float(rate) * factor for rate in self.base_lrs]
 
 
+def _known(total_steps: int) -> int:
+    if not 0 <= total_steps < math.inf:
+        raise ValueError("the run has no known length: give the scheduler `total_steps`")
+    return total_steps
+
+
 class Constant(_Schedule):
     """The optimizer's rate, after `warmup` steps."""
 
@@ -42,28 +55,68 @@ class Constant(_Schedule):
 class Linear(_Schedule):
     """Falls in a line to `final` times the rate. A `warmup` below 1 is a share of all steps."""
 
+    shape = "linear"
+
     def __init__(
         self, optimizer: Optimizer, total_steps: PositiveInt, warmup: Warmup = 0, final: Share = 0.0
     ) -> None:
-        if not 0 <= total_steps < math.inf:
-            raise ValueError("the run has no known length: give the scheduler `total_steps`")
-        self.total_steps = total_steps
+        self.total_steps = _known(total_steps)
         self.final = final
         super().__init__(optimizer, round(warmup * total_steps if warmup < 1 else warmup))
 
-    def remaining(self, progress: float) -> float:
-        return 1 - progress
-
     def after_warmup(self, steps: int) -> float:
         progress = min(steps / max(self.total_steps - self.warmup, 1), 1.0)
-        return self.final + (1 - self.final) * self.remaining(progress)
+        return self.final + (1 - self.final) * _REMAINING[self.shape](progress)
 
 
 class Cosine(Linear):
     """Falls along half a cosine to `final` times the rate. `warmup` is as for `linear`."""
 
-    def remaining(self, progress: float) -> float:
-        return (1 + math.cos(math.pi * progress)) / 2
+    shape = "cosine"
+
+
+class Cooldown(_Schedule):
+    """Stays at the rate, then falls to 0 over the last `share` of the run, by `shape`.
+
+    `warmup` is as for `linear`. "sqrt" is 1 - sqrt(progress), from Hägele et al. (2024).
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: PositiveInt,
+        warmup: Warmup = 0,
+        share: Share = 0.2,
+        shape: Literal["linear", "cosine", "sqrt"] = "linear",
+    ) -> None:
+        self.total_steps = _known(total_steps)
+        self.shape = shape
+        warmup = round(warmup * total_steps if warmup < 1 else warmup)
+        self.start = max(total_steps - round(share * total_steps), warmup)
+        """The last step at the full rate, counted from 0."""
+        super().__init__(optimizer, warmup)
+
+    def after_warmup(self, steps: int) -> float:
+        falling = max(steps + self.warmup - self.start, 0)
+        return _REMAINING[self.shape](min(falling / max(self.total_steps - self.start, 1), 1.0))
+
+
+class Milestones(_Schedule):
+    """Multiplies the rate by `factor` once each number of steps in `at` has been taken."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        at: list[NonNegativeInt],
+        factor: NonNegativeFloat = 0.1,
+        warmup: NonNegativeInt = 0,
+    ) -> None:
+        self.at = at
+        self.factor = factor
+        super().__init__(optimizer, warmup)
+
+    def after_warmup(self, steps: int) -> float:
+        return self.factor ** sum(step <= steps + self.warmup for step in self.at)
 
 
 class WarmupDecay(_Schedule):

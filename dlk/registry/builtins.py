@@ -37,8 +37,10 @@ BUILTINS: dict[str, dict[str, str]] = {
     },
     "scheduler": {
         "constant": "dlk.optim.schedulers:Constant",
+        "cooldown": "dlk.optim.schedulers:Cooldown",
         "cosine": "dlk.optim.schedulers:Cosine",
         "linear": "dlk.optim.schedulers:Linear",
+        "milestones": "dlk.optim.schedulers:Milestones",
         "plateau": "dlk.optim.schedulers:Plateau",
         "warmup_decay": "dlk.optim.schedulers:WarmupDecay",
     },

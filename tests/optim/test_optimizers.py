@@ -43,6 +43,11 @@ def test_overlapping_groups_each_set_their_own_values():
         ("Linear", {"total_steps": 6, "warmup": 2}, [0.5, 1, 1, 0.75, 0.5, 0.25, 0, 0]),
         ("Linear", {"total_steps": 4, "warmup": 0.5, "final": 0.2}, [0.5, 1, 1, 0.6, 0.2]),
         ("Cosine", {"total_steps": 3}, [1, 0.75, 0.25, 0]),
+        ("Cooldown", {"total_steps": 8, "warmup": 2, "share": 0.5}, [0.5, 1, 1, 1, 1, 0.75, 0.5]),
+        ("Cooldown", {"total_steps": 4, "share": 0.75, "shape": "cosine"}, [1, 1, 0.75, 0.25, 0]),
+        ("Cooldown", {"total_steps": 5, "share": 0.8, "shape": "sqrt"}, [1, 1, 0.5]),
+        ("Cooldown", {"total_steps": 4, "warmup": 0.5, "share": 1}, [0.5, 1, 1, 0.5, 0, 0]),
+        ("Milestones", {"at": [4, 3], "factor": 0.5, "warmup": 2}, [0.5, 1, 1, 0.5, 0.25, 0.25]),
         (
             "WarmupDecay",
             {"steps_per_iteration": 9, "warmup": 2, "decay": 0.5, "decay_steps": 2},
