@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dlk.data.numbers import SAMPLE, decimal_mark, is_code, parse_numbers
-from dlk.data.table import listing, name_key, quote
+from dlk.data.table import TEXT, listing, name_key, quote
 
 _DOTTED = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
 
@@ -55,7 +55,7 @@ def _merged(cells: pa.ChunkedArray, numbers: np.ndarray) -> list[str]:
 
 
 def _series(cells: pa.ChunkedArray) -> pd.Series:
-    return pd.Series(cells, dtype="str")
+    return pd.Series(cells, dtype=TEXT)
 
 
 def _has(cells: pa.ChunkedArray, pattern: str) -> bool:

@@ -15,7 +15,7 @@ import pandas as pd
 from dlk.data.arrays import fit_array, holds_arrays
 from dlk.data.dates import holds_dates, parse_days
 from dlk.data.numbers import SAMPLE, filled, is_code, looks_like_number, parse_numbers
-from dlk.data.table import Table, gathering, quote
+from dlk.data.table import TEXT, Table, gathering, quote
 from dlk.data.values import coded
 from dlk.errors import ConfigError
 
@@ -51,7 +51,7 @@ def numbers_of(table: Table, name: str) -> np.ndarray:
     """A column as float64, with NaN at its gaps."""
     cells = _scalars(table, name)
     if cells.dtype.kind not in "biufm":
-        cells = cells.astype("str").str.replace(r"(?i)^\s*true\s*$", "1", regex=True)
+        cells = cells.astype(TEXT).str.replace(r"(?i)^\s*true\s*$", "1", regex=True)
         cells = cells.str.replace(r"(?i)^\s*false\s*$", "0", regex=True)
     values, bad = parse_numbers(cells)
     if bad.any():

@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from dlk.data.numbers import SAMPLE, filled
-from dlk.data.table import Table
+from dlk.data.numbers import SAMPLE, filled, spells
+from dlk.data.table import TEXT, Table
 
 _YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?([Tt ]\d.*)?"
 _YEAR_LAST = r"(\d\d?)([-/.])(\d\d?)[-/.](?:\d{4}|\d\d)(?:,? \d.*)?"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _DAY = r"\d\d?(st|nd|rd|th)?"
 _NAMED = rf"([a-z]+,? )?({_DAY}[- ]{_MONTH}|{_MONTH} {_DAY}),?[- ](\d{{4}}|\d\d)(,? \d.*)?"
-_ANY = f"(({_YEAR_FIRST})|({_YEAR_LAST})|({_NAMED}))"
+_ANY = f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}"
 
 PERIODS = (365.2425, 7.0, 1.0)
 WIDTH = 1 + 2 * len(PERIODS)
@@ -24,7 +24,7 @@ def holds_dates(cells: pd.Series) -> bool:
     if cells.dtype.kind == "M":
         return True
     text = filled(cells.dropna().iloc[:SAMPLE]).dropna()
-    return bool(text.str.lower().str.fullmatch(_ANY).mean() >= 0.9)
+    return bool(spells(text.str.lower(), _ANY).mean() >= 0.9)
 
 
 def parse_days(table: Table, name: str, order: str = "") -> tuple[np.ndarray, str]:
@@ -36,10 +36,10 @@ def parse_days(table: Table, name: str, order: str = "") -> tuple[np.ndarray, st
     if cells.dtype.kind != "M":
         text = filled(cells)
         codes, distinct = pd.factorize(text)
-        spelled = pd.Series(distinct, dtype="str")
-        stamps = _stamps(spelled.where(spelled.str.fullmatch(_YEAR_FIRST)), "ISO8601")
-        rest = spelled[stamps.isna() & spelled.str.lower().str.fullmatch(_ANY)]
-        parts = rest[rest.str.fullmatch(_YEAR_LAST)].str.extract(_YEAR_LAST)
+        spelled = pd.Series(distinct, dtype=TEXT)
+        stamps = _stamps(spelled.where(spells(spelled, _YEAR_FIRST)), "ISO8601")
+        rest = spelled[stamps.isna() & spells(spelled.str.lower(), _ANY)]
+        parts = rest[spells(rest, _YEAR_LAST)].str.extract(_YEAR_LAST)
         first, second = parts[0].astype(int), parts[2].astype(int)
         order = _order(first, second, parts[1]) or order
         unsure = parts.index[(first != second) & (first <= 12) & (second <= 12)]
@@ -61,8 +61,13 @@ def seasons(days: np.ndarray) -> list[np.ndarray]:
 
 
 def _stamps(text: pd.Series, layout: str, dayfirst: bool = False) -> pd.Series:
-    stamps = pd.to_datetime(text, format=layout, dayfirst=dayfirst, utc=True, errors="coerce")
-    return stamps.dt.as_unit("us")
+    # Apart, as pandas 2 gives a time without a zone the zone of the time before it.
+    has_zone = spells(text, r".*[Tt ]\d.*[Zz+-].*")
+    zoned, plain = (
+        pd.to_datetime(some, format=layout, dayfirst=dayfirst, utc=True, errors="coerce")
+        for some in (text.where(has_zone), text.mask(has_zone))
+    )
+    return zoned.dt.as_unit("us").fillna(plain.dt.as_unit("us"))
 
 
 def _order(first: pd.Series, second: pd.Series, separators: pd.Series) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from dlk.data.splits import SPLITS, Splits
-from dlk.data.table import Column, Origin, Table, listing
+from dlk.data.table import TEXT, Column, Origin, Table, listing
 from dlk.errors import ConfigError, Fault
 
 FORMS = "Give a DataFrame, a list of dicts, a dict of arrays or a torch Dataset."
@@ -118,5 +118,12 @@ def _column(name: Any, cells: Any, origin: Origin) -> Column:
     column = pd.Series(list(cells), dtype=object)
     if pd.api.types.infer_dtype(column) in ("mixed", "mixed-integer", "unknown-array"):
         column = pd.Series([_plain(cell) for cell in cells], dtype=object)
-    numeric = pd.api.types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float")
-    return pd.to_numeric(column, errors="coerce") if numeric else column.infer_objects()
+    return inferred(column)
+
+
+def inferred(cells: pd.Series) -> pd.Series:
+    """A column of objects, with the type that they share."""
+    kind = pd.api.types.infer_dtype(cells)
+    if kind in ("integer", "floating", "mixed-integer-float"):
+        return pd.to_numeric(cells, errors="coerce")
+    return cells.astype(TEXT) if kind == "string" else cells.infer_objects()

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from dlk.data.forms import inferred
 from dlk.data.numbers import parse_numbers
 from dlk.data.table import Table, listing
 from dlk.data.values import coded, look_alikes, plain, spelling
@@ -82,7 +83,7 @@ def _cells(table: Table, label: str) -> Any:
     if isinstance(cells, np.ndarray):
         return cells
     if isinstance(cells.dtype, pd.CategoricalDtype):
-        cells = cells.astype(object).infer_objects()
+        cells = inferred(cells.astype(object))
     gaps = cells.isna()
     if isinstance(cells.dtype, pd.StringDtype):
         cells = cells.str.strip()

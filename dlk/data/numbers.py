@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dlk.data.table import TEXT
+
 GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "?", "-", "\\N"]
 SAMPLE = 1000
 """How many cells are looked at to tell what a column is, before all of it is parsed."""
@@ -29,8 +31,14 @@ class Numbers(NamedTuple):
 
 def filled(cells: pd.Series) -> pd.Series:
     """The cells as stripped text, and NaN for each usual spelling of a gap."""
-    text = cells.astype("str").str.strip()
+    text = cells.astype(TEXT).str.strip()
     return text.mask(text.isin(GAPS))
+
+
+def spells(text: pd.Series, pattern: str) -> pd.Series:
+    """Which cells match as a whole; no gap does."""
+    # Older pandas anchors only the first and the last alternative, and gives NaN for a gap.
+    return text.str.fullmatch(f"(?:{pattern})", na=False)
 
 
 def decimal_mark(columns: Iterable[pd.Series]) -> str:
@@ -38,7 +46,7 @@ def decimal_mark(columns: Iterable[pd.Series]) -> str:
     proven = set()
     for cells in columns:
         text = _bare(filled(cells.iloc[:SAMPLE]).dropna())
-        point, comma = (text.str.fullmatch(pattern) for pattern in _SPELLINGS.values())
+        point, comma = (spells(text, pattern) for pattern in _SPELLINGS.values())
         if (point | comma).all():
             proven.add(_proven(point, comma))
     proven.discard("")
@@ -58,29 +66,29 @@ def parse_numbers(cells: pd.Series, mark: str = "") -> Numbers:
         except pa.ArrowInvalid:
             pass
     bare = _bare(text)
-    point, comma = (bare.str.fullmatch(pattern) for pattern in _SPELLINGS.values())
+    point, comma = (spells(bare, pattern) for pattern in _SPELLINGS.values())
     mark = _proven(point, comma) or mark
     if mark == ",":
         point &= ~comma
     elif not mark:
-        either = point & comma & bare.str.contains(",", regex=False)
+        either = point & comma & bare.str.contains(",", regex=False, na=False)
         point, comma = point & ~either, comma & ~either
     with_point = bare.str.replace("[, ]", "", regex=True)
     from_comma = bare.str.replace("[. ]", "", regex=True).str.replace(",", ".", regex=False)
     values = _cast(with_point.where(point, from_comma.where(comma)))
-    values = np.where(text.str.endswith("%"), values / 100, values)
+    values = np.where(text.str.endswith("%", na=False), values / 100, values)
     return Numbers(values, text.notna().to_numpy() & np.isnan(values))
 
 
 def looks_like_number(text: pd.Series) -> pd.Series:
     """Which cells are spelled as a number in either convention."""
-    return _bare(text).str.fullmatch(f"(({_SPELLINGS['.']})|({_SPELLINGS[',']}))")
+    return spells(_bare(text), "|".join(_SPELLINGS.values()))
 
 
 def is_code(cells: pd.Series) -> bool:
     """Whether cells such as 007 or 0x1F make this a column of codes, not of amounts."""
     text = filled(cells).dropna()
-    padded = text.str.fullmatch(r"0\d+").any() and text.str.isdigit().all()
+    padded = spells(text, r"0\d+").any() and text.str.isdigit().all()
     return bool(padded or text.str.match("0[xX]").any())
 
 

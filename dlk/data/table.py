@@ -18,6 +18,12 @@ from dlk.errors import ConfigError, Fault, Place, did_you_mean
 Column = Any
 """A `pd.Series` with a cell per row, or an `np.ndarray` whose rows are arrays of one shape."""
 
+try:
+    TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
+    """Text that keeps its gaps: pandas 3's "str". Before that, "str" spells a gap as "nan"."""
+except TypeError:  # pandas 2.2
+    TEXT = pd.StringDtype("pyarrow_numpy")
+
 SHOWN_FAULTS = 3
 MOST_FAULTS = 24
 _CHUNK = 50_000
@@ -140,7 +146,7 @@ class Table:
         if cells.dtype == object:
             self.refuse(name, ~cells.map(pd.api.types.is_scalar), "holds {}, which is not text.")
         for start in range(0, len(cells), _CHUNK):
-            yield from cells.iloc[start : start + _CHUNK].astype("str").fillna("").tolist()
+            yield from cells.iloc[start : start + _CHUNK].astype(TEXT).fillna("").tolist()
 
     def strings(self, name: str) -> list[str]:
         return list(self.texts(name))

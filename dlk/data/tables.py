@@ -17,7 +17,7 @@ from dlk.data.opening import digest_of, existing, files_in, note_unread, opened
 from dlk.data.partition import partition
 from dlk.data.samples import read_sample
 from dlk.data.splits import SPLITS, Splits
-from dlk.data.table import Origin, Table, listing
+from dlk.data.table import TEXT, Origin, Table, listing
 from dlk.errors import ConfigError, Fault, Place
 
 SPLIT_NAMES = {
@@ -78,7 +78,7 @@ def _read_folder(folder: Path, label: str, text: Collection[str]) -> Splits:
         splits[split], splits.origins[split] = table.frame(), table.origin
         if split == "train":
             # A code such as 007 must stay text in a split that happens to hold only digits.
-            text = [*text, *(name for name, cells in table.columns.items() if cells.dtype == "str")]
+            text = [*text, *(name for name, cells in table.columns.items() if cells.dtype == TEXT)]
     return splits
 
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dlk.data.files import read_table
+from dlk.data.table import TEXT
 from dlk.errors import ConfigError
 
 CLEAN = "price,city,label\n1234.5,Köln,a\n-0.25,Oslo,b\n7,Rome,a\n"
@@ -61,7 +62,7 @@ def test_every_format_gives_the_same_columns(read, name):
         "parquet": frame.to_parquet(),
     }[name.lower().split(".")[1]]
     content = gzip.compress(content, mtime=0) if name.lower().endswith(".gz") else content
-    pd.testing.assert_frame_equal(read(content, name).frame(), frame)
+    pd.testing.assert_frame_equal(read(content, name).frame(), frame.astype({"label": TEXT}))
 
 
 def test_stray_quotes_in_a_tsv_swallow_nothing(read):
