@@ -31,6 +31,8 @@ class Facts:
     """What the datamodule fitted on the training split. Its layout is the datamodule's own."""
     task: str = ""
     """For language data, the datamodule's name: "text", "tokens", "ranking" or "parallel_text"."""
+    multilabel: bool = False
+    """A row may have any number of the classes: its target is a 0 or a 1 for each."""
 
     @property
     def num_classes(self) -> int:

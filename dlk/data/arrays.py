@@ -45,7 +45,7 @@ def holds_arrays(cells: Column) -> bool:
 def fit_array(table: Table, name: str, *, ragged: bool = False) -> dict[str, Any] | None:
     """The column's kind, shape and type; None if its arrays hold something other than numbers."""
     cells = table.column(name)
-    arrays = [cells[0]] if isinstance(cells, np.ndarray) else _each_array(table, name)
+    arrays = [cells[0]] if isinstance(cells, np.ndarray) else each_array(table, name)
     kinds = {array.dtype.kind for array in arrays if array.size}
     if not kinds & set("biuf"):
         return None
@@ -82,7 +82,7 @@ def encode_sequence(table: Table, name: str, spec: dict[str, Any], padding: int 
     return Ragged(steps, torch.tensor(ends - lengths), torch.tensor(lengths), spec["shape"][0])
 
 
-def _each_array(table: Table, name: str) -> list[np.ndarray]:
+def each_array(table: Table, name: str) -> list[np.ndarray]:
     """A gap is an empty sequence."""
     arrays, uneven = [], []
     for cell in table.column(name):
@@ -100,7 +100,7 @@ def _each_array(table: Table, name: str) -> list[np.ndarray]:
 
 
 def _numeric_arrays(table: Table, name: str) -> list[np.ndarray]:
-    arrays = _each_array(table, name)
+    arrays = each_array(table, name)
     bad = [array.size and array.dtype.kind not in "biuf" for array in arrays]
     table.refuse(name, bad, "holds {}, which is not all numbers.")
     return arrays

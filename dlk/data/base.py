@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,19 @@ class DataModule(pl.LightningDataModule, ABC):
     facts: Facts
 
     def __init__(
-        self, train_batch_size: int, predict_batch_size: int, shuffle: bool, num_workers: int
+        self,
+        train_batch_size: int,
+        predict_batch_size: int,
+        shuffle: bool,
+        num_workers: int,
+        drop_last: bool,
     ) -> None:
         super().__init__()
         self.train_batch_size = train_batch_size
         self.predict_batch_size = predict_batch_size
         self.shuffle = shuffle
         self.num_workers = num_workers
+        self.drop_last = drop_last
         self.splits: dict[str, Rows] = {}
         self.notes: list[str] = []
         """What was done to the data, a line each; shown once per sweep."""
@@ -53,11 +59,21 @@ class DataModule(pl.LightningDataModule, ABC):
         hint = "Name a folder that is laid out like the training data."
         raise ConfigError(Fault("this task is not tested on one file.", Place(str(source)), hint))
 
+    def serve(self, splits: Mapping[str, Rows], notes: Iterable[str]) -> None:
+        self.splits, self.notes = dict(splits), list(dict.fromkeys(notes))
+        if self.drop_last and (rows := len(splits["train"])) < self.train_batch_size:
+            message = f"drop_last: it would drop all {rows} training rows."
+            raise ConfigError(Fault(message, hint=f"Make train_batch_size {rows} or less."))
+
     def train_dataloader(self) -> Batches:
-        return Batches(
+        return self._for_training(Batches)
+
+    def _for_training(self, kind: type[Batches]) -> Batches:
+        return kind(
             self.splits["train"],
             self.train_batch_size,
             shuffle=self.shuffle,
+            drop_last=self.drop_last,
             num_workers=self.num_workers,
         )
 

@@ -14,11 +14,13 @@ from dlk.data.base import DataModule
 from dlk.data.batches import Rows
 from dlk.data.columns import Kind, Spec, fit_columns
 from dlk.data.files import read_table
-from dlk.data.forms import as_table, tables_of
+from dlk.data.forms import as_table
 from dlk.data.labels import NAME_IT, Target, describe_label, encode_label, fit_label
-from dlk.data.notes import describe_columns, describe_unused
+from dlk.data.notes import describe_columns, describe_unused, suggest_dates
+from dlk.data.repeats import note_repeated_rows
 from dlk.data.rows import Arrangement, TableRows, encode_inputs
-from dlk.data.splits import Splits, prepare_once, reader_notes
+from dlk.data.splits import Splits, prepare_once
+from dlk.data.splitting import SETTINGS, Folds, Parts, Separator, Splitting
 from dlk.data.table import Origin, Table, gathering
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError, Fault
@@ -31,9 +33,10 @@ class Basic(DataModule):
 
     `label` names the target column (null for none), and `target` says whether it holds classes or
     numbers; "auto" follows the imodel. `columns` overrides the guess of what a column is.
+    `folds` cuts train and valid into that many parts, of which `fold`, from 0, validates.
     """
 
-    read_settings = ("label",)
+    read_settings = SETTINGS
 
     def __init__(
         self,
@@ -46,8 +49,15 @@ class Basic(DataModule):
         predict_batch_size: PositiveInt = 256,
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
+        drop_last: bool = False,
+        label_separator: Separator | None = None,
+        split_column: str | None = None,
+        split_by: str | None = None,
+        order_by: str | None = None,
+        folds: Folds | None = None,
+        fold: NonNegativeInt = 0,
     ) -> None:
-        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers)
+        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         if fitted and "table" not in fitted.preprocessing:
             fitted = None  # the weights come from another datamodule's run
         if data is None:
@@ -55,15 +65,19 @@ class Basic(DataModule):
                 raise ConfigError('datamodule "basic" needs data: set data_path.')
             self.facts = fitted
             return
-        key = repr((Basic, label, target, columns, fitted and vars(fitted)))
-        self.facts, splits, notes = prepare_once(
-            data, key, lambda: _prepare(data, label, target, columns or {}, fitted)
-        )
-        self.splits, self.notes = dict(splits), list(notes)
+        splitting = Splitting(label, label_separator, split_column, split_by, order_by)
+
+        def prepare() -> tuple[Facts, dict[str, Rows], list[str]]:
+            parts = splitting.parts(data, folds, fold)
+            return _prepare(parts, splitting, target, columns or {}, fitted)
+
+        key = repr((Basic, splitting, folds, fold, target, columns, fitted and vars(fitted)))
+        self.facts, splits, notes = prepare_once(data, key, prepare)
+        self.serve(splits, notes)
 
     @classmethod
     def read(cls, data_path: str, settings: Mapping[str, Any]) -> Splits:
-        return read_tables(data_path, settings.get("label", "label") or "")
+        return read_tables(data_path, Splitting.of(settings))
 
     def read_input(self, source: Path | Any) -> TableRows:
         specs = self.facts.preprocessing["table"]
@@ -93,22 +107,23 @@ def _holds_words(spec: Spec) -> bool:
 
 
 def _prepare(
-    data: Mapping[str, Any],
-    label: str | None,
+    parts: Parts,
+    splitting: Splitting,
     target: Target,
     kinds: Mapping[str, Kind],
     fitted: Facts | None,
 ) -> tuple[Facts, dict[str, Rows], list[str]]:
-    tables = tables_of(data, label or "label")
-    train = tables["train"]
+    train, label = parts.tables["train"], splitting.label
     with gathering() as attempt:
         with attempt:
-            facts = _fit_label(train, label, target, fitted)
+            facts = _fit_label(parts, splitting, target, fitted)
         # Without its label, the table would be blamed for a column that is no input.
         if label is None or train.find(label):
             with attempt:
                 specs = (
-                    fitted.preprocessing["table"] if fitted else fit_columns(train, label, kinds)
+                    fitted.preprocessing["table"]
+                    if fitted
+                    else fit_columns(train, label, kinds, parts.given["train"], splitting.apart())
                 )
     arrangement = Arrangement(specs)
     facts = replace(
@@ -118,17 +133,19 @@ def _prepare(
         preprocessing={**facts.preprocessing, "table": specs, "lengths": arrangement.lengths},
     )
 
-    notes = reader_notes(data)
+    notes = list(parts.notes)
     if fitted:
         notes.append("columns are prepared as they were for the starting weights")
     notes += describe_columns(specs)
+    if not fitted:
+        notes += suggest_dates(train, specs, kinds)
     if "label" in facts.preprocessing:
         notes += describe_columns({facts.label: facts.preprocessing["label"]})
     elif label is not None:
         notes.append(describe_label(facts))
     splits: dict[str, Rows] = {}
     with gathering() as attempt:
-        for split, table in tables.items():
+        for split, table in parts.tables.items():
             rows = None
             with attempt:
                 splits[split] = rows = encode_inputs(table, arrangement)
@@ -137,10 +154,12 @@ def _prepare(
             if label is not None:
                 with attempt:
                     _add_label(table, facts, rows)
-    return facts, splits, list(dict.fromkeys(notes))
+    inputs = [name for name, spec in specs.items() if spec["kind"] not in ("ignore", "id")]
+    return facts, splits, notes + note_repeated_rows(parts, inputs)
 
 
-def _fit_label(train: Table, label: str | None, target: Target, fitted: Facts | None) -> Facts:
+def _fit_label(parts: Parts, splitting: Splitting, target: Target, fitted: Facts | None) -> Facts:
+    train, label, separator = parts.tables["train"], splitting.label, splitting.label_separator
     if label is None:
         if target != "auto":
             raise ConfigError(
@@ -148,11 +167,11 @@ def _fit_label(train: Table, label: str | None, target: Target, fitted: Facts | 
             )
         return Facts()
     # Only the user's own imodel leaves `target` open, and its arrays are best left as they are.
-    if target == "auto" and holds_arrays(train.column(label, NAME_IT)):
+    if target == "auto" and not separator and holds_arrays(train.column(label, NAME_IT)):
         spec = fit_array(train, label)
         if spec and (spec["kind"] == "sequence" or spec["dtype"] != "float32"):
             return Facts(label=label, preprocessing={"label": spec})
-    return fit_label(train, label, target, fitted)
+    return fit_label(train, parts.labelled, label, target, separator, fitted)
 
 
 def _add_label(table: Table, facts: Facts, rows: TableRows | None) -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dlk.data.numbers import SAMPLE, decimal_mark, is_code, parse_numbers
-from dlk.data.table import TEXT, listing, name_key, quote
+from dlk.data.numbers import SAMPLE, decimal_mark, filled, is_code, parse_numbers, spells
+from dlk.data.table import TEXT, find_name, listing, name_key, quote
 
 _DOTTED = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
+_LONG = r"^\s*-?\d{16,}\s*$"
 
 
 def typed_columns(
@@ -42,6 +44,39 @@ def typed_columns(
     return typed
 
 
+class Listed(NamedTuple):
+    """A cell such as "1,10": one number, or two labels."""
+
+    column: str
+    row: int
+    cell: str
+    separator: str
+    could_be_one: bool
+
+
+def find_listed_numbers(
+    columns: list[tuple[str, pa.ChunkedArray]], label: str, delimiter: str
+) -> Listed | None:
+    """The first such label, but for round ones such as 4,5 and 1,000."""
+    name = find_name(label, dict(columns))
+    if name is None:
+        return None
+    whole = dict(columns)[name]
+    cells = _series(whole.unique()).str.strip()
+    cells = cells[spells(cells, r"\d+([, ]\d+)*")]
+    lists = cells[~spells(cells, r"\d+(,(0|5|00|25|50|75)|([, ]000)*)")]
+    if lists.empty:
+        return None
+    others = (_series(other[:SAMPLE]) for key, other in columns if key != name)
+    # A program writes each number with as many decimals, or none with a needless 0.
+    decimals = cells.str.replace(r"^\d+,?", "", regex=True).str.len()
+    is_regular = decimals.nunique() == 1 or not spells(lists, r".*,\d*0").any()
+    mark = decimal_mark(others) or ("," if delimiter == ";" else ".")
+    cell = lists.iloc[0]
+    row = pc.index(pc.utf8_trim_whitespace(whole), cell).as_py()
+    return Listed(name, row, cell, "," if "," in cell else " ", is_regular and mark == ",")
+
+
 def _merged(cells: pa.ChunkedArray, numbers: np.ndarray) -> list[str]:
     """Two spellings of one fraction, such as 1.1 and 1.10, which as codes would be meant apart."""
     if len(cells.unique()) == len(pd.unique(numbers)):
@@ -67,8 +102,18 @@ def _with_gaps(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(empty, None, cells) if pc.any(empty).as_py() else cells  # spare a copy
 
 
+def _would_be_rounded(strings: pa.ChunkedArray) -> bool:
+    """Whether these are whole numbers, some long, that only floats could otherwise hold."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        strings.cast(pa.int64())
+        return False
+    return bool(spells(filled(_series(strings)).dropna(), r"-?\d+").all())
+
+
 def _as_numbers(strings: pa.ChunkedArray, mark: str) -> np.ndarray | None:
     if _has(strings, r"^0\d+$|^0[xX]") and is_code(_series(strings)):
+        return None
+    if _has(strings, _LONG) and _would_be_rounded(strings):
         return None
     # Arrow's own parser settles most columns at a tenth of the cost.
     for kind in (pa.int64(),) if mark == "," else (pa.int64(), pa.float64()):

@@ -28,8 +28,18 @@ _ID_NAME = re.compile(r"(?i:(.*[\s_.-])?(id|idx|index|uid|uuid)|unnamed: \d+|row
 _SURELY_ID_NAME = re.compile(r"(?i:(.*[\s_.-])?id)|.*[a-z](Id|ID)")
 
 
-def fit_columns(train: Table, label: str | None, kinds: Mapping[str, Kind]) -> dict[str, Spec]:
-    """A spec for each column but the label. `kinds` holds the user's own choices."""
+def fit_columns(
+    train: Table,
+    label: str | None,
+    kinds: Mapping[str, Kind],
+    sample: Table,
+    apart: Mapping[str, str],
+) -> dict[str, Spec]:
+    """A spec for each column but the label. `kinds` holds the user's own choices.
+
+    Other kinds are guessed from `sample`, which all folds share so that they agree. The columns
+    in `apart` are no input, for the reasons that it gives.
+    """
     specs = {}
     with gathering() as attempt:
         for name in kinds:
@@ -37,9 +47,14 @@ def fit_columns(train: Table, label: str | None, kinds: Mapping[str, Kind]) -> d
                 train.column(name, "It is named in the datamodule's `columns`.")
         chosen = {train.find(name): kind for name, kind in kinds.items()}
         names = [name for name in train.columns if label is None or name != train.find(label)]
+        whys = {train.find(name): why for name, why in apart.items()}
+        alone = len(set(names) - whys.keys()) == 1
         for name in names:
+            if name in whys and name not in chosen:
+                specs[name] = _left_out(whys[name], "id")
+                continue
             with attempt:
-                specs[name] = _fit(train, name, chosen.get(name), alone=len(names) == 1)
+                specs[name] = _fit(train, name, chosen.get(name), sample, alone=alone)
     if all(spec["kind"] in ("ignore", "id") for spec in specs.values()):
         reasons = "".join(f"{quote(name)} {spec['why']}. " for name, spec in specs.items())
         hint = f"{reasons}For text, use the datamodule `text`; `columns` overrides a guess."
@@ -47,7 +62,7 @@ def fit_columns(train: Table, label: str | None, kinds: Mapping[str, Kind]) -> d
     return specs
 
 
-def numbers_of(table: Table, name: str) -> np.ndarray:
+def numbers_of(table: Table, name: str, hint: str = "") -> np.ndarray:
     """A column as float64, with NaN at its gaps."""
     cells = _scalars(table, name)
     if cells.dtype.kind not in "biufm":
@@ -58,7 +73,7 @@ def numbers_of(table: Table, name: str) -> np.ndarray:
         problem = "holds {}, where the comma could mark decimals or thousands."
         unsure = bad & looks_like_number(filled(cells))
         table.refuse(name, unsure, problem, "Write it as 1234 or as 1.234.")
-        hint = (
+        hint = hint or (
             "Correct it, or leave the cell empty. If the column is not one of numbers, give the "
             f'datamodule columns: {{{quote(name)}: "category"}} or "ignore".'
         )
@@ -81,7 +96,7 @@ def _scalars(table: Table, name: str) -> pd.Series:
     return cells
 
 
-def _fit(train: Table, name: str, kind: Kind | None, *, alone: bool) -> Spec:
+def _fit(train: Table, name: str, kind: Kind | None, sample: Table, *, alone: bool) -> Spec:
     cells = train.columns[name]
     if kind == "ignore":
         return _left_out("is ignored, as `columns` says")
@@ -91,7 +106,7 @@ def _fit(train: Table, name: str, kind: Kind | None, *, alone: bool) -> Spec:
     if kind == "raw":
         return {"kind": "raw", "dtype": "int64" if cells.dtype.kind in "iu" else "float32"}
     if kind is None:
-        guess = _guess(train, name, alone=alone)
+        guess = _guess(sample, name, alone=alone)
         if not isinstance(guess, str):
             return guess
         kind = guess

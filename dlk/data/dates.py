@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from datetime import date, datetime
+
 import numpy as np
 import pandas as pd
 
@@ -10,10 +13,17 @@ from dlk.data.table import TEXT, Table
 
 _YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?([Tt ]\d.*)?"
 _YEAR_LAST = r"(\d\d?)([-/.])(\d\d?)[-/.](?:\d{4}|\d\d)(?:,? \d.*)?"
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"({'|'.join(_MONTHS)})[a-z]*\.?"
 _DAY = r"\d\d?(st|nd|rd|th)?"
 _NAMED = rf"([a-z]+,? )?({_DAY}[- ]{_MONTH}|{_MONTH} {_DAY}),?[- ](\d{{4}}|\d\d)(,? \d.*)?"
 _ANY = f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}"
+_SPAN = (
+    r"\d{4}[-/m](0?[1-9]|1[0-2])|(0?[1-9]|1[0-2])[-/]\d{4}"
+    rf"|{_MONTH},?[- ]\d{{4}}|\d{{4}}[- ]{_MONTH}"
+    r"|\d{4}[- ]?q[1-4]|q[1-4][-/ ]?\d{4}|\d{4}-?w\d\d"
+)
+_DIGITS = {4: "%Y", 6: "%Y%m", 8: "%Y%m%d"}
 
 PERIODS = (365.2425, 7.0, 1.0)
 WIDTH = 1 + 2 * len(PERIODS)
@@ -23,8 +33,17 @@ ISO = "Write dates as 2024-01-31."
 def holds_dates(cells: pd.Series) -> bool:
     if cells.dtype.kind == "M":
         return True
+    return _mostly(cells, _ANY)
+
+
+def holds_periods(cells: pd.Series) -> bool:
+    """Months, quarters or weeks, which are dates only where the user says so."""
+    return cells.ndim == 1 and cells.dtype.kind == "O" and _mostly(cells, _SPAN)
+
+
+def _mostly(cells: pd.Series, pattern: str) -> bool:
     text = filled(cells.dropna().iloc[:SAMPLE]).dropna()
-    return bool(spells(text.str.lower(), _ANY).mean() >= 0.9)
+    return bool(spells(text.str.lower(), pattern).mean() >= 0.9)
 
 
 def parse_days(table: Table, name: str, order: str = "") -> tuple[np.ndarray, str]:
@@ -37,6 +56,8 @@ def parse_days(table: Table, name: str, order: str = "") -> tuple[np.ndarray, st
         text = filled(cells)
         codes, distinct = pd.factorize(text)
         spelled = pd.Series(distinct, dtype=TEXT)
+        spans = spelled[spells(spelled.str.lower(), rf"{_SPAN}|\d{{4,8}}(\.0)?")]
+        spelled[spans.index] = list(map(_first_day, spans))
         stamps = _stamps(spelled.where(spells(spelled, _YEAR_FIRST)), "ISO8601")
         rest = spelled[stamps.isna() & spells(spelled.str.lower(), _ANY)]
         parts = rest[spells(rest, _YEAR_LAST)].str.extract(_YEAR_LAST)
@@ -58,6 +79,27 @@ def seasons(days: np.ndarray) -> list[np.ndarray]:
     """The place in the year, the week and the day, each as a point on a circle."""
     angles = [days % period / period * 2 * np.pi for period in PERIODS]
     return [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+
+
+def _first_day(text: str) -> str:
+    """Of a year, a quarter, a month or a week; or the day that digits spell, as in 20240131."""
+    span = text.lower().removesuffix(".0")
+    year = re.findall(r"\d{4}", span[-4:] if span[0] == "q" else span)[0]
+    rest = span.replace(year, "", 1).strip("-/ ,.")
+    try:
+        if span.isdigit():
+            day = datetime.strptime(span, _DIGITS.get(len(span), "")).date()
+        elif rest[0] == "w":
+            day = date.fromisocalendar(int(year), int(rest[1:]), 1)
+        elif rest[0] == "q":
+            day = date(int(year), 3 * int(rest[1]) - 2, 1)
+        elif rest[-1].isdigit():
+            day = date(int(year), int(rest.removeprefix("m")), 1)
+        else:
+            day = date(int(year), _MONTHS.index(rest[:3]) + 1, 1)
+    except ValueError:
+        return text
+    return day.isoformat()
 
 
 def _stamps(text: pd.Series, layout: str, dayfirst: bool = False) -> pd.Series:

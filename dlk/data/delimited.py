@@ -6,17 +6,20 @@ import csv
 from array import array
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from dlk.data.cells import typed_columns
+from dlk.data.cells import find_listed_numbers, typed_columns
 from dlk.data.dialect import LINES_LOOKED_AT, find_dialect
 from dlk.data.forms import check_names
+from dlk.data.label_lists import SET_IT
 from dlk.data.opening import opened_text
 from dlk.data.table import SHOWN_FAULTS, Origin, Table, name_key, quote
+from dlk.data.values import plain
 from dlk.errors import ConfigError, Fault, Place
 
 Record = tuple[int, int, list[str]]
@@ -28,7 +31,9 @@ MOST_TSV_LINES_PER_ROW = 1000
 QUOTING = 'Put a cell that holds the delimiter, a quote or a line break in "...", with "" for ".'
 
 
-def read_delimited(path: Path, usual: str, text: Collection[str], expect: Collection[str]) -> Table:
+def read_delimited(
+    path: Path, usual: str, text: Collection[str], expect: Collection[str], label: str
+) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     with opened_text(path) as file:
         head = list(islice(file, LINES_LOOKED_AT))
@@ -50,8 +55,19 @@ def read_delimited(path: Path, usual: str, text: Collection[str], expect: Collec
         cells.notes.insert(0, f"the header is line {skipped + 1}; skipped above it: {quote(title)}")
     columns = cells.columns()
     check_names([name for name, _ in columns], Origin(str(path)))
+    listed = find_listed_numbers(columns, label, delimiter)
     typed = typed_columns(columns, delimiter, {name_key(name) for name in text}, cells.notes)
-    return Table(typed, Origin(str(path), "", np.asarray(cells.lines), True, tuple(cells.notes)))
+    origin = Origin(str(path), "", np.asarray(cells.lines), True)
+    if listed and typed[listed.column].dtype.kind in "if":
+        number = plain(typed[listed.column][listed.row])
+        said = f"column {quote(listed.column)} holds {quote(listed.cell)}, which reads as {number}"
+        if listed.could_be_one:
+            cells.notes.append(f"{said}; if it lists labels, set `label_separator`")
+        else:
+            hint = f"{SET_IT}{quote(listed.separator)}. If it is one class, write it as {number}."
+            fault = origin.fault(listed.row, f"{said} but looks like a list of labels.", hint)
+            origin = replace(origin, as_classes=fault)
+    return Table(typed, replace(origin, notes=tuple(cells.notes)))
 
 
 def _broken(error: csv.Error, place: Place) -> Fault:

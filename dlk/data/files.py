@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -16,9 +17,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlk.data.delimited import read_delimited
-from dlk.data.forms import as_table
+from dlk.data.forms import as_table, end_to_end
 from dlk.data.opening import opened, opened_text
-from dlk.data.table import Origin, Table
+from dlk.data.table import Origin, Table, quote
 from dlk.errors import ConfigError, Fault, Place
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
@@ -30,15 +31,18 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_table(path: Path, *, text: Collection[str] = (), expect: Collection[str] = ()) -> Table:
-    """Columns named in `text` stay as typed; `expect` names columns that mark the header."""
+def read_table(
+    path: Path, *, text: Collection[str] = (), expect: Collection[str] = (), label: str = ""
+) -> Table:
+    """Columns named in `text` stay as typed. They, `expect` and `label` mark the header."""
     kind = format_of(path)
     if kind == ".parquet":
         return _read_parquet(path)
     if kind == ".jsonl":
         return _read_json_lines(path)
     if kind in (".csv", ".tsv"):
-        return read_delimited(path, "," if kind == ".csv" else "\t", text, [*expect, *text])
+        usual = "," if kind == ".csv" else "\t"
+        return read_delimited(path, usual, text, [*expect, *text, label], label)
     hint = f"Save it as one of {', '.join(FORMATS)}."
     raise ConfigError(Fault("dlk does not read this kind of file.", Place(str(path)), hint))
 
@@ -50,7 +54,7 @@ def _read_parquet(path: Path) -> Table:
             names = source.schema_arrow.names
             # One at a time and without threads: less memory, and workers are forked afterwards.
             columns = {
-                name: source.read([name], use_threads=False).column(0).to_pandas()
+                name: _exactly(source.read([name], use_threads=False).column(0))
                 for name in names
                 if not name.startswith("__index_level_")
             }
@@ -60,27 +64,52 @@ def _read_parquet(path: Path) -> Table:
     return as_table(columns, Origin(str(path)))
 
 
+def _exactly(cells: pa.ChunkedArray) -> pd.Series:
+    """Whole numbers with gaps come as objects; `as_table` makes floats of the short ones."""
+    return cells.to_pandas(integer_object_nulls=True)
+
+
 def _read_json_lines(path: Path) -> Table:
     lines = array("q")
-    rows = _json_rows(path, lines)
+    repeats: list[tuple[int, str]] = []
+    rows = _json_rows(path, lines, repeats)
     chunks = []
     # A row takes some twenty times more memory as a dict than as a part of columns.
     while chunk := list(islice(rows, ROWS_PER_CHUNK)):
-        chunks.append(as_table(chunk, Origin(str(path))).frame())
+        chunks.append(as_table(chunk, Origin(str(path))))
     if not chunks:
         raise ConfigError(Fault("this file is empty.", Place(str(path))))
-    frame = pd.concat(chunks, ignore_index=True)
-    return as_table(frame, Origin(str(path), "", np.asarray(lines), True))
+    gaps = [pd.Series(np.nan, range(len(chunk))) for chunk in chunks]
+    columns = {
+        name: end_to_end([c.columns.pop(name, gap) for c, gap in zip(chunks, gaps, strict=True)])
+        for name in dict.fromkeys([name for chunk in chunks for name in chunk.columns])
+    }
+    notes = tuple(
+        f"line {line} gives {quote(key)} more than once, and its last value is used "
+        f"(such lines: {len(dict(repeats)):,})"
+        for line, key in repeats[:1]
+    )
+    return Table(columns, Origin(str(path), "", np.asarray(lines), True, notes))
 
 
-def _json_rows(path: Path, lines: array[int]) -> Iterator[dict[str, Any]]:
+def _json_rows(
+    path: Path, lines: array[int], repeats: list[tuple[int, str]]
+) -> Iterator[dict[str, Any]]:
+    """Each row's line is added to `lines`, and each key that a line repeats to `repeats`."""
+
+    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(row := dict(pairs)) < len(pairs):
+            repeats.append((number, Counter(key for key, _ in pairs).most_common(1)[0][0]))
+        return row
+
+    decode = json.JSONDecoder(object_pairs_hook=as_dict).decode
     hint = 'JSON Lines holds one whole object, {"column": value, ...}, on each line.'
     with opened_text(path) as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
             try:
-                row = json.loads(line)
+                row = decode(line)
             except (ValueError, RecursionError) as error:
                 message = f"this line is not JSON: {getattr(error, 'msg', error)}."
                 raise ConfigError(Fault(message, Place(str(path), number), hint)) from None

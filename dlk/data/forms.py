@@ -12,8 +12,9 @@ import pyarrow as pa
 import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
+from dlk.data.numbers import EXACT_BELOW
 from dlk.data.splits import SPLITS, Splits
-from dlk.data.table import TEXT, Column, Origin, Table, listing
+from dlk.data.table import TEXT, Column, JoinedOrigin, Origin, Table, listing
 from dlk.errors import ConfigError, Fault
 
 FORMS = "Give a DataFrame, a list of dicts, a dict of arrays or a torch Dataset."
@@ -61,6 +62,35 @@ def as_table(split: Any, origin: Origin, label: str = "label") -> Table:
         sizes = ", ".join(f"{listing([name])} has {size} rows" for size, name in lengths.items())
         raise ConfigError(origin.fault(None, f"the columns differ in length: {sizes}."))
     return Table(dict(named), origin)
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """Their rows, end to end, in the columns of the first."""
+    if len(tables) == 1:
+        return tables[0]
+    hint = "Folds take rows from train and valid alike, so both need the same columns."
+    columns = {
+        name: end_to_end([table.column(name, hint) for table in tables])
+        for name in tables[0].columns
+    }
+    sources = tuple(table.origin for table in tables)
+    origin = JoinedOrigin(
+        sources[0].file,
+        as_classes=next((source.as_classes for source in sources if source.as_classes), None),
+        sources=sources,
+        ends=np.cumsum([len(table) for table in tables]),
+    )
+    return Table(columns, origin)
+
+
+def end_to_end(parts: Sequence[Column]) -> Column:
+    if len({part.shape[1:] for part in parts}) > 1:
+        return pd.Series([cell for part in parts for cell in part], dtype=object)
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    if all(part.dtype == parts[0].dtype for part in parts):
+        return pd.concat(parts, ignore_index=True)
+    return inferred(pd.Series(np.concatenate([p.to_numpy(object) for p in parts]), dtype=object))
 
 
 def check_names(names: Iterable[str], origin: Origin) -> None:
@@ -125,5 +155,8 @@ def inferred(cells: pd.Series) -> pd.Series:
     """A column of objects, with the type that they share."""
     kind = pd.api.types.infer_dtype(cells)
     if kind in ("integer", "floating", "mixed-integer-float"):
-        return pd.to_numeric(cells, errors="coerce")
+        numbers = pd.to_numeric(cells, errors="coerce")
+        # Beside a gap, or beyond 64 bits, long ids and labels would be rounded into one another.
+        large = cells[numbers.abs() >= EXACT_BELOW] if numbers.dtype.kind == "f" else ()
+        return cells if any(isinstance(cell, int | np.integer) for cell in large) else numbers
     return cells.astype(TEXT) if kind == "string" else cells.infer_objects()

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,11 +14,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from dlk.data.forms import inferred
-from dlk.data.numbers import parse_numbers
-from dlk.data.table import Table, listing
+from dlk.data import label_lists as lists
+from dlk.data.forms import inferred, joined
+from dlk.data.numbers import GAPS, parse_numbers
+from dlk.data.splits import UNSCORED
+from dlk.data.table import Table, listing, quote
 from dlk.data.values import coded, look_alikes, plain, spelling
-from dlk.errors import ConfigError
+from dlk.errors import ConfigError, did_you_mean
 from dlk.facts import Facts
 
 Target = Literal["auto", "classes", "numbers"]
@@ -23,24 +30,37 @@ SLIP_RARITY = 10
 NAME_IT = "The datamodule's `label` names the target column."
 
 
-def fit_label(train: Table, label: str, target: Target, fitted: Facts | None = None) -> Facts:
+def fit_label(
+    train: Table,
+    labelled: Sequence[Table],
+    label: str,
+    target: Target,
+    separator: str | None,
+    fitted: Facts | None,
+) -> Facts:
     """The label's part of the facts. Complete them with `dataclasses.replace`.
 
-    For numbers, `preprocessing["target"]` holds the mean and spread that `regressor` scales by.
+    The classes are those of `labelled`, which includes train's rows. In `preprocessing`, "counts"
+    holds how many of train's "rows" have each class, and "target" the mean and spread of numbers.
     """
-    cells = _cells(train, label)
+    whole = joined([table.only(label, NAME_IT) for table in labelled])
+    if separator:
+        if target == "numbers":
+            raise ConfigError("label_separator: it lists classes, but this label is numbers.")
+        return _counted(_fit_lists(whole, label, separator, fitted), train)
+    cells = _cells(whole, label)
     if (_guess(cells, fitted) if target == "auto" else target) == "classes":
+        if whole.origin.as_classes:
+            raise ConfigError(whole.origin.as_classes)
         cells = _unboxed(cells)
-        classes = _distinct(train, label, cells)
-        if fitted and set(map(spelling, classes)) <= set(map(spelling, fitted.classes)):
-            classes = fitted.classes
-        _refuse_slips(train, label, cells)
+        classes = _as_fitted(_distinct(whole, label, cells), fitted)
+        _refuse_slips(whole, label, cells)
         # With "auto" the imodel is the user's own, which may have no use for two classes.
         if len(classes) < 2 and target == "classes":
             message = f"every training row has the same label, {listing(classes)}."
             raise ConfigError(train.origin.fault(None, message, NAME_IT))
-        return Facts(label=label, classes=classes, output_width=len(classes))
-    values = _numbers(train, label, cells).reshape(len(train), -1)
+        return _counted(Facts(label=label, classes=classes, output_width=len(classes)), train)
+    values = _numbers(train, label, _cells(train, label)).reshape(len(train), -1)
     scale = {"mean": values.mean(0).tolist(), "std": [s or 1.0 for s in values.std(0).tolist()]}
     if fitted and not fitted.classes and fitted.output_width == values.shape[1]:
         scale = fitted.preprocessing.get("target", scale)
@@ -48,7 +68,9 @@ def fit_label(train: Table, label: str, target: Target, fitted: Facts | None = N
 
 
 def encode_label(table: Table, facts: Facts) -> Tensor:
-    """Class indices, or float32 of shape (rows,) or (rows, targets)."""
+    """Class indices, or float32 of shape (rows,), (rows, targets) or (rows, classes)."""
+    if facts.multilabel:
+        return _encode_lists(table, facts)
     cells = _cells(table, facts.label)
     if not facts.classes:
         values = _numbers(table, facts.label, cells)
@@ -68,14 +90,122 @@ def encode_label(table: Table, facts: Facts) -> Tensor:
     return torch.tensor(indices, dtype=torch.int64)
 
 
+def strata_of(table: Table, label: str, separator: str | None) -> pd.Series | None:
+    """What splits and folds should share out evenly: the label, or the rarest of a row's labels."""
+    if table.find(label) is None:
+        return None
+    if separator:
+        rows = lists.read_lists(table, label, separator)
+        rows = lists.positions(rows) if lists.indicator_width(rows) else rows
+        counts = Counter(itertools.chain.from_iterable(rows))
+        rarest = [min(row, key=lambda name: (counts[name], name), default="") for row in rows]
+        return pd.Series(rarest, dtype=object)
+    cells = _unboxed(table.column(label))
+    if isinstance(cells, np.ndarray):
+        return None
+    return cells if cells.dtype != object or cells.map(pd.api.types.is_scalar).all() else None
+
+
+def without_unlabelled(tables: dict[str, Table], label: str, notes: list[str]) -> dict[str, Table]:
+    """A test split may lack its labels, as a competition's does. It is then left out."""
+    train = tables["train"]
+    bare = [s for s, table in tables.items() if s != "train" and _is_bare(table, train, label)]
+    if "valid" in bare and tables["valid"].find(label) is None:
+        hint = "Label it, or move it out of the data and give it to `dlk predict`."
+        raise ConfigError(
+            tables["valid"].origin.fault(None, "the valid split has no labels.", hint)
+        )
+    if "test" in bare:
+        notes.append(str(tables["test"].origin.fault(None, UNSCORED)))
+    return {split: table for split, table in tables.items() if split != "test" or split not in bare}
+
+
+def _is_bare(table: Table, train: Table, label: str) -> bool:
+    if train.find(label) is None:
+        return False
+    if table.find(label) is None:  # unless it is only misspelled
+        return not did_you_mean(label, (name for name in table.columns if not train.find(name)))
+    ours, theirs = (strata_of(each, label, None) for each in (table, train))
+    if ours is None:
+        return False
+    held = set(map(spelling, ours.dropna().unique()))
+    is_placeholder = len(held) <= 1 and held <= {*GAPS, "-1"}
+    if not is_placeholder or theirs is None:
+        return is_placeholder
+    return not (held - {""}) & set(coded(theirs)[1])
+
+
 def describe_label(facts: Facts) -> str:
     if facts.classes:
         kind = f"{facts.num_classes} classes ({listing(facts.classes, 6)})"
+        counts = zip(facts.classes, facts.preprocessing["counts"], strict=True)
+        if facts.multilabel:
+            kind = f"any number of {kind}"
+            kind += ", one for each place in its lists" * facts.preprocessing["indicators"]
+        elif found := lists.find_list(facts.classes):
+            kind += f"; {quote(found[0])} looks like a list, but counts as one class. "
+            kind += f"{lists.SET_IT}{quote(found[1])}"
+        if absent := [name for name, count in counts if not count]:
+            kind += f"; no training row has {listing(absent, 6)}"
         for group in look_alikes(map(spelling, facts.classes)):
             kind += f"; {listing(group)} look alike but are kept apart"
     else:
         kind = "a number" if facts.output_width == 1 else f"{facts.output_width} numbers"
     return f"{listing([facts.label])}: the label, {kind}"
+
+
+def _as_fitted(classes: list[Any], fitted: Facts | None) -> list[Any]:
+    is_subset = fitted and set(map(spelling, classes)) <= set(map(spelling, fitted.classes))
+    return fitted.classes if fitted and is_subset else classes
+
+
+def _counted(facts: Facts, train: Table) -> Facts:
+    labels = encode_label(train, facts).numpy()
+    counts = (
+        labels.sum(0, "int64")
+        if facts.multilabel
+        else np.bincount(labels, None, len(facts.classes))
+    )
+    counted = {"counts": counts.tolist(), "rows": len(train)}
+    return replace(facts, preprocessing=facts.preprocessing | counted)
+
+
+def _fit_lists(table: Table, label: str, separator: str, fitted: Facts | None) -> Facts:
+    rows = lists.read_lists(table, label, separator)
+    width = lists.indicator_width(rows)
+    names: list[Any] = sorted(set(itertools.chain.from_iterable(rows)))
+    if not names:
+        raise ConfigError(table.origin.fault(None, "no training row has a label.", NAME_IT))
+    if width:
+        names = list(range(width))
+    elif all(re.fullmatch(r"0|-?[1-9][0-9]*", name) for name in names):
+        names = sorted(map(int, names))
+    classes = _as_fitted(names, fitted)
+    reading = {"separator": separator, "indicators": bool(width)}
+    return Facts(
+        label=label,
+        classes=classes,
+        output_width=len(classes),
+        preprocessing=reading,
+        multilabel=True,
+    )
+
+
+def _encode_lists(table: Table, facts: Facts) -> Tensor:
+    table.column(facts.label, NAME_IT)
+    rows = lists.read_lists(table, facts.label, facts.preprocessing["separator"])
+    if facts.preprocessing["indicators"]:
+        odd = [not lists.is_indicator(row, facts.num_classes) for row in rows]
+        table.refuse(facts.label, odd, f"holds {{}}, not {facts.num_classes} zeros and ones.")
+        rows = lists.positions(rows)
+    index = {spelling(name): position for position, name in enumerate(facts.classes)}
+    unknown = [not all(name in index for name in row) for row in rows]
+    hint = f"Train has {listing(facts.classes)}. Correct the label, or add it to train."
+    table.refuse(facts.label, unknown, "holds {}, with a label that no training row has.", hint)
+    targets = np.zeros((len(rows), facts.num_classes), "float32")
+    owners = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+    targets[owners, [index[name] for row in rows for name in row]] = 1
+    return torch.from_numpy(targets)
 
 
 def _cells(table: Table, label: str) -> Any:
@@ -87,7 +217,7 @@ def _cells(table: Table, label: str) -> Any:
     gaps = cells.isna()
     if isinstance(cells.dtype, pd.StringDtype):
         cells = cells.str.strip()
-        gaps |= cells.isin(["", "nan", "NaN", "#N/A"])
+        gaps |= cells.isin(lists.NO_VALUE)
     table.refuse(label, gaps, "has no value.", "Give the row a label, or remove it.")
     return cells
 
@@ -113,10 +243,11 @@ def _guess(cells: Any, fitted: Facts | None) -> Target:
 
 
 def _distinct(table: Table, label: str, cells: Any) -> list[Any]:
+    several = "holds {}, which is not one class.", f'{lists.SET_IT}",".'
     if isinstance(cells, np.ndarray):
-        table.refuse(label, np.ones(len(table)), "holds {}, which is not one class.")
+        table.refuse(label, np.ones(len(table)), *several)
     if cells.dtype == object:
-        table.refuse(label, ~cells.map(pd.api.types.is_scalar), "holds {}, which is not one class.")
+        table.refuse(label, ~cells.map(pd.api.types.is_scalar), *several)
     if cells.dtype.kind == "f":
         table.refuse(label, np.isinf(cells), "holds {}, which is not a class.")
     classes = {spelling(value): plain(value) for value in cells.unique().tolist()}

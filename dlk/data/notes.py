@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from dlk.data.columns import Spec
-from dlk.data.table import Table, listing
+from dlk.data.dates import holds_periods
+from dlk.data.table import Table, listing, quote
 from dlk.data.values import look_alikes
 
 
@@ -31,6 +32,18 @@ def describe_unused(table: Table, known: Iterable[str]) -> list[str]:
     unused = [name for name in table.columns if name not in used]
     message = f"not used, as the preprocessing was fitted without them: {listing(unused)}"
     return [str(table.origin.fault(None, message))] if unused else []
+
+
+def suggest_dates(train: Table, specs: Mapping[str, Spec], chosen: Iterable[str]) -> list[str]:
+    settled = {train.find(name) for name in chosen}
+    return [
+        f"{quote(name)} looks like months, quarters or weeks: for a trend that goes on into later "
+        f'ones, give the datamodule columns: {{{quote(name)}: "date"}}'
+        for name, spec in specs.items()
+        if spec["kind"] in ("category", "ignore")
+        and name in train.columns.keys() - settled
+        and holds_periods(train.columns[name])
+    ]
 
 
 def _treatment(spec: Spec) -> str:

@@ -12,6 +12,8 @@ import pyarrow as pa
 from dlk.data.table import TEXT
 
 GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "?", "-", "\\N"]
+EXACT_BELOW = 2**53
+"""From here on, a float cannot tell a whole number from the next."""
 SAMPLE = 1000
 """How many cells are looked at to tell what a column is, before all of it is parsed."""
 

@@ -11,6 +11,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 SPLITS = ("train", "valid", "test")
+SPLIT_NAMES = {
+    "train": "train",
+    "valid": "valid",
+    "validation": "valid",
+    "val": "valid",
+    "dev": "valid",
+    "test": "test",
+}
+UNSCORED = "the test split has no labels, so it is not scored; `dlk predict` takes it"
 
 
 class Splits(dict[str, Any]):
@@ -20,6 +29,8 @@ class Splits(dict[str, Any]):
         super().__init__(splits or {})
         self.digest = digest
         """A hash of the content that was read, whatever its path: part of each run's identity."""
+        self.is_cut = False
+        """Whether dlk chose each row's split."""
         self.origins: dict[str, Origin] = {}
         """Where each split's rows are in the user's files, for messages."""
         self.notes: list[str] = []

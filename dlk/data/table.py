@@ -96,6 +96,8 @@ class Origin:
     """Whether those numbers are lines of a text file."""
     notes: tuple[str, ...] = ()
     """What the reader passed over or decided."""
+    as_classes: Fault | None = None
+    """Why the label, which was read as numbers, must not be taken for classes."""
 
     def fault(self, row: int | None, message: str, hint: str = "") -> Fault:
         """A fault at this position in the split, or in the whole of it."""
@@ -118,6 +120,21 @@ class Origin:
         return replace(self, numbers=rows + 1 if self.numbers is None else self.numbers[rows])
 
 
+@dataclass(frozen=True, kw_only=True)
+class JoinedOrigin(Origin):
+    """For rows from several splits. Here `numbers` count through those, end to end."""
+
+    sources: tuple[Origin, ...]
+    ends: np.ndarray
+
+    def fault(self, row: int | None, message: str, hint: str = "") -> Fault:
+        if row is None:
+            return self.sources[0].fault(None, message, hint)
+        row = int(row if self.numbers is None else self.numbers[row] - 1)
+        source = int(np.searchsorted(self.ends, row, side="right"))
+        return self.sources[source].fault(row - [0, *self.ends][source], message, hint)
+
+
 @dataclass(frozen=True)
 class Table:
     columns: dict[str, Column]
@@ -138,6 +155,16 @@ class Table:
             raise ConfigError(self.origin.fault(None, message, known.strip()))
         return self.columns[found]
 
+    def only(self, name: str, hint: str = "") -> Table:
+        return Table({name: self.column(name, hint)}, self.origin)
+
+    def select(self, mask: np.ndarray) -> Table:
+        columns = {
+            name: cells[mask] if isinstance(cells, np.ndarray) else pd.Series(cells.array[mask])
+            for name, cells in self.columns.items()
+        }
+        return Table(columns, self.origin.select(np.flatnonzero(mask)))
+
     def texts(self, name: str, hint: str = "") -> Iterator[str]:
         """A column as text, with "" for each gap. In parts, as Python's strings are large."""
         cells = self.column(name, hint)
@@ -150,6 +177,11 @@ class Table:
 
     def strings(self, name: str) -> list[str]:
         return list(self.texts(name))
+
+    def ids(self, name: str) -> list[str]:
+        """As `strings`, but a whole number has no point, though a gap made its column floats."""
+        pairs = zip(self.strings(name), self.column(name).tolist(), strict=True)
+        return [f"{c:.0f}" if isinstance(c, float) and c.is_integer() else s for s, c in pairs]
 
     def refuse(self, name: str, bad: Any, problem: str, hint: str = "") -> None:
         """Raise if any of the mask `bad` is set. In `problem`, {} stands for the cell."""

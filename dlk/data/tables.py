@@ -14,40 +14,36 @@ import pandas as pd
 from dlk.data.files import FORMATS, format_of, read_table
 from dlk.data.forms import as_table
 from dlk.data.opening import digest_of, existing, files_in, note_unread, opened
-from dlk.data.partition import partition
 from dlk.data.samples import read_sample
-from dlk.data.splits import SPLITS, Splits
+from dlk.data.splits import SPLIT_NAMES, SPLITS, Splits
+from dlk.data.splitting import Splitting
 from dlk.data.table import TEXT, Origin, Table, listing
 from dlk.errors import ConfigError, Fault, Place
 
-SPLIT_NAMES = {
-    "train": "train",
-    "valid": "valid",
-    "validation": "valid",
-    "val": "valid",
-    "dev": "valid",
-    "test": "test",
-}
 PICKLES = (".pkl", ".pickle")
-SMALLEST_TABLE = 4
 
 
-def read_tables(data_path: str, label: str = "label", text: Collection[str] = ()) -> Splits:
+def read_tables(
+    data_path: str, splitting: Splitting | None = None, text: Collection[str] = ()
+) -> Splits:
     """A pickle's splits come as they were stored, and all others as DataFrames.
 
-    `label` is the column by which a single table is stratified, if it has one. In a CSV or TSV,
-    columns of numbers become numbers, except those named in `text`, which stay as typed.
+    `splitting` says how a single table is split. In a CSV or TSV, columns of numbers become
+    numbers, except those named in `text`, which stay as typed.
     """
+    splitting = splitting or Splitting()
+    label = splitting.label or ""
+    text = [*text, label] if splitting.label_separator else text
     if data_path.startswith("sklearn:"):
         frame = read_sample(data_path.removeprefix("sklearn:"))
         digest = hashlib.sha256(frame.to_numpy("<f8").tobytes()).hexdigest()
-        return _split(as_table(frame, Origin(data_path)), label, digest)
+        return _split(as_table(frame, Origin(data_path)), splitting, digest)
     path = existing(data_path)
     if path.is_dir():
         return _read_folder(path, label, text)
     if format_of(path) in FORMATS:
-        table = read_table(path, text=text, expect=[label, *text])
-        return _split(table, label, digest_of({"all": path}))
+        table = read_table(path, text=text, expect=text, label=label)
+        return _split(table, splitting, digest_of({"all": path}))
     return _read_pickle(path)
 
 
@@ -72,9 +68,9 @@ def _read_folder(folder: Path, label: str, text: Collection[str]) -> Splits:
     paths = _find_splits(folder)
     splits = Splits(digest=digest_of(paths))
     splits.notes = note_unread(folder, paths.values())
-    expect = [label, *text]
+    expect = text
     for split, path in paths.items():
-        table = read_table(path, text=text, expect=expect)
+        table = read_table(path, text=text, expect=expect, label=label)
         splits[split], splits.origins[split] = table.frame(), table.origin
         if split == "train":
             # A code such as 007 must stay text in a split that happens to hold only digits.
@@ -82,12 +78,8 @@ def _read_folder(folder: Path, label: str, text: Collection[str]) -> Splits:
     return splits
 
 
-def _split(table: Table, label: str, digest: str) -> Splits:
-    if len(table) < SMALLEST_TABLE:
-        message = f"{len(table)} rows are too few to split into train, valid and test."
-        raise ConfigError(table.origin.fault(None, message))
-    name = table.find(label)
-    parts = partition(len(table), None if name is None else table.columns[name])
+def _split(table: Table, splitting: Splitting, digest: str) -> Splits:
+    parts, notes = splitting.cut(table), splitting.note_unused_marks(table)
     pieces: dict[str, dict[str, Any]] = {split: {} for split in parts}
     # Masks, as taking by index makes Arrow first join a column's chunks into a copy.
     masks = {split: np.isin(np.arange(len(table)), rows) for split, rows in parts.items()}
@@ -98,6 +90,7 @@ def _split(table: Table, label: str, digest: str) -> Splits:
             pieces[split][name] = cells.array[mask]
     splits = Splits({split: pd.DataFrame(pieces[split], copy=False) for split in parts}, digest)
     splits.origins = {split: table.origin.select(rows) for split, rows in parts.items()}
+    splits.notes, splits.is_cut = notes, not splitting.split_column
     return splits
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from dlk.errors import ConfigError, Fault
 from dlk.facts import Facts
 from dlk.imodels.base import Batch, IModel
-from dlk.optim.losses import MSE, CrossEntropy, Focal
+from dlk.optim.losses import MSE, ClassLoss
 
 
 class Regressor(IModel):
@@ -43,7 +43,7 @@ class Regressor(IModel):
             message = f'imodel "regressor" needs numbers, but "{facts.label}" is read as classes.'
             hint = 'Use the imodel "classifier", or give the datamodule target: "numbers".'
             raise ConfigError(Fault(message, hint=hint))
-        if isinstance(loss, CrossEntropy | Focal):
+        if isinstance(loss, ClassLoss):
             message = 'imodel "regressor" needs a loss for numbers.'
             raise ConfigError(Fault(message, hint='Use "mse", "l1" or "huber".'))
         self.loss = MSE() if loss is None else loss

@@ -242,7 +242,7 @@ def test_bad_data_is_refused_with_file_row_and_cause(tmp_path, files, message):
 
 def test_faults_in_several_files_come_in_one_report(tmp_path):
     with pytest.raises(ConfigError) as caught:
-        from_files(tmp_path, train=TRAIN, valid="x,label\nten,cow\n", test="x,label\n1,\n")
+        from_files(tmp_path, train=TRAIN, valid="x,label\nten,cow\n", test="x,label\n1,\n2,cat\n")
     assert len(caught.value.faults) == 3
 
 

@@ -34,7 +34,8 @@ class ByLength(Batches):
         lengths = torch.from_numpy(self.rows.lengths)
         if not self.shuffle:
             return lengths.argsort(stable=True).split(self.batch_size)
-        pools = torch.randperm(count).split(self.batch_size * _BATCHES_PER_POOL)
+        kept = torch.randperm(count)[: len(self) * self.batch_size]
+        pools = kept.split(self.batch_size * _BATCHES_PER_POOL)
         ordered = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in pools])
         batches = ordered.split(self.batch_size)
         return [batches[i] for i in torch.randperm(len(batches)).tolist()]
@@ -74,8 +75,7 @@ class LanguageModule(DataModule):
             return
         key = (self.task, settings, options, fitted and repr((fitted, fitted.preprocessing)))
         self.facts, self.tokenizer, splits, notes = prepare_once(data, key, lambda: build(data))
-        self.splits = dict(splits)
-        self.notes = list(dict.fromkeys([*reader_notes(data), *notes, self.tokenizer.describe()]))
+        self.serve(splits, [*reader_notes(data), *notes, self.tokenizer.describe()])
 
     def describe(
         self, tokenizer: Tokenizer, fitted: Facts | None, labels: Facts, **preprocessing: Any
@@ -91,13 +91,7 @@ class LanguageModule(DataModule):
         )
 
     def train_dataloader(self) -> Batches:
-        kind = ByLength if self.bucket and self.shuffle else Batches
-        return kind(
-            self.splits["train"],
-            self.train_batch_size,
-            shuffle=self.shuffle,
-            num_workers=self.num_workers,
-        )
+        return self._for_training(ByLength if self.bucket and self.shuffle else Batches)
 
     def _in_order(self, split: str) -> Batches | list[Batches]:
         return ByLength(self.splits[split], self.predict_batch_size) if split in self.splits else []

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +14,18 @@ from dlk.data.files import format_of
 from dlk.data.language.lines import by_split, numbered_lines, refuse, refuse_structured
 from dlk.data.opening import digest_of, existing, files_in, note_unread
 from dlk.data.partition import partition
-from dlk.data.splits import Splits
+from dlk.data.splits import UNSCORED, Splits
 from dlk.data.table import Origin, quote
 from dlk.errors import ConfigError, Fault, Place
+from dlk.hashing import hash_text
 
-_SUFFIXES = (".conll", ".bio", ".iob", ".iob2")
+_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")
 _WORD_HEADER = re.compile(r"(word|token)s?|form|text", re.IGNORECASE)
 _TAG_HEADER = re.compile(r"(\w+_)?(tag|label)s?|ner|u?pos|bio|iob", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+([-.]\d+)?")
+_NO_WORD = re.compile(r"\d+[-.]\d+")
+"""CoNLL-U numbers a contraction 2-3, before its words, and a word that is only implied 4.1."""
+_MOST_WORDS, _MOST_WORDS_ALONE = 250, 50
 _CHECK_COLUMNS = (
     "The datamodule's `word_column` and `tag_column` say which to read; 0 is the first."
 )
@@ -30,6 +36,17 @@ class Sentence(NamedTuple):
     tags: list[str]
     line: int | None = None
     """Of the first word."""
+    passed: tuple[int, ...] = ()
+    """For each line within it that is no word, how many words come before."""
+
+    def line_of(self, word: int) -> int | None:
+        return self.line and self.line + word + sum(before <= word for before in self.passed)
+
+
+class Reading(NamedTuple):
+    sentences: list[Sentence]
+    notes: tuple[str, ...]
+    has_non_words: bool
 
 
 def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
@@ -41,7 +58,12 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
     splits.notes = note_unread(path, paths.values()) if path.is_dir() else []
     for split, file in paths.items():
         refuse_structured(file, "CoNLL", "Write a word and its tag on each line.")
-        sentences, notes = read_conll(file, word_column, tag_column)
+        if split == "test" and _lacks_tags(file, tag_column, splits["train"]):
+            splits.notes.append(f"{file}: {UNSCORED}")
+            continue
+        sentences, notes, has_non_words = read_conll(file, word_column, tag_column)
+        if has_non_words:  # a run that took them for words must not pass for one on this data
+            splits.digest = hash_text([splits.digest, "words only"])
         if len(sentences) < (4 if split == "all" else 1):
             message = f"{len(sentences)} sentences are too few."
             raise ConfigError(Fault(message, Place(str(file)), "A blank line ends each sentence."))
@@ -52,6 +74,15 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
             splits[name] = [sentences[row] for row in rows]
             splits.origins[name] = Origin(str(file), notes=notes)
     return splits
+
+
+def _lacks_tags(path: Path, tag_column: int, train: list[Sentence]) -> bool:
+    """Whether it holds bare words, or "_" for every tag."""
+    rows = list(_rows(path))
+    if rows and all(len(fields) == 1 for fields in rows):
+        return True
+    tags = {fields[tag_column] for fields in rows if -len(fields) <= tag_column < len(fields)}
+    return tags == {"_"} and not any("_" in sentence.tags for sentence in train)
 
 
 def _refuse_wrong_columns(path: Path, sentences: list[Sentence]) -> None:
@@ -76,10 +107,12 @@ def _fields(line: str) -> list[str]:
     return [field for field in line.split(" ") if field] if line.strip() else []
 
 
-def read_conll(
-    path: Path, word_column: int, tag_column: int | None
-) -> tuple[list[Sentence], tuple[str, ...]]:
-    """The sentences, and a note of any lines that are not words."""
+def _rows(path: Path) -> Iterator[list[str]]:
+    lines = (line for _, line in numbered_lines(path) if not line.startswith(("# ", "-DOCSTART-")))
+    return filter(None, map(_fields, lines))
+
+
+def read_conll(path: Path, word_column: int, tag_column: int | None) -> Reading:
     shapes = Counter(
         (len(fields), "\t" in line)
         for _, line in numbered_lines(path)
@@ -96,7 +129,10 @@ def read_conll(
 
     sentences: list[Sentence] = []
     faults = []
-    skipped, inside = 0, False
+    skipped, non_words, inside = 0, 0, False
+    is_numbered = width > 2 and all(column % width for column in columns)
+    firsts = (fields[0] for fields in itertools.islice(_rows(path), 1, None))  # after any header
+    is_numbered = is_numbered and all(map(_NUMBER.fullmatch, firsts))
     for number, line in numbered_lines(path):
         fields = _fields(line)
         # "#" is also a word, so a comment is a line before a sentence that has another shape.
@@ -107,6 +143,11 @@ def read_conll(
             skipped, inside = skipped + 1, False
         elif not sentences and not odd and _is_header(fields, word_column):
             skipped += 1
+        elif is_numbered and _NO_WORD.fullmatch(fields[0]):
+            non_words += 1
+            if inside:
+                last = sentences[-1]
+                sentences[-1] = last._replace(passed=(*last.passed, len(last.words)))
         elif len(fields) != width or not all(fields[column] for column in columns):
             message = f"{quote(line)} does not have the {width} columns of the other lines."
             hint = "Each line needs a word and its tag; a blank line ends a sentence."
@@ -119,8 +160,20 @@ def read_conll(
             if tag_column is not None:
                 sentences[-1].tags.append(sys.intern(fields[tag_column]))
     refuse(faults)
-    note = f"skipped header, comment or -DOCSTART- lines: {skipped:,}"
-    return sentences, (note,) if skipped else ()
+    notes = [f"skipped header, comment or -DOCSTART- lines: {skipped:,}"] * bool(skipped)
+    if non_words:
+        notes.append(f"skipped lines numbered like 2-3 or 4.1, which are no words: {non_words:,}")
+    return Reading(sentences, (*notes, *_note_run_on(sentences)), bool(non_words))
+
+
+def _note_run_on(sentences: list[Sentence]) -> list[str]:
+    most = _MOST_WORDS if len(sentences) > 1 else _MOST_WORDS_ALONE
+    return [
+        f"line {sentence.line} starts one sentence of {len(sentence.words):,} words; "
+        "if those are several, put a blank line after each"
+        for sentence in sentences
+        if len(sentence.words) > most
+    ][:1]
 
 
 def _is_header(fields: list[str], word_column: int) -> bool:
@@ -131,11 +184,7 @@ def _is_header(fields: list[str], word_column: int) -> bool:
 
 def is_conll(path: Path, tags: Collection[str]) -> bool:
     """Whether input to `predict` has a word on each line, rather than a sentence."""
-    rows = (
-        _fields(line)
-        for _, line in numbered_lines(path)
-        if not line.startswith(("# ", "-DOCSTART-"))
-    )
+    rows = (row for row in _rows(path) if not (_NO_WORD.fullmatch(row[0]) and "_" in row))
     return format_of(path) in _SUFFIXES or all(
         len(fields) < 2 or any(field in tags for field in fields[1:]) for fields in rows
     )

@@ -16,7 +16,8 @@ from dlk.data.language.lines import by_split, input_table, read_lines
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings, padded
 from dlk.data.opening import digest_of, existing, files_in, note_unread
 from dlk.data.partition import partition
-from dlk.data.splits import Splits
+from dlk.data.repeats import note_repeated_texts
+from dlk.data.splits import UNSCORED, Splits
 from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
 from dlk.optim.losses import IGNORED
@@ -45,6 +46,9 @@ def read_parallel(data_path: str, source: str, target: str) -> Splits:
         wanted = names[path].removesuffix(source) + target
         pattern = re.compile(rf"{re.escape(wanted)}(\.?(ref)?\d+)?")
         targets = [other for other, name in names.items() if pattern.fullmatch(name)]
+        if not targets and split == "test":
+            splits.notes.append(f"{path}: without {wanted}, {UNSCORED}")
+            continue
         if not targets or len({names[other] for other in targets}) < len(targets):
             message = f"exactly one of {wanted} and {wanted}.gz must lie beside this file."
             raise ConfigError(Fault(message, Place(str(path)), hint))
@@ -53,7 +57,7 @@ def read_parallel(data_path: str, source: str, target: str) -> Splits:
         splits |= {name: [pairs[row] for row in rows] for name, rows in parts.items()}
         read |= {f"{split}.{i}": file for i, file in enumerate([path, *targets])}
     splits.digest = digest_of(read)
-    splits.notes = note_unread(folder, read.values())
+    splits.notes += note_unread(folder, [*read.values(), *chosen.values()])
     return splits
 
 
@@ -128,8 +132,9 @@ class ParallelText(LanguageModule):
         predict_batch_size: PositiveInt = 64,
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
+        drop_last: bool = False,
     ) -> None:
-        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers)
+        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         self.bucket = bucket
         self.prefix = prefix
         settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, False)
@@ -153,6 +158,7 @@ class ParallelText(LanguageModule):
                     notes += note_cuts(split, pieces.lengths, encoder.room(), side)
                 if empty := sum(not (s.strip() and t[0].strip()) for s, t in rows.pairs):
                     notes.append(f"{split}: {empty:,} pairs have an empty side; they are kept")
+            notes += note_repeated_texts({s: (p[0] for p in rows) for s, rows in data.items()})
             return Prepared(facts, encoder, splits, notes)
 
         self.prepare(data, fitted, settings, (prefix,), build)

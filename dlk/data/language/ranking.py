@@ -171,8 +171,9 @@ class Ranking(LanguageModule):
         predict_batch_size: PositiveInt = 64,
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
+        drop_last: bool = False,
     ) -> None:
-        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers)
+        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         self.depth = depth
         settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, lowercase)
 
@@ -215,7 +216,7 @@ class Ranking(LanguageModule):
         table = input_table(source, ["query", "document", *_ID_COLUMNS], self.notes)
         queries = table.strings("query")
         texts = list(zip(queries, table.strings("document"), strict=True))
-        names = {name: table.strings(name) for name in _ID_COLUMNS if table.find(name)}
+        names = {name: table.ids(name) for name in _ID_COLUMNS if table.find(name)}
         ids = [{name: cells[row] for name, cells in names.items()} for row in range(len(texts))]
         scores = None
         if table.find("score"):

@@ -12,12 +12,13 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dlk.data.files import read_table
-from dlk.data.forms import tables_of
 from dlk.data.labels import Target, describe_label, encode_label, fit_label
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
 from dlk.data.language.lines import input_table
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
+from dlk.data.repeats import note_repeated_rows
 from dlk.data.splits import Splits
+from dlk.data.splitting import SETTINGS, Folds, Separator, Splitting
 from dlk.data.table import Table, gathering, listing
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError
@@ -56,7 +57,7 @@ class Text(LanguageModule):
     """
 
     task = "text"
-    read_settings = ("label", "text", "text_pair")
+    read_settings = (*SETTINGS, "text", "text_pair")
 
     def __init__(
         self,
@@ -76,19 +77,27 @@ class Text(LanguageModule):
         predict_batch_size: PositiveInt = 64,
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
+        drop_last: bool = False,
+        label_separator: Separator | None = None,
+        split_column: str | None = None,
+        split_by: str | None = None,
+        order_by: str | None = None,
+        folds: Folds | None = None,
+        fold: NonNegativeInt = 0,
     ) -> None:
-        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers)
+        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         self.bucket = bucket
         settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, lowercase)
+        splitting = Splitting(label, label_separator, split_column, split_by, order_by)
 
         def build(data: Mapping[str, Any]) -> Prepared:
-            tables = tables_of(data, label)
-            train = tables["train"]
+            parts = splitting.parts(data, folds, fold)
+            tables, train = parts.tables, parts.tables["train"]
             pair = text_pair or train.find("text_pair")
             columns = [text, pair] if pair else [text]
             texts = itertools.chain(*(train.texts(name, _NAME_THEM) for name in columns))
             encoder = tokenizer_for(fitted, settings, texts)
-            labels = fit_label(train, label, target, fitted)
+            labels = fit_label(train, parts.labelled, label, target, label_separator, fitted)
             facts = self.describe(encoder, fitted, labels, columns=columns)
             if label in facts.inputs:
                 raise ConfigError(f'"{label}" is the name of a model input: rename the column.')
@@ -100,21 +109,23 @@ class Text(LanguageModule):
                         encoded[label] = encode_label(table, facts)
                     with attempt:
                         splits[split] = TextRows(encoder, table, columns, encoded)
-            notes = [describe_label(facts), f"{listing(columns)}: read as text"]
+            notes = [*parts.notes, describe_label(facts), f"{listing(columns)}: read as text"]
             used = {train.find(name) for name in (*columns, label)}
             if unused := [name for name in train.columns if name not in used]:
                 notes.append(f"{listing(unused)}: not used")
             for split, rows in splits.items():
                 notes += note_cuts(split, rows.lengths, encoder.room(len(columns)))
                 notes += _note_empty(tables[split], rows)
+            notes += note_repeated_rows(parts, columns, are_texts=True)
             return Prepared(facts, encoder, splits, notes)
 
-        self.prepare(data, fitted, settings, (text, text_pair, label, target), build)
+        options = (text, text_pair, target, splitting, folds, fold)
+        self.prepare(data, fitted, settings, options, build)
 
     @classmethod
     def read(cls, data_path: str, settings: Mapping[str, Any]) -> Splits:
         columns = [settings.get("text", "text"), settings.get("text_pair") or "text_pair"]
-        return read_tables(data_path, settings.get("label", "label"), columns)
+        return read_tables(data_path, Splitting.of(settings), columns)
 
     def read_input(self, source: Path | Any) -> TextRows:
         columns = self.facts.preprocessing["columns"]

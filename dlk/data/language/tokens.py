@@ -18,6 +18,7 @@ from dlk.data.language.base import LanguageModule, Prepared, tokenizer_for
 from dlk.data.language.conll import Sentence, is_conll, read_conll, read_tagged
 from dlk.data.language.lines import input_table, is_table, numbered_lines, refuse
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
+from dlk.data.repeats import note_repeated_texts
 from dlk.data.splits import Splits
 from dlk.data.table import Origin, listing, name_key, quote
 from dlk.data.values import look_alikes
@@ -89,8 +90,9 @@ class Tokens(LanguageModule):
         predict_batch_size: PositiveInt = 64,
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
+        drop_last: bool = False,
     ) -> None:
-        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers)
+        super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         self.bucket = bucket
         self.word_column, self.tag_column = word_column, tag_column
         settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, lowercase)
@@ -110,6 +112,8 @@ class Tokens(LanguageModule):
                     notes.append(
                         f"{split}: {long:,} sentences pass max_length; each is read in parts"
                     )
+            words = {split: (tuple(s.words) for s in rows) for split, rows in data.items()}
+            notes += note_repeated_texts(words)
             return Prepared(facts, encoder, splits, notes)
 
         self.prepare(data, fitted, settings, (), build)
@@ -122,7 +126,7 @@ class Tokens(LanguageModule):
     def read_input(self, source: Path | Any) -> TokenRows:
         """CoNLL, or a sentence to a row: a list of words, or a string to split at its spaces."""
         if isinstance(source, Path) and self._is_conll(source):
-            sentences, notes = read_conll(source, self.word_column, None)
+            sentences, notes, _ = read_conll(source, self.word_column, None)
             self.notes += [f"{source}: {note}" for note in notes]
             return TokenRows(self.tokenizer, sentences)
         if isinstance(source, list) and all(isinstance(row, list | str) for row in source):
@@ -134,7 +138,7 @@ class Tokens(LanguageModule):
 
     def read_test(self, source: Path) -> TokenRows:
         data = Splits()
-        data["test"], notes = read_conll(source, self.word_column, self.tag_column)
+        data["test"], notes, _ = read_conll(source, self.word_column, self.tag_column)
         data.origins["test"] = Origin(str(source))
         refuse(_unseen(data, self.facts.classes))
         self.notes += [f"{source}: {note}" for note in notes]
@@ -170,6 +174,5 @@ def _unseen(data: Mapping[str, Any], tags: list[str]) -> Iterator[Fault]:
         for sentence in sentences:
             for offset, tag in enumerate(sentence.tags):
                 if tag not in known:
-                    line = sentence.line and sentence.line + offset
-                    place = Place(origin.file if origin else split, line)
+                    place = Place(origin.file if origin else split, sentence.line_of(offset))
                     yield Fault(f"no training sentence has the tag {quote(tag)}.", place, hint)

@@ -73,7 +73,7 @@ def _table_records(path: Path, notes: list[str]) -> Iterator[tuple[Place | None,
     table = read_table(path, text=(*_ID_NAMES, *_TEXT_NAMES))
     names = [next((name for name in _ID_NAMES if table.find(name)), "id")]
     names += [name for name in _TEXT_NAMES if table.find(name)] or ["text"]
-    columns = [table.strings(name) for name in names]
+    columns = [table.ids(names[0]), *map(table.strings, names[1:])]
     notes += table.origin.described()
     if unused := [name for name in table.columns if name not in map(table.find, names)]:
         notes.append(f"{path}: the text is {listing(names[1:])}; not used: {listing(unused)}")

@@ -1,0 +1,77 @@
+"""Rows that are scored although the model has trained on their like."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from dlk.data.arrays import each_array, holds_arrays
+from dlk.data.forms import joined
+from dlk.data.splitting import Parts
+from dlk.data.table import Table
+
+_FEW_VALUES = 20
+
+
+def note_repeated_rows(
+    parts: Parts, inputs: Sequence[str], *, are_texts: bool = False
+) -> list[str]:
+    """The same lines for every fold. Call it once the columns are known to be sound."""
+    keys = {split: _keys(table, inputs) for split, table in parts.given.items()}
+    pooled = [split for split in keys if split != "test"] if parts.folds is not None else ["train"]
+    trained = np.concatenate([keys.pop(split) for split in pooled])
+    found = [
+        (split, [parts.given[split]], np.isin(rows, trained), "a training row")
+        for split, rows in keys.items()
+    ]
+    if parts.folds is not None:
+        first = pd.Series(parts.folds).groupby(trained).transform("min").to_numpy()
+        tables = [parts.given[split] for split in pooled]
+        found.insert(0, ("train and valid", tables, parts.folds != first, "a row of another fold"))
+    found = [each for each in found if each[2].any()]
+    if found and not are_texts and _must_recur(parts.given["train"], inputs):
+        return []
+    notes = []
+    for split, tables, repeated, other in found:
+        origin = joined([table.only(inputs[0]) for table in tables]).origin
+        notes.append(str(origin.fault(int(repeated.argmax()), _say(split, repeated, other))))
+    return notes
+
+
+def note_repeated_texts(texts: Mapping[str, Iterable[object]]) -> list[str]:
+    """For splits that are no tables."""
+    keys = {split: np.fromiter(map(hash, rows), "int64") for split, rows in texts.items()}
+    trained = keys.pop("train")
+    found = {split: np.isin(rows, trained) for split, rows in keys.items()}
+    return [_say(split, rows, "a training row") for split, rows in found.items() if rows.any()]
+
+
+def _say(split: str, repeated: np.ndarray, other: str) -> str:
+    count = f"{repeated.sum():,} of {len(repeated):,} {split} rows"
+    return f"{count} repeat the input of {other}; if they are copies, the scores are too good"
+
+
+def _must_recur(train: Table, inputs: Sequence[str]) -> bool:
+    """Whether the columns have so few values that most of their combinations occur."""
+    counts = [len(np.unique(_keys(train, [name]))) for name in inputs]
+    combinations = len(np.unique(_keys(train, inputs)))
+    return max(counts) <= _FEW_VALUES and math.prod(counts) <= 2 * combinations
+
+
+def _keys(table: Table, names: Sequence[str]) -> np.ndarray:
+    keys = np.zeros(len(table), "uint64")
+    for name in names:
+        cells = table.column(name)
+        if cells.ndim == 1 and cells.dtype.kind in "biuf":
+            own = pd.util.hash_array(cells.to_numpy("float64", na_value=np.nan))
+        elif holds_arrays(cells):
+            arrays = cells if isinstance(cells, np.ndarray) else each_array(table, name)
+            own = np.fromiter((hash(each.tobytes()) for each in arrays), "int64", len(cells))
+        else:
+            texts = (text.strip().casefold() for text in table.texts(name))
+            own = np.fromiter(map(hash, texts), "int64", len(cells))
+        keys = keys * np.uint64(0x100000001B3) + own.view("uint64")
+    return keys
