@@ -118,7 +118,8 @@ def _fit(train: Table, name: str, kind: Kind | None, sample: Table, *, alone: bo
         numeric = cells.dtype.kind in "iuf"
         return {"kind": kind, "values": kept, "distinct": len(by_count), "numeric": numeric}
     if kind == "date":
-        days, order = parse_days(train, name)
+        shown = "" if sample is train else parse_days(sample, name)[1]
+        days, order = parse_days(train, name, shown)
         return {"kind": kind, "order": order, **_scale(days)}
     return {"kind": kind, **_scale(numbers_of(train, name))}
 

@@ -56,10 +56,14 @@ def _load(facts: Facts, name: str) -> nn.Module:
             config.num_labels = facts.output_width
         head = getattr(transformers, _HEADS[facts.task])
         if restored:
-            network = head.from_config(config, dtype=torch.float32)
+            network = head.from_config(config, dtype=torch.float32, trust_remote_code=False)
         else:
             network = head.from_pretrained(
-                name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+                name,
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                trust_remote_code=False,
             )
     # It arrives with dropout off, and Lightning leaves that as it is.
     trainable: nn.Module = network.train()

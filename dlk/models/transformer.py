@@ -24,6 +24,7 @@ class EncoderDecoder(nn.Module):
             "pad_token_id": tokenizer["pad_id"],
             "decoder_start_token_id": tokenizer["start_id"],
             "eos_token_id": tokenizer["end_id"],
+            "forced_bos_token_id": tokenizer.get("first_id"),
         }
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:

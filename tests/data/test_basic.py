@@ -157,6 +157,32 @@ def test_dates_mean_the_same_however_they_are_written(spellings):
     assert torch.equal(whole(other.splits["train"])["day"], whole(iso.splits["train"])["day"])
 
 
+@pytest.mark.parametrize(
+    ("spellings", "days"),
+    [
+        (["2015-01", "2015/7", "12/2016"], ["2015-01-01", "2015-07-01", "2016-12-01"]),
+        (["Jan 2015", "2015 July", "2016M12"], ["2015-01-01", "2015-07-01", "2016-12-01"]),
+        (["2015Q1", "Q32015", "2016-W02"], ["2015-01-01", "2015-07-01", "2016-01-11"]),
+        ([2015, 201507, 20160111], ["2015-01-01", "2015-07-01", "2016-01-11"]),
+    ],
+)
+def test_a_month_or_a_quarter_is_its_first_day_once_it_is_called_a_date(spellings, days):
+    data = {"train": {"when": spellings, "label": [0, 1, 0]}}
+    told = Basic(data, columns={"when": "date"})
+    exact = Basic({"train": {"when": days, "label": [0, 1, 0]}})
+    assert torch.equal(whole(told.splits["train"]).matrix, whole(exact.splits["train"]).matrix)
+    is_text = isinstance(spellings[0], str)
+    assert ('columns: {"when": "date"}' in Basic(data).notes[1]) == is_text
+
+
+def test_drop_last_shortens_training_alone():
+    module = Basic({"train": TENSORS, "valid": TENSORS}, train_batch_size=3, drop_last=True)
+    assert [len(batch["x"]) for batch in module.train_dataloader()] == [3]
+    assert [len(batch["x"]) for batch in module.val_dataloader()] == [4]
+    with pytest.raises(ConfigError, match="drop all 4 training rows"):
+        Basic({"train": TENSORS}, drop_last=True)
+
+
 def test_ragged_columns_are_padded_and_masked_and_mlp_copes():
     train = [{"s": [1, 2, 3], "label": 0}, {"s": [4], "label": 1}, {"s": [], "label": 1}]
     module = Basic({"train": train, "valid": [{"s": [5, 6, 7, 8], "label": 0}]})

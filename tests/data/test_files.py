@@ -153,3 +153,8 @@ def test_any_text_gives_a_table_or_a_fault(tmp_path_factory, body, name):
         assert error.faults[0].place.file == str(path)
     else:
         assert {len(cells) for cells in table.columns.values()} <= {len(table.origin.numbers)}
+
+
+def test_a_key_that_a_json_line_repeats_is_pointed_out(read):
+    table = read('{"x": 1}\n\n{"x": 2, "label": "a", "label": "b"}\n', "t.jsonl")
+    assert 'line 3 gives "label" more than once' in table.origin.notes[0]

@@ -196,3 +196,16 @@ def test_the_group_has_no_say_in_the_bits(family):
     for run in together:
         assert "in a group of 1" in Path("runs", run.name, "log.txt").read_text()
         family.assert_same_bits(run.path, Path("runs", run.name))
+
+
+@pytest.mark.parametrize("separator", [None, ";"])
+def test_weights_several_labels_a_fold_and_a_dropped_batch(family, assert_fuses, separator):
+    rows = (f"{x:.3f},{'a;b' if x > 0.5 else 'b'}\n" for x in np.linspace(-1, 1, 70))
+    Path("rows.csv").write_text("x,label\n" + "".join(rows))
+    family.config["root"]["_search"] = {"seed": [0, 1]}
+    family.task["datamodule"]["config"] |= {"folds": 3, "fold": 1, "drop_last": True}
+    family.task["datamodule"]["config"] |= {"train_batch_size": 16, "label_separator": separator}
+    loss = {"weight": "balanced", "label_smoothing": 0.1}
+    family.task["imodel"]["loss"] = {"_name": "cross_entropy", "config": loss}
+    fused = assert_fuses("data_path=rows.csv")
+    assert family.history(fused[0].path)[-1]["step"] == 4

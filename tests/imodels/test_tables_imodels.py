@@ -44,6 +44,30 @@ def train(data, imodel, epochs):
             optimizer.step()
 
 
+def test_a_weighted_validation_loss_is_that_of_the_whole_split():
+    data, imodel = built(Classifier, signs, CrossEntropy(weight={"mid": 9}))
+    batch = data.splits["valid"].take(torch.arange(50))
+    weights = torch.tensor([1.0, 1, 9])
+    expected = torch.nn.functional.cross_entropy(imodel.model(batch), batch["label"], weights)
+    assert evaluated(data, imodel)[0]["loss"] == pytest.approx(expected.item())
+
+
+def test_several_labels_are_predicted_as_lists_and_scored_as_scikit_learn_does():
+    x = np.random.default_rng(0).normal(size=50)
+    truth, names = np.column_stack([x > 0, x < -1, abs(x) < 0.5]), np.array(["a", "b", "c"])
+    table = {"x": x, "label": [";".join(names[row]) for row in truth]}
+    data = Basic({"train": table, "valid": table}, label_separator=";", predict_batch_size=16)
+    torch.manual_seed(0)
+    imodel = Classifier(data.facts, MLP(data.facts, (8,)))
+    train(data, imodel, 40)
+    scores, rows = evaluated(data, imodel)
+    guess = np.array([np.isin(names, row["prediction"]) for row in rows])
+    assert (guess == [[row["scores"][name] > 0.5 for name in names] for row in rows]).all()
+    assert 0.3 < scores["accuracy"] == metrics.accuracy_score(truth, guess) < 1
+    assert scores["f1"] == pytest.approx(metrics.f1_score(truth, guess, average="macro"))
+    assert scores["micro_f1"] == pytest.approx(metrics.f1_score(truth, guess, average="micro"))
+
+
 def test_classifier_metrics_agree_with_scikit_learn_over_uneven_batches():
     data, imodel = built(Classifier, signs)
     train(data, imodel, 5)

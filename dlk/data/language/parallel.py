@@ -22,6 +22,11 @@ from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
 from dlk.optim.losses import IGNORED
 
+_UNTAGGED = (
+    "tags each text with its language, and both sides now get its default: set the datamodule's "
+    "`source_language` and `target_language`"
+)
+
 
 class Pair(NamedTuple):
     source: str
@@ -100,7 +105,7 @@ class ParallelRows:
         batch = tokenizer.batch([self.sources[row]] for row in rows)
         if not len(self.targets):
             return batch
-        labels = [tokenizer.join([self.targets[row]])[0] for row in rows]
+        labels = [tokenizer.target(self.targets[row]) for row in rows]
         previous = [[tokenizer.state["start_id"], *label[:-1]] for label in labels]
         return batch | {
             "label": padded(labels, IGNORED),
@@ -133,16 +138,26 @@ class ParallelText(LanguageModule):
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
         drop_last: bool = False,
+        source_language: str | None = None,
+        target_language: str | None = None,
     ) -> None:
         super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         self.bucket = bucket
         self.prefix = prefix
-        settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, False)
+        languages = tuple(filter(None, (source_language, target_language)))
+        if len(languages) == 1:
+            raise ConfigError("`source_language` and `target_language` go together: set both.")
+        settings = TokenizerSettings(
+            tokenizer, max_length, vocabulary_size, min_count, False, languages
+        )
 
         def build(data: Mapping[str, Any]) -> Prepared:
             train = [Pair(text, [each]) for text, targets in data["train"] for each in targets]
             texts = itertools.chain.from_iterable((prefix + text, *t) for text, t in train)
             encoder = tokenizer_for(fitted, settings, texts, keep_punctuation=True)
+            tags = encoder.state.get("languages")
+            if languages and list(languages) != tags:
+                raise ConfigError("the checkpoint was not trained with these language tags.")
             if encoder.state["start_id"] is None or encoder.state["end_id"] is None:
                 raise ConfigError(
                     f'"{tokenizer}" has no decoder: generation needs a model such as T5 or BART.'
@@ -150,7 +165,7 @@ class ParallelText(LanguageModule):
             facts = self.describe(encoder, fitted, Facts(output_width=encoder.size))
             given = {**data, "train": train}
             splits = {s: ParallelRows(encoder, pairs, prefix) for s, pairs in given.items()}
-            notes = []
+            notes = [f'"{tokenizer}" {_UNTAGGED}'] if tags == [] else []
             for split, rows in splits.items():
                 count = len(data[split][0].targets)
                 notes.append(f"{split}: {len(data[split]):,} lines, with {count} reference(s)")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dlk import hub
-from dlk.errors import ConfigError
+from dlk.errors import ConfigError, Fault, did_you_mean
 from dlk.extras import require
 
 FITTED_KINDS = ("words", "subwords")
@@ -27,6 +27,8 @@ class TokenizerSettings(NamedTuple):
     vocabulary_size: int
     min_count: int
     lowercase: bool
+    languages: tuple[str, ...] = ()
+    """The source's and the target's, for a tokenizer that tags each text with its language."""
 
 
 class Pieces:
@@ -80,6 +82,8 @@ class Tokenizer:
         cls, settings: TokenizerSettings, texts: Iterable[str], *, keep_punctuation: bool = False
     ) -> Tokenizer:
         """Fit on `texts`, or load by name. `keep_punctuation` splits words at spaces alone."""
+        if settings.name in FITTED_KINDS and settings.languages:
+            raise ConfigError("source_language: only a pretrained model has language tags.")
         if settings.name in FITTED_KINDS:
             state = _train(settings, texts, keep_punctuation)
         else:
@@ -154,6 +158,13 @@ class Tokenizer:
             types += [type_] * len(part)
         return ids, segments, types
 
+    def target(self, text: list[int]) -> list[int]:
+        """The ids that a decoder should write for this encoded text."""
+        ids = self.join([text])[0]
+        if "first_id" in self.state:
+            return [self.state["first_id"], *ids[1:]]
+        return ids[:-1] if self.state.get("languages") else ids
+
     def describe(self) -> str:
         name = self.state["name"]
         origin = f"{name}, fitted on train" if name in FITTED_KINDS else f"pieces, from {name}"
@@ -206,14 +217,15 @@ def _renumbered(backend: Any, library: Any) -> Any:
 def _load(settings: TokenizerSettings) -> dict[str, Any]:
     _library()
     with hub.loading(settings.name) as transformers:
-        config = transformers.AutoConfig.from_pretrained(settings.name)
-        loaded = transformers.AutoTokenizer.from_pretrained(settings.name)
+        config = transformers.AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
+        loaded = transformers.AutoTokenizer.from_pretrained(settings.name, trust_remote_code=False)
     if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_ids):
         raise ConfigError(
             f'"{settings.name}" has no tokenizer that can be stored (tokenizer.json).'
         )
     positions = getattr(config, "max_position_embeddings", None) or 2**20
     pad_id = loaded.pad_token_id if loaded.pad_token_id is not None else loaded.eos_token_id or 0
+    tags = _language_tags(loaded, settings)  # first, as it changes the backend
     return {
         "backend": loaded.backend_tokenizer.to_str(),
         "limit": min(loaded.model_max_length, positions),
@@ -223,4 +235,22 @@ def _load(settings: TokenizerSettings) -> dict[str, Any]:
         "start_id": getattr(config, "decoder_start_token_id", None),
         "end_id": loaded.eos_token_id,
         "model_config": json.loads(config.to_json_string(use_diff=False)),
-    }
+    } | tags
+
+
+def _language_tags(loaded: Any, settings: TokenizerSettings) -> dict[str, Any]:
+    """NLLB and mBART-50 must write the target's tag first; mBART-25 starts its decoder with it."""
+    if not settings.languages:
+        return {"languages": []} if hasattr(loaded, "src_lang") else {}
+    if not hasattr(loaded, "src_lang"):
+        raise ConfigError(f'source_language: "{settings.name}" has no language tags.')
+    known = [token.content for token in loaded.added_tokens_decoder.values()]
+    for key, tag in zip(("source_language", "target_language"), settings.languages, strict=True):
+        if tag not in known:
+            message = f'{key}: "{settings.name}" has no tag "{tag}".'
+            hint = f'{did_you_mean(tag, known)}Its tags look like "{loaded.src_lang}".'
+            raise ConfigError(Fault(message, hint=hint))
+    loaded.src_lang = settings.languages[0]
+    source, target = loaded.convert_tokens_to_ids(list(settings.languages))
+    role = "first_id" if loaded("")["input_ids"][0] == source else "start_id"
+    return {"languages": list(settings.languages), role: target}

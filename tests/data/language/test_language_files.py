@@ -35,7 +35,7 @@ def write(tmp_path):
 )
 @pytest.mark.parametrize("name", ["a.conll", "a.conll.gz"])
 def test_conll_reads_the_same_however_it_was_saved(write, name, text):
-    sentences, _ = read_conll(write(name, text), 0, -1)
+    sentences = read_conll(write(name, text), 0, -1).sentences
     assert [s[:2] for s in sentences] == [(["#", "Rome"], ["O", "B-loc"]), (["#go"], ["O"])]
 
 

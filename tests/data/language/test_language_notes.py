@@ -68,3 +68,54 @@ def test_a_column_of_documents_that_is_not_read_is_mentioned(tmp_path):
     assert read_texts(tmp_path / "docs.csv", notes) == {"1": "wing"}
     assert "the header is line 2" in notes[0]
     assert 'not used: "abstract"' in notes[1]
+
+
+def conllu(*lines):
+    return (
+        "".join("\t".join([n, word, "_", tag, *"______"]) + "\n" for n, word, tag in lines) + "\n"
+    )
+
+
+def test_conllu_ranges_and_implied_words_are_no_words(tmp_path):
+    lines = [("1-2", "zum", "_"), ("1", "zu", "ADP"), ("2", "dem", "DET"), ("2.1", "ist", "AUX")]
+    (tmp_path / "train.conllu").write_text("# text = zum\n" + conllu(*lines))
+    settings = {"word_column": 1, "tag_column": 3}
+    module = Tokens(Tokens.read(str(tmp_path), settings), **settings)
+    assert module.facts.classes == ["ADP", "DET"]
+    assert module.read_input(tmp_path / "train.conllu").sentences[0].words == ["zu", "dem"]
+    (tmp_path / "dev.conllu").write_text(conllu(*lines, ("3", "Tor", "NOUN")))
+    with pytest.raises(ConfigError, match=r"dev\.conllu:5: .*NOUN"):
+        Tokens(Tokens.read(str(tmp_path), settings), **settings)
+
+
+def test_words_such_as_a_score_are_kept(load):
+    module = load(Tokens, {"train.txt": "2-1 CD O\n3.5 CD B-sum\n"})
+    assert module.splits["train"].sentences[0].words == ["2-1", "3.5"]
+
+
+def test_missing_blank_lines_are_pointed_out(load):
+    notes = load(Tokens, {"train.txt": "in O\nOslo B-loc\n. O\n" * 30}).notes
+    assert "line 1 starts one sentence of 90 words" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "files"),
+    [
+        (Text, {"train.csv": "text,label\na,x\nb,y\n", "dev.csv": "text,label\nA,x\n"}),
+        (Tokens, {"train.txt": "a O\n\nb B-x\n", "dev.txt": "a O\n"}),
+        (ParallelText, dict.fromkeys(["train.src", "train.tgt", "dev.src", "dev.tgt"], "a\n")),
+    ],
+)
+def test_an_unlabelled_test_file_and_copied_rows_are_pointed_out(load, kind, files):
+    module = load(kind, files | {next(iter(files)).replace("train", "test"): "text\nb\n"})
+    assert list(module.splits) == ["train", "valid"]
+    assert "the test split has no labels" in module.notes[0]
+    assert "1 of 1 valid rows repeat" in str(module.notes)
+
+
+def test_batches_by_length_drop_any_rows_and_not_the_longest():
+    rows = [{"text": "a " * length, "label": length % 2} for length in range(1, 6)]
+    loader = Text({"train": rows}, train_batch_size=2, drop_last=True).train_dataloader()
+    epochs = [[batch.tolist() for batch in loader.order()] for _ in range(60)]
+    assert {tuple(map(len, epoch)) for epoch in epochs} == {(2, 2)}
+    assert {row for epoch in epochs for batch in epoch for row in batch} == set(range(5))
