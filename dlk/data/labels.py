@@ -142,6 +142,8 @@ def describe_label(facts: Facts) -> str:
         if facts.multilabel:
             kind = f"any number of {kind}"
             kind += ", one for each place in its lists" * facts.preprocessing["indicators"]
+            if blank := facts.preprocessing["blank"]:
+                kind += f"; training rows with none: {blank:,}"
         elif found := lists.find_list(facts.classes):
             kind += f"; {quote(found[0])} looks like a list, but counts as one class. "
             kind += f"{lists.SET_IT}{quote(found[1])}"
@@ -167,6 +169,8 @@ def _counted(facts: Facts, train: Table) -> Facts:
         else np.bincount(labels, None, len(facts.classes))
     )
     counted = {"counts": counts.tolist(), "rows": len(train)}
+    if facts.multilabel:
+        counted["blank"] = int((~labels.any(1)).sum())
     return replace(facts, preprocessing=facts.preprocessing | counted)
 
 

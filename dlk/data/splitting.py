@@ -182,6 +182,7 @@ class Splitting:
         codes, spellings = categories_of(_column_of([table], name, "split_column"), name)
         known = map(_split_named, spellings)
         parts = np.array([SPLITS.index(split) if split else -1 for split in known])[codes]
+        table.refuse(name, codes == spellings.index(""), "has no value.")
         table.refuse(name, parts < 0, "holds {}, which is not train, valid or test.")
         return parts
 
