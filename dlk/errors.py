@@ -70,7 +70,10 @@ def count_failures(records: Sequence[Any]) -> str:
 
 def describe(error: BaseException) -> str:
     is_ours = type(error).__module__.startswith("dlk.")
-    return str(error) if is_ours else f"{type(error).__name__}: {error}"
+    text = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    if "Expected more than 1 value per channel" in text:  # torch's words name no cure
+        text += ". Batch normalisation got a batch of one row: give the datamodule drop_last: true"
+    return text
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:

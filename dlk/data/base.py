@@ -10,7 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from dlk.data.batches import Batches, Rows
-from dlk.data.splits import Splits
+from dlk.data.splits import Splits, bad_setting
 from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
 
@@ -62,8 +62,8 @@ class DataModule(pl.LightningDataModule, ABC):
     def serve(self, splits: Mapping[str, Rows], notes: Iterable[str]) -> None:
         self.splits, self.notes = dict(splits), list(dict.fromkeys(notes))
         if self.drop_last and (rows := len(splits["train"])) < self.train_batch_size:
-            message = f"drop_last: it would drop all {rows} training rows."
-            raise ConfigError(Fault(message, hint=f"Make train_batch_size {rows} or less."))
+            hint = f"Make train_batch_size {rows} or less."
+            raise bad_setting("drop_last", f"it would drop all {rows} training rows.", hint)
 
     def train_dataloader(self) -> Batches:
         return self._for_training(Batches)

@@ -20,7 +20,7 @@ from dlk.data.notes import describe_columns, describe_unused, suggest_dates
 from dlk.data.repeats import note_repeated_rows
 from dlk.data.rows import Arrangement, TableRows, encode_inputs
 from dlk.data.splits import Splits, prepare_once
-from dlk.data.splitting import SETTINGS, Folds, Parts, Separator, Splitting
+from dlk.data.splitting import SETTINGS, Folds, Parts, Separator, Splitting, original_splits
 from dlk.data.table import Origin, Table, gathering
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError, Fault
@@ -37,6 +37,7 @@ class Basic(DataModule):
     """
 
     read_settings = SETTINGS
+    original_splits = staticmethod(original_splits)
 
     def __init__(
         self,

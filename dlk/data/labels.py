@@ -17,7 +17,7 @@ from torch import Tensor
 from dlk.data import label_lists as lists
 from dlk.data.forms import inferred, joined
 from dlk.data.numbers import GAPS, parse_numbers
-from dlk.data.splits import UNSCORED
+from dlk.data.splits import UNSCORED, bad_setting
 from dlk.data.table import Table, listing, quote
 from dlk.data.values import coded, look_alikes, plain, spelling
 from dlk.errors import ConfigError, did_you_mean
@@ -46,7 +46,7 @@ def fit_label(
     whole = joined([table.only(label, NAME_IT) for table in labelled])
     if separator:
         if target == "numbers":
-            raise ConfigError("label_separator: it lists classes, but this label is numbers.")
+            raise bad_setting("label_separator", "it lists classes, but this label is numbers.")
         return _counted(_fit_lists(whole, label, separator, fitted), train)
     cells = _cells(whole, label)
     if (_guess(cells, fitted) if target == "auto" else target) == "classes":

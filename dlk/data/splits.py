@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from dlk.errors import ConfigError, Fault
+
 if TYPE_CHECKING:
     from dlk.data.table import Origin
 
@@ -36,6 +38,12 @@ class Splits(dict[str, Any]):
         self.notes: list[str] = []
         """What the reader passed over or decided, beyond the notes of one split's origin."""
         self.prepared: dict[Hashable, Any] = {}
+
+
+def bad_setting(parameter: str, message: str, hint: str = "") -> ConfigError:
+    """A fault on the line of this parameter of the datamodule."""
+    key = f"task.datamodule.config.{parameter}"
+    return ConfigError(Fault(f"{parameter}: {message}", hint=hint, key=key))
 
 
 def reader_notes(data: Mapping[str, Any]) -> list[str]:

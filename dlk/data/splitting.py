@@ -16,7 +16,7 @@ from dlk.data.columns import categories_of, numbers_of
 from dlk.data.dates import holds_dates, holds_periods, parse_days
 from dlk.data.forms import joined, tables_of
 from dlk.data.labels import strata_of, without_unlabelled
-from dlk.data.splits import SPLIT_NAMES, SPLITS, Splits, prepare_once, reader_notes
+from dlk.data.splits import SPLIT_NAMES, SPLITS, Splits, bad_setting, prepare_once, reader_notes
 from dlk.data.table import Table, name_key, quote
 from dlk.errors import ConfigError
 
@@ -84,10 +84,8 @@ class Splitting:
 
     def parts(self, data: Mapping[str, Any], folds: int | None, fold: int) -> Parts:
         if fold >= (folds or 1):
-            counted = f"the {folds} folds count from 0 to {folds - 1}" if folds else ""
-            raise ConfigError(
-                f"fold: there is no fold {fold}, as {counted or '`folds` is not set'}."
-            )
+            hint = f"The {folds} folds count from 0 to {folds - 1}." if folds else "Set `folds`."
+            raise bad_setting("fold", f"there is no fold {fold}.", hint)
         whole = prepare_once(data, (self, folds), lambda: self._whole(data, folds))
         if whole.folds is None:
             return whole
@@ -205,6 +203,20 @@ class Splitting:
 
 SETTINGS = tuple(vars(Splitting()))
 """A datamodule's parameters of these names decide how `data_path` is read."""
+
+
+def original_splits(data: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The data, with the rows that a fold validates on as its valid split."""
+    if not settings.get("folds"):
+        return data
+    parts = Splitting.of(settings).parts(data, settings["folds"], settings.get("fold", 0))
+    valid = parts.tables["valid"]
+    if isinstance(data["train"], pd.DataFrame):
+        return {**data, "valid": valid.frame()}
+    if isinstance(data["train"], Mapping):
+        return {**data, "valid": valid.columns}
+    rows = zip(*valid.columns.values(), strict=True)
+    return {**data, "valid": [dict(zip(valid.columns, row, strict=True)) for row in rows]}
 
 
 def _column_of(tables: Sequence[Table], name: str, setting: str) -> Table:

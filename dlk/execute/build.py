@@ -104,7 +104,9 @@ class Builder:
         """Give an imodel its starting weights and the original splits, unless it has them."""
         if imodel is not None and not hasattr(imodel, "_dlk_initialised"):
             imodel._dlk_initialised = True
-            initialise(imodel, self.blueprints.of(root), start)
+            initialise(imodel, blueprint := self.blueprints.of(root), start)
+            if data and (datamodule := blueprint.parts.get("datamodule")):
+                data = datamodule.hooks.original_splits(data, datamodule.arguments)
             imodel._origin_valid_data = (data or {}).get("valid")
             imodel._origin_test_data = (data or {}).get("test")
 

@@ -66,7 +66,7 @@ def _weights(weight: Weight, facts: Facts) -> list[float]:
     names = [str(name) for name in facts.classes]
     if isinstance(weight, str):
         if "counts" not in facts.preprocessing:
-            raise ConfigError('weight: "balanced" needs a built-in datamodule; give a list.')
+            raise _bad_weight('"balanced" needs a built-in datamodule.', "Give a list.")
         rows = facts.preprocessing["rows"]
         counts = [max(count, 1) for count in facts.preprocessing["counts"]]
         if facts.multilabel:
@@ -75,14 +75,19 @@ def _weights(weight: Weight, facts: Facts) -> list[float]:
     hint = f"The classes are, in order: {', '.join(names[:20])}{', ...' * (len(names) > 20)}."
     if isinstance(weight, dict):
         if unknown := [name for name in weight if name not in names]:
-            raise ConfigError(Fault(f'weight: there is no class "{unknown[0]}".', hint=hint))
+            raise _bad_weight(f'there is no class "{unknown[0]}".', hint)
         weight = [weight.get(name, 1.0) for name in names]
     if len(weight) != len(names):
-        message = f"weight: it has {len(weight)} numbers, and there are {len(names)} classes."
-        raise ConfigError(Fault(message, hint=hint))
+        raise _bad_weight(
+            f"it has {len(weight)} numbers, and there are {len(names)} classes.", hint
+        )
     if not 0 < max(weight) < math.inf:
-        raise ConfigError("weight: the numbers must be finite, and not all 0.")
+        raise _bad_weight("the numbers must be finite, and not all 0.")
     return weight
+
+
+def _bad_weight(message: str, hint: str = "") -> ConfigError:
+    return ConfigError(Fault(f"weight: {message}", hint=hint, key="task.imodel.loss.config.weight"))
 
 
 class CrossEntropy(ClassLoss):

@@ -39,6 +39,8 @@ class Hooks:
     read_settings: Sequence[str] | None = None
     """The parameters that `read` needs. Without them, `data_path` is read as tables."""
     read: Callable[[str, Arguments], Splits] | None = None
+    original_splits: Callable[[Any, Arguments], Mapping[str, Any]] = lambda data, _: data
+    """The raw rows that it validates and tests on, for an imodel's `_origin_valid_data`."""
     borrows: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """Parameters whose default is a model's value, each with that model and its parameter."""
 

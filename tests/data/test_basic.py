@@ -12,7 +12,7 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch.utils.data import Subset, TensorDataset
 
 from dlk.data.basic import Basic
-from dlk.errors import ConfigError
+from dlk.errors import ConfigError, describe
 from dlk.facts import Facts
 from dlk.models.mlp import MLP
 
@@ -285,3 +285,9 @@ def test_faults_in_several_files_come_in_one_report(tmp_path):
 def test_bad_data_in_memory_is_refused_with_its_row(split, message):
     with pytest.raises(ConfigError, match=message):
         Basic({"train": split})
+
+
+def test_batch_normalisation_on_one_row_points_to_drop_last():
+    with pytest.raises(ValueError) as caught:
+        torch.nn.BatchNorm1d(2)(torch.ones(1, 2))
+    assert "drop_last: true" in describe(caught.value)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
+import dlk
 from dlk.data import partition
 from dlk.data.basic import Basic
 from dlk.data.language.text import Text
@@ -142,7 +143,7 @@ FOLDER = {"train": TABLE[:150], "valid": TABLE[150:]}
     ("table", "settings", "message"),
     [
         (TABLE, {"folds": 3, "fold": 3}, "count from 0 to 2"),
-        (TABLE, {"fold": 1}, "`folds` is not set"),
+        (TABLE, {"fold": 1}, "Set `folds`"),
         (TABLE[:6], {"folds": 9}, "too few rows for 9 folds"),
         (TABLE, {"split_by": "patent"}, 'Did you mean "patient"'),
         (TABLE, {"split_by": "label"}, 'too few values of "label"'),
@@ -177,3 +178,21 @@ def test_copies_of_training_rows_are_pointed_out_whatever_their_ids(load):
     assert "repeat" not in str(load(folds=2)[0].notes)
     few = pd.DataFrame({"a": ROWS % 2, "b": ROWS % 3, "label": TABLE.label})
     assert "repeat" not in str(load(few)[0].notes)
+
+
+def test_an_imodel_gets_the_raw_rows_that_its_fold_validates_on(lab):
+    TABLE.to_csv("all.csv", index=False)
+    lab.task["datamodule"]["config"] |= {"folds": 4, "fold": 2}
+    driver = dlk.Train(lab.config, overrides=["data_path=all.csv"])
+    config = driver.configs[0]["root"]
+    data = driver.get_data(config)
+    validated = rows(driver.get_datamodule(config, data), "valid").id.tolist()
+    assert driver.get_imodel(config, data)._origin_valid_data.id.tolist() == validated
+
+
+def test_a_fold_that_is_not_there_is_reported_on_its_line(lab):
+    lab.task["datamodule"]["config"] |= {"folds": 4, "fold": 4}
+    lines = (lab.path / lab.write()).read_text().splitlines()
+    line = next(number for number, text in enumerate(lines, 1) if '"fold"' in text)
+    with pytest.raises(ConfigError, match=f"study.hjson:{line}: fold: there is no fold 4"):
+        dlk.Train("study.hjson").run()

@@ -18,7 +18,7 @@ from dlk.data.language.lines import input_table
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
 from dlk.data.repeats import note_repeated_rows
 from dlk.data.splits import Splits
-from dlk.data.splitting import SETTINGS, Folds, Separator, Splitting
+from dlk.data.splitting import SETTINGS, Folds, Separator, Splitting, original_splits
 from dlk.data.table import Table, gathering, listing
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError
@@ -58,6 +58,7 @@ class Text(LanguageModule):
 
     task = "text"
     read_settings = (*SETTINGS, "text", "text_pair")
+    original_splits = staticmethod(original_splits)
 
     def __init__(
         self,

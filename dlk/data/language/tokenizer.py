@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from dlk import hub
-from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.data.splits import bad_setting
+from dlk.errors import ConfigError, did_you_mean
 from dlk.extras import require
 
 FITTED_KINDS = ("words", "subwords")
@@ -83,7 +84,7 @@ class Tokenizer:
     ) -> Tokenizer:
         """Fit on `texts`, or load by name. `keep_punctuation` splits words at spaces alone."""
         if settings.name in FITTED_KINDS and settings.languages:
-            raise ConfigError("source_language: only a pretrained model has language tags.")
+            raise bad_setting("source_language", "only a pretrained model has language tags.")
         if settings.name in FITTED_KINDS:
             state = _train(settings, texts, keep_punctuation)
         else:
@@ -243,13 +244,12 @@ def _language_tags(loaded: Any, settings: TokenizerSettings) -> dict[str, Any]:
     if not settings.languages:
         return {"languages": []} if hasattr(loaded, "src_lang") else {}
     if not hasattr(loaded, "src_lang"):
-        raise ConfigError(f'source_language: "{settings.name}" has no language tags.')
+        raise bad_setting("source_language", f'"{settings.name}" has no language tags.')
     known = [token.content for token in loaded.added_tokens_decoder.values()]
     for key, tag in zip(("source_language", "target_language"), settings.languages, strict=True):
         if tag not in known:
-            message = f'{key}: "{settings.name}" has no tag "{tag}".'
             hint = f'{did_you_mean(tag, known)}Its tags look like "{loaded.src_lang}".'
-            raise ConfigError(Fault(message, hint=hint))
+            raise bad_setting(key, f'"{settings.name}" has no tag "{tag}".', hint)
     loaded.src_lang = settings.languages[0]
     source, target = loaded.convert_tokens_to_ids(list(settings.languages))
     role = "first_id" if loaded("")["input_ids"][0] == source else "start_id"
