@@ -7,7 +7,7 @@ import pytest
 
 import dlk
 from dlk.cli.predict import predict
-from dlk.data.tables import read_tables
+from dlk.data.basic import Basic
 
 REPOSITORY = Path(__file__).parents[1]
 CUSTOMERS = REPOSITORY / "configs" / "samples" / "customers.csv"
@@ -63,7 +63,7 @@ def run(tmp_path_factory):
 
 
 def test_a_moved_run_predicts_what_it_was_tested_on(run):
-    test = read_tables(str(CUSTOMERS), "outcome")["test"]
+    test = Basic.read(str(CUSTOMERS), {"label": "outcome"})["test"]
     rows = dlk.Predict(run).run(test.drop(columns="outcome"))
     accuracy = (test.outcome == [row["prediction"] for row in rows]).mean()
     assert accuracy == pytest.approx(

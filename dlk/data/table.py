@@ -18,11 +18,13 @@ from dlk.errors import ConfigError, Fault, Place, did_you_mean
 Column = Any
 """A `pd.Series` with a cell per row, or an `np.ndarray` whose rows are arrays of one shape."""
 
-try:
-    TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
-    """Text that keeps its gaps: pandas 3's "str". Before that, "str" spells a gap as "nan"."""
-except TypeError:  # pandas 2.2
+# The type of text that keeps its gaps; before pandas 3, "str" spells a gap as "nan". It is a name,
+# as one object shared by all columns would change the hash of what a user's `get_data` returns.
+TEXT: Any = "str"
+if pd.__version__.startswith("2.2."):
     TEXT = pd.StringDtype("pyarrow_numpy")
+elif pd.__version__.startswith("2."):
+    TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 
 SHOWN_FAULTS = 3
 MOST_FAULTS = 24
