@@ -15,7 +15,7 @@ from dlk.data.batches import Rows
 from dlk.data.columns import Kind, Spec, fit_columns
 from dlk.data.files import read_table
 from dlk.data.forms import as_table
-from dlk.data.labels import NAME_IT, Target, describe_label, encode_label, fit_label
+from dlk.data.labels import NAME_IT, Target, describe_label, encode_label, fit_label, label_as_text
 from dlk.data.notes import describe_columns, describe_unused, suggest_dates
 from dlk.data.repeats import note_repeated_rows
 from dlk.data.rows import Arrangement, TableRows, encode_inputs
@@ -94,7 +94,7 @@ class Basic(DataModule):
     def read_test(self, source: Path) -> TableRows:
         specs, label = self.facts.preprocessing["table"], self.facts.label
         text = [name for name, spec in specs.items() if _holds_words(spec)]
-        text += [label] * any(isinstance(name, str) for name in self.facts.classes)
+        text += label_as_text(self.facts)
         table = read_table(source, text=text, expect=specs)
         rows = encode_inputs(table, Arrangement(specs if len(table) else {}))
         if label and len(table):

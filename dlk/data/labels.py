@@ -90,6 +90,12 @@ def encode_label(table: Table, facts: Facts) -> Tensor:
     return torch.tensor(indices, dtype=torch.int64)
 
 
+def label_as_text(facts: Facts) -> list[str]:
+    """The label's name, if a later file's labels must be kept as they are typed."""
+    is_text = facts.multilabel or any(isinstance(name, str) for name in facts.classes)
+    return [facts.label] * is_text
+
+
 def strata_of(table: Table, label: str, separator: str | None) -> pd.Series | None:
     """What splits and folds should share out evenly: the label, or the rarest of a row's labels."""
     if table.find(label) is None:

@@ -133,3 +133,9 @@ def test_other_missing_labels_are_still_refused(load):
         load([0, 1], files={"test": "x,labels\n2,1\n"})
     with pytest.raises(ConfigError, match=r"valid\.csv: the valid split has no labels"):
         load([0, 1], files={"valid": "x\n2\n"})
+
+
+def test_a_later_file_is_tested_on_its_lists_of_class_numbers(load, tmp_path):
+    facts = load(["1,10", "2"], label_separator=",").facts
+    rows = Basic(None, facts).read_test(tmp_path / "train.csv")
+    assert rows.tensors["label"].tolist() == [[1, 0, 1], [0, 1, 0]]

@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dlk.data.files import read_table
-from dlk.data.labels import Target, describe_label, encode_label, fit_label
+from dlk.data.labels import Target, describe_label, encode_label, fit_label, label_as_text
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
 from dlk.data.language.lines import input_table
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
@@ -138,8 +138,7 @@ class Text(LanguageModule):
 
     def read_test(self, source: Path) -> TextRows:
         columns, label = self.facts.preprocessing["columns"], self.facts.label
-        as_typed = [label] * any(isinstance(name, str) for name in self.facts.classes)
-        table = read_table(source, text=[*columns, *as_typed], expect=columns)
+        table = read_table(source, text=[*columns, *label_as_text(self.facts)], expect=columns)
         labels = {label: encode_label(table, self.facts)} if len(table) else {}
         rows = TextRows(self.tokenizer, table, columns, labels)
         self.notes += table.origin.described() + _note_empty(table, rows)
