@@ -49,7 +49,7 @@ def evaluate(
             data = load_data(trained.blueprint)
             datamodule = trained.datamodule(data)
         is_as_trained = data_path is None and not overrides
-        metrics = _test(trained, data, datamodule, is_as_trained)
+        metrics = _test(trained, data, datamodule, is_as_trained, is_whole=data_path is not None)
     if steps := trained.checkpoint["dlk"].get("steps"):
         _note(f"A subclass of Train overrode {', '.join(steps)} for this run; eval uses dlk's own.")
     if is_as_trained:
@@ -135,9 +135,9 @@ def _refuse_unless_linked(trained: TrainedRun) -> None:
 
 
 def _test(
-    trained: TrainedRun, data: Splits, datamodule: Any, is_as_trained: bool
+    trained: TrainedRun, data: Splits, datamodule: Any, is_as_trained: bool, *, is_whole: bool
 ) -> dict[str, float]:
-    module = trained.untrained()
+    module = trained.for_trainer(trained.untrained())
     sources = [source for source in (module, datamodule) if source is not None]
     if not is_overridden("test_step", module):
         raise trained.error(f"{type(module).__name__} has no test_step.")
@@ -151,7 +151,7 @@ def _test(
             trained.set_up_as_for_fit(module, datamodule)
     with tempfile.TemporaryDirectory() as scratch:
         context = _context(trained, RunFolder(Path(scratch, "run")))
-        manager = _manager(trained, context)
+        manager = _manager(trained, context, is_whole)
         manager.callbacks.insert(0, trained.restoring())
         manager.test(model=module, datamodule=datamodule)
     if not context.metrics:
@@ -165,7 +165,7 @@ def _context(trained: TrainedRun, folder: RunFolder) -> RunContext:
     return RunContext(folder, Record(monitor=settings.monitor, mode=settings.mode), settings.seed)
 
 
-def _manager(trained: TrainedRun, context: RunContext) -> LightningManager:
+def _manager(trained: TrainedRun, context: RunContext, is_whole: bool) -> LightningManager:
     """The run's own, for its precision, limits and callbacks, on a device of this machine."""
     component = trained.blueprint.parts["manager"]
     if not (isinstance(component.target, type) and issubclass(component.target, LightningManager)):
@@ -175,6 +175,8 @@ def _manager(trained: TrainedRun, context: RunContext) -> LightningManager:
     here = {"devices": 1, "strategy": "auto", "logger": False, "profiler": None}
     if component.value("accelerator") != "cpu":
         here["accelerator"] = "auto"
+    if is_whole:
+        here["limit_test_batches"] = None
     supplies = {"context": lambda: context, "dirpath": lambda: str(context.folder.output_dir)}
     manager: LightningManager = component.build(supplies, **here)
     return manager

@@ -34,7 +34,7 @@ class Predict:
 
     def __init__(self, run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> None:
         self._trained = trained = rebuild(run, overrides)
-        self._imodel = imodel = trained.imodel()
+        self._imodel = imodel = trained.for_trainer(trained.imodel())
         self._datamodule = trained.datamodule() if trained.reads_raw_input else None
         if self._datamodule and not is_overridden("predict_step", imodel):
             hint = "Add predict_step(self, batch), returning one result for each row."

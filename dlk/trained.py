@@ -9,10 +9,9 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytorch_lightning as pl
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from dlk.config import Plugin, is_import_path, kind_at, kind_of, load_plan
@@ -64,7 +63,9 @@ def rebuild(
     folder = RunFolder(path.absolute().parent.parent)
     saved = folder.read_config() if folder.is_run() else None
     config = saved or {"root": ours["root"]}
-    whole = load_plan(config, overrides=overrides).runs[0].root if overrides else config["root"]
+    whole = config["root"]
+    if overrides:
+        whole = load_plan(config, overrides=overrides, plugin_kinds=lambda _: ()).runs[0].root
     root = _for_inference(whole, with_manager)
     with no_bytecode():
         if saved:
@@ -121,7 +122,8 @@ class TrainedRun:
         """With its weights, in eval mode. It reads data only if its layers cannot do without."""
         module = self.untrained()
         # Layers that are made in `setup` may be made for one stage, or from the training data.
-        stages = ["", "predict", "fit"] if is_overridden("setup", module) else [""]
+        has_setup = type(module).setup.__qualname__ != "DataHooks.setup"
+        stages = ["", "predict", "fit"] if has_setup else [""]
         for stage in stages:
             try:
                 if stage == "fit":
@@ -146,13 +148,20 @@ class TrainedRun:
 
         built = build.build_imodel(self.blueprint, facts)
         module = getattr(built, "_orig_mod", built)
-        if not isinstance(module, pl.LightningModule):
+        if not any(base.__name__ == "LightningModule" for base in type(module).__mro__):
             raise self.error(f"this run's imodel is a {type(module).__name__}, no LightningModule.")
+        return cast(pl.LightningModule, module)
+
+    def for_trainer(self, module: pl.LightningModule) -> pl.LightningModule:
+        """A module of the package `lightning` can be loaded, but dlk's Trainers refuse it."""
+        if not isinstance(module, pl.LightningModule):
+            message = "`lightning` was imported before this run was, so dlk cannot run its hooks."
+            raise self.error(message, "Use the dlk command, or import lightning afterwards.")
         return module
 
     def set_up_as_for_fit(self, module: pl.LightningModule, datamodule: Any) -> None:
         reseed(self.blueprint.settings.seed)  # so that a random split in `setup` is the run's
-        set_up_as_for_fit(module, datamodule)
+        set_up_as_for_fit(self.for_trainer(module), datamodule)
 
     def restore(self, module: pl.LightningModule) -> None:
         """Load the weights into a module that has all its layers."""

@@ -204,7 +204,8 @@ def test_a_table_is_tested_on_its_split_or_on_a_whole_file(lab, repository):
     shutil.copy(repository / "configs" / "samples" / "customers.csv", "all.csv")
     lab.config["root"]["config"]["data_path"] = "all.csv"
     lab.task["datamodule"]["config"]["label"] = "outcome"
-    (run,) = lab.train()
+    lab.task["datamodule"]["config"]["predict_batch_size"] = 8
+    (run,) = lab.train("manager.limit_test_batches=2")
     stored = {name: value for name, value in run.metrics.items() if name.startswith("test_")}
     assert json.loads(lab.dlk("eval", "runs", "--json").out) == stored
 

@@ -79,6 +79,7 @@ class Checker:
         found.faults += placed(run, problems)
         if not problems:
             self.warnings |= dict.fromkeys(placed(run, rehearsal.mode_warnings(blueprint)))
+            self.warnings |= dict.fromkeys(placed(run, rehearsal.block_warnings(blueprint)))
         broken = {problem.path[:2] for problem in problems}
         if blueprint.lacks_data:
             broken.add(("task", "datamodule"))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from dlk.config import is_import_path
 from dlk.errors import did_you_mean
 from dlk.execute import build
 from dlk.extras import require
@@ -76,10 +77,21 @@ def mode_warnings(blueprint: Blueprint) -> Iterator[Problem]:
         yield Problem(("config", "mode"), message, f'Did you mean mode: "{other}"?')
 
 
+def block_warnings(blueprint: Blueprint) -> Iterator[Problem]:
+    """A block inside `config` is plain data, which only a class that builds it itself can use."""
+    for component in blueprint.components():
+        for key, value in component.written.items():
+            items = value if isinstance(value, list) else [value]
+            if any(isinstance(item, dict) and is_import_path(item.get("_name")) for item in items):
+                message = f'"{key}" looks like a block, but inside config it is plain data.'
+                hint = "To have it built, move it beside config."
+                yield Problem((*component.path, "config", key), message, hint)
+
+
 def describe(component: Component, *, without: tuple[str, ...] = ()) -> str:
     """Equal for components that build the same object, their children of some kinds aside."""
     kept = [c for c in component.walk() if c.kind not in without]
-    return json.dumps([(c.path, c.name, c.arguments) for c in kept], default=str)
+    return json.dumps([(c.path, c.name, c.partial, c.arguments) for c in kept], default=str)
 
 
 def is_all_builtin(component: Component) -> bool:

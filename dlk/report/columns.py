@@ -103,6 +103,9 @@ def _is_implied(
 ) -> bool:
     choosers = [tokens[p] for p in tokens if path.startswith(f"{_block(p) or p}.")]
     choosers += [tokens[p] for p in tokens if p.startswith(f"{path}.")]
+    # A parameter that takes a block has a value of its own only in the runs that give it none.
+    slot = ".".join(path.rsplit(".config.", 1))
+    choosers += [tokens[p] for p in tokens if slot != path and f"{p}.".startswith(f"{slot}.")]
     if choosers:
         choices = list(zip(*choosers, strict=True))
         if len(set(zip(choices, marks, strict=True))) == len(set(choices)):

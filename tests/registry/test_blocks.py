@@ -110,6 +110,7 @@ def test_nested_blocks_are_searched_by_path_and_null_is_no_block(lab, imodel):
     assert [len(lab.checkpoint(run.path)["state_dict"]["net.0.bias"]) for run in runs] == [3, 5]
     found = [(run.metrics["test_value"], run.metrics["test_scheduled"]) for run in runs]
     assert found == [(2, 0), (4, 1)]
+    assert [c for c in dlk.results("runs").columns if "scheduler" in c] == ["scheduler"]
     again = dlk.Train(Path(runs[0].path, "config.json")).run()
     assert [(run.name, run.trained) for run in again] == [(runs[0].name, False)]
 
@@ -168,6 +169,11 @@ def test_a_mistake_in_a_nested_block_is_refused_on_its_line(lab, imodel, change,
     assert message in f"{fault.message} {fault.hint}"
     assert on_line in "".join(lines[fault.place.line - 1 : fault.place.line + 1])
     assert not Path("runs").exists()
+
+
+def test_a_block_inside_config_gets_a_warning(lab, imodel):
+    imodel["net"]["config"]["activation"] = block("torch.nn.ReLU")
+    assert '"activation" looks like a block' in lab.dlk("train", lab.write(), "--dry-run").err
 
 
 def test_the_command_line_reaches_nested_blocks(lab, imodel):
