@@ -81,3 +81,9 @@ def did_you_mean(word: str, valid: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in valid}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f'Did you mean "{by_lower[nearest[0]]}"? ' if nearest else ""
+
+
+def some(names: Sequence[str]) -> str:
+    """The first two, and how many more there are."""
+    more = f" and {len(names) - 2:,} more" if len(names) > 2 else ""
+    return f"{', '.join(names[:2])}{more}"

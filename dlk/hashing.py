@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-_LARGEST_TREE_READ = 2**30
 _ITEMS_SAMPLED = 1000
 
 
@@ -21,17 +20,6 @@ def hash_text(parts: Iterable[str]) -> str:
 def hash_file(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def hash_tree(path: Path, save_dir: Path) -> str:
-    """A file, or a folder; one of over 1 GiB counts by its files' names and sizes."""
-    if path.is_file():
-        return hash_file(path)
-    if save_dir.resolve().is_relative_to(path.resolve()):
-        raise ValueError(f'the input "{path}" holds save_dir, so each run would change it.')
-    sizes = {file: file.stat().st_size for file in sorted(path.rglob("*")) if file.is_file()}
-    content = hash_file if sum(sizes.values()) <= _LARGEST_TREE_READ else sizes.get
-    return hash_text(f"{file.relative_to(path).as_posix()} {content(file)}" for file in sizes)
 
 
 def hash_object(data: Any) -> str:

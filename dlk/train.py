@@ -50,10 +50,13 @@ class Train:
         debug: bool = False,
         fail_fast: bool = False,
         fuse: bool = False,
+        restart_stale: bool = False,
     ) -> None:
         if workers is not None and workers < 1:
             raise ConfigError(f"workers must be 1 or more, not {workers}.")
-        self._options = Options(workers, workers == 1, only, restart, debug, fail_fast, fuse)
+        self._options = Options(
+            workers, workers == 1, only, restart, debug, fail_fast, fuse, restart_stale
+        )
         folders = [*map(Path, presets)]
         self._project = Project(config, os.fspath(ckpt or ""), overrides, search, folders)
         self._project.replace(self._own_steps())
@@ -119,7 +122,7 @@ class Train:
 
     @contextlib.contextmanager
     def _working_on(self, job: Job, context: RunContext) -> Iterator[_CurrentRun]:
-        outer, self._current = self._current, _CurrentRun(job, context, self._own_steps())
+        outer, self._current = self._current, _CurrentRun(job, context, list(self._own_steps()))
         try:
             yield self._current
         finally:
@@ -135,6 +138,7 @@ class Train:
             return
         job = self._job(config, name)
         with (
+            self._project.snapshot.serving(),
             job.folder.locked(),
             recorder.recording(job) as context,
             self._working_on(job, context) as run,
@@ -166,8 +170,9 @@ class Train:
     def _digest(self) -> str:
         return hash_text([repr(self.configs), *self.config_names])
 
-    def _own_steps(self) -> list[str]:
-        return [s for s in _STEPS if s in vars(self) or getattr(type(self), s) != getattr(Train, s)]
+    def _own_steps(self) -> dict[str, Any]:
+        steps = {name: vars(self).get(name, getattr(type(self), name)) for name in _STEPS}
+        return {name: step for name, step in steps.items() if step != getattr(Train, name)}
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker needs no list of all the runs, unless a subclass's steps may read it."""
@@ -208,5 +213,5 @@ def make_sweep(driver: Train, **changes: Any) -> Sweep:
         return Sweep(project, runs, driver.get_data, runner, options)
     from dlk.fuse.fuser import Fuser
 
-    fuser = Fuser(runner, own_steps)
+    fuser = Fuser(runner, list(own_steps))
     return Sweep(project, runs, driver.get_data, fuser, options, fuser.source)

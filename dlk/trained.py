@@ -14,18 +14,19 @@ from typing import Any, cast
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.seed import isolate_rng
 
-from dlk.config import Plugin, is_import_path, kind_at, kind_of, load_plan
+from dlk.config import is_import_path, kind_at, kind_of, load_plan
 from dlk.data.base import DataModule
 from dlk.errors import ConfigError, Fault, Place
 from dlk.execute import build
 from dlk.execute.data import load_data
 from dlk.facts import Facts
 from dlk.managers.lightning.inference import Restoring, set_up_as_for_fit
+from dlk.prepare.stored_code import stored_code
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.registry.component import FACTORY_KINDS, Steps
-from dlk.registry.plugins import load_plugins, make_importable
+from dlk.registry.plugins import load_plugins
 from dlk.runs.folder import RunFolder
 from dlk.weights import files
 from dlk.weights.locate import find_checkpoint
@@ -67,10 +68,8 @@ def rebuild(
     if overrides:
         whole = load_plan(config, overrides=overrides, plugin_kinds=lambda _: ()).runs[0].root
     root = _for_inference(whole, with_manager)
-    with no_bytecode():
-        if saved:
-            _import_sources(folder, saved)
-        else:
+    with no_bytecode(), stored_code(folder) if saved else contextlib.nullcontext():
+        if not saved:
             load_plugins([])
             if unknown := list(_unregistered(("task",), root["task"])):
                 message = f"this checkpoint needs code that is not loaded: {', '.join(unknown)}."
@@ -192,19 +191,6 @@ def no_bytecode() -> Iterator[None]:
         yield
     finally:
         sys.dont_write_bytecode = before
-
-
-def _import_sources(folder: RunFolder, config: Mapping[str, Any]) -> None:
-    """Prefer the run's own copies, which are the code that these weights were trained with."""
-    place = Place(str(folder.config_file))
-    make_importable(Path())
-    make_importable(Path(config.get("_run", {}).get("source_dir", ".")))
-    make_importable(folder.sources_dir)
-    plugins = []
-    for target in config.get("_plugins", []):
-        kept = folder.sources_dir / Path(target).name
-        plugins.append(Plugin(str(kept) if kept.is_file() else target, place))
-    load_plugins(plugins)
 
 
 def _for_inference(root: Mapping[str, Any], with_manager: bool) -> dict[str, Any]:

@@ -80,6 +80,8 @@ def assert_same_runs(lab, released, today):
 
     def contents(folder):
         record = lab.record(folder)
+        # A folder that the user's datamodule is given was its path once, and is now its hash.
+        record["values"].pop("task.datamodule.config.folder", None)
         return {
             "record": {key: record[key] for key in RECORDED},
             "inputs": {key: record["hashes"].get(key) for key in ("data", "weights")},

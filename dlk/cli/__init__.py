@@ -67,6 +67,7 @@ def _run_as_program(application: typer.Typer) -> None:
         signal.signal(signum, lambda received, frame: os._exit(128 + received))
     if application is train_app or sys.argv[1:2] == ["train"]:
         startup.prepare()
+        startup.outlive_readers()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = run(application)

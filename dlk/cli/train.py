@@ -47,6 +47,9 @@ def train(
     restart: Annotated[
         bool, _flag("--restart", "Set the old folders aside and start over.")
     ] = False,
+    restart_stale: Annotated[
+        bool, _flag("--restart-stale", "The same, for the runs whose code has changed alone.")
+    ] = False,
     debug: Annotated[
         bool, _flag("--debug", "A few batches of the first run, in this process; keep nothing.")
     ] = False,
@@ -85,6 +88,7 @@ def train(
         debug=debug,
         fail_fast=fail_fast,
         fuse=fuse,
+        restart_stale=restart_stale,
     )
     # Even one worker gets a process per run, so that a crash costs only that run.
     sweep = make_sweep(driver, in_process=False)
@@ -111,10 +115,11 @@ def _show_results(results: "list[RunResult]") -> None:
     from rich.console import Console
 
     from dlk.report import leaderboard, terminal
+    from dlk.runs.folder import RunFolder
 
     names: dict[Path, set[str]] = {}
     for result in results:
-        names.setdefault(_short(result.path.parent), set()).add(result.name)
+        names.setdefault(_short(RunFolder(result.path).save_dir), set()).add(result.name)
     for save_dir, some in names.items():
         board = leaderboard.load(save_dir, some)
         terminal.print_leaderboard(board, Console(), per_run=True, limit=30)

@@ -132,9 +132,9 @@ class Grid:
     def _runs(self, variants: Sequence[Variant]) -> list[PlannedRun]:
         linked = link_all(variants, self._setup.kinds, self._setup.saved)
         names = self.namer.names(linked)
-        return [self._planned(name, run) for name, run in zip(names, linked, strict=True)]
+        return [self._planned(*name, run) for name, run in zip(names, linked, strict=True)]
 
-    def _planned(self, name: str, run: Linked) -> PlannedRun:
+    def _planned(self, name: str, full_name: str, run: Linked) -> PlannedRun:
         setup = self._setup
         params, paths, keys = {}, {}, []
         for choice in run.choices:
@@ -160,6 +160,7 @@ class Grid:
             pooled,
             self._stage,
             self.recipe.winner,
+            full_name=full_name,
         )
 
     def _in_stage(self, run: Linked, stage: str) -> dict[str, Any]:

@@ -25,7 +25,8 @@ class Namer:
     saved: Saved | None
     fallback: str
 
-    def names(self, runs: Sequence[Linked]) -> list[str]:
+    def names(self, runs: Sequence[Linked]) -> list[tuple[str, str]]:
+        """Each run's name, and the same before it was cut to a folder's length."""
         labels = name_labels(choice for run in runs for choice in run.choices)
         if self.saved:
             names = self._rerun_names(runs, labels, self.saved)
@@ -35,9 +36,9 @@ class Namer:
             names = [self._root_name(runs[0])]
         else:
             names = self._searched_names(runs, labels)
-        names = [safe_name(name) for name in names]
-        self.check_distinct(names, runs)
-        return names
+        short = [safe_name(name) for name in names]
+        self.check_distinct(short, runs)
+        return list(zip(short, names, strict=True))
 
     def _root_name(self, run: Linked) -> str:
         name = value_at(run.document, ("root", "_name"))

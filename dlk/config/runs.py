@@ -62,6 +62,9 @@ class PlannedRun:
         """The compared values."""
         return {key: self.params[key] for key, role in self.roles.items() if role == "compared"}
 
+    full_name: str = field(default="", compare=False)
+    """Before it was cut to a folder's length, for `--only`."""
+
     def place(self, path: Sequence[str | int]) -> Place:
         """Where the value at `path` under root was written, or the nearest thing around it."""
         return self.linked.place((*ROOT, *map(str, path)))

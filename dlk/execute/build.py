@@ -17,6 +17,7 @@ from dlk.process.seeds import reseed
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.runs.context import RunContext
+from dlk.runs.inputs import Inputs
 from dlk.runs.spec import RunSpec
 
 if TYPE_CHECKING:
@@ -48,13 +49,19 @@ class Builder:
     def forget(self) -> None:
         self._data: dict[str, Splits] = {}
         self._start: Start | None = None
+        self._inputs: dict[str, Inputs] = {}
+
+    def inputs(self, save_dir: Path) -> Inputs:
+        if (key := os.path.abspath(save_dir)) not in self._inputs:
+            self._inputs[key] = Inputs(Path(key))
+        return self._inputs[key]
 
     def data(self, root: Mapping[str, Any]) -> Splits:
         blueprint = self.blueprints.of(root)
         if "data" in blueprint.replaced:  # the subclass may change what it gets in place
-            return load_data(blueprint)
+            return load_data(blueprint, self.inputs(blueprint.save_dir))
         if (key := data_key(blueprint)) not in self._data:
-            self._data[key] = load_data(blueprint)
+            self._data[key] = load_data(blueprint, self.inputs(blueprint.save_dir))
         return self._data[key]
 
     def start(self, path: Path, root: Mapping[str, Any]) -> Start:
@@ -70,7 +77,7 @@ class Builder:
         return self._start
 
     def start_of(self, spec: RunSpec) -> Start | None:
-        start = self.start(Path(spec.started_from), spec.root) if spec.started_from else None
+        start = self.start(spec.start_file, spec.root) if spec.start_file else None
         if start and start.digest != spec.hashes.get("weights"):
             raise ConfigError(f"{start.path} is not the file that the command checked.")
         return start

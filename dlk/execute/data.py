@@ -8,31 +8,40 @@ from typing import Any
 
 from dlk.data.splits import Splits
 from dlk.errors import ConfigError
-from dlk.hashing import hash_text, hash_tree
+from dlk.hashing import hash_text
 from dlk.registry.blueprint import Blueprint
+from dlk.runs.inputs import Inputs
 
 
 def data_key(blueprint: Blueprint) -> str:
     """Equal for the runs that can share loaded data."""
     key = [blueprint.settings.data_path, _reader(blueprint), _reads_tables(blueprint)]
-    return json.dumps(key, default=str)
+    return json.dumps([key, own_input(blueprint) and blueprint.save_dir], default=str)
 
 
-def load_data(blueprint: Blueprint) -> Splits:
+def load_data(blueprint: Blueprint, inputs: Inputs | None = None) -> Splits:
     data_path = blueprint.settings.data_path
     if data_path is None:
         return Splits()
-    if not _reads_tables(blueprint):  # the user's code reads it, and dlk only notes its content
-        path = Path(data_path).expanduser()
-        if not path.exists() and ":" not in data_path:
+    if own_input(blueprint):
+        return Splits(digest=(inputs or Inputs(blueprint.save_dir)).digest(data_path))
+    if not _reads_tables(blueprint):
+        if ":" not in data_path:
             raise ConfigError(f'data_path: there is no file or folder "{data_path}".')
-        digest = hash_tree(path, blueprint.save_dir) if path.exists() else hash_text([data_path])
-        return Splits(digest=digest)
+        return Splits(digest=hash_text([data_path]))
     if (reader := _reader(blueprint)) and (read := blueprint.hooks("datamodule").read):
         return read(data_path, reader[1])
     from dlk.data.tables import read_tables
 
     return read_tables(data_path)
+
+
+def own_input(blueprint: Blueprint) -> str | None:
+    """The `data_path`, if the user's code reads it, and dlk only notes its content."""
+    path = blueprint.settings.data_path
+    return (
+        path if path and not _reads_tables(blueprint) and Path(path).expanduser().exists() else None
+    )
 
 
 def _reads_tables(blueprint: Blueprint) -> bool:

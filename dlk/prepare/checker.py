@@ -5,25 +5,28 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from dlk.config import PlannedRun
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Fault, some
 from dlk.execute.build import Start, build_datamodule
 from dlk.execute.data import data_key
 from dlk.hashing import hash_object
 from dlk.prepare import rehearsal
 from dlk.prepare.findings import Findings, placed
 from dlk.prepare.project import Project
-from dlk.prepare.specs import Describer, flatten
+from dlk.prepare.specs import Describer
+from dlk.prepare.values import Values, flatten, values_of
 from dlk.process import devices
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS, Component, Steps
 from dlk.runs.folder import RunFolder
+from dlk.runs.inputs import Inputs
 from dlk.runs.spec import RunSpec
 
 
@@ -48,19 +51,23 @@ class Checker:
         self.notes: dict[str, None] = {}
         """What the datamodules say that they did."""
         self._found, self._describer = Findings(), Describer(project)
+        self._edited = functools.cache(
+            lambda code: project.snapshot.edited_since_import(code.sources().values())
+        )
 
     def specs(
         self, runs: Sequence[PlannedRun], other_faults: Iterable[Fault] = ()
     ) -> list[RunSpec]:
         """Check the runs, and raise one ConfigError with all their faults."""
         self._found.faults, start = list(other_faults), None
-        blueprints = [self.blueprints.of(run.root) for run in runs]
-        try:
-            start = self.project.start
-        except ConfigError as error:
-            self._found.faults += error.faults
+        with self.project.snapshot.serving():
+            blueprints = [self.blueprints.of(run.root) for run in runs]
+            try:
+                start = self.project.start
+            except ConfigError as error:
+                self._found.faults += error.faults
         self.warnings |= dict.fromkeys(self.plan.warnings)
-        with devices.one_thread():
+        with devices.one_thread(), self.project.snapshot.serving():
             specs = [self._spec(*pair, start) for pair in zip(runs, blueprints, strict=True)]
         if self._found.faults:
             raise ConfigError(*self._found.in_order(), *map(Fault.as_warning, self.warnings))
@@ -83,16 +90,21 @@ class Checker:
         broken = {problem.path[:2] for problem in problems}
         if blueprint.lacks_data:
             broken.add(("task", "datamodule"))
-        save_dir = blueprint.save_dir
+        save_dir = blueprint.settings.save_dir
         found.once(run, ("config", "save_dir"), save_dir, _check_folder, save_dir)
-        values, defaults = self._all_values(run, blueprint, broken)
+        values = self._all_values(run, blueprint, broken)
         hashes = {}
         if ("task", "datamodule") not in broken or "datamodule" in blueprint.parts:
             hashes["data"] = self._check_data(run, blueprint, broken, start)
         if found.faults:
             return None
         hashes["weights"] = start.digest if start else ""
-        return self._describer.spec(run, blueprint, values, defaults, hashes, started_from)
+        spec = self._describer.spec(run, blueprint, values, hashes, started_from)
+        if edited := self._edited(spec.code):
+            message = f"{some(edited)} changed after this process had imported it."
+            hint = "The runs train with what was imported. Reload it, or start Python anew."
+            self.warnings[Fault(message, hint=hint)] = None
+        return spec
 
     def _inheriting(
         self, run: PlannedRun, blueprint: Blueprint, started_from: Path | None
@@ -110,26 +122,25 @@ class Checker:
         root["task"]["manager"].setdefault("config", {}).update(taken)
         return dataclasses.replace(run, root=root), self.blueprints.of(root)
 
-    def _all_values(
-        self, run: PlannedRun, blueprint: Blueprint, broken: set[Steps]
-    ) -> tuple[dict[str, Any], set[str]]:
-        save_dir = blueprint.settings.save_dir
-        values, defaults = self._describer.values(blueprint.config, save_dir, {})
+    def _all_values(self, run: PlannedRun, blueprint: Blueprint, broken: set[Steps]) -> Values:
+        inputs = self.project.builder.inputs(blueprint.save_dir)
+        values = values_of(blueprint.config, inputs, {})
         for component in (c for c in blueprint.components() if c.path[:2] not in broken):
-            key = (component, save_dir)
+            key = (component, inputs)
             if own := self._found.once(run, component.path, key, self._check_component, *key):
-                values, defaults = values | own[0], defaults | own[1]
+                values.add(own)
         for part, block in blueprint.foreign.items():
-            values.update(flatten(f"task.{part}", block, save_dir))
-        return values, defaults
+            leaves = dict(flatten(f"task.{part}", block))
+            values.add(Values(leaves, released=leaves))
+        return values
 
-    def _check_component(self, component: Component, save_dir: str) -> Any:
+    def _check_component(self, component: Component, inputs: Inputs) -> Values | None:
         rehearsal.try_alone(component)
         if component.kind == "logger":
             return None
         is_manager = component.kind == "manager"
         checked = component.hooks.check_arguments(component.arguments) if is_manager else None
-        return self._describer.values(component, save_dir, checked or {})
+        return values_of(component, inputs, checked or {})
 
     def _check_data(
         self, run: PlannedRun, blueprint: Blueprint, broken: set[Steps], start: Start | None
@@ -187,7 +198,13 @@ class Checker:
             once(imodel, (key, model), is_ours and is_builtin, check)
 
 
-def _check_folder(save_dir: Path) -> None:
+def _check_folder(written: str) -> None:
+    if re.match(r"[A-Za-z][\w+.-]+://", written):
+        raise ValueError(
+            f'"{written}" is an address, and runs need a folder with locks and renames. '
+            "Train into a local or mounted folder, and copy that."
+        )
+    save_dir = Path(written).expanduser()
     nearest = next(path for path in (save_dir, *save_dir.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise ValueError(f"{nearest} is a file, not a folder.")

@@ -7,13 +7,16 @@ import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
 from dlk.config import PlannedRun, Plugin, load_plan, safe_name
-from dlk.errors import Fault, Place
+from dlk.errors import ConfigError, Fault, Place
 from dlk.execute.build import Builder, Start
+from dlk.prepare.moved import Home
+from dlk.process import code
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprints
 from dlk.registry.plugins import load_plugins, make_importable
@@ -30,23 +33,30 @@ class Project:
         searches: Sequence[str],
         presets: Sequence[Path],
     ) -> None:
-        source = config if isinstance(config, Mapping) else find_config(config)
-        self._home = None if isinstance(source, Mapping) else RunFolder(source.parent)
-        self.plan = load_plan(
-            source,
-            overrides=overrides,
-            searches=searches,
-            presets=presets,
-            plugin_kinds=self._import_plugins,
+        source = (
+            config if isinstance(config, Mapping) else find_config(config, with_ckpt=bool(ckpt))
         )
+        self._home = Home(None if isinstance(source, Mapping) else RunFolder(source.parent))
+        self.snapshot = code.Snapshot()
+        with self.snapshot.serving():
+            self.plan = load_plan(
+                source,
+                overrides=overrides,
+                searches=searches,
+                presets=presets,
+                plugin_kinds=self._import_plugins,
+            )
         beside = self.plan.source.parent if self.plan.source else Path()
-        self.source_dir = Path(os.path.abspath(self.plan.saved.get("source_dir") or beside))
+        saved_dir = self.plan.saved.get("source_dir")
+        self.source_dir = Path(
+            os.path.abspath(self._home.folder_at(saved_dir) if saved_dir else beside)
+        )
         """The folder of the study's file, also when the plan comes from one run's config.json."""
-        copies = [self._home.sources_dir] if self._home and self.plan.saved else []
-        self.import_dirs = [*copies, Path.cwd(), self.source_dir]  # the last comes first
-        for folder in self.import_dirs:
+        self.import_dirs = [*self._home.import_dirs, Path.cwd(), self.source_dir]
+        for folder in self.import_dirs:  # the last comes first
             make_importable(folder)
-        self.ckpt = ckpt or str(self.plan.saved.get("ckpt") or "")
+        self._saved_ckpt = self._home.file_at(str(self.plan.saved.get("ckpt") or ""))
+        self.ckpt = ckpt or self._saved_ckpt
         self._expected_weights = None if ckpt else self.plan.saved.get("weights")
         variables = {path for run in self.plan.examples for path in run.variables}
         self.builder = Builder(Blueprints(variables))
@@ -54,19 +64,19 @@ class Project:
         self._first_root = self.plan.runs[0].root
 
     def _import_plugins(self, plugins: list[Plugin]) -> list[str]:
-        if self._home:
-            plugins = [p._replace(target=self._home.find_source(p.target)) for p in plugins]
-        make_importable(Path())
-        make_importable(self._home.path if self._home else Path())
+        plugins = [p._replace(target=self._home.plugin_at(p.target)) for p in plugins]
+        for folder in (*self._home.import_dirs, Path()):
+            make_importable(folder)
         self.plugins = plugins
         self.plugin_modules = [module.__name__ for module in load_plugins(plugins)]
         return catalog.kinds()
 
-    def replace(self, steps: Collection[str]) -> None:
-        """Name the steps of Train that a subclass overrides."""
+    def replace(self, steps: Mapping[str, Any]) -> None:
+        """Name the steps of Train that a subclass overrides, each with its function."""
+        self.own_steps = {f"step {name}": step for name, step in steps.items() if isfunction(step)}
         self.builder.blueprints.replaced = {step.removeprefix("get_") for step in steps}
 
-    def begin(self, ckpt: str, own_steps: Collection[str]) -> None:
+    def begin(self, ckpt: str, own_steps: Mapping[str, Any]) -> None:
         """Before each sweep: the files may have changed, and another study may have been loaded."""
         self.ckpt = ckpt
         self.builder.forget()
@@ -82,7 +92,7 @@ class Project:
     ) -> list[PlannedRun]:
         """The caller may have edited `Train.configs` and `config_names`, or added to them."""
         known = {run.name: run for run in runs}
-        other = dataclasses.replace(self.plan.runs[0], params={}, paths={}, roles={})
+        other = dataclasses.replace(self.plan.runs[0], params={}, paths={}, roles={}, full_name="")
         return [
             dataclasses.replace(
                 known.get(name, other), root=root, name=name if name in known else safe_name(name)
@@ -94,15 +104,34 @@ class Project:
     def start(self) -> Start | None:
         if not self.ckpt:
             return None
-        start = self.builder.start(find_checkpoint(self.ckpt, for_training=True), self._first_root)
-        if self._expected_weights not in (None, start.digest):
-            message = "these starting weights have changed since this config was written."
-            self.plan.warnings.append(Fault(message, Place(str(start.path))))
-        return start
+        if self._expected_weights is None or self.ckpt != self._saved_ckpt:
+            return self.builder.start(
+                find_checkpoint(self.ckpt, for_training=True), self._first_root
+            )
+        files = [*self._home.start_files, Path(self.ckpt)]
+        for start in (self.builder.start(f, self._first_root) for f in files if f.is_file()):
+            if start.digest == self._expected_weights:
+                return start
+        message = "these starting weights are gone, or have changed, since this config was written."
+        hint = "Restore the file, or name the weights to start from with --ckpt."
+        raise ConfigError(Fault(message, Place(self.ckpt), hint))
+
+    def name_of(self, start_file: Path) -> str:
+        """A run's own copy of its starting weights goes by the name of their source."""
+        return self.ckpt if start_file in self._home.start_files else str(start_file)
+
+    def dump(self, run: PlannedRun) -> dict[str, Any]:
+        """The content of a run's config.json."""
+        plugins = {"_plugins": [plugin.target for plugin in self.plugins]} if self.plugins else {}
+        return self.plan.dump(run, source_dir=str(self.source_dir)) | plugins
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what is large, and can be read again from its files."""
-        state = {key: value for key, value in vars(self).items() if key not in ("plan", "start")}
+        state = {
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("plan", "start", "snapshot")
+        }
         ckpt = str(self.start.path) if self.start else ""
         lean = {"ckpt": ckpt, "_expected_weights": None}
         # What a notebook or a script defined must travel; plugins register themselves again.
@@ -113,7 +142,7 @@ class Project:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         catalog.restore(state["_registered"])
-        vars(self).update(state)
+        vars(self).update(state, snapshot=code.active())
         for folder in self.import_dirs:
             make_importable(folder)
         # By name where possible: a launcher has shipped the source under it.

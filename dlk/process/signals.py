@@ -8,6 +8,7 @@ import multiprocessing.util
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 
 _received = 0
@@ -28,14 +29,18 @@ def request(signum: int = signal.SIGTERM) -> None:
 
 
 @contextlib.contextmanager
-def catching(*, second_ctrl_c_raises: bool) -> Iterator[None]:
+def catching(*, repeat_raises: bool) -> Iterator[None]:
     """Turn both signals into the flag, which is cleared on the way out."""
     global _received
+    first = 0.0
 
     def handle(signum: int, frame: object) -> None:
-        again = _received and signum == signal.SIGINT
+        nonlocal first
+        first = first or time.monotonic()
+        # Tools such as `timeout` send one SIGTERM to a process, and one more to its group.
+        again = _received and (signum == signal.SIGINT or time.monotonic() - first > 1)
         request(signum)
-        if again and second_ctrl_c_raises:
+        if again and repeat_raises:
             raise Interrupted
 
     in_main = threading.current_thread() is threading.main_thread()

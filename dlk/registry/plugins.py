@@ -16,6 +16,8 @@ from types import ModuleType
 
 from dlk.config import Plugin
 from dlk.errors import ConfigError, Fault, Place
+from dlk.process import code
+from dlk.process.modules import forget, home_of, is_served
 from dlk.registry import catalog
 
 _ours: set[str] = set()
@@ -29,7 +31,7 @@ def load_plugins(plugins: Iterable[Plugin]) -> list[ModuleType]:
     for plugin in plugins:
         catalog.before_users_code()
         is_file = plugin.target.endswith(".py")
-        if is_file and not os.path.isfile(plugin.target):
+        if is_file and not code.active().plugin(plugin.target):
             faults.append(Fault(f"there is no plugin file {plugin.target}.", plugin.place))
             continue
         try:
@@ -59,17 +61,19 @@ def make_importable(folder: Path) -> None:
         earlier = [sys.path.index(other) for other in _folders if other in sys.path]
         sys.path.insert(min(earlier, default=len(sys.path)), entry)
         for name, module in list(sys.modules.items()) if _folders else ():
-            home, file = os.path.split(getattr(module, "__dict__", {}).get("__file__") or "")
-            if home in _folders and os.path.isfile(os.path.join(entry, file)):
-                del sys.modules[name]
+            home, key = home_of(name, module)
+            is_ours = home in _folders or (home and is_served(module, name))
+            if is_ours and home != entry and os.path.isfile(os.path.join(entry, key)):
+                forget(name)
         _folders.add(entry)
     importlib.invalidate_caches()
 
 
 def _import_file(path: str) -> ModuleType:
-    file = Path(path)
-    make_importable(file.parent)
-    name = file.stem
+    source = code.active().plugin(path)
+    assert source
+    path, name = source.file, Path(path).stem
+    make_importable(Path(path).parent)
     if name not in _ours:
         if getattr(sys.modules.get(name), "__file__", None) == path:
             return sys.modules[name]
@@ -77,10 +81,11 @@ def _import_file(path: str) -> ModuleType:
         if taken:
             name = f"dlk_plugin_{hashlib.sha256(path.encode()).hexdigest()[:12]}"
     _ours.add(name)
-    # Run from source each time: a notebook must see its edits, and cached bytecode can miss them.
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = path
-    exec(compile(file.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    # It runs each time: a notebook must see its edits, and its components must register again.
+    spec = code.spec_of(name, source)
+    assert spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 

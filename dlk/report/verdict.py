@@ -103,7 +103,7 @@ def cautions(board: Leaderboard) -> list[str]:
         notes.append(f"The winner's mean leaves out some of its seeds: {counts_text(left)}.")
     if stale := sum(bool(run.record.stale) for run, _ in board.runs):
         notes.append(
-            f"Stale: {counted(stale, 'run')} trained with plugin source that has since changed."
+            f"Stale: {counted(stale, 'run')} trained with code that has since changed."
             " --restart trains anew."
         )
     return notes

@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,6 +30,39 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
         if isinstance(error, OSError) and error.filename is None:
             error.filename = str(path)
         raise
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file that is only ever replaced a second name. Raises OSError where it cannot."""
+    if not (target.exists() and target.samefile(source)):
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        os.link(source, partial)
+        os.replace(partial, target)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        link(source, target)
+    except OSError:
+        with open(source, "rb") as original, replacing(target) as copy:
+            shutil.copyfileobj(original, copy)
+
+
+def write_shared(path: Path, content: bytes, shared: Path) -> None:
+    """Write a file as another name of `shared`, where the file system has hard links."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):
+        if shared.read_bytes() == content:
+            return link(shared, path)
+        shared.unlink()  # someone has edited it, in one of the folders
+    with replacing(path, sync=False) as file:
+        file.write(content)
+    with contextlib.suppress(OSError):
+        shared.parent.mkdir(exist_ok=True)
+        try:
+            os.link(path, shared)
+        except FileExistsError:  # another run was quicker
+            link(shared, path)
 
 
 @contextlib.contextmanager

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dlk.errors import ConfigError, Fault, Place
-from dlk.runs.files import replacing, to_json, write_json
+from dlk.runs.files import link_or_copy, replacing, to_json, write_json
 from dlk.runs.record import FINISHED, FORMAT, Record
 
 Row = dict[str, Any]
+
+_FINISHED = ".finished"
 
 
 class Locked(Exception):
@@ -51,18 +54,41 @@ class RunFolder:
     def sources_dir(self) -> Path:
         return self.path / "plugins"
 
-    def find_source(self, file: str) -> str:
-        """A plugin file, or this run's copy of it if the file is gone."""
-        copy = self.sources_dir / os.path.basename(file)
-        return str(copy) if not os.path.exists(file) and copy.is_file() and self.is_run() else file
+    @property
+    def start_file(self) -> Path:
+        """A fine-tune's starting weights, whatever becomes of the run that made them."""
+        return self.path / "start.ckpt"
 
-    def keep_sources(self, files: Iterable[str]) -> None:
-        """Copy the user's source files in, so that the folder can be moved and still predict."""
-        for file in filter(os.path.isfile, files):
-            content, copy = Path(file).read_bytes(), self.sources_dir / os.path.basename(file)
-            copy.parent.mkdir(exist_ok=True)
-            with replacing(copy) as target:
-                target.write(content)
+    @property
+    def save_dir(self) -> Path:
+        return self.path.parents[2 if self.path.parent.name == _FINISHED else 0]
+
+    @property
+    def shared_dir(self) -> Path:
+        return self.save_dir / ".shared"
+
+    @property
+    def finished(self) -> RunFolder:
+        """The run as it was at a smaller budget, for as long as the larger one is unfinished."""
+        return RunFolder(self.path / _FINISHED / self.name)
+
+    def keep_finished(self) -> None:
+        partial = self.path / f"{_FINISHED}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        self.drop_finished()
+        for entry in (e for e in self.path.iterdir() if not e.name.startswith(".")):
+            is_linked = entry.name in ("checkpoints", "plugins", "start.ckpt")
+            for file in [entry] if entry.is_file() else entry.rglob("*") if is_linked else ():
+                if file.is_file():
+                    copy = partial / self.name / file.relative_to(self.path)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    (link_or_copy if is_linked else shutil.copy2)(file, copy)
+        partial.rename(self.path / _FINISHED)
+
+    def drop_finished(self) -> None:
+        if (self.path / _FINISHED).exists():
+            (self.finished.path / "run.json").unlink(missing_ok=True)
+            shutil.rmtree(self.path / _FINISHED)
 
     def is_run(self) -> bool:
         return (self.path / "run.json").is_file()

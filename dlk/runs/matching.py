@@ -10,14 +10,15 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from dlk.config import with_suffix
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Fault, some
 from dlk.runs import identity, recasting, recorder
 from dlk.runs.folder import RunFolder, set_aside
 from dlk.runs.grouping import disagree, group
 from dlk.runs.identity import Relation
-from dlk.runs.record import FINISHED
+from dlk.runs.record import Record
 from dlk.runs.spec import Job, RunSpec
-from dlk.runs.store import RunStore
+from dlk.runs.staleness import Staleness
+from dlk.runs.store import RunStore, state_of
 
 _RESTART = "Pass --restart to set the old folder aside and train anew, or choose another save_dir."
 
@@ -25,20 +26,21 @@ _RESTART = "Pass --restart to set the old folder aside and train anew, or choose
 class Matcher:
     """`match` decides without writing, so that a refusal or a dry run leaves no trace."""
 
-    def __init__(self, *, restart: bool = False) -> None:
-        self.restart = restart
+    def __init__(self, *, restart: bool = False, restart_stale: bool = False) -> None:
+        self.restart, self.restart_stale = restart, restart_stale
         self.claimed: set[Path] = set()
         """The folders that it has given to jobs."""
         self.warnings: list[Fault] = []
         self._stores: dict[Path, RunStore] = {}
         self._to_set_aside: list[RunFolder] = []
-        self._to_amend: list[tuple[Job, bool]] = []
         self._to_recast: dict[Path, recasting.Changes] = {}
+        self._staleness = Staleness()
 
     def store(self, spec: RunSpec) -> RunStore:
         if spec.save_dir not in self._stores:
             self._stores[spec.save_dir] = RunStore(spec.save_dir)
             self._stores[spec.save_dir].read_new()
+            self._staleness.survey(self._stores[spec.save_dir], spec)
         return self._stores[spec.save_dir]
 
     def match(
@@ -54,27 +56,31 @@ class Matcher:
         for spec, job in found.items():
             stored = self.store(spec).records[job.name]
             self._to_recast[job.folder.path] = recasting.as_planned(stored, spec)
+        for spec in specs if not self.restart else ():
+            if spec not in found and (job := self._finished_before(spec)):
+                found[spec] = job
+        stale = {
+            spec for spec, job in found.items() if self._staleness.check(job, self._stored(job))
+        }
         jobs = {spec: found.get(spec) or Job.new(spec) for spec in specs}
         conflicts: dict[Fault, list[str]] = defaultdict(list)
         for spec in specs if selected is None else selected:
             job, faults = (found[spec], []) if spec in found else self._make_room(spec)
-            if self.restart and (faults or spec in found):
+            if (self.restart and (faults or spec in found)) or (
+                self.restart_stale and spec in stale
+            ):
                 job = self._start_over(job)
             else:
                 for fault in faults:
                     conflicts[fault].append(job.name)
-                self._note_changes(job)
             jobs[spec] = job
         if conflicts:
             raise _refusal(conflicts)
         if live := [folder.name for folder in self._to_set_aside if folder.is_live()]:
             raise ConfigError(
-                f"--restart: another command is training {_some(live)}. Stop it first."
+                f"--restart: another command is training {some(live)}. Stop it first."
             )
-        if stale := [job.name for job, is_stale in self._to_amend if is_stale]:
-            message = f"the plugin source has changed since {_some(stale)} trained."
-            hint = "Their results are kept and marked as stale; --restart trains them anew."
-            self.warnings.append(Fault(message, hint=hint))
+        self.warnings += self._staleness.warnings()
         return jobs
 
     def share_roles(self, specs: Sequence[RunSpec]) -> None:
@@ -90,9 +96,8 @@ class Matcher:
                 recorder.recast(RunFolder(path), changes)
         self._to_recast = {}
         set_aside(self._to_set_aside)
-        for job, is_stale in self._to_amend:
-            recorder.amend(job, stale=is_stale)
-        self._to_set_aside, self._to_amend = [], []
+        self._staleness.commit()
+        self._to_set_aside = []
 
     def _claim(self, spec: RunSpec, relation: Relation, anywhere: bool) -> Job | None:
         """The job of a stored run that stands in this relation to the spec, if one is free."""
@@ -119,9 +124,28 @@ class Matcher:
                 return dataclasses.replace(job, action="resume") if stored.attempts else job
         return None
 
+    def _finished_before(self, spec: RunSpec) -> Job | None:
+        """The run's result, in a folder that has since been given a larger budget in vain."""
+        store = self.store(spec)
+        for name in dict.fromkeys([spec.name, *store.twins(spec)]):
+            job = Job(spec, store.folder(name).finished, "skip")
+            if name in store.records and state_of(job) == "done":
+                return job
+        return None
+
+    def _stored(self, job: Job) -> Record:
+        is_earlier = job.folder.path.parent != job.spec.save_dir
+        return (is_earlier and job.folder.read_record()) or self.store(job.spec).records[job.name]
+
     def _make_room(self, spec: RunSpec) -> tuple[Job, list[Fault]]:
         job = Job.new(spec)
         faults = self._obstacle(job)
+        stored = self.store(spec).records.get(spec.name)
+        is_same_file = stored and spec.started_from and stored.started_from == spec.started_from
+        if stored and is_same_file and stored.hashes.get("weights") != spec.hashes["weights"]:
+            message = f"{spec.started_from} has changed since earlier runs started from it."
+            hint = "Those are kept, and new ones train beside them."
+            self.warnings.append(Fault(message, hint=hint))
         # The name may belong to the run that a fine-tune starts from, or to another job's run.
         if faults or job.folder.path in self.claimed:
             budget = [str(n) for n in identity.budget(spec) if n and n > 0]
@@ -147,16 +171,10 @@ class Matcher:
         return []
 
     def _start_over(self, job: Job) -> Job:
-        self._to_set_aside.append(job.folder)
-        own = Job.new(job.spec).folder
-        return Job(job.spec, job.folder if own.path.exists() else own, trial=job.trial)
-
-    def _note_changes(self, job: Job) -> None:
-        stored = self.store(job.spec).records.get(job.name)
-        if stored and (stored.state in FINISHED or job.folder.checkpoint("last").exists()):
-            is_stale = stored.hashes.get("plugins") != job.spec.hashes.get("plugins")
-            if is_stale or stored.stale or job.spec.values.keys() - stored.values.keys():
-                self._to_amend.append((job, is_stale))
+        folder, own = self.store(job.spec).folder(job.name), Job.new(job.spec).folder
+        self._to_set_aside.append(folder)
+        self._staleness.dismiss(job.folder, folder)
+        return Job(job.spec, folder if own.path.exists() else own, trial=job.trial)
 
 
 def _tag(spec: RunSpec) -> str:
@@ -169,12 +187,7 @@ def _suffixed(spec: RunSpec, tag: str) -> str:
 
 def _refusal(conflicts: dict[Fault, list[str]]) -> ConfigError:
     faults = [
-        fault._replace(message=f"{fault.message.removesuffix('.')}, in {_some(names)}.")
+        fault._replace(message=f"{fault.message.removesuffix('.')}, in {some(names)}.")
         for fault, names in conflicts.items()
     ]
     return ConfigError(*faults, Fault("A different run already has this name.", hint=_RESTART))
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 2} more" if len(names) > 2 else ""
-    return f"{', '.join(names[:2])}{more}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 FORMAT = 1
+RULES = 2
 
 State = Literal["running", "done", "failed", "interrupted", "pruned"]
 FINISHED = ("done", "pruned")
@@ -46,6 +47,14 @@ class Record:
     """Every value that can change the result, defaults included, by dotted path under `root`."""
     hashes: dict[str, str] = field(default_factory=dict)
     """Of the `data`, the starting `weights` and the `plugins`' source, where the run has them."""
+    rules: int = 1
+    """Which rules made `values` and `hashes`: 1 for the first release's, or else `RULES`."""
+    code: dict[str, str] | None = None
+    """The hash of each file of the user's code, by its path below `plugins/`."""
+    defined_in: dict[str, str] = field(default_factory=dict)
+    """Which of those files each component came from."""
+    coded: float = 0.0
+    """When that code was read."""
     started_from: str | None = None
     """The checkpoint file that gave the starting weights."""
     trial: int | None = None
@@ -55,7 +64,9 @@ class Record:
     depends_on_budget: bool = False
     """A schedule read the run's total length, so a larger budget makes it another run."""
     stale: bool = False
-    """The plugins' source has changed since this run began."""
+    """The user's code has changed since this run began."""
+    mixed: bool = False
+    """It went on under other code than it began with, so no version of the code gives it."""
     diverged: bool = False
     error: str | None = None
     notices: list[str] = field(default_factory=list)

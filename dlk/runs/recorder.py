@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import shutil
 import socket
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dlk.errors import ConfigError, describe
+from dlk.process import code as snapshots
 from dlk.process import devices, signals
 from dlk.process.seeds import reseed
-from dlk.runs import identity, output, recasting
+from dlk.runs import code, identity, output, recasting
 from dlk.runs.context import Diverged, Pruned, RunContext
-from dlk.runs.files import write_json
+from dlk.runs.files import link, link_or_copy, taking_turns, write_json
 from dlk.runs.folder import Locked, RunFolder
 from dlk.runs.identity import Relation
-from dlk.runs.record import Record, State
-from dlk.runs.spec import Job
+from dlk.runs.record import FINISHED, RULES, Record, State
+from dlk.runs.spec import Job, RunSpec
 from dlk.runs.store import record_of
+
+_following_imports: dict[RunContext, Callable[[], None]] = {}
 
 
 def write(folder: RunFolder, record: Record) -> None:
@@ -56,29 +60,79 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     """Mark the run as running. The caller holds its lock, and must call `end`."""
     folder, stored = job.folder, job.folder.read_record()
     record = job.new_record(host=socket.gethostname(), started=_now(), fused=fused)
+    sources, goes_on = job.spec.code.sources(), has_progress(job)
     if stored:
         record.started, record.elapsed = stored.started, stored.elapsed
         record.attempts = stored.attempts
-    if stored and folder.checkpoint("last").exists():
+        if stored.state == "done" and folder.is_finished(stored):
+            folder.keep_finished()
+    if stored and goes_on:
         record.threads, record.depends_on_budget = stored.threads, stored.depends_on_budget
-        record.fused, record.stale = fused or stored.fused, stored.stale
-        record.hashes = stored.hashes
-    elif stored:
-        # With nothing to resume from, weights that older code left must not win.
-        folder.checkpoint("best").unlink(missing_ok=True)
+        record.fused = fused or stored.fused
+        record.stale = record.mixed = stored.mixed or bool(job.spec.changed_since(folder, stored))
+        if stored.code is not None:  # what it imported earlier, and may not import again
+            earlier = filter(None, map(job.spec.code.find, code.copies(folder, stored)))
+            sources = {source.key: source for source in earlier} | sources
+    elif stored and folder.checkpoint("best").exists():
+        record.notices.append(f"{job.name} starts over, as its checkpoints/last.ckpt is gone.")
+        folder.checkpoint("best").unlink()  # these weights must not win over the new ones
+    elif stored and stored.state in FINISHED:
+        record.notices.append(f"{job.name} starts over, as it has no checkpoint to go on from.")
     record.attempts += 1
+    record.code = {key: source.digest for key, source in sources.items()}
+    record.defined_in, record.coded = dict(job.spec.code.defined_in), snapshots.active().taken
+    if stored and not (goes_on and stored.code is not None):
+        shutil.rmtree(folder.sources_dir, ignore_errors=True)
     write(folder, record)
-    folder.keep_sources(job.spec.sources)
+    code.keep(folder, sources.values())
+    _keep_start(job)
     context = RunContext(
         folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write
     )
     context.log(f"attempt {record.attempts} at {job.name}, on {record.threads} thread(s)")
+    for notice in record.notices:
+        context.log(notice)
+
+    def keep_new_imports() -> None:
+        """Also in a loader's worker, so the files tell `end` of them."""
+        new = {key: each for key, each in job.spec.code.sources().items() if key not in sources}
+        sources.update(new)
+        with contextlib.suppress(OSError):
+            code.keep(folder, new.values())
+
+    _following_imports[context] = keep_new_imports
+    snapshots.active().listeners.append(keep_new_imports)
     return context
+
+
+def has_progress(job: Job) -> bool:
+    """dlk's own trainers go on from `last.ckpt`. Any other may use whatever it has left."""
+    folder = job.folder
+    if job.spec.values.get("task.manager._name") in ("lightning", "steps"):
+        return folder.checkpoint("last").exists()
+    places = (folder.output_dir, folder.checkpoint("last").parent)
+    return any(any(place.glob("*")) for place in places)
+
+
+def _keep_start(job: Job) -> None:
+    source, target = job.spec.start_file, job.folder.start_file
+    if source and source.exists() and not target.exists():
+        try:
+            link(source, target)
+        except OSError:  # from another disk, which costs one copy for all the runs
+            with taking_turns(job.folder.save_dir / ".shared.lock"):
+                if not (shared := job.folder.shared_dir / job.spec.hashes["weights"]).exists():
+                    shared.parent.mkdir(exist_ok=True)
+                    link_or_copy(source, shared)
+            link_or_copy(shared, target)
 
 
 def end(context: RunContext, error: BaseException | None) -> None:
     """Record how the attempt ended."""
     record, folder = context.record, context.folder
+    with contextlib.suppress(KeyError, ValueError):
+        snapshots.active().listeners.remove(_following_imports.pop(context))
+    record.code = (record.code or {}) | code.kept_digests(folder, besides=record.code or ())
     if error is None or isinstance(error, Pruned):
         # State goes last: a kill between the two leaves a run to retry, never one that is
         # called done and has no metrics.
@@ -100,6 +154,8 @@ def end(context: RunContext, error: BaseException | None) -> None:
         context.log(f"{record.state} after {record.elapsed:.1f} s: {context.metrics}")
     folder.write_progress(None)
     write(folder, record)
+    if record.state in FINISHED:
+        folder.drop_finished()
 
 
 @contextlib.contextmanager
@@ -132,15 +188,19 @@ def reserve(job: Job, state: State) -> None:
         write(job.folder, dataclasses.replace(record, trial=job.trial))
 
 
-def amend(job: Job, *, stale: bool) -> None:
-    """Add the defaults of newer parameters, so that an old run pools with new ones."""
-    with contextlib.suppress(Locked), job.folder.locked():
-        if record := job.folder.read_record():
-            amended = dataclasses.replace(
-                record, stale=stale, values=job.spec.values | record.values
-            )
+def amend(folder: RunFolder, spec: RunSpec | None, *, stale: bool) -> None:
+    """Mark a stored run. Its `spec` brings it to today's rules, so that it pools with new ones."""
+    with contextlib.suppress(Locked, ConfigError, OSError), folder.locked():
+        if record := folder.read_record():
+            amended = dataclasses.replace(record, stale=stale or record.mixed)
+            if spec and identity.compare(record, spec) is not Relation.DIFFERENT:
+                budget = {p: v for p, v in record.values.items() if p in identity.BUDGET_PATHS}
+                amended.values, amended.rules = spec.values | budget, RULES
+                amended.hashes = record.hashes | {
+                    k: v for k, v in spec.hashes.items() if k == "data"
+                }
             if amended != record:
-                write(job.folder, amended)
+                write(folder, amended)
 
 
 def recast(folder: RunFolder, changes: recasting.Changes) -> None:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from dlk.errors import Place
 from dlk.facts import Facts
+from dlk.runs.code import RunCode, changed_since
 from dlk.runs.folder import RunFolder
-from dlk.runs.record import Objective, Record
+from dlk.runs.record import RULES, Objective, Record
 
 if TYPE_CHECKING:
     from dlk.runs.context import RunContext
@@ -25,6 +26,7 @@ class RunSpec:
 
     name: str
     save_dir: Path
+    full_name: str = ""
     root: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, str] = field(default_factory=dict)
@@ -37,14 +39,19 @@ class RunSpec:
     """The keys of `values` that the config leaves at their defaults."""
     hashes: dict[str, str] = field(default_factory=dict)
     started_from: str | None = None
+    start_file: Path | None = None
+    """Where those weights are now."""
     seed: int = 0
     threads: int = 1
     gpus: int = 0
     """How many it uses where there are any."""
     dumped: dict[str, Any] = field(default_factory=dict)
     """The content of `config.json`, as far as the plan knows it."""
-    sources: Sequence[str] = ()
-    """The user's source files that the run depends on."""
+    code: RunCode = field(default_factory=RunCode)
+    inputs: frozenset[str] = frozenset()
+    """Files and folders that the user's code is given, and may write beside."""
+    as_released: RunSpec | None = None
+    """The same run by the rules of the first release, where those differ."""
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """The record's `versions` and `git_commit`."""
     locate: Callable[[Sequence[str]], Place] | None = None
@@ -52,6 +59,10 @@ class RunSpec:
     def place(self, *path: str) -> Place | None:
         """Where a path under `root` was written. Only the command's process knows."""
         return self.locate(path) if self.locate else None
+
+    def changed_since(self, folder: RunFolder, stored: Record) -> list[str]:
+        """The files of a stored run's code that mean something else to this run."""
+        return changed_since(folder, stored, self.code, self.hashes.get("plugins"))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"locate": None}
@@ -89,10 +100,12 @@ class Job:
         shared: tuple[str, ...] = ("params", "paths", "values", "hashes", "started_from", "threads")
         shared += ("roles", "pooled", "follows")
         described = {key: getattr(spec, key) for key in shared} | spec.objective._asdict()
-        return Record(name=self.name, trial=self.trial, **described, **spec.provenance, **state)
+        return Record(
+            name=self.name, rules=RULES, trial=self.trial, **described, **spec.provenance, **state
+        )
 
     def write_config(self, root: dict[str, Any], record: Record) -> None:
-        saved = {"name": self.name, "threads": record.threads}
+        saved = {"name": self.name, "threads": record.threads, "folder": str(self.folder.path)}
         if record.started_from:
             saved |= {"ckpt": record.started_from, "weights": record.hashes["weights"]}
         dumped = self.spec.dumped

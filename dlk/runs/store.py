@@ -14,19 +14,22 @@ from typing import Any, TypeGuard
 from dlk.config import safe_name
 from dlk.errors import ConfigError, Fault, Place
 from dlk.runs import identity
+from dlk.runs.code import outdated
 from dlk.runs.files import write_json
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.grouping import seed_of
-from dlk.runs.record import Record
+from dlk.runs.record import FINISHED, Record
 from dlk.runs.spec import Job, RunSpec
 
 # In the order of the leaderboard.
 STATES = ("done", "pruned", "running", "interrupted", "diverged", "failed")
 
 _STAGES = ".stages.json"
-_SHAPE = {
-    **dict.fromkeys(("params", "paths", "roles", "values", "hashes"), dict),
+_SHAPE: dict[str, Any] = {
+    **dict.fromkeys(("params", "paths", "roles", "values", "hashes", "defined_in"), dict),
     **dict.fromkeys(("pooled", "follows"), list),
+    "code": dict | None,
+    "coded": float | int,
     **dict.fromkeys(("state", "monitor", "mode", "started"), str),
 }
 
@@ -91,8 +94,12 @@ class RunStore:
                 try:
                     if run := _read(folder):
                         runs.append(run)
+                        if run.state not in FINISHED and (earlier := _read(folder.finished)):
+                            runs.append(earlier)
                 except ConfigError as error:
                     faults += error.faults
+        for record in outdated((run.folder, run.record) for run in runs):
+            record.stale = True
         return runs, faults
 
     def read_new(self) -> list[str]:
@@ -114,9 +121,10 @@ class RunStore:
         """The names of the records that may be this run's, at some budget."""
         return [
             name
+            for form in filter(None, (spec, spec.as_released))
             for keys, index in self._indexes.items()
-            if keys <= spec.values.keys()
-            for name in index.get(identity.digest(spec, keys), ())
+            if keys <= form.values.keys()
+            for name in index.get(identity.digest(form, keys), ())
         ]
 
 

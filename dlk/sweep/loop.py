@@ -31,7 +31,7 @@ class Loop:
 
     def run(self) -> list[RunResult]:
         """Raises KeyboardInterrupt or SystemExit(143), after the runs have saved, on a signal."""
-        with signals.catching(second_ctrl_c_raises=True), self.view.showing(self.source):
+        with signals.catching(repeat_raises=True), self.view.showing(self.source):
             try:
                 self._loop()
             except signals.Interrupted:
@@ -53,7 +53,9 @@ class Loop:
                 is_stopping = self._halted = True
                 self.launcher.interrupt(signals.received())
                 if self._running:
-                    self.view.say("Saving the runs in progress; Ctrl-C again stops at once.")
+                    self.view.say(
+                        "Saving the runs in progress; Ctrl-C or SIGTERM again stops at once."
+                    )
             if self._halted:
                 self._running.difference_update(self.launcher.withdraw())
             else:

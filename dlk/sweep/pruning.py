@@ -73,13 +73,13 @@ class Bracket:
         return ShouldPrune(self, seeds)
 
     def curve(self, name: str) -> Curve | None:
-        """None for a run that has not begun, or has failed: it must not crowd out a sound one."""
+        """None for a run that has not begun, has failed or is stale: it must crowd out none."""
         if name in self._ended:
             return self._ended[name]
         folder = self.store.folder(name)
         try:
             record = folder.read_record()
-            if record is None or record.state == "failed":
+            if record is None or record.state == "failed" or record.stale:
                 return None
             curve = self.trace(folder.read_history(), record)
         except (ConfigError, OSError, ValueError):  # another run's damage is not this one's end

@@ -50,7 +50,11 @@ def select(runs: Sequence[Any], glob: str | None) -> list[Any]:
     """The jobs, or planned runs, that `--only` names."""
     if glob is None:
         return list(runs)
-    chosen = [run for run in runs if run.name == glob or fnmatch.fnmatchcase(run.name, glob)]
+    chosen = [
+        run
+        for run in runs
+        if any(n == glob or fnmatch.fnmatchcase(n, glob) for n in (run.name, run.full_name) if n)
+    ]
     if not runs:
         hint = "With a _sampler it chooses among the trials proposed so far, and there are none."
         raise ConfigError(Fault(f'--only "{glob}" matches no run.', Place("command line"), hint))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ class Options:
     debug: bool = False
     fail_fast: bool = False
     fuse: bool = False
+    restart_stale: bool = False
 
 
 class Sweep:
@@ -55,7 +57,7 @@ class Sweep:
     ) -> None:
         """`group` makes tasks of several runs each, from the jobs in the order to train them."""
         self.work, self.options, self._group = work, options, group
-        plan = project.plan
+        self.project, plan = project, project.plan
         faults: list[Fault] = []
         is_inline = options.debug or (options.in_process and plan.launcher is None)
         self.launcher: Launcher = (
@@ -66,7 +68,7 @@ class Sweep:
         self.sampler = _build_section("sampler", plan.sampler, None, faults)
         self.pruner = _build_section("pruner", plan.pruner, None, faults)
         self.checker = Checker(project, get_data, self.isolate, restart=options.restart)
-        self.matcher = Matcher(restart=options.restart)
+        self.matcher = Matcher(restart=options.restart, restart_stale=options.restart_stale)
         self.trials = Trials(self.checker, self.matcher, faults) if plan.sampler else None
         if self.trials is None:
             specs = self.checker.specs(runs, faults)
@@ -93,14 +95,16 @@ class Sweep:
 
     def run(self) -> list[RunResult]:
         """Raises `SweepFailed` at the end, if any run failed."""
+        serving = self.project.snapshot.serving()
         if self.options.debug:
-            with tempfile.TemporaryDirectory(prefix="dlk-debug-") as scratch:
+            with serving, tempfile.TemporaryDirectory(prefix="dlk-debug-") as scratch:
                 job = Job(
                     self.jobs[0].spec, RunFolder(Path(scratch, self.jobs[0].name)), debug=True
                 )
                 results = self._train(Source([job], [(job,)]))
         else:
-            results = self._train(self.source())
+            with serving, self._watching_inputs():
+                results = self._train(self.source())
         if any(result.state == "failed" for result in results):
             raise SweepFailed.of(results)
         return results
@@ -122,12 +126,30 @@ class Sweep:
         left_out = [job for job in self._every_job if job not in chosen and job.seen_attempts]
         return Pruning(source, self.pruner, left_out)
 
+    @property
+    def _examples(self) -> list[Job]:
+        return [*map(Job.new, self.trials.probes)] if self.trials else self.jobs
+
+    @contextlib.contextmanager
+    def _watching_inputs(self) -> Iterator[None]:
+        watched: dict[Path, set[str]] = {}
+        for job in self._examples:
+            watched.setdefault(job.spec.save_dir, set()).update(job.spec.inputs)
+        with contextlib.ExitStack() as stack:
+            for save_dir, paths in watched.items():
+                inputs = self.project.builder.inputs(save_dir)
+                stack.enter_context(
+                    inputs.watching(paths, lambda f: self.view.say(str(f.as_warning())))
+                )
+            yield
+
     def _train(self, source: Source) -> list[RunResult]:
         self.view.say_once(self.messages)
         if not source.waiting:
             self.launcher = Inline()  # a finished sweep needs no cluster
-        examples = [*map(Job.new, self.trials.probes)] if self.trials else self.jobs
-        self.launcher.open(self.work, examples, self.options.workers)
+        elif any(code.sources() for code in {job.spec.code for job in self._examples}):
+            self.project.snapshot.read_ahead()
+        self.launcher.open(self.work, self._examples, self.options.workers)
         if self.trials and self.options.only is None:
             self.launcher.pace()
         self.matcher.commit()

@@ -47,7 +47,8 @@ class View:
         if self._live:
             self._console.print(Text(text, style), soft_wrap=True)
         else:
-            print(text, file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # nobody is reading, which must not cost the runs
+                print(text, file=sys.stderr, flush=True)
 
     def say_once(self, texts: Iterable[str]) -> None:
         for text in texts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 from dlk.errors import ConfigError, Fault, Place
@@ -25,13 +26,21 @@ def find_run(folder: Path, *, for_training: bool) -> RunFolder:
 def find_checkpoint(source: str | os.PathLike[str], *, for_training: bool = False) -> Path:
     path = Path(source).expanduser()
     if path.is_dir():
-        path = find_run(path, for_training=for_training).checkpoint("best")
+        run = find_run(path, for_training=for_training)
+        path = (run.finished if run.finished.is_run() else run).checkpoint("best")
     if not path.is_file():
         hint = "Name a checkpoint file, a trained run's folder, or a sweep's save_dir."
         raise ConfigError(Fault("there is no such checkpoint.", Place(str(path)), hint))
     return path
 
 
-def find_config(source: str | os.PathLike[str]) -> Path:
+def find_config(source: str | os.PathLike[str], *, with_ckpt: bool = False) -> Path:
+    """A sweep's folder stands for its winner; with `--ckpt`, for the same as there."""
     path = Path(source).expanduser()
-    return find_run(path, for_training=True).config_file if os.path.isdir(path) else path
+    if not os.path.isdir(path):
+        return path
+    run = find_run(path, for_training=with_ckpt)
+    if run.path != path:
+        which = "best run that was not fine-tuned from it" if with_ckpt else "winner"
+        print(f"{path} stands for {run.name}, its {which}.", file=sys.stderr)
+    return run.config_file

@@ -274,8 +274,8 @@ def test_a_wrong_trainer_is_explained(lab, trainer, code, words):
 def test_changed_trainer_source_warns(lab):
     lab.train()
     assert (RUN / "plugins/walks.py").read_text() == TRAINERS
-    Path("walks.py").write_text(TRAINERS + "# changed\n")
-    assert "source has changed" in lab.dlk("train", lab.write()).err
+    Path("walks.py").write_text(TRAINERS + "CHANGED = True\n")
+    assert "walks.py has changed" in lab.dlk("train", lab.write()).err
 
 
 @pytest.mark.parametrize("workers", [1, 2])

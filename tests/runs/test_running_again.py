@@ -109,7 +109,7 @@ def test_changed_plugin_source_warns_and_marks_the_results(lab, capsys):
     [run] = lab.train()
     lab.plugin("RATE = 2\n")
     assert trained(lab.train()) == []
-    assert "plugin source has changed" in capsys.readouterr().err
+    assert "plugin.py has changed" in capsys.readouterr().err
     assert lab.record(run.path)["stale"]
 
 

@@ -129,7 +129,11 @@ class StepsManager:
                 raise ConfigError(Fault(message, Place(str(last)), "Raise max_steps."))
             return progress, last
         if self.context.record.started_from:
-            start = Path(self.context.record.started_from)
+            start = self.context.folder.start_file
+            if checkpoint.digest(start) != self.context.record.hashes["weights"]:
+                start.unlink()
+                source = self.context.record.started_from
+                raise ConfigError(f"{source} is not the file that the command checked.")
             stored = checkpoint.read_progress(start).hyperparameters
             return Progress(agreed(self.hyperparameters, stored, start)), start
         return Progress(self.hyperparameters), None

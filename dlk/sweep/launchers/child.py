@@ -105,7 +105,7 @@ def _main(
     signals.exit_with_parent()
     os.environ.update(environment)
     # A terminal's Ctrl-C arrives here twice, as the parent passes it on; only the parent forces.
-    with signals.catching(second_ctrl_c_raises=False):
+    with signals.catching(repeat_raises=False):
         if isinstance(task, bytes):
             assert isinstance(work, Bundle)
             task = tuple(work.load(task))

@@ -1,0 +1,55 @@
+"""A run's config.json holds absolute paths, and its project may have been moved or copied."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from dlk.runs.folder import RunFolder
+
+
+class Home:
+    """The run folder that a config comes from, if any. Paths keep their place relative to it."""
+
+    def __init__(self, folder: RunFolder | None) -> None:
+        config = folder.read_config() if folder and folder.is_run() else None
+        self._folder = RunFolder(Path(os.path.abspath(folder.path))) if folder and config else None
+        self._was, self._is_sure = "", False
+        self.import_dirs = [folder.path] if folder and not config else []
+        """What is found nowhere else is found there."""
+        self.start_files: list[Path] = []
+        if self._folder and config and isinstance(saved := config.get("_run"), dict):
+            self.import_dirs, self.start_files = (
+                [self._folder.sources_dir],
+                [self._folder.start_file],
+            )
+            self._was, self._is_sure = str(saved.get("folder", "")), "folder" in saved
+            if not self._is_sure:  # the first release: most commands are run beside their study
+                save_dir = config.get("root", {}).get("config", {}).get("save_dir", "runs")
+                self._was = os.path.join(saved.get("source_dir", ""), save_dir, self._folder.name)
+                if os.path.isdir(saved.get("source_dir", "")) and not os.path.isdir(self._was):
+                    self._was = ""
+            if self._folder.path.parent != self._folder.save_dir:
+                self._was = self._was and str(RunFolder(Path(self._was)).finished.path)
+
+    def file_at(self, path: str) -> str:
+        """Where this file is now; or else where it was."""
+        moved = self._moved(path)
+        return moved if os.path.exists(moved) else path
+
+    def folder_at(self, path: str) -> str:
+        return self._moved(path) if self._is_sure else self.file_at(path)
+
+    def plugin_at(self, target: str) -> str:
+        """This project's file, or else the run's copy: never that of the project it came from."""
+        if not self._folder or not target.endswith(".py"):
+            return target
+        copy = self._folder.sources_dir / os.path.basename(target)
+        return next((f for f in (self._moved(target), str(copy)) if os.path.isfile(f)), target)
+
+    def _moved(self, path: str) -> str:
+        if not (self._folder and self._was and os.path.isabs(path)):
+            return path
+        if os.path.realpath(self._was) == os.path.realpath(self._folder.path):
+            return path
+        return os.path.normpath(self._folder.path / os.path.relpath(path, self._was))

@@ -1,0 +1,70 @@
+"""What a script or a notebook defines for a run. The rest, the study too, is free to change."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import textwrap
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from dlk.process.modules import Source
+
+_PLAIN = (bool, int, float, str, bytes, type(None))
+
+
+def script_code(target: Any) -> tuple[Source, set[str]]:
+    """A class or function of `__main__` with all that it uses there, and the modules it uses."""
+    lines, modules = [], set()
+    seen: set[Any] = set()
+    title = getattr(target, "__name__", type(target).__name__)
+    pending = [(title, target), (title, type(target))]
+    while pending:
+        name, value = pending.pop()
+        value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        if isinstance(value, ModuleType):
+            modules.add(value.__name__)
+        elif _is_plain(value):
+            lines.append(f"{name} = {value!r}")
+        elif not isinstance(value, type | FunctionType) or value in seen:
+            continue
+        elif value.__module__ != "__main__":
+            modules.add(value.__module__)
+        elif isinstance(value, type):
+            seen.add(value)
+            lines.append(f"{value.__name__} = class_of{[b.__name__ for b in value.__bases__]}")
+            members = [pair for pair in vars(value).items() if pair[0] not in _ABOUT_A_CLASS]
+            pending += [*members, *((base.__name__, base) for base in value.__bases__)]
+        else:
+            seen.add(value)
+            value = inspect.unwrap(value)
+            lines.append(_text_of(value))
+            used = dict.fromkeys(n for code in _nested(value.__code__) for n in code.co_names)
+            pending += [(n, value.__globals__[n]) for n in used if n in value.__globals__]
+    file = getattr(sys.modules["__main__"], "__file__", "")
+    return Source(f"__main__/{title}.py", file, "\n".join(lines).encode()), modules
+
+
+_ABOUT_A_CLASS = ("__doc__", "__module__", "__firstlineno__", "__slotnames__")
+
+
+def _is_plain(value: Any) -> bool:
+    """Lists and dicts are left out: they may be the study, or what a run has collected."""
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in _PLAIN
+
+
+def _text_of(function: FunctionType) -> str:
+    try:
+        return textwrap.dedent(inspect.getsource(function))
+    except OSError:  # typed at a prompt
+        codes = list(_nested(function.__code__))
+        constants = [each for code in codes for each in code.co_consts if _is_plain(each)]
+        return repr([[(code.co_code, code.co_names) for code in codes], constants])
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

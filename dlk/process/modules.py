@@ -1,0 +1,113 @@
+"""Which modules are the user's own, what they import, and how one is run from given text."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
+_IMPORT = re.compile(rb"import\b[ \t]*(\([^)]*\)|(?:\\\r?\n|[^\n;])*)")
+_FROM = re.compile(rb"\bfrom\s*([.\w]+)[\s\\]*$")
+ENDINGS = (f"{os.sep}__init__.py", ".py")
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str
+    """Its path below the folder that it is imported from, such as `models/net.py`."""
+    file: str
+    text: bytes
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text).hexdigest()
+
+
+def is_own(path: str) -> bool:
+    """Whether a file or folder is the user's, as opposed to installed or dlk's."""
+    is_installed = "site-packages" in path or "dist-packages" in path
+    return not is_installed and not f"{path}{os.sep}".startswith(_LIBRARIES)
+
+
+class Loader(SourceFileLoader):
+    """Its bytecode is valid by content, and kept apart from Python's, which misses quick edits."""
+
+    def __init__(
+        self, name: str, source: Source, tell: Callable[[ModuleType, Source], None]
+    ) -> None:
+        super().__init__(name, source.file)
+        self.source, self._tell = source, tell
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._tell(module, self.source)
+        super().exec_module(module)
+
+    def path_stats(self, path: str) -> Mapping[str, Any]:
+        return {"mtime": int(self.source.digest[:8], 16), "size": len(self.source.text)}
+
+    def get_data(self, path: str) -> bytes:
+        return self.source.text if path == self.path else super().get_data(_own_bytecode(path))
+
+    def set_data(self, path: str, data: Any, *, _mode: int = 0o666) -> None:
+        super().set_data(_own_bytecode(path), data, _mode=_mode)
+
+
+def is_served(module: object, name: str) -> bool:
+    """Whether dlk imported this module, and it is still the one of its name."""
+    return sys.modules.get(name) is module and isinstance(vars(module).get("__loader__"), Loader)
+
+
+def home_of(name: str, module: object) -> tuple[str, str]:
+    """The folder that a module of the user's was imported from, and its key; else two blanks."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    key = key_of(name, file) if isinstance(file, str) and is_own_module(file) else ""
+    tail = os.sep + os.path.normpath(key)
+    return (file.removesuffix(tail), key) if file and key and file.endswith(tail) else ("", "")
+
+
+def forget(name: str) -> None:
+    """The next import of this module runs it anew."""
+    module, (package, _, last) = sys.modules.pop(name, None), name.rpartition(".")
+    if module and vars(sys.modules.get(package, ModuleType(""))).get(last) is module:
+        delattr(sys.modules[package], last)
+
+
+def module_name(key: str) -> str:
+    return key.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def key_of(name: str, file: str) -> str:
+    return name.replace(".", "/") + ("/__init__.py" if file.endswith(ENDINGS[0]) else ".py")
+
+
+def is_own_module(file: str) -> bool:
+    return file.endswith(".py") and is_own(file)
+
+
+def _own_bytecode(path: str) -> str:
+    return re.sub(r"\.pyc$", ".dlk.pyc", path)
+
+
+def named_imports(text: bytes, package: str) -> Iterator[str]:
+    """By pattern: parsing a large project would take seconds."""
+    for statement in _IMPORT.finditer(text):
+        before = text[max(statement.start() - 200, 0) : statement.start()]
+        listed = re.sub(rb"#.*", b"", statement[1]).decode(errors="replace")
+        names = re.findall(r"[\w.]+|\*", listed)
+        yield from (name for name in names if name != "*")
+        if origin := _FROM.search(before):
+            with contextlib.suppress(ImportError):
+                base = importlib.util.resolve_name(origin[1].decode(), package)
+                yield from (base, *(f"{base}.{name}" for name in names))

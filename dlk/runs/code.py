@@ -1,0 +1,175 @@
+"""The user's code as a run folder keeps it, and when two runs' code differs."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dlk.hashing import hash_file, hash_text
+from dlk.process import code
+from dlk.process.code import Snapshot
+from dlk.process.modules import Source
+from dlk.runs.files import write_shared
+from dlk.runs.folder import RunFolder
+from dlk.runs.record import FINISHED, Record
+
+_meanings: dict[str, str] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class RunCode:
+    """Where a run's code begins. What these modules import belongs to it too."""
+
+    modules: frozenset[str] = frozenset()
+    others: Sequence[Source] = ()
+    """Code that no import brings in."""
+    defined_in: Mapping[str, str] = field(default_factory=dict)
+    snapshot: Snapshot | None = None
+    """In a worker, the one that it serves."""
+
+    def sources(self) -> dict[str, Source]:
+        reached = (self.snapshot or code.active()).reached_from(self.modules)
+        return dict(sorted((reached | {source.key: source for source in self.others}).items()))
+
+    def find(self, key: str) -> Source | None:
+        return (self.snapshot or code.active()).find(key)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"snapshot": None}
+
+
+@dataclass
+class Copy:
+    """One file of a run folder's code."""
+
+    file: Path
+    digest: str
+
+    @functools.cached_property
+    def text(self) -> bytes | None:
+        """None if the file is gone, or has been edited."""
+        with contextlib.suppress(OSError):
+            text = self.file.read_bytes()
+            return text if hashlib.sha256(text).hexdigest() == self.digest else None
+        return None
+
+
+def copies(folder: RunFolder, record: Record) -> dict[str, Copy]:
+    """By key. The first release kept only the files that a config named, by their last names."""
+    digests = dict(record.code or {})
+    if record.code is None or record.state not in FINISHED:  # a killed run's last imports too
+        digests |= kept_digests(folder, besides=digests)
+    home = folder.sources_dir
+    return {key: Copy(home / key, digest) for key, digest in digests.items()}
+
+
+def keep(folder: RunFolder, sources: Iterable[Source]) -> None:
+    """Put these files in the folder. The runs of a save_dir share one copy of each."""
+    home, shared = folder.sources_dir, folder.shared_dir
+    for source in sources:
+        write_shared(home / source.key, source.text, shared / source.digest)
+
+
+def kept_digests(folder: RunFolder, besides: Collection[str]) -> dict[str, str]:
+    found, home = {}, str(folder.sources_dir)
+    for directory, _, names in os.walk(home):
+        for file in (os.path.join(directory, name) for name in names if name.endswith(".py")):
+            if (key := file[len(home) + 1 :].replace(os.sep, "/")) not in besides:
+                found[key] = hash_file(file)
+    return found
+
+
+def changed_since(
+    folder: RunFolder, stored: Record, today: RunCode, plugins: str | None
+) -> list[str]:
+    """The files of a stored run that now mean something else. `plugins` is as in `hashes`."""
+    sources, kept = today.sources(), copies(folder, stored)
+    if stored.code is None:
+        if stored.hashes.get("plugins") in (None, plugins):
+            return []
+        is_whole = hash_text(sorted(c.digest for c in kept.values())) == stored.hashes["plugins"]
+        rivals = {key: _namesakes(key, sources) for key in kept}
+        changed = [key for key in kept if not any(_agree(kept[key], r) for r in rivals[key])]
+        return changed if is_whole else changed or ["a plugin"]
+    parts = {part: sources.get(key) for part, key in today.defined_in.items()}
+    return _changes(kept, stored, lambda key: parts.get(key) or sources.get(key) or today.find(key))
+
+
+def outdated(runs: Iterable[tuple[RunFolder, Record]]) -> list[Record]:
+    """Those whose code differs from that of the runs which were trained after them."""
+    newest: dict[str, Copy] = {}
+    verdicts: dict[object, bool] = {}
+    found = []
+    coded = [
+        run for run in runs if not run[1].stale and (run[1].code or run[1].hashes.get("plugins"))
+    ]
+    for folder, record in sorted(coded, key=lambda run: (run[1].coded, run[1].started))[::-1]:
+        if (key := version(record)) not in verdicts:
+            kept = copies(folder, record)
+            if record.code is None:
+                rivals = ((copy, _namesakes(name, newest)) for name, copy in kept.items())
+                verdicts[key] = any(r and not any(_agree(c, x) for x in r) for c, r in rivals)
+            else:
+                verdicts[key] = bool(_changes(kept, record, newest.get))
+            if not verdicts[key]:
+                parts = {
+                    part: kept[file] for part, file in record.defined_in.items() if file in kept
+                }
+                newest = kept | parts | newest
+        if verdicts[key]:
+            found.append(record)
+    return found
+
+
+def version(record: Record) -> object:
+    """Equal for runs with the very same code."""
+    unfinished = None if record.state in FINISHED else record.name
+    files = None if record.code is None else tuple(record.code.items())
+    return record.hashes.get("plugins"), files, tuple(record.defined_in.items()), unfinished
+
+
+def _changes(
+    kept: Mapping[str, Copy], record: Record, other: Callable[[str], Source | Copy | None]
+) -> list[str]:
+    """A component counts under its name too, as its file may have been renamed."""
+    pairs = [*zip(kept, kept, strict=True), *record.defined_in.items()]
+    changed = (
+        k for name, k in pairs if k in kept and (o := other(name)) and not _agree(kept[k], o)
+    )
+    return list(dict.fromkeys(changed))
+
+
+def _namesakes(name: str, others: Mapping[str, Source | Copy]) -> list[Source | Copy]:
+    return [other for key, other in others.items() if key.rpartition("/")[2] == name]
+
+
+def _agree(first: Source | Copy, second: Source | Copy) -> bool:
+    return first.digest == second.digest or _meaning(first) == _meaning(second)
+
+
+def _meaning(source: Source | Copy) -> str:
+    """Equal for texts that differ in comments, docstrings and layout alone."""
+    if source.digest not in _meanings and source.text is not None:
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            tree = _WithoutDocstrings().visit(ast.parse(source.text))
+            _meanings[source.digest] = hash_text([ast.dump(tree)])
+    return _meanings.get(source.digest, source.digest)
+
+
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
+
+    def visit_Pass(self, node: ast.Pass) -> None:
+        return None
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return ast.Constant(node.value)  # without the `u` of u"text"

@@ -1,0 +1,178 @@
+"""Files and folders that the user's own code reads, hashed without what its runs put there.
+
+A file that appears while a sweep trains is taken for a cache or a download, for as long as it
+stays as that sweep left it. `save_dir/.inputs.json` says which these are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlk.errors import Fault, some
+from dlk.hashing import hash_file, hash_text
+from dlk.runs.files import taking_turns, write_json
+from dlk.runs.folder import list_folders
+
+_MOST_BYTES_READ = 2**30
+_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
+
+
+class _File(NamedTuple):
+    path: str
+    size: int
+    changed: float
+    touched: int
+    """Unlike `changed`, no tool can set it back."""
+    is_linked: bool
+    """It lies in a folder that a symlink leads to."""
+
+
+class Inputs:
+    """Of the runs in one save_dir. Each input is read once, until `forget`."""
+
+    def __init__(self, save_dir: Path) -> None:
+        self.save_dir = save_dir
+        self._hash_file = functools.cache(lambda file: hash_file(file.path))
+        self.forget()
+
+    def forget(self) -> None:
+        self._files: dict[str, dict[str, _File]] = {}
+        self._counted: dict[str, list[str]] = {}
+        self._digests: dict[str, str] = {}
+        self._released: dict[str, str] = {}
+        vars(self).pop("_notes", None)
+
+    def digest(self, written: str) -> str:
+        """Of a file or a folder; one of over 1 GiB counts by its files' names and sizes."""
+        if written not in self._digests:
+            self._digests[written] = self._hash(written, self.counted(written))
+        return self._digests[written]
+
+    def released_digest(self, written: str) -> str:
+        """As the first release hashed it."""
+        if written not in self._released:
+            files = self._listing(written)
+            names = [name for name in files if not files[name].is_linked]
+            self._released[written] = self._hash(written, names)
+        return self._released[written]
+
+    def counted(self, written: str) -> list[str]:
+        """The names of the files that are data."""
+        if written not in self._counted:
+            if self.holds_save_dir(written):
+                raise ValueError(
+                    f'the input "{written}" holds save_dir, so each run would change it.'
+                )
+            files, note = self._listing(written), self._notes.get(written, {})
+            made = note.get("made", {})
+            marks = self._marks(files, [name for name in files if name in made])
+            ours = {name for name in marks if marks[name] == made[name]}
+            if "before" in note:  # a sweep is training, or was killed
+                before = set(note["before"])
+                new = [name for name in files if name not in before and name not in ours]
+                ours.update(name for name in new if files[name].changed <= self._trained_until)
+            self._counted[written] = [n for n in files if n not in ours and not _is_clutter(n)]
+        return self._counted[written]
+
+    def holds_save_dir(self, written: str) -> bool:
+        path = Path(written).expanduser()
+        return os.path.isdir(path) and self.save_dir.resolve().is_relative_to(path.resolve())
+
+    @contextlib.contextmanager
+    def watching(self, inputs: Collection[str], warn: Callable[[Fault], None]) -> Iterator[None]:
+        """Train inside this. Afterwards it warns of what happened to the inputs meanwhile."""
+        before = {written: (self.counted(written), self.digest(written)) for written in inputs}
+        self._note({w: {"before": names, "made": {}} for w, (names, _) in before.items()})
+        try:
+            yield
+        finally:
+            known, notes = self._notes, {}
+            self.forget()
+            for written, (names, digest) in before.items():
+                files, had = self._listing(written), set(names)
+                made = self._marks(files, [n for n in files if n not in had and not _is_clutter(n)])
+                notes[written] = {"made": made}
+                if new := [
+                    n or written for n in made if n not in known.get(written, {}).get("made", ())
+                ]:
+                    message = f"{some(new)} appeared in {written} while the runs trained."
+                    hint = "dlk takes that for their own cache. If it is new data, pass --restart."
+                    warn(Fault(message, hint=hint))
+                if self._hash(written, [name for name in names if name in files]) != digest:
+                    message = f"{written} changed while the runs trained."
+                    warn(Fault(message, hint="They may not all have seen the same data."))
+            # Runs that outlast this command, as another's or on Slurm, may write more.
+            if before and not any(folder.is_live() for folder in list_folders(self.save_dir)):
+                self._note(notes)
+            self.forget()
+
+    def _note(self, changes: dict[str, dict[str, Any]]) -> None:
+        if not changes:
+            return
+        with contextlib.suppress(OSError):  # then the runs fail too, with the cause
+            self.save_dir.mkdir(parents=True, exist_ok=True)
+            with taking_turns(self.save_dir / ".inputs.lock"):
+                notes = self._read_notes() | changes
+                kept = {key: note for key, note in notes.items() if note != {"made": {}}}
+                write_json(self.save_dir / ".inputs.json", kept)
+
+    @functools.cached_property
+    def _notes(self) -> dict[str, Any]:
+        vars(self).pop("_trained_until", None)
+        return self._read_notes()
+
+    def _read_notes(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.save_dir / ".inputs.json").read_bytes()))
+        return {}
+
+    @functools.cached_property
+    def _trained_until(self) -> float:
+        """The runs' last sign of life. One that has not got anywhere may have been downloading."""
+        folders = [folder for folder in list_folders(self.save_dir) if folder.is_run()]
+        if any(folder.is_live() for folder in folders):
+            return float("inf")
+        if not any(f.checkpoint("last").exists() or f.read_history() for f in folders):
+            return float("inf")
+        return max(entry.stat().st_mtime for f in folders for entry in os.scandir(f.path))
+
+    def _listing(self, written: str) -> dict[str, _File]:
+        if written not in self._files:
+            found = dict(_walk(os.path.expanduser(written), "", frozenset(), False))
+            self._files[written] = dict(sorted(found.items(), key=lambda item: item[0].split("/")))
+        return self._files[written]
+
+    def _hash(self, written: str, names: Collection[str]) -> str:
+        files = self._listing(written)
+        if "" in names:
+            return str(self._hash_file(files[""]))
+        return hash_text(f"{name} {mark}" for name, mark in self._marks(files, names).items())
+
+    def _marks(self, files: dict[str, _File], names: Collection[str]) -> dict[str, str | int]:
+        is_small = sum(files[name].size for name in names) <= _MOST_BYTES_READ
+        return {n: self._hash_file(files[n]) if is_small else files[n].size for n in names}
+
+
+def _walk(
+    path: str, name: str, above: frozenset[str], is_linked: bool
+) -> Iterator[tuple[str, _File]]:
+    """The files in a folder, through symlinks, by their names below it; a file itself has none."""
+    if os.path.isfile(path):
+        status = os.stat(path)
+        yield name, _File(path, status.st_size, status.st_mtime, status.st_ctime_ns, is_linked)
+    elif os.path.isdir(path) and (real := os.path.realpath(path)) not in above:
+        is_linked |= bool(name) and os.path.islink(path)
+        with contextlib.suppress(PermissionError):  # as in lost+found, which no run can read either
+            for inner in os.listdir(path):
+                below = f"{name}/{inner}" if name else inner
+                yield from _walk(os.path.join(path, inner), below, above | {real}, is_linked)
+
+
+def _is_clutter(name: str) -> bool:
+    return not _CLUTTER.isdisjoint(name.split("/"))

@@ -1,0 +1,263 @@
+"""The user's code is part of the record."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dlk
+
+SEEDS = "--search", "seed=[0, 1]"
+
+
+@pytest.mark.parametrize("edit", ["stride", "bonus"])
+def test_an_edit_to_any_imported_module_marks_the_old_results(climb, edit):
+    climb.train("seed=0")
+    getattr(climb, edit)(5)
+    said = climb.train(*SEEDS).err
+
+    file = {"stride": "gear/stride.py", "bonus": "gear/late.py"}[edit]
+    assert f"{file} has changed since seed=0 trained" in said
+    assert climb.heights() == {"seed=0": [2], "seed=1": {"stride": 10, "bonus": 12}[edit]}
+
+
+def test_a_command_that_never_meets_the_old_run_marks_it_too(climb):
+    climb.train("seed=0")
+    climb.stride(5)
+    climb.train("seed=1")
+    assert climb.heights() == {"seed=0": [2], "seed=1": 10}
+
+    climb.stride(1)
+    climb.train("seed=0")
+    assert climb.heights() == {"seed=0": 2, "seed=1": [10]}
+
+
+def test_folders_put_together_by_hand_are_compared_when_they_are_read(climb):
+    climb.train("seed=0", "save_dir=first")
+    climb.stride(5)
+    climb.train("seed=1")
+    shutil.move("first/seed=0", "runs")
+
+    assert climb.heights() == {"seed=0": [2], "seed=1": 10}
+
+
+def test_comments_docstrings_layout_and_other_files_are_no_change(climb):
+    Path("plot.py").write_text("WIDTH = 1\n")
+    climb.train("seed=0")
+    Path("plot.py").write_text("WIDTH = 2\n")
+    Path("gear/late.py").write_text(
+        '"""Why."""\n\n\ndef bonus(\n):\n  "How."\n  return (0)  # so\n'
+    )
+
+    assert "warning" not in climb.train(*SEEDS).err
+    assert climb.heights() == {"seed=0": 2, "seed=1": 2}
+
+
+def test_restart_stale_trains_only_the_stale_runs(climb):
+    climb.train("seed=0")
+    climb.stride(5)
+    climb.train(*SEEDS)
+    results = climb.lab.train(search=["seed=[0, 1]"], restart_stale=True)
+
+    assert [run.trained for run in results] == [True, False]
+    assert climb.heights() == {"seed=0": 10, "seed=1": 10}
+    assert [path.name for path in Path("runs/.replaced").glob("*/*")] == ["seed=0"]
+
+
+def test_a_run_is_not_stale_for_another_runs_module(climb):
+    other = "def make(hyperparameters):\n    return lambda: {'val_loss': -%d}\n"
+    Path("other.py").write_text(other % 7)
+    both = "--search", 'manager.trainer=["climber.Climber", "other.make"]'
+    climb.train(*both)
+    Path("other.py").write_text(other % 8)
+    climb.train(*both)
+
+    assert climb.heights() == {"trainer=climber.Climber": 2, "trainer=other.make": [7]}
+
+
+@pytest.mark.parametrize("how", ["fork", "spawn", "inline"])
+@pytest.mark.parametrize("act", ["write_text('def bonus(): return 9')", "unlink()"])
+def test_all_runs_train_from_the_code_as_the_command_found_it(climb, monkeypatch, how, act):
+    climb.at_next_step(f"Path('gear/late.py').{act}; Path('gear/stride.py').{act}")
+    if how == "spawn":
+        monkeypatch.setattr("dlk.sweep.launchers.child._can_fork", lambda task: False)
+    climb.lab.train(search=["seed=[0, 1]"]) if how == "inline" else climb.train(*SEEDS)
+
+    assert climb.heights() == {"seed=0": 2, "seed=1": 2}
+    assert Path("runs/seed=1/plugins/gear/late.py").read_text().endswith("return 0\n")
+
+
+def test_a_module_imported_by_a_computed_name_counts_even_if_the_run_is_killed(climb):
+    Path("extra.py").write_text("")
+    kill = "Path('act').write_text('import os; os.kill(os.getpid(), 9)')"
+    climb.at_next_step(f"import pydoc; pydoc.locate('ext' + 'ra'); {kill}")
+    climb.train(code=1)
+    Path("extra.py").write_text("CHANGED = True")
+
+    assert "extra.py has changed" in climb.train().err
+    assert climb.heights() == {"climb": [2]}
+
+
+def test_a_run_that_went_on_under_other_code_stays_stale(climb):
+    climb.train()
+    climb.stride(5)
+    climb.train("manager.max_steps=3")
+    assert climb.heights() == {"climb": [7]}
+    assert "partly with other code" in climb.train("manager.max_steps=3").err
+
+    climb.stride(1)
+    climb.train("manager.max_steps=3")
+    assert climb.heights() == {"climb": [7]}
+
+
+def test_a_failed_run_that_saved_nothing_is_fresh_after_the_fix(climb):
+    climb.bonus("1 / 0")
+    climb.train(code=1)
+    climb.bonus(2)
+    climb.train()
+
+    assert climb.heights() == {"climb": 6}
+
+
+def test_runs_share_one_copy_of_each_file(climb):
+    climb.train(*SEEDS)
+    assert Path("runs/seed=0/plugins/climber.py").samefile("runs/seed=1/plugins/climber.py")
+
+
+NET = """
+import torch
+
+import dlk
+from parts import shift
+
+
+@dlk.register("model", "shifted")
+class Shifted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = torch.nn.Linear(1, 1)
+
+    def forward(self, batch):
+        from parts.scale import SCALE
+
+        return self.line(batch["x"][:, None]) * SCALE + shift.SHIFT
+"""
+
+
+@pytest.fixture
+def shifted(lab):
+    Path("parts").mkdir()
+    Path("parts/shift.py").write_text("SHIFT = 0\n")
+    Path("parts/scale.py").write_text("SCALE = 1\n")
+    Path("rows.csv").write_text("x,label\n" + "".join(f"{i / 7},{i / 3}\n" for i in range(30)))
+    lab.plugin(NET, "net.py")
+    lab.config["root"]["config"]["data_path"] = "rows.csv"
+    lab.task["imodel"] = {"_name": "regressor", "model": {"_name": "shifted"}}
+    yield lab
+    for name in ("parts", "parts.shift", "parts.scale"):
+        sys.modules.pop(name, None)
+
+
+def test_a_folder_predicts_with_its_own_code(shifted):
+    [run] = shifted.train()
+    before = dlk.Predict(run.path).run([{"x": 1.0}])
+    Path("parts/shift.py").write_text("SHIFT = 1000\n")
+    Path("parts/scale.py").write_text("SCALE = 1000\n")
+    [edited] = shifted.train("save_dir=edited")
+
+    assert dlk.Predict(run.path).run([{"x": 1.0}]) == before
+    assert dlk.Predict(edited.path).run([{"x": 1.0}]) != before
+    shutil.rmtree("parts")
+    os.remove("net.py")
+    assert dlk.Predict(run.path).run([{"x": 1.0}]) == before
+
+
+def test_predicting_says_when_the_folders_copy_was_edited(shifted, capsys):
+    [run] = shifted.train()
+    (run.path / "plugins/parts/shift.py").write_text("SHIFT = 5\n")
+    dlk.Predict(run.path)
+
+    assert "copy of parts/shift.py is gone or edited" in capsys.readouterr().err
+
+
+def test_a_component_that_moves_to_another_file_is_still_compared(shifted):
+    [run] = shifted.train()
+    shifted.plugin(NET, "same.py")
+    shifted.train()
+    assert not shifted.record(run.path)["stale"]
+
+    shifted.plugin(NET.replace("* SCALE", "/ SCALE"), "other.py")
+    shifted.train()
+    assert shifted.record(run.path)["stale"]
+
+
+def test_a_module_that_the_caller_imported_before_an_edit_is_recorded_as_it_runs(climb, capsys):
+    sys.path.insert(0, os.getcwd())
+    try:
+        importlib.import_module("climber")
+        climb.lab.train("seed=0")
+        climb.stride(5)
+        climb.lab.train("seed=1")
+    finally:
+        sys.path.remove(os.getcwd())
+
+    assert "stride.py changed after this process had imported it" in capsys.readouterr().err
+    assert Path("runs/seed=1/plugins/gear/stride.py").read_text() == "LENGTH = 1\n"
+
+
+SCRIPT = """
+import dlk
+
+SCORE = {score}
+
+
+@dlk.register("manager", "here")
+class Here:
+    def fit(self, model, datamodule): ...
+
+    def test(self, model, datamodule):
+        return {{"val_loss": -SCORE}}
+
+
+task = {{"manager": {{"_name": "here"}}}}
+dlk.Train({{"root": {{"task": task}}}}, search=["seed={seeds}"]).run()
+"""
+
+
+def test_a_script_counts_by_what_its_components_use(climb):
+    def run(score, seeds):
+        Path("script.py").write_text(SCRIPT.format(score=score, seeds=seeds))
+        subprocess.run([sys.executable, "script.py"], check=True, capture_output=True)
+        return climb.heights()
+
+    run(1, [0])
+    assert run(1, [0, 1]) == {"seed=0": 1, "seed=1": 1}
+    assert run(2, [0, 1, 2]) == {"seed=0": [1], "seed=1": [1], "seed=2": 2}
+
+
+def test_a_copied_project_uses_its_own_files(climb, monkeypatch):
+    climb.lab.plugin("import gear.stride\n")
+    climb.train()
+    home = Path.cwd()
+    shutil.copytree(home, home.with_name(f"{home.name}-copy"))
+    climb.stride(100)
+    monkeypatch.chdir(home.with_name(f"{home.name}-copy"))
+    climb.stride(5)
+    [run] = climb.again("runs/climb", "seed=1")
+
+    assert run.metrics["val_loss"] == -10
+    assert f"{home}/" not in (run.path / "config.json").read_text()
+
+
+def test_a_folder_without_its_project_trains_with_its_own_code(climb, monkeypatch):
+    climb.train()
+    away = Path.cwd().with_name(f"{Path.cwd().name}-away")
+    shutil.copytree("runs", away / "runs")
+    climb.stride(100)
+    monkeypatch.chdir(away)
+
+    assert climb.again("runs/climb", "seed=1")[0].metrics["val_loss"] == -2

@@ -1,0 +1,145 @@
+"""Identity misses nothing that can change a result, and holds nothing that a run writes."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import dlk
+
+OWN = """
+import os, time
+from pathlib import Path
+
+import dlk
+
+
+@dlk.register("datamodule", "files")
+class Files:
+    def __init__(self, folder: str, writes: str = ""):
+        self.folder, self.writes = Path(folder), writes
+
+
+@dlk.register("manager", "summing")
+class Summing:
+    def __init__(self, context: dlk.RunContext, size: str = "base", threads: int = 1):
+        self.context, self.size, self.threads = context, size, threads
+
+    def fit(self, model, datamodule):
+        if datamodule.writes:
+            file = datamodule.folder / datamodule.writes
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text("4" if file.suffix == ".txt" else str(time.time()))
+        self.context.add_row(1, 0, {"val_loss": 0})
+        if os.path.exists("kill"):
+            os.remove("kill")
+            os.kill(os.getppid(), 9)
+            os.kill(os.getpid(), 9)
+
+    def test(self, model, datamodule):
+        walk = os.walk(datamodule.folder, followlinks=True)
+        files = [Path(home, name) for home, _, names in walk for name in names]
+        total = sum(int(file.read_text()) for file in files if file.suffix == ".txt")
+        return {"val_loss": total * self.threads + len(self.size)}
+"""
+
+
+@pytest.fixture
+def own(lab):
+    lab.plugin(OWN)
+    Path("data").mkdir()
+    Path("data/a.txt").write_text("1")
+    lab.task.clear()
+    lab.task["manager"] = {"_name": "summing"}
+    lab.task["datamodule"] = {"_name": "files", "config": {"folder": "data"}}
+    del lab.config["root"]["config"]["data_path"]
+    return lab
+
+
+def is_skipped(lab, *overrides):
+    return not any(run.trained for run in lab.train(*overrides))
+
+
+@pytest.mark.parametrize("as_data_path", [False, True])
+@pytest.mark.parametrize("file", ["data/a.txt", "data/new.txt", "elsewhere/b.txt"])
+def test_any_file_of_a_given_folder_counts(own, file, as_data_path):
+    Path("elsewhere").mkdir()
+    Path("elsewhere/b.txt").write_text("2")
+    Path("data/linked").symlink_to("../elsewhere")
+    if as_data_path:
+        own.config["root"]["config"]["data_path"] = "data"
+    own.train()
+    assert is_skipped(own)
+    Path(file).write_text("7")
+
+    with pytest.raises(dlk.ConfigError, match=r"the data that .*folder names has changed"):
+        own.train()
+
+
+def test_a_circle_of_symlinks_ends(own):
+    Path("data/again").symlink_to(".")
+    assert own.dlk("train", own.write(), "--dry-run").code == 0
+
+
+@pytest.mark.parametrize("cache", ["cache.bin", "deep/er/cache.bin"])
+def test_a_cache_that_each_run_rewrites_is_not_data(own, capsys, cache):
+    own.task["datamodule"]["config"]["writes"] = cache
+    own.train("seed=0")
+    assert f"{cache} appeared in data while the runs trained" in capsys.readouterr().err
+    assert [run.trained for run in own.train(search=["seed=[0, 1]"])] == [False, True]
+    assert "appeared" not in capsys.readouterr().err
+    assert is_skipped(own, "seed=0") and len(dlk.results("runs")) == 1
+
+    Path("data/a.txt").write_text("7")
+    with pytest.raises(dlk.ConfigError, match="has changed"):
+        own.train("seed=0")
+    own.train("seed=0", restart=True)
+    assert is_skipped(own, "seed=0")
+
+
+def test_a_download_is_the_same_data_until_it_is_edited(own):
+    own.task["datamodule"]["config"] = {"folder": "downloads", "writes": "part.txt"}
+    own.train()
+    assert is_skipped(own)
+    Path("downloads/part.txt").write_text("5")
+
+    with pytest.raises(dlk.ConfigError, match="folder"):
+        own.train()
+
+
+def test_after_a_kill_the_cache_is_no_data_and_a_later_file_is(own):
+    own.task["datamodule"]["config"]["writes"] = "cache.bin"
+    Path("kill").touch()
+    own.spawn("train", own.write()).wait()
+    assert own.dlk("train", own.write(), "--dry-run").code == 0
+
+    Path("data/b.txt").write_text("2")
+    with pytest.raises(dlk.ConfigError, match="has changed"):
+        own.train()
+    os.remove("data/b.txt")
+    assert own.train()[0].state == "done" and is_skipped(own)
+
+
+def test_a_users_parameter_counts_whatever_it_is_called(own):
+    own.train(search=["manager.threads=[2, 3]", "seed=[0, 1]"])
+    table = dlk.results("runs")
+
+    assert [*table["manager.threads"]] == [2, 3] and [*table["n"]] == [2, 2]
+
+
+def test_a_value_that_equals_save_dir_counts_unless_a_link_copied_it(own):
+    own.train("save_dir=small", "manager.size=small")
+    assert not is_skipped(own, "save_dir=small", "manager.size=base")
+
+    own.config["root"]["_link"] = {"save_dir": "manager.size"}
+    own.train("save_dir=here")
+    os.rename("here", "there")
+    assert is_skipped(own, "save_dir=there")
+
+
+@pytest.mark.parametrize("address", ["s3://bucket/runs", "gs://bucket", "https://host/runs"])
+def test_an_address_is_no_save_dir(own, address):
+    own.config["root"]["config"]["save_dir"] = address
+    with pytest.raises(dlk.ConfigError, match=r"save_dir: .* is an address"):
+        own.train()
+    assert not list(Path().glob("*:"))
