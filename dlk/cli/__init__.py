@@ -16,6 +16,7 @@ from dlk.cli.init import init
 from dlk.cli.listing import list_components
 from dlk.cli.predict import predict
 from dlk.cli.results import report, results
+from dlk.cli.table import table
 from dlk.cli.train import train
 from dlk.cli.version import Version
 from dlk.errors import ConfigError, SweepFailed, count_failures
@@ -33,7 +34,7 @@ def _new_app() -> typer.Typer:
 
 app, train_app = _new_app(), _new_app()
 train_app.command()(train)
-for command in (init, train, results, report, predict):
+for command in (init, train, results, table, report, predict):
     app.command()(command)
 app.command("eval")(evaluate)
 app.command("list")(list_components)

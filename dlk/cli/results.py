@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -27,20 +28,15 @@ def results(
     """Print a sweep's leaderboard, best first. It works while the sweep runs."""
     from rich.console import Console
 
-    from dlk.report import export, leaderboard, terminal, verdict
+    from dlk.report import cautions, export, leaderboard, terminal
 
-    if as_json and as_csv:
-        raise ConfigError(Fault("--json and --csv cannot be combined.", hint="Choose one."))
-    board = leaderboard.load_or_refuse(save_dir)
-    if not (as_json or as_csv):
-        terminal.print_leaderboard(board, Console(), per_run=per_run)
-        return
-    text = (export.as_json if as_json else export.as_csv)(board, per_run=per_run)
-    if sys.stdout.isatty():
-        text = "\n".join(map(terminal.printable, text.split("\n")))
-    typer.echo(text.encode(errors="backslashreplace"), nl=False)
-    for note in (*verdict.incomparable(board), *verdict.left_out(board)):
-        typer.echo(terminal.printable(note), err=True)
+    form = choose_format(json=as_json, csv=as_csv)
+    boards = leaderboard.load_or_refuse(save_dir)
+    if form:
+        echo_text((export.as_json if as_json else export.as_csv)(boards, per_run=per_run))
+        echo_notes(cautions.for_programs(boards))
+    else:
+        terminal.print_leaderboards(boards, Console(), per_run=per_run)
 
 
 def report(
@@ -51,11 +47,34 @@ def report(
     ] = None,
 ) -> None:
     """Write a sweep's report: one HTML file that opens offline."""
-    from dlk.report import leaderboard, page, terminal, verdict
+    from dlk.report import cautions, leaderboard, page, terminal
 
-    board = leaderboard.load_or_refuse(save_dir)
+    boards = leaderboard.load_or_refuse(save_dir)
     file = output or save_dir / "report.html"
-    page.write_page(board, file)
-    for note in verdict.left_out(board):
-        typer.echo(terminal.printable(note), err=True)
+    page.write_page(boards, file)
+    echo_notes(note for board in boards for note in cautions.left_out(board))
     typer.echo(terminal.printable(str(file)))
+
+
+def choose_format(**flags: bool) -> str | None:
+    given = [name for name, is_given in flags.items() if is_given]
+    if given[1:]:
+        message = f"--{given[0]} and --{given[1]} cannot be combined."
+        raise ConfigError(Fault(message, hint="Choose one."))
+    return given[0] if given else None
+
+
+def echo_text(text: str) -> None:
+    """As UTF-8, and exactly, unless a terminal might obey it."""
+    from dlk.report.terminal import printable
+
+    if sys.stdout.isatty():
+        text = "\n".join(map(printable, text.split("\n")))
+    typer.echo(text.encode(errors="backslashreplace"), nl=False)
+
+
+def echo_notes(notes: Iterable[str]) -> None:
+    from dlk.report.terminal import printable
+
+    for note in notes:
+        typer.echo(printable(note), err=True)

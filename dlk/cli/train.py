@@ -122,7 +122,7 @@ def _show_results(results: "list[RunResult]") -> None:
         names.setdefault(_short(RunFolder(result.path).save_dir), set()).add(result.name)
     for save_dir, some in names.items():
         board = leaderboard.load(save_dir, some)
-        terminal.print_leaderboard(board, Console(), per_run=True, limit=30)
+        terminal.print_leaderboards([board], Console(), per_run=True, limit=30)
 
 
 def _short(path: Path) -> Path:

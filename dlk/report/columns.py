@@ -43,8 +43,8 @@ def fill_columns(entries: list[StoredRun], grouping: Grouping) -> list[Column]:
 
     columns = [Column(label, path, True) for path, label in labels.items()]
     for path in list(table)[len(labels) :]:
-        short = _short(path)
-        taken = any(_short(p) == short for p in table if p != path) or short in labels.values()
+        short = short_path(path)
+        taken = any(short_path(p) == short for p in table if p != path) or short in labels.values()
         columns.append(Column(path if taken else short, path))
     for column in columns:
         for entry, cell in zip(entries, table[column.path], strict=True):
@@ -119,7 +119,7 @@ def _is_implied(
     )
 
 
-def _short(path: str) -> str:
+def short_path(path: str) -> str:
     """`task.imodel.optimizer.config.lr` as a person types it: `optimizer.lr`."""
     steps = path.split(".")
     start = steps.index("config") if "config" in steps else len(steps) - 1

@@ -6,7 +6,8 @@ from collections import defaultdict
 from typing import Any
 
 from dlk.errors import Fault, Place
-from dlk.report.leaderboard import Leaderboard, Setting, Stat
+from dlk.report.leaderboard import Leaderboard, Setting
+from dlk.report.noise import Stat
 from dlk.runs.store import is_number
 
 Curve = dict[str, list[Any]]
@@ -20,10 +21,12 @@ LEADERS = 20
 def read_curves(board: Leaderboard) -> tuple[list[dict[str, Curve]], list[Fault]]:
     """For each setting, a curve by metric. Beyond the leaders, all share a budget of points."""
     share = max(FEWEST_POINTS, min(MOST_POINTS, POINTS_PER_METRIC // len(board.settings)))
+    each = max(1, LEADERS // len(board.groups))
+    leaders = {setting for group in board.groups for setting in group.settings[:each]}
     faults: list[Fault] = []
     curves = [
-        _pool(setting, MOST_POINTS if index < LEADERS else share, faults)
-        for index, setting in enumerate(board.settings)
+        _pool(setting, MOST_POINTS if setting in leaders else share, faults)
+        for setting in board.settings
     ]
     return curves, faults
 
@@ -31,7 +34,7 @@ def read_curves(board: Leaderboard) -> tuple[list[dict[str, Curve]], list[Fault]
 def _pool(setting: Setting, points: int, faults: list[Fault]) -> dict[str, Curve]:
     by_seed: dict[str, dict[float, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     epochs = {}
-    for seed, run in enumerate(setting.counted or setting.runs):
+    for seed, run in enumerate(setting.counted.values() or setting.runs):
         try:
             rows = run.folder.read_history()
         except (OSError, ValueError) as error:

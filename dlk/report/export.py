@@ -7,11 +7,13 @@ import io
 import json
 import os
 import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dlk.report import cautions
 from dlk.report.leaderboard import Leaderboard, Setting, load_or_refuse
-from dlk.report.verdict import incomparable
+from dlk.report.wording import group_text
 from dlk.runs.files import to_json
 from dlk.runs.store import StoredRun
 
@@ -22,95 +24,138 @@ if TYPE_CHECKING:
 def results(save_dir: str | os.PathLike[str], *, per_run: bool = False) -> pd.DataFrame:
     """The leaderboard of `save_dir`, best first: a row per setting, or with `per_run` per run.
 
-    A setting's row holds each metric's mean over seeds under the metric's name, and its standard
-    deviation under that name plus `_sd`.
+    A setting's row holds each metric's mean over replicates under the metric's name, and its
+    standard deviation under that name plus `_sd`. Where the study has stages or compared axes,
+    the columns `stage` and `group` name them, and `rank` counts within each.
     """
     import pandas as pd
 
-    board = load_or_refuse(Path(save_dir).expanduser())
-    for problem in (*board.damaged, *incomparable(board)):
-        warnings.warn(str(problem), stacklevel=2)
-    header, rows = _flat(board, per_run)
+    boards = load_or_refuse(Path(save_dir).expanduser())
+    for note in cautions.for_programs(boards):
+        warnings.warn(note, stacklevel=2)
+    header, *rows = _flat(boards, per_run)
     frame = pd.DataFrame(rows, columns=header)
     return frame if per_run else frame.astype({"rank": "Int64"})
 
 
-def as_json(board: Leaderboard, *, per_run: bool) -> str:
-    """An array with an object on each line."""
+def as_json(boards: Sequence[Leaderboard], *, per_run: bool) -> str:
     if per_run:
-        items = [_run_item(board, run) for run, _ in board.runs]
-    else:
-        items = [_setting_item(board, setting) for setting in board.settings]
+        return json_array(_run_item(b, run, setting) for b in boards for run, setting in b.runs)
+    return json_array(_setting_item(b, setting) for b in boards for setting in b.settings)
+
+
+def as_csv(boards: Sequence[Leaderboard], *, per_run: bool) -> str:
+    return csv_text(_flat(boards, per_run))
+
+
+def json_array(items: Iterable[dict[str, Any]]) -> str:
+    """With an object on each line."""
     return "[\n" + ",\n".join(map(to_json, items)) + "\n]\n"
 
 
-def as_csv(board: Leaderboard, *, per_run: bool) -> str:
-    header, rows = _flat(board, per_run)
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, row) for row in (header, *rows))
-    return text.getvalue()
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    def line(row: Iterable[Any]) -> str:
+        text = io.StringIO()
+        # The writer quotes a carriage return only if its own line end has one.
+        csv.writer(text, lineterminator="\r\n").writerow(map(csv_cell, row))
+        return text.getvalue().removesuffix("\r\n") + "\n"
+
+    return "".join(map(line, rows))
 
 
-def _run_item(board: Leaderboard, run: StoredRun) -> dict[str, Any]:
-    params = dict(run.record.params)
-    own = list(run.record.paths.values())
-    for column in board.columns:
-        if column.searched and column.path not in own and column.label in run.cells:
-            params.setdefault(column.label, run.cells[column.label])
-    diverged = run.state == "diverged"
-    state = "failed" if diverged else run.state
-    flags = {"diverged": diverged, "stale": run.record.stale}
-    item = {"name": run.name, "state": state, "params": params, "metrics": run.metrics}
-    return item | {flag: True for flag, is_set in flags.items() if is_set}
-
-
-def _setting_item(board: Leaderboard, setting: Setting) -> dict[str, Any]:
-    labels = (column.label for column in board.setting_columns)
-    stats = ((name, setting.stat(name)) for name in board.metrics)
-    diverged = setting.state == "diverged"
-    flags = {"diverged": diverged, "stale": any(run.record.stale for run in setting.runs)}
-    return {
-        "rank": setting.rank,
-        "state": "failed" if diverged else setting.state,
-        "params": {label: setting.cells[label] for label in labels if label in setting.cells},
-        "n": len(setting.counted),
-        "metrics": {name: stat._asdict() for name, stat in stats if stat},
-        "runs": [run.name for run in setting.runs],
-    } | {flag: True for flag, is_set in flags.items() if is_set}
-
-
-def _flat(board: Leaderboard, per_run: bool) -> tuple[list[str], list[list[Any]]]:
-    labels = [column.label for column in (board.columns if per_run else board.setting_columns)]
-    rows = []
-    if per_run:
-        own, metrics = ["name", "state", "stale"], board.metrics
-        for run, _ in board.runs:
-            values = [*map(run.cells.get, labels), *map(run.metrics.get, metrics)]
-            rows.append([run.name, run.state, *values, bool(run.record.stale)])
-    else:
-        own = ["rank", "state", "n", "name", "stale"]
-        metrics = [f"{name}{suffix}" for name in board.metrics for suffix in ("", "_sd")]
-        for setting in board.settings:
-            stats = [setting.stat(name) or (None, None) for name in board.metrics]
-            values = [*map(setting.cells.get, labels), *(x for stat in stats for x in stat[:2])]
-            first = setting.first
-            stale = any(run.record.stale for run in setting.runs)
-            rows.append(
-                [setting.rank, setting.state, *values, len(setting.counted), first.name, stale]
-            )
-
-    # Users may call a parameter "n" or a metric "state".
-    taken = set(own)
-
-    def distinct(name: str, prefix: str) -> str:
+def distinct(names: Iterable[str], prefix: str, taken: set[str]) -> list[str]:
+    """Column names that are not `taken`, and now are: users may call a parameter "n"."""
+    chosen = []
+    for name in names:
         while name in taken:
             name = f"{prefix}.{name}"
         taken.add(name)
-        return name
+        chosen.append(name)
+    return chosen
 
-    metrics = [distinct(name, "metrics") for name in metrics]
-    labels = [distinct(label, "params") for label in labels]
-    return [*own[:2], *labels, *metrics, *own[2:]], rows
+
+def params(board: Leaderboard, setting: Setting) -> dict[str, Any]:
+    labels = (column.label for column in board.setting_columns)
+    return {label: setting.cells[label] for label in labels if label in setting.cells}
+
+
+def flags(**marks: Any) -> dict[str, bool]:
+    return {name: True for name, is_set in marks.items() if is_set}
+
+
+def _where(board: Leaderboard, setting: Setting) -> dict[str, Any]:
+    stage = {"stage": board.stage} if board.stage else {}
+    return stage | ({"group": setting.group} if board.compared else {})
+
+
+def _run_item(board: Leaderboard, run: StoredRun, setting: Setting) -> dict[str, Any]:
+    searched = dict(run.record.params)
+    own = list(run.record.paths.values())
+    for column in board.columns:
+        if column.searched and column.path not in own and column.label in run.cells:
+            searched.setdefault(column.label, run.cells[column.label])
+    diverged = run.state == "diverged"
+    return {
+        **_where(board, setting),
+        "name": run.name,
+        "state": "failed" if diverged else run.state,
+        "params": searched,
+        "metrics": run.metrics,
+        **flags(diverged=diverged, stale=run.record.stale),
+    }
+
+
+def _setting_item(board: Leaderboard, setting: Setting) -> dict[str, Any]:
+    stats = ((name, setting.stat(name)) for name in board.metrics)
+    diverged = setting.state == "diverged"
+    return {
+        **_where(board, setting),
+        "rank": setting.rank,
+        "state": "failed" if diverged else setting.state,
+        "params": params(board, setting),
+        "n": setting.n,
+        "metrics": {name: stat._asdict() for name, stat in stats if stat},
+        "runs": [run.name for run in setting.runs],
+        **flags(diverged=diverged, stale=setting.is_stale, incomplete=setting.missing),
+    }
+
+
+def _flat(boards: Sequence[Leaderboard], per_run: bool) -> list[list[Any]]:
+    """A header and the rows."""
+    columns = (c for b in boards for c in (b.columns if per_run else b.setting_columns))
+    labels = list(dict.fromkeys(column.label for column in columns))
+    metrics = list(dict.fromkeys(name for board in boards for name in board.metrics))
+    first = ["stage"] if any(board.stage for board in boards) else []
+    first += ["group"] if any(board.compared for board in boards) else []
+    first += ["name" if per_run else "rank", "state"]
+    last = ["stale"] if per_run else ["n", "name", "stale"]
+    if not per_run and any(setting.missing for board in boards for setting in board.settings):
+        last.append("incomplete")
+
+    def row(board: Leaderboard, s: Setting, values: Iterable[Any], **own: Any) -> list[Any]:
+        own |= {"stage": board.stage, "group": group_text(s.group)}
+        return [*(own[key] for key in first), *values, *(own[key] for key in last)]
+
+    def run_row(board: Leaderboard, run: StoredRun, setting: Setting) -> list[Any]:
+        values = [*map(run.cells.get, labels), *map(run.metrics.get, metrics)]
+        return row(
+            board, setting, values, name=run.name, state=run.state, stale=bool(run.record.stale)
+        )
+
+    def setting_row(board: Leaderboard, s: Setting) -> list[Any]:
+        stats = [s.stat(name) or (None, None) for name in metrics]
+        values = [*map(params(board, s).get, labels), *(x for stat in stats for x in stat[:2])]
+        marks = {"stale": s.is_stale, "incomplete": bool(s.missing)}
+        return row(board, s, values, rank=s.rank, state=s.state, n=s.n, name=s.first.name, **marks)
+
+    if per_run:
+        rows = [run_row(board, *pair) for board in boards for pair in board.runs]
+    else:
+        rows = [setting_row(board, setting) for board in boards for setting in board.settings]
+    taken = {*first, *last}
+    titles = metrics if per_run else [name + suffix for name in metrics for suffix in ("", "_sd")]
+    titles = distinct(titles, "metrics", taken)
+    return [[*first, *distinct(labels, "params", taken), *titles, *last], *rows]
 
 
 def csv_cell(value: Any) -> Any:

@@ -1,52 +1,49 @@
-"""Runs pooled into settings, and ranked."""
+"""Runs pooled into settings, and ranked within their groups."""
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.report.columns import Column, fill_columns
+from dlk.report.noise import Lead, Losses, Stat, weigh
+from dlk.runs import outline
 from dlk.runs.folder import RunFolder, list_folders
-from dlk.runs.grouping import SEED, Comparison, Grouping, token
-from dlk.runs.store import STATES, RunStore, StoredRun, is_number, without_descendants
+from dlk.runs.grouping import MISSING, SEED, Comparison, Grouping, group, group_key, token
+from dlk.runs.store import STATES, RunStore, StoredRun, is_number, stages
 
-
-class Stat(NamedTuple):
-    mean: float
-    sd: float | None
-    """The sample standard deviation; None for one value."""
-    n: int
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> Stat:
-        n = len(values)
-        if min(values) == max(values):
-            return cls(values[0], 0.0 if n > 1 else None, n)
-        mean = math.fsum(value / n for value in values)
-        return cls(mean, math.hypot(*(value - mean for value in values)) / math.sqrt(n - 1), n)
+UNFINISHED = ("running", "interrupted")
 
 
 class Setting:
-    """The runs that differ in their seed alone."""
+    """The runs that are replicates of one another."""
 
-    def __init__(self, runs: list[StoredRun], comparison: Comparison) -> None:
-        self.runs = sorted(runs, key=lambda r: (r.seed if is_number(r.seed) else 0, r.record.stale))
+    def __init__(self, replicates: Mapping[StoredRun, Hashable], comparison: Comparison) -> None:
+        self.runs = sorted(
+            replicates, key=lambda run: (run.seed if is_number(run.seed) else 0, run.record.stale)
+        )
         self.comparison = comparison
-        self.state = min((run.state for run in runs), key=STATES.index)
+        self.group = group(self.runs[0].record)
+        self.group_key = group_key(self.runs[0].record)
+        self.state = min((run.state for run in self.runs), key=STATES.index)
         self.rank: int | None = None
-        # Each seed counts once, even if its folder was copied.
-        by_seed: dict[Hashable, StoredRun] = {}
-        for run in self.runs:
-            if run.state == self.state and self.state in ("done", "pruned"):
-                by_seed.setdefault(token(run.seed), run)
-        self.counted = list(by_seed.values())
+        finished = [r for r in self.runs if r.state == self.state and r.state in ("done", "pruned")]
+        self.counted: dict[Hashable, StoredRun] = {}
+        """The runs in the means, by replicate: each counts once, even if its folder was copied."""
+        for run in [run for run in finished if run.score is not None] or finished:
+            self.counted.setdefault(replicates[run], run)
         self.score = self.stat(comparison.monitor)
+        is_scoreless = not self.score and any(comparison.monitor in r.metrics for r in finished)
+        self.n = 0 if is_scoreless else len(self.counted)
+        left_out = {replicates[r]: r for r in self.runs if replicates[r] not in self.counted}
+        self.missing = list(left_out.values()) if self.state == "done" else []
+        """The replicates that a finished setting's means leave out."""
 
     @property
     def cells(self) -> dict[str, Any]:
@@ -55,20 +52,57 @@ class Setting:
     @property
     def first(self) -> StoredRun:
         """The run that stands for the setting: its lowest seed, among the finished if any is."""
-        return min(self.counted or self.runs, key=lambda run: run.score is None)
+        return next(iter(self.counted.values()), self.runs[0])
+
+    @property
+    def is_stale(self) -> bool:
+        return any(run.record.stale for run in self.runs)
+
+    def values(self, metric: str) -> dict[Hashable, float]:
+        pairs = ((replicate, run.metrics.get(metric)) for replicate, run in self.counted.items())
+        return {replicate: value for replicate, value in pairs if is_number(value)}
+
+    def losses(self, metric: str, mode: str) -> Losses:
+        return {key: -x if mode == "max" else x for key, x in self.values(metric).items()}
 
     def stat(self, metric: str) -> Stat | None:
-        values = [value for run in self.counted if is_number(value := run.metrics.get(metric))]
+        values = [x for run in self.counted.values() if is_number(x := run.metrics.get(metric))]
         return Stat.of(values) if values else None
 
 
 @dataclass
 class Leaderboard:
+    """Of a save_dir without stages, or of one stage. Ask each of its `groups` for a winner."""
+
     save_dir: Path
     settings: list[Setting]
-    """Best first, comparison by comparison. The first comparison is the one that has the winner."""
+    """Best first, group by group. A group's first comparison is the one that has its winner."""
     columns: list[Column]
+    grouping: Grouping
     damaged: list[Fault]
+    planned: dict[Hashable, outline.PlannedGroup]
+    stage: str | None = None
+
+    @cached_property
+    def groups(self) -> list[Leaderboard]:
+        """A leaderboard for each group. Without compared axes, this is the only one."""
+        parts = [list(some) for _, some in itertools.groupby(self.settings, lambda s: s.group_key)]
+        return [replace(self, settings=some, damaged=[]) for some in parts] if parts[1:] else [self]
+
+    @cached_property
+    def compared(self) -> list[str]:
+        """The compared axes, as keys of `params`."""
+        return list(dict.fromkeys(key for setting in self.settings for key in setting.group))
+
+    @property
+    def group(self) -> dict[str, Any]:
+        """The compared values, if all the settings share them."""
+        return self.settings[0].group if self.settings and not self.groups[1:] else {}
+
+    @property
+    def plan(self) -> outline.PlannedGroup:
+        """Of a board with one group."""
+        return self.planned.get(self.settings[0].group_key) or outline.PlannedGroup()
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
@@ -76,13 +110,14 @@ class Leaderboard:
 
     @cached_property
     def ranked(self) -> list[Setting]:
-        """The settings that could win, best first."""
-        return [s for s in self.settings if s.rank and s.comparison == self.comparisons[0]]
+        """The settings that could win, best first. Nothing wins across groups."""
+        could_win = () if self.groups[1:] else self.settings
+        return [s for s in could_win if s.rank and s.comparison == self.comparisons[0]]
 
     @cached_property
     def best(self) -> Setting | None:
         """The winning setting. A lone finished one needs no score to win."""
-        done = [setting for setting in self.settings if setting.state == "done"]
+        done = [s for s in self.settings if s.state == "done" and not self.groups[1:]]
         return self.ranked[0] if self.ranked else done[0] if len(done) == 1 else None
 
     @cached_property
@@ -95,8 +130,17 @@ class Leaderboard:
         return self.best_run.folder if self.best_run else None
 
     @cached_property
+    def leads(self) -> dict[Setting, Lead]:
+        """The winner's lead over each other setting that could win."""
+        losses = [s.losses(s.comparison.monitor, s.comparison.mode) for s in self.ranked]
+        leads = weigh(losses[0], losses[1:]) if losses else []
+        return dict(zip(self.ranked[1:], leads, strict=True))
+
+    @cached_property
     def runs(self) -> list[tuple[StoredRun, Setting]]:
-        """Each run with its setting, by the run's own score."""
+        """Each run with its setting, group by group, by the run's own score."""
+        if self.groups[1:]:
+            return [pair for each in self.groups for pair in each.runs]
         order = {comparison: index for index, comparison in enumerate(self.comparisons)}
 
         def place(pair: tuple[StoredRun, Setting]) -> tuple[int, int, float]:
@@ -107,7 +151,26 @@ class Leaderboard:
 
     @cached_property
     def setting_columns(self) -> list[Column]:
-        return [column for column in self.columns if column.path != SEED]
+        return [column for column in self.columns if column.path not in self.grouping.pooled]
+
+    @cached_property
+    def tuned_columns(self) -> list[Column]:
+        """What sets a group's settings apart, without the values that the group itself implies."""
+        if not self.compared:
+            return self.setting_columns
+        searched = {key for run, _ in self.runs for key in run.record.params} - {*self.compared}
+        return [
+            column
+            for column in self.setting_columns
+            if column.label in searched
+            or len({token(s.cells.get(column.label, MISSING)) for s in self.settings}) > 1
+        ]
+
+    @cached_property
+    def replicate_noun(self) -> str:
+        """What to call one of the things that a mean is over."""
+        pooled = {column.path for column in self.columns} & self.grouping.pooled
+        return "seed" if pooled <= {SEED} else "replicate"
 
     @cached_property
     def metrics(self) -> list[str]:
@@ -134,41 +197,26 @@ def count_states(runs: Iterable[StoredRun]) -> dict[str, int]:
 
 def load(save_dir: Path, names: Collection[str] | None = None) -> Leaderboard:
     """The leaderboard of the runs in `save_dir`, or of those in `names`."""
-    return _rank(save_dir, *RunStore(save_dir).runs(names))
+    return rank(save_dir, *RunStore(save_dir).runs(names))
 
 
-def load_or_refuse(path: Path) -> Leaderboard:
-    """Like `load`, for a path that a user typed: a save_dir or one run, and never empty."""
+def load_or_refuse(path: Path) -> list[Leaderboard]:
+    """For a path that a user typed: a save_dir, stage by stage, or one run. Some board has runs."""
     if RunFolder(path).is_run():
         run = path if path.name not in ("", "..") else path.resolve()
-        board = load(run.parent, [run.name])
+        boards = [load(run.parent, [run.name])]
     else:
-        board = load(path)
-    if not board.settings:
-        raise ConfigError(*board.damaged or [_no_runs(path)])
-    return board
+        own = load(path)
+        staged = [replace(load(folder), stage=folder.name) for folder in stages(path)]
+        boards = [own, *staged] if own.settings or own.damaged else staged
+    if not any(board.settings for board in boards):
+        raise ConfigError(
+            *[fault for board in boards for fault in board.damaged] or [no_runs(path)]
+        )
+    return boards
 
 
-def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> RunFolder:
-    """The winner's folder. `skip_descendants` ignores runs fine-tuned from this save_dir's own."""
-    entries, damaged = RunStore(save_dir).runs()
-    board = _rank(save_dir, without_descendants(entries) if skip_descendants else entries, damaged)
-    if board.winner:
-        return board.winner
-    if not board.settings:
-        raise ConfigError(*damaged or [_no_runs(save_dir)])
-    counts = count_states(run for run, _ in board.runs)
-    if "done" in counts:
-        message = f"has no winner: no finished run reports {board.comparisons[0].monitor}."
-        hint = "Name one run's folder instead."
-    else:
-        found = ", ".join(f"{count} {state}" for state, count in counts.items())
-        message = f"has no winner: no run is done ({found})."
-        hint = "Finish the sweep, or name a checkpoint file instead."
-    raise ConfigError(Fault(message, Place(str(save_dir)), hint), *damaged)
-
-
-def _no_runs(path: Path) -> Fault:
+def no_runs(path: Path) -> Fault:
     hint = "Give the save_dir of a config that dlk-train has begun to train."
     if not path.is_dir():
         return Fault(
@@ -181,15 +229,27 @@ def _no_runs(path: Path) -> Fault:
     return Fault("holds no runs.", Place(str(path)), hint)
 
 
-def _rank(save_dir: Path, entries: list[StoredRun], damaged: list[Fault]) -> Leaderboard:
-    grouping = Grouping([entry.record for entry in entries])
-    columns = fill_columns(entries, grouping)
-    groups: dict[tuple[Comparison, Hashable], list[StoredRun]] = defaultdict(list)
-    for entry in entries:
-        keys = grouping.keys(entry.record)
-        groups[keys.comparison, keys.setting].append(entry)
-    settings = [Setting(runs, comparison) for (comparison, _), runs in groups.items()]
+def rank(save_dir: Path, runs: list[StoredRun], damaged: list[Fault]) -> Leaderboard:
+    grouping = Grouping([run.record for run in runs])
+    columns = fill_columns(runs, grouping)
+    pools: dict[tuple[Comparison, Hashable], dict[StoredRun, Hashable]] = defaultdict(dict)
+    for run in runs:
+        keys = grouping.keys(run.record)
+        pools[keys.comparison, keys.setting][run] = keys.replicate
+    groups: dict[Hashable, list[Setting]] = defaultdict(list)
+    for (comparison, _), replicates in pools.items():
+        setting = Setting(replicates, comparison)
+        groups[setting.group_key].append(setting)
+    try:
+        planned = outline.read(save_dir)
+    except ConfigError as error:
+        planned, damaged = {}, [*damaged, *error.faults]
+    settings = [s for key in {**planned, **groups} for s in _best_first(groups.get(key, []))]
+    return Leaderboard(save_dir, settings, columns, grouping, damaged, planned)
 
+
+def _best_first(settings: list[Setting]) -> list[Setting]:
+    """Rank one group's settings, with the comparison that was trained last on top."""
     latest: dict[Comparison, tuple[bool, str]] = {}
     for setting in settings:
         scored = setting.state == "done" and setting.score is not None
@@ -201,10 +261,10 @@ def _rank(save_dir: Path, entries: list[StoredRun], damaged: list[Fault]) -> Lea
         loss = setting.comparison.loss(setting.score.mean if setting.score else None)
         return order[setting.comparison], STATES.index(setting.state), loss
 
-    settings.sort(key=place)
+    settings = sorted(settings, key=place)
     ranks: Counter[Comparison] = Counter()
     for setting in settings:
         if setting.state == "done" and setting.score:
             ranks[setting.comparison] += 1
             setting.rank = ranks[setting.comparison]
-    return Leaderboard(save_dir, settings, columns, damaged)
+    return settings

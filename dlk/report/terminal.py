@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -11,12 +12,22 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from dlk.report import verdict
+from dlk.report import cautions, verdict
 from dlk.report.leaderboard import Comparison, Leaderboard, Setting, twin
-from dlk.report.wording import counted, counts_text, number_text, stat_text, states_text, value_text
+from dlk.report.wording import (
+    comparison_text,
+    counted,
+    counts_text,
+    group_text,
+    number_text,
+    stat_text,
+    states_text,
+    value_text,
+)
 from dlk.runs.store import StoredRun
 
 _GAP = "  "
+_FEWEST_ROWS = 3
 _STYLES = {"done": "", "running": "cyan", "failed": "red", "diverged": "red"}
 
 
@@ -40,11 +51,42 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def print_leaderboard(
-    board: Leaderboard, console: Console, *, per_run: bool = False, limit: int | None = None
+def print_leaderboards(
+    boards: Sequence[Leaderboard],
+    console: Console,
+    *,
+    per_run: bool = False,
+    limit: int | None = None,
 ) -> None:
-    """Print the table, best first and at most `limit` rows of it, and then the answer."""
+    """Print each stage's and group's table and answer. A stage's groups share `limit` rows."""
     width = console.width if console.is_terminal else None
+    lines: list[tuple[str, str]] = []
+    for board in boards:
+        if board.stage:
+            lines += [("", "")] if lines else []
+            lines.append((printable(f"== Stage {board.stage} =="), "bold"))
+        for group in board.groups:
+            if board.compared:
+                lines += [("", "")] if lines else []
+                lines.append((printable(group_text(group.group)), "bold underline"))
+            share = (
+                limit and max(_FEWEST_ROWS, limit // len(board.groups)) if board.compared else limit
+            )
+            lines += _group_lines(group, per_run, share, width)
+        for note in cautions.left_out(board):
+            lines += [(part, "red") for part in _wrap(printable(note), width)]
+    encoding = console.encoding
+    segments = []
+    for text, style in lines:
+        look = Style.parse(style) if style and console.is_terminal else None
+        written = text.encode(encoding, "backslashreplace").decode(encoding)
+        segments += [Segment(written, look), Segment.line()]
+    console.print(Segments(segments), soft_wrap=True, end="")
+
+
+def _group_lines(
+    board: Leaderboard, per_run: bool, limit: int | None, width: int | None
+) -> list[tuple[str, str]]:
     every = (
         [_Row(s, run) for run, s in board.runs]
         if per_run
@@ -57,20 +99,13 @@ def print_leaderboard(
         runs = [run for row in hidden for run in ([row.run] if row.run else row.setting.runs)]
         more = counted(len(hidden), "more run" if per_run else "more setting")
         prose.append((f"... and {more} ({counts_text(runs)}); `dlk results` lists all.", "dim"))
-    prose += [("", "")] if rows else []
+    prose += [("", "")] if rows and not board.compared else []
     prose += [(line, "" if i else "bold") for i, line in enumerate(verdict.answer(board))]
-    prose += [(note, "yellow") for note in verdict.cautions(board)]
-    prose += [(note, "red") for note in verdict.left_out(board)]
+    prose += [(note, "yellow") for note in cautions.every(board)]
     lines += [(part, style) for text, style in prose for part in _wrap(printable(text), width)]
     if board.winner:  # never wrapped, so that it can be copied
         lines.append((printable(f"Winning run: {board.winner.path}"), "dim"))
-    encoding = console.encoding
-    segments = []
-    for text, style in lines:
-        look = Style.parse(style) if style and console.is_terminal else None
-        written = text.encode(encoding, "backslashreplace").decode(encoding)
-        segments += [Segment(written, look), Segment.line()]
-    console.print(Segments(segments), soft_wrap=True, end="")
+    return lines
 
 
 def _table(
@@ -85,7 +120,7 @@ def _table(
         if setting.comparison != previous:
             if len(board.comparisons) > 1:
                 lines += [("", "")] if lines else []
-                lines.append((printable(_heading(setting.comparison)), "underline"))
+                lines.append((printable(comparison_text(setting.comparison)), "underline"))
             lines.append((header, "bold"))
             previous = setting.comparison
         wins = setting is board.best and (run is None or run.state == "done")
@@ -100,11 +135,6 @@ def _table(
     return lines
 
 
-def _heading(comparison: Comparison) -> str:
-    data = f", data {comparison.data[:8]}" if comparison.data not in ("", "None") else ""
-    return f"By {comparison.monitor} ({comparison.mode}){data}"
-
-
 def _columns(board: Leaderboard, rows: list[_Row], per_run: bool) -> list[_Column]:
     columns = []
 
@@ -117,7 +147,8 @@ def _columns(board: Leaderboard, rows: list[_Row], per_run: bool) -> list[_Colum
     settings = [row.setting for row in rows]
     add("#", "fixed", _places(rows) if per_run else [str(s.rank or "") for s in settings])
     cells = [(row.run or row.setting).cells for row in rows]
-    for column in board.columns if per_run else board.setting_columns:
+    pooled = [column for column in board.columns if column not in board.setting_columns]
+    for column in [*board.tuned_columns, *pooled] if per_run else board.tuned_columns:
         label = column.label
         add(label, "value", [value_text(c[label]) if label in c else "-" for c in cells])
     main = {name for c in board.comparisons for name in (c.monitor, twin(c.monitor))}
@@ -131,7 +162,7 @@ def _columns(board: Leaderboard, rows: list[_Row], per_run: bool) -> list[_Colum
         add("state", "fixed", [states_text([run]) for run in runs])
         add("name", "name", [run.name for run in runs])
     else:
-        add("n", "metric", [str(len(setting.counted)) for setting in settings])
+        add("n", "metric", [str(setting.n) for setting in settings])
         add("state", "fixed", [states_text(setting.runs) for setting in settings])
     return columns
 

@@ -1,13 +1,8 @@
-"""The answer: which setting won, by how much, and what to be wary of."""
+"""The answer for one group: which setting won, and whether its lead can be believed."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from typing import Any
-
-from dlk.report.columns import MISSING, token
-from dlk.report.leaderboard import Leaderboard, Setting, Stat, twin
+from dlk.report.leaderboard import Leaderboard, Setting, twin
 from dlk.report.wording import (
     counted,
     counts_text,
@@ -16,36 +11,12 @@ from dlk.report.wording import (
     stat_text,
     value_text,
 )
-from dlk.runs.store import is_number
-
-_MANY_VALUES = 12
-_T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+from dlk.runs.grouping import MISSING, token
 
 
-def critical_t(freedom: int) -> float:
-    """Student's two-sided 95% bound, to 0.002. Importing scipy would double a command's time."""
-    if freedom <= len(_T_975):
-        return _T_975[freedom - 1]
-    return 1.96 + 2.372 / freedom + 3.05 / freedom**2
-
-
-def within_noise(a: Stat, b: Stat) -> bool:
-    """Whether a two-sample t-test with pooled variance fails to tell the means apart at 95%."""
-    freedom = a.n + b.n - 2
-    if not freedom:
-        return False
-    sd = math.hypot(*((s.sd or 0) * math.sqrt((s.n - 1) / freedom) for s in (a, b)))
-    return abs(a.mean - b.mean) <= critical_t(freedom) * sd * math.sqrt(1 / a.n + 1 / b.n)
-
-
-def rivals(board: Leaderboard) -> list[Setting]:
-    """The settings that are within seed noise of the winner."""
-    top = board.best.score if board.best else None
-    return [s for s in board.ranked[1:] if top and s.score and within_noise(top, s.score)]
-
-
-def is_running(board: Leaderboard) -> bool:
-    return any(run.state == "running" for run, _ in board.runs)
+def title(board: Leaderboard) -> str:
+    is_running = any(run.state == "running" for run, _ in board.runs)
+    return "Best so far" if is_running else "Winner" if board.settings[1:] else "Result"
 
 
 def answer(board: Leaderboard) -> list[str]:
@@ -60,97 +31,69 @@ def answer(board: Leaderboard) -> list[str]:
         return [f"No winner: no run is done ({counts_text(run for run, _ in board.runs)})."]
     if best.score is None:
         return [f"Finished: {setting_text(board, best)}. It reports no {monitor} to rank by."]
-    title = "Best so far" if is_running(board) else "Winner" if board.settings[1:] else "Result"
     scores = f"{monitor} {stat_text(best.score)}"
-    if best.score.n > 1:
-        scores += f" over {best.score.n} seeds"
+    if best.missing:
+        scores += f" over {best.n} of {counted(best.n + len(best.missing), board.replicate_noun)}"
+    elif best.n > 1:
+        scores += f" over {counted(best.n, board.replicate_noun)}"
     if twin(monitor) != monitor and (test := best.stat(twin(monitor))):
         scores += f" ({twin(monitor)} {stat_text(test)})"
-    return [f"{title}: {setting_text(board, best)}, with {scores}.", *margin(board)]
+    result = f"{title(board)}: {setting_text(board, best)}, with {scores}."
+    return [result, _margin(board)] if board.leads else [result]
 
 
-def margin(board: Leaderboard) -> list[str]:
-    if len(board.ranked) < 2:
-        return []
+def _margin(board: Leaderboard) -> str:
     best, second = board.ranked[:2]
     assert best.score and second.score
+    lead, *further = board.leads.values()
+    noun, other = board.replicate_noun, _runner_up(board, best, second)
     gap = abs(best.score.mean - second.score.mean)
+    is_on_fewer = 0 < lead.pairs < max(best.n, second.n)
+    if lead.finding == "tie" and not is_on_fewer:
+        return f"It ties with {other}{', but for a rounding error' if gap else ''}."
+    opening = f"It leads {other} by {_size(gap)}"
+    if is_on_fewer:
+        shared = f"the {counted(lead.pairs, noun)} that they share"
+        if lead.finding == "tie" or lead.size < 0:
+            outcome = "ties" if lead.finding == "tie" else f"trails by {_size(-lead.size)}"
+            return f"{opening}, but {outcome} on {shared}."
+        opening += f" (by {_size(lead.size)} on {shared})"
+    if lead.finding == "single":
+        side = "each" if best.n == second.n else "on one side"
+        return (
+            f"{opening}; with one {noun} {side}, that may be chance. Search over seed to find out."
+        )
+    if lead.finding == "flat":
+        return f"{opening}. No {noun} changes either score, so chance cannot be ruled out."
+    test = f"({'paired ' if lead.pairs else ''}t-test, 95%)"
+    if lead.is_very_close:
+        alike = sum(each.is_very_close for each in further)
+        more = f" The same holds for {counted(alike, 'more setting')}." if alike else ""
+        return f"{opening}, which is within {noun} noise {test}.{more}"
+    if lead.is_close:
+        return (
+            f"{opening}, which is within {noun} noise for the best of {len(board.ranked):,} {test}."
+        )
+    close = sum(each.is_close for each in further)
+    if close:
+        return f"{opening}, but is within {noun} noise of {counted(close, 'setting')} further down."
+    if best.missing:
+        return f"{opening}, but only on the {noun}s for which it has a score."
+    untested = sum(each.finding != "clear" for each in further)
+    rest = (
+        f" It could not be tested against {counted(untested, 'other setting')}." if untested else ""
+    )
+    return f"{opening}, more than the {noun}s explain {test}.{rest}"
+
+
+def _runner_up(board: Leaderboard, best: Setting, second: Setting) -> str:
     changes = ", ".join(
         f"{label}={value_text(second.cells[label]) if label in second.cells else '-'}"
         for label in (column.label for column in board.setting_columns)
         if token(best.cells.get(label, MISSING)) != token(second.cells.get(label, MISSING))
     )
-    other = f"the runner-up ({changes or second.first.name})"
-    size = f"{gap:.2g}" if gap < 0.001 else number_text(gap)
-    lead = f"It leads {other} by {size}" if gap else f"It ties with {other}"
-    close = rivals(board)
-    if best.score.n == second.score.n == 1:
-        return [f"{lead}; with one seed each, that may be chance. Search over seed to find out."]
-    if second in close:
-        more = (
-            f" The same holds for {counted(len(close) - 1, 'more setting')}." if close[1:] else ""
-        )
-        return [f"{lead}, which is within seed noise (t-test, 95%).{more}"]
-    if close:
-        noisy = f"{counted(len(close), 'setting')} further down cannot be told from it"
-        return [f"{lead}, a clear gap, but {noisy}: within seed noise (t-test, 95%)."]
-    return [f"{lead}, more than the seeds explain (t-test, 95%)."]
+    return f"the runner-up ({changes or second.first.name})"
 
 
-def cautions(board: Leaderboard) -> list[str]:
-    notes = [*_edges(board), *incomparable(board)]
-    if board.best and (left := [run for run in board.best.runs if run.state != "done"]):
-        notes.append(f"The winner's mean leaves out some of its seeds: {counts_text(left)}.")
-    if stale := sum(bool(run.record.stale) for run, _ in board.runs):
-        notes.append(
-            f"Stale: {counted(stale, 'run')} trained with code that has since changed."
-            " --restart trains anew."
-        )
-    return notes
-
-
-def left_out(board: Leaderboard) -> list[str]:
-    return [f"Left out: {fault.place}: {fault.message}" for fault in board.damaged]
-
-
-def _edges(board: Leaderboard) -> Iterator[str]:
-    if not board.ranked[1:]:
-        return
-    best = board.ranked[0]
-    peers = [setting for setting in board.settings if setting.comparison == best.comparison]
-    for column in board.setting_columns:
-        value = _magnitude(best.cells.get(column.label))
-        tried = {x for s in peers if (x := _magnitude(s.cells.get(column.label))) is not None}
-        # Of two values, either is an edge; and below a smallest value of 0 there is little to try.
-        if not (column.searched and value and len(tried) > 2):
-            continue
-        low, high = min(tried), max(tried)
-        scale = math.log if low > 0 and high > 20 * low else float
-        place = (scale(value) - scale(low)) / (scale(high) - scale(low))
-        # A sampler seldom draws the very end of its range.
-        reach = 0.05 if len(tried) > _MANY_VALUES else 0
-        if min(place, 1 - place) <= reach:
-            yield (
-                f"{column.label}={value_text(best.cells[column.label])} is at the edge of its range"
-                f" ({value_text(low)} to {value_text(high)}):"
-                f" try {'smaller' if place < 0.5 else 'larger'} values."
-            )
-
-
-def _magnitude(value: Any) -> float | None:
-    """A number, or the one number of a list such as `hidden: [64]`."""
-    number = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return number if is_number(number) else None
-
-
-def incomparable(board: Leaderboard) -> Iterator[str]:
-    goals = list(dict.fromkeys(f"{c.monitor} ({c.mode})" for c in board.comparisons))
-    data = {str(run.record.hashes.get("data")) for run, _ in board.runs}
-    causes = ["used different data"] if len(data) > 1 else []
-    if len(goals) > 1:
-        causes.append(f"monitor {' or '.join(goals)}")
-    if causes:
-        note = f"These runs {' and '.join(causes)}, so their scores are not comparable."
-        if len(board.comparisons) > 1:
-            note += " Each group is ranked apart; the winner is from the group trained last."
-        yield note
+def _size(gap: float) -> str:
+    return f"{gap:.2g}" if gap < 0.001 else number_text(gap)

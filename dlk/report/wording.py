@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dlk.report.leaderboard import Leaderboard, Setting, Stat, count_states
+from dlk.report.leaderboard import Leaderboard, Setting, count_states
+from dlk.report.noise import Stat
+from dlk.runs.grouping import Comparison
 from dlk.runs.store import StoredRun, is_number
 
 
@@ -16,6 +18,10 @@ def value_text(value: Any) -> str:
         (value,) = value.values()
     if isinstance(value, str):
         return value or '""'
+    if is_number(value) and 1e9 <= abs(value) < 1e300:
+        short = f"{value:.6g}"
+        if type(value) is float or float(short) == value:
+            return short.replace("e+0", "e").replace("e+", "e")
     if type(value) is float:
         return repr(value if len(repr(value)) <= 12 else float(f"{value:.6g}"))
     return str(value) if type(value) is int else json.dumps(value, ensure_ascii=False)
@@ -44,9 +50,26 @@ def stat_text(stat: Stat | None) -> str:
 
 
 def setting_text(board: Leaderboard, setting: Setting) -> str:
-    labels = (column.label for column in board.setting_columns if column.label in setting.cells)
+    labels = (column.label for column in board.tuned_columns if column.label in setting.cells)
     pairs = [f"{label}={value_text(setting.cells[label])}" for label in labels]
     return ", ".join(pairs) or setting.first.name
+
+
+def group_text(group: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={value_text(value)}" for key, value in group.items()) or "no group"
+
+
+def comparison_text(comparison: Comparison) -> str:
+    data = f", data {comparison.data[:8]}" if comparison.data not in ("", "None") else ""
+    return f"By {comparison.monitor} ({comparison.mode}){data}"
+
+
+def score_note(board: Leaderboard) -> str:
+    managers = {run.record.values.get("task.manager._name") for run, _ in board.runs}
+    if managers <= {"lightning", None}:
+        monitors = " or ".join(dict.fromkeys(each.monitor for each in board.comparisons))
+        return f"A run's scores are those of its best epoch by {monitors}, not of its last."
+    return "A run's scores are what its manager returned: its best epoch's only if that keeps it."
 
 
 def states_text(runs: Iterable[StoredRun]) -> str:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from dlk.errors import ConfigError
-from dlk.runs import recorder
+from dlk.runs import outline, recorder
 from dlk.runs.files import taking_turns
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.samplers import Sampler
@@ -24,6 +24,7 @@ class Sampling(Source):
         super().__init__(trials.jobs, [(job,) for job in trials.jobs if not job.is_finished])
         self._refused: set[Point] = set()
         self._wanted = {space: int(min(sampler.trials, space.size)) for space in trials.spaces}
+        self._outlined: dict[Space, int] = {}
         for space in trials.spaces:
             self._say_if_exhausted(space)
 
@@ -36,6 +37,12 @@ class Sampling(Source):
         while not self._tasks and self._lacking():
             with taking_turns(self.trials.store.save_dir / ".trials.lock"):
                 self._add_trial()
+        if self._outlined != self._wanted:
+            self._outlined = dict(self._wanted)
+            planned = [
+                outline.PlannedGroup(s.group, [], n, s.ranges()) for s, n in self._wanted.items()
+            ]
+            outline.write(self.trials.store, planned)
         return super().take()
 
     def _lacking(self) -> dict[Space, int]:

@@ -75,6 +75,13 @@ class Space:
         """One for each replicate; none if `_exclude` drops the point."""
         return self._at(self._lows | dict(point.drawn)).get(point.listed, [])
 
+    def ranges(self) -> dict[str, list[Any]]:
+        """What each key may take, as `PlannedGroup` keeps it."""
+        listed: dict[str, list[Any]] = defaultdict(lambda: ["list"])
+        for key, text in dict.fromkeys(pair for setting in self.settings for pair in setting):
+            listed[key].append(json.loads(text))
+        return {**listed, **{k: [d.kind, d.low, d.high] for k, d in self.distributions.items()}}
+
     def sampled_keys(self, listed: Listed) -> list[str]:
         """A distribution inside one candidate of a block exists only beside that candidate."""
         return [key for key in self.distributions if key in self.settings[listed].params]

@@ -16,6 +16,7 @@ from dlk.prepare.checker import Checker
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
 from dlk.registry.resolver import Resolver
+from dlk.runs import outline
 from dlk.runs.folder import RunFolder
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
@@ -153,6 +154,8 @@ class Sweep:
         if self.trials and self.options.only is None:
             self.launcher.pace()
         self.matcher.commit()
+        if not self.trials:
+            outline.write_grid(self._every_job, self.matcher.store)
         return Loop(source, self.launcher, self.view, fail_fast=self.options.fail_fast).run()
 
 

@@ -18,9 +18,13 @@ def find_run(folder: Path, *, for_training: bool) -> RunFolder:
     """
     if (run := RunFolder(folder)).is_run():
         return run
-    from dlk.report.leaderboard import find_winner
+    from dlk.report.terminal import printable
+    from dlk.report.winner import find_winner
 
-    return find_winner(folder, skip_descendants=for_training)
+    winner, doubts = find_winner(folder, skip_descendants=for_training)
+    for doubt in doubts:
+        print(printable(str(doubt)), file=sys.stderr)
+    return winner
 
 
 def find_checkpoint(source: str | os.PathLike[str], *, for_training: bool = False) -> Path:

@@ -7,10 +7,12 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from dlk.cli.results import report, results
+from dlk.cli.table import table
 from dlk.report import leaderboard, terminal
-from dlk.runs import recorder
+from dlk.runs import outline, recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
+from dlk.runs.store import RunStore, write_stages
 
 PATHS = {
     "seed": "config.seed",
@@ -52,12 +54,32 @@ class Sweep:
     def seeds(self, losses, **fields):
         return [self.add(loss, seed=seed, **fields) for seed, loss in enumerate(losses)]
 
+    def cell(self, losses, variant, data=None, **fields):
+        """One setting of the group of this variant and data set."""
+        group = {"variant": variant, **({"data_path": data} if data else {})}
+        fields = {
+            "hashes": {"data": data or "d"},
+            "roles": dict.fromkeys(group, "compared"),
+            **fields,
+        }
+        return self.seeds(losses, params=group | fields.pop("params", {}), **fields)
+
+    def plan(self, *groups):
+        outline.write(RunStore(self.path), [outline.PlannedGroup(**each) for each in groups])
+
+    def stages(self, *names):
+        write_stages(self.path, names)
+        return [Sweep(self.path / name) for name in names]
+
     def board(self):
         return leaderboard.load(self.path)
 
+    def boards(self):
+        return leaderboard.load_or_refuse(self.path)
+
     def text(self, width=80, tty=False, **options):
         console = Console(file=io.StringIO(), width=width, force_terminal=tty, color_system=None)
-        terminal.print_leaderboard(self.board(), console, **options)
+        terminal.print_leaderboards(self.boards(), console, **options)
         return console.file.getvalue()
 
 
@@ -71,4 +93,5 @@ def cli():
     app = typer.Typer()
     app.command()(results)
     app.command()(report)
+    app.command()(table)
     return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)

@@ -1,14 +1,20 @@
+import json
+import re
 import shutil
 import statistics
 
 import pytest
-from scipy import stats
 
+import dlk
 from dlk.errors import ConfigError
-from dlk.report import leaderboard, verdict
-from dlk.report.leaderboard import Stat, find_winner
+from dlk.report import cautions, leaderboard
+from dlk.weights.locate import find_run
 
 OPTIMIZER = "task.imodel.optimizer"
+
+
+def find_winner(path, skip_descendants=False):
+    return find_run(path, for_training=skip_descendants)
 
 
 def labels(board):
@@ -179,30 +185,6 @@ def test_without_a_winner_the_error_says_why(sweep):
         find_winner(sweep.path)
 
 
-def test_seed_noise_agrees_with_scipys_t_test():
-    for freedom in (*range(1, 60), 1000):
-        assert verdict.critical_t(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), abs=0.002)
-    a = [0.10, 0.12, 0.11]
-    for shift in range(12):
-        b = [0.10 + shift / 100, 0.13 + shift / 100]
-        same = stats.ttest_ind(a, b).pvalue > 0.05
-        assert verdict.within_noise(Stat.of(a), Stat.of(b)) == same
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "words"),
-    [
-        ([0.10, 0.12], [0.11, 0.13], "by 0.0100, which is within seed noise"),
-        ([0.10, 0.11], [0.50, 0.51], "by 0.4000, more than the seeds explain"),
-        ([0.1], [0.2], "with one seed each"),
-    ],
-)
-def test_the_answer_weighs_the_lead_against_the_seeds(sweep, first, second, words):
-    sweep.seeds(first, lr=0.1)
-    sweep.seeds(second, lr=0.2)
-    assert words in sweep.text()
-
-
 @pytest.mark.parametrize(
     ("values", "best", "advice"),
     [
@@ -220,5 +202,78 @@ def test_the_answer_weighs_the_lead_against_the_seeds(sweep, first, second, word
 def test_a_winner_at_the_edge_of_its_range_is_pointed_out(sweep, values, best, advice):
     for value in values:
         sweep.add(0.1 if value == best else 0.2, params={"x": value})
-    notes = verdict.cautions(sweep.board())
+    notes = cautions.every(sweep.board())
     assert [f"try {advice}" in note for note in notes] == ([True] if advice else [])
+
+
+@pytest.mark.parametrize(
+    ("ranges", "drawn", "advice"),
+    [
+        ({"x": ["uniform", 100, 200]}, [142.0, 160.0, 190.0], None),
+        ({"x": ["uniform", 100, 200]}, [197.0, 160.0, 120.0], "(100 to 200): try larger"),
+        ({"x": ["loguniform", 1e-5, 1]}, [0.001, 0.01, 0.5], None),
+        ({"x": ["list", 1, 2, 3, 4, 5]}, [2, 3, 5], None),
+        ({"x": ["list", 1, 2, 3, 4, 5]}, [1, 3], "(1 to 5): try smaller"),
+        ({}, [142.0, 160.0, 190.0], None),
+    ],
+)
+def test_under_a_sampler_the_edge_is_that_of_the_range_not_of_the_draws(
+    sweep, ranges, drawn, advice
+):
+    for trial, value in enumerate(drawn):
+        sweep.add(trial, params={"x": value}, trial=trial)
+    sweep.plan({"ranges": ranges})
+    notes = cautions.every(sweep.board())
+    assert [advice in note for note in notes] == ([True] if advice else [])
+
+
+@pytest.mark.parametrize(
+    "fate",
+    [
+        {"state": "failed"},
+        {"state": "failed", "diverged": True},
+        {"state": "pruned", "metrics": {"val_loss": 9}},
+        {"metrics": {"val_loss": None, "test_loss": 1}},
+    ],
+)
+def test_a_lucky_survivor_is_named_wherever_it_wins(sweep, cli, capsys, fate):
+    sweep.seeds([0.30, 0.31, 0.32], lr=0.1)
+    survivor = sweep.add(0.1, lr=0.9)
+    for seed in (1, 2):
+        sweep.add(lr=0.9, seed=seed, **fate)
+    words = "leaves out some of its seeds: 2 .*complete setting is optimizer.lr=0.1"
+    assert re.search(f"(?s)over 1 of 3 seeds.*{words}", sweep.text())
+
+    shown = cli("results", sweep.path, "--json")
+    lucky, steady = json.loads(shown.stdout)
+    assert (lucky["n"], lucky["metrics"]["test_loss"]["n"], lucky["incomplete"]) == (1, 1, True)
+    assert "incomplete" not in steady
+    assert re.search(words, shown.stderr)
+    assert re.search(words, cli("results", sweep.path, "--csv").stderr)
+    with pytest.warns(UserWarning, match=words):
+        assert list(dlk.results(sweep.path)["incomplete"]) == [True, False]
+    assert find_winner(sweep.path).name == survivor.name
+    assert re.search(words, capsys.readouterr().err)
+
+
+def test_a_winner_with_fewer_seeds_than_its_rivals_is_doubted(sweep):
+    sweep.seeds([0.3, 0.1, 0.5], lr=0.1)
+    sweep.add(0.2, lr=0.2, seed=1)
+    assert "scored on 1 seed, and other settings on up to 3" in cautions.doubts(sweep.board())[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "monitor", "is_doubted"),
+    [
+        ("task.imodel.loss.config.label_smoothing", "val_loss", True),
+        ("task.imodel.loss._name", "val/loss", True),
+        ("task.imodel.config.aux_loss_weight", "val_loss", True),
+        ("task.imodel.loss._name", "val_error", False),
+        ("task.imodel.model.config.glossary", "val_loss", False),
+    ],
+)
+def test_ranking_by_different_losses_is_doubted(sweep, path, monitor, is_doubted):
+    for value in (0, 1):
+        sweep.add(values={path: value}, monitor=monitor, metrics={monitor: value})
+    notes = cautions.doubts(sweep.board())
+    assert ["is a different loss for each" in note for note in notes] == [True] * is_doubted

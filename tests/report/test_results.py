@@ -80,14 +80,15 @@ def test_bad_arguments_are_config_errors(grid, cli, tmp_path):
 
 
 def test_users_text_stays_text_in_a_terminal_and_a_spreadsheet(sweep, cli):
-    for text in [*TEXTS, "a\x1b[2J\nb", -1]:
+    for text in [*TEXTS, "a\x1b[2J\nb", "a\rb", -1]:
         sweep.add(0.1, params={"@note": text})
     for tty in (False, True):
         table = sweep.text(tty=tty)
         assert all(text in table for text in [*TEXTS, r"a\x1b[2J\nb"])
         assert "\x1b" not in table
-    rows = csv.DictReader(io.StringIO(cli("results", sweep.path, "--csv").stdout))
-    assert [row["'@note"] for row in rows] == [*TEXTS[:3], "'=1+1", TEXTS[4], "a\x1b[2J\nb", "-1"]
+    rows = csv.DictReader(io.StringIO(cli("results", sweep.path, "--csv").stdout, newline=""))
+    expected = [*TEXTS[:3], "'=1+1", TEXTS[4], "a\x1b[2J\nb", "a\rb", "-1"]
+    assert [row["'@note"] for row in rows] == expected
 
 
 @pytest.mark.parametrize("per_run", [False, True])
@@ -115,7 +116,8 @@ def test_stale_results_are_marked(sweep, cli):
 def test_results_and_report_import_nothing_heavy(grid):
     code = (
         "import sys, pathlib; from dlk.cli.results import results, report;"
-        "path = pathlib.Path(sys.argv[1]); results(path); report(path);"
+        "from dlk.cli.table import table;"
+        "path = pathlib.Path(sys.argv[1]); results(path); report(path); table(path);"
         "assert not {'torch', 'pandas', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, grid.path], check=True, capture_output=True)

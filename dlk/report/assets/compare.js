@@ -1,13 +1,13 @@
-// The difference between any two runs.
+// The difference between any two of the runs that pass the filter.
 
 (() => {
+  const MOST_OFFERED = 300;
   const heading = (text) => element("tr", {}, element("th", { colSpan: 3 }, text));
   const line = (className) => (cells) =>
     element("tr", { className }, ...cells.map((text) => element("td", {}, text ?? "-")));
   const differs = ([, a, b]) => a !== b;
 
-  function redraw() {
-    const [a, b] = [data.runs[$("left").value], data.runs[$("right").value]];
+  function drawDifference(a, b) {
     const values = data.paths.map((path, i) => [path, a.values[i], b.values[i]]).filter(differs);
     const facts = Object.keys({ ...a.facts, ...b.facts }).map((k) => [k, a.facts[k], b.facts[k]]).filter(differs);
     const metrics = data.metrics.map((name, i) => [name, a.metrics[i][0], b.metrics[i][0]]);
@@ -20,13 +20,23 @@
     );
   }
 
-  const first = Math.max(0, data.runs.findIndex((run) => run.wins));
-  const next = data.settings.find((setting) => setting.setting !== data.runs[first].setting);
-  const second = next ? data.runs.findIndex((run) => run.name === next.first) : (first + 1) % data.runs.length;
-  for (const [choice, start] of [[$("left"), first], [$("right"), second]]) {
-    data.runs.forEach((run, index) => choice.add(new Option(run.name, index)));
-    choice.value = start;
-    choice.onchange = redraw;
-  }
-  redraw();
+  part(["left", "right"], () => {
+    const { runs, settings } = selection;
+    const named = (name, among = data.runs) => among.find((run) => run.name === name);
+    // A run that was chosen stays, so that the filter can then find the other.
+    const left = named(state.left) ?? named(settings[0]?.first, runs) ?? runs[0];
+    const next = settings.find((setting) => setting.setting !== left.setting);
+    const right = named(state.right) ?? named(next?.first, runs) ?? runs.find((run) => run !== left) ?? left;
+    $("difference").hidden = !(left && right);
+    $("compare-note").textContent =
+      runs.length > MOST_OFFERED
+        ? `The lists hold the first ${MOST_OFFERED} of ${counted(runs.length, "run")}; filter to reach the others.`
+        : `The lists hold the ${counted(runs.length, "run")} that the filter leaves, and any that you chose.`;
+    if ($("difference").hidden) return;
+    for (const [side, run] of [["left", left], ["right", right]]) {
+      const options = [...new Set([...runs.slice(0, MOST_OFFERED), run])].map(({ name }) => [name, name]);
+      offer($(side), options, run.name).onchange = () => update({ [side]: $(side).value });
+    }
+    drawDifference(left, right);
+  });
 })();

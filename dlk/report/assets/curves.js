@@ -1,46 +1,32 @@
-// Learning curves of the ticked settings: the mean over seeds, in a band of one standard deviation.
+// Learning curves of the ticked settings: the mean over replicates, in a band of one standard deviation.
+
+// A setting's place in this list gives its colour, so an unticked one leaves a null behind.
+function tickedSettings() {
+  if (state.ticked) return state.ticked;
+  // One diverged curve would flatten all the others.
+  const sound = selection.settings.filter((setting) => setting.state !== "diverged");
+  const place = (setting) => setting.rank ?? Number.MAX_SAFE_INTEGER;
+  const leaders = [...(sound.length ? sound : selection.settings)].sort((a, b) => place(a) - place(b));
+  return leaders.slice(0, 5).map((setting) => setting.setting);
+}
+
+function toggleTick(setting) {
+  const ticked = [...tickedSettings(), null];
+  if (ticked.includes(setting)) ticked[ticked.indexOf(setting)] = null;
+  else ticked[ticked.indexOf(null)] = setting;
+  update({ ticked });
+}
 
 (() => {
   const COLOURS = [GREEN, BLUE, "#d9730d", "#9a4cc4", "#d23b5b", "#0e9bb5", "#8a6d1f", "#56606e"];
-  const names = [...new Set(data.curves.flatMap(Object.keys))];
-  if (!names.length) {
-    $("curve-note").textContent = "No run has recorded a history.";
-    $("curve-x").parentElement.hidden = true;
-    return;
-  }
-  $("curve-note").textContent =
-    "The settings ticked in the leaderboard. A line is the mean of the seeds that reached that point," +
-    " a band ± one standard deviation. Drag to zoom; double-click to go back.";
+  const curveOf = (setting, name) => (Object.hasOwn(data.curves[setting], name) ? data.curves[setting][name] : null);
 
-  // Epochs compare better across batch sizes, but only where each point has an epoch of its own.
-  const every = data.curves.flatMap(Object.values);
-  const hasEpochs = every.every(({ epoch }) => !epoch.includes(null) && new Set(epoch).size === epoch.length);
-  $("curve-x").value = hasEpochs ? "epoch" : "step";
-  $("curve-x").parentElement.hidden = !every.some(({ epoch }) => epoch.some(Boolean));
-
-  const liked = [data.monitor, data.monitor.replace(/^val/, "train"), "train_loss", ...names];
-  const firstTwo = [...new Set(liked.filter((name) => names.includes(name)))].slice(0, 2);
-  const suitsLog = (name) => wantsLog(data.curves[0][name]?.mean ?? []);
-  const panels = firstTwo.map((name) => {
-    const log = element("input", { type: "checkbox", checked: suitsLog(name), onchange: redraw });
-    const choice = element("select", { ariaLabel: "Metric" }, ...names.map((n) => new Option(n, n)));
-    choice.value = name;
-    choice.onchange = () => {
-      log.checked = suitsLog(choice.value);
-      redraw();
-    };
-    const chart = element("div");
-    const caption = element("figcaption", {}, choice, element("label", {}, log, " Log scale"));
-    $("curve-charts").append(element("figure", {}, caption, chart));
-    return { choice, log, chart };
-  });
-
-  function traces(index, name, colour, log) {
-    const curve = Object.hasOwn(data.curves[index], name) && data.curves[index][name];
+  function traces(setting, colour, { name, log }, by) {
+    const curve = curveOf(setting, name);
     if (!curve) return [];
-    const x = curve[$("curve-x").value];
+    const x = curve[by];
     const sd = (i) => curve.sd?.[i] ?? 0;
-    const label = plain(clip(data.settings[index].label, 90));
+    const label = plain(clip(data.settings[setting].label, 90));
     const line = {
       x, y: curve.mean, mode: x.length > 1 ? "lines" : "markers", hoverinfo: "text",
       line: { color: colour, width: 2 }, marker: { color: colour },
@@ -58,17 +44,67 @@
     return [band, line];
   }
 
-  function redraw() {
-    const ticked = [...board.ticked].map((index, i) => [index, COLOURS[i % COLOURS.length]]);
-    for (const { choice, log, chart } of panels) {
-      const lines = [...ticked].reverse().flatMap(([i, colour]) => traces(i, choice.value, colour, log.checked));
-      draw(chart, lines, { height: 290, xaxis: axis(titled($("curve-x").value)), yaxis: valueAxis(log.checked) });
-    }
-    const key = ([index, colour]) =>
-      element("span", {}, element("i", { style: `background: ${colour}` }), clip(data.settings[index].label, 160));
-    $("legend").replaceChildren(...ticked.map(key));
+  const panelFor = (name) => ({ name, log: spansDecades(curveOf(0, name)?.mean ?? []) });
+
+  function firstPanels(names) {
+    const [monitor] = data.metrics;
+    const liked = [monitor, monitor.replace(/^val/, "train"), "train_loss", ...names];
+    return [...new Set(liked.filter((name) => names.includes(name)))].slice(0, 2).map(panelFor);
   }
 
-  $("curve-x").onchange = redraw;
-  board.onTick.push(redraw);
+  function figure(panels, index, names) {
+    const panel = panels[index];
+    const change = (changed) => update({ panels: panels.map((each) => (each === panel ? changed : each)) });
+    const choice = element("select", {
+      id: `curve-metric-${index}`, ariaLabel: "Metric", onchange: () => change(panelFor(choice.value)),
+    });
+    const log = element("input", {
+      id: `curve-log-${index}`, type: "checkbox", checked: panel.log, onchange: () => change({ ...panel, log: log.checked }),
+    });
+    offer(choice, names.map((name) => [name, name]), panel.name);
+    const caption = element("figcaption", {}, choice, element("label", {}, log, " Log scale"));
+    return element("figure", {}, caption, element("div"));
+  }
+
+  function note() {
+    return (
+      (state.ticked ? "The settings that you ticked; the filter does not change them." : "The best settings that pass the filter.") +
+      " A line is the mean of the runs that reached that point, a band ± one standard deviation." +
+      (selection.hidesRuns ? " That includes a setting's runs that the filter hides." : "") +
+      (canZoom ? " Drag to zoom; double-click to go back." : "")
+    );
+  }
+
+  part(["ticked", "curveX", "panels"], () => {
+    const names = [...new Set(data.curves.flatMap(Object.keys))];
+    const every = data.curves.flatMap(Object.values);
+    // Epochs compare better across batch sizes, but only where each point has an epoch of its own.
+    const hasEpochs = every.every(({ epoch }) => !epoch.includes(null) && new Set(epoch).size === epoch.length);
+    const by = state.curveX ?? (hasEpochs ? "epoch" : "step");
+    $("curve-x").value = by;
+    $("curve-x").parentElement.hidden = !every.some(({ epoch }) => epoch.some(Boolean));
+    $("follow").hidden = !state.ticked;
+    $("curve-note").textContent = names.length ? note() : "No run has recorded a history.";
+
+    const coloured = tickedSettings().map((setting, i) => [setting, COLOURS[i % COLOURS.length]]);
+    const ticked = names.length ? coloured.filter(([setting]) => setting !== null) : [];
+    const panels = state.panels.length ? state.panels : firstPanels(names);
+    const figures = panels.map((_, index) => figure(panels, index, names));
+    clearCharts($("curve-charts"));
+    $("curve-charts").append(...figures);
+    panels.forEach((panel, index) => {
+      const lines = [...ticked].reverse().flatMap(([setting, colour]) => traces(setting, colour, panel, by));
+      const yaxis = valueAxis(panel.log, lines.flatMap((line) => line.y));
+      draw(figures[index].lastChild, lines, { height: 290, xaxis: axis(titled(by)), yaxis });
+    });
+    const key = ([setting, colour]) =>
+      element("span", {}, element("i", { style: `border-color: ${colour}` }), clip(data.settings[setting].label, 160));
+    $("legend").replaceChildren(...ticked.map(key));
+  });
+
+  $("curve-x").onchange = () => update({ curveX: $("curve-x").value });
+  $("follow").onclick = () => {
+    update({ ticked: null });
+    $("filter").focus({ preventScroll: true });
+  };
 })();

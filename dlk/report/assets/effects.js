@@ -2,78 +2,101 @@
 
 (() => {
   const BINS = 5;
+  const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+  const mean = (numbers) => sum(numbers) / numbers.length;
 
-  function median(numbers) {
-    const sorted = [...numbers].sort((a, b) => a - b);
-    return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
+  function squares(numbers) {
+    const centre = mean(numbers);
+    return sum(numbers.map((number) => (number - centre) ** 2));
   }
 
-  function effect(settings, pruned, column) {
-    const cells = levels([...settings, ...pruned], column);
+  // The settings come best first, with the pruned and then the diverged last. Equals share a place.
+  function placesOf(settings) {
+    const outcome = (setting) => `${setting.state} ${score(setting)}`;
+    const last = new Map(settings.map((setting, index) => [outcome(setting), index]));
+    const first = new Map(settings.map((setting, index) => [outcome(setting), index]).reverse());
+    return new Map(settings.map((s) => [s, (first.get(outcome(s)) + last.get(outcome(s))) / 2]));
+  }
+
+  // The share of the variance in place that lies between the bins, less what chance would put there.
+  // Places, unlike scores, count a trial that was stopped for being bad, and no outlier swamps them.
+  function explained(bins, places) {
+    const within = sum(bins.map((bin) => squares(bin.map((setting) => places.get(setting)))));
+    const share = 1 - within / (places.size - bins.length) / (squares([...places.values()]) / (places.size - 1));
+    return Number.isNaN(share) ? null : Math.max(0, share);
+  }
+
+  function effect(settings, places, column) {
+    const cells = levels(settings, column);
     const continuous = isContinuous(cells, column);
-    const places = new Map(cells.map((cell, index) => [cell[0], index]));
-    const x = (s) => (continuous ? s.cells[column][1] : places.get(s.cells[column][0]));
-    const finished = new Map(levels(settings, column).map((cell, index) => [cell[0], index]));
-    const length = continuous && finished.size > 3 ? Math.min(BINS, finished.size >> 1) : finished.size;
-    const groups = Array.from({ length }, () => []);
-    for (const s of settings) groups[Math.floor((finished.get(s.cells[column][0]) * length) / finished.size)].push(s);
-    const medians = groups.map((group) => median(group.map(score)));
-    return {
-      column, cells, continuous, x, medians,
-      centres: groups.map((group) => median(group.map(x))),
-      spread: highest(medians) - lowest(medians),
-    };
+    const order = new Map(cells.map((cell, index) => [cell[0], index]));
+    const level = (setting) => order.get(setting.cells[column][0]);
+    const length = continuous && cells.length > 3 ? Math.min(BINS, cells.length >> 1) : cells.length;
+    const bins = Array.from({ length }, () => []);
+    for (const setting of settings) bins[Math.floor((level(setting) * length) / cells.length)].push(setting);
+    const x = continuous ? (setting) => setting.cells[column][1] : level;
+    return { column, cells, continuous, x, bins, share: explained(bins, places) };
   }
 
-  function drawEffect(chart, settings, pruned, { cells, continuous, x, centres, medians }) {
+  const hasScore = (setting) => score(setting) !== undefined;
+
+  function drawEffect(chart, scored, { column, cells, continuous, x, bins }) {
+    const shown = thinned(scored);
     // The golden ratio spreads the dots evenly, and the same way each time.
-    const shown = [...settings, ...pruned];
     const jitter = (i) => (continuous || shown.length === cells.length ? 0 : 0.36 * (((i * 0.618 + 0.5) % 1) - 0.5));
     const marks = (some, look) => ({
       x: some.map((s, i) => x(s) + jitter(i)), y: some.map(score), mode: "markers", hoverinfo: "text",
-      text: some.map((s) => `${plain(clip(s.label, 90))}<br>${s.metrics[monitorAt][0]}`),
-      marker: { opacity: shown.length > 200 ? 0.2 : 0.45, size: shown.length > 200 ? 4 : 7, ...look },
+      text: some.map(hoverText),
+      marker: { opacity: shown.length > 200 ? 0.3 : 0.45, size: shown.length > 200 ? 4 : 7, ...look },
     });
-    const dots = marks(settings, { color: BLUE });
-    const crosses = marks(pruned, { color: "#56606e", symbol: "x" });
-    const best = { ...dots, x: dots.x.slice(0, 1), marker: { color: GREEN, size: 10 } };
+    const finished = shown.filter((setting) => setting.rank);
+    const dots = marks(finished, { color: BLUE });
+    const crosses = marks(shown.filter((setting) => !setting.rank), { color: "#56606e", symbol: "x" });
+    const best = marks(finished.slice(0, 1), { color: GREEN, size: 10, opacity: 1 });
+    const filled = bins.map((bin) => bin.filter(hasScore)).filter((bin) => bin.length);
+    const medians = filled.map((bin) => median(bin.map(score)));
     const ordered = cells.every((cell) => cell.length > 1);
     const middle = {
-      x: centres, y: medians, mode: ordered ? "lines+markers" : "markers", hoverinfo: "text",
-      text: medians.map((value) => `median ${brief(value)}`), line: { color: "#1b2330", width: 1 },
+      x: filled.map((bin) => median(bin.map(x))), y: medians, mode: ordered ? "lines+markers" : "markers",
+      hoverinfo: "text", text: medians.map((value) => `median ${brief(value)}`), line: { color: "#1b2330", width: 1 },
       marker: { symbol: "line-ew", size: 18, line: { color: "#1b2330", width: 2 } },
     };
-    const numbers = cells.map((cell) => cell[1]);
-    const span = wantsLog(numbers) && highest(numbers) / lowest(numbers);
-    const ticks = span > 200 && span < 1e7 ? { dtick: 1 } : {}; // or the labels between the powers of ten collide
+    const scores = shown.map(score);
     draw(chart, [crosses, dots, middle, best], {
       height: 230,
-      xaxis: continuous ? valueAxis(wantsLog(numbers), ticks) : levelAxis(cells),
-      yaxis: valueAxis(wantsLog(shown.map(score)), titled(data.monitor)),
+      xaxis: continuous ? valueAxis(data.scales[column] === "log", shown.map(x)) : levelAxis(cells),
+      yaxis: valueAxis(spansDecades(scores), scores, titled(selection.ranking.monitor)),
     });
   }
 
-  board.onFilter.push(() => {
-    const settings = comparable(board.rows);
-    const pruned = comparable(board.rows, (s) => s.state === "pruned" && s.metrics[monitorAt].length > 1);
-    const columns = settings.length ? variedColumns([...settings, ...pruned]) : [];
-    const effects = columns.map((column) => effect(settings, pruned, column));
-    effects.sort((a, b) => b.spread - a.spread);
+  function note(settings, scored) {
+    const { monitor, mode } = selection.ranking;
+    return (
+      `A dot is a finished setting's mean ${monitor} (${mode === "max" ? "higher" : "lower"} is better),` +
+      " and the best is green." +
+      (scored.some((setting) => !setting.rank) ? " A cross is a pruned setting where it stopped." : "") +
+      " A bar is the median over the other parameters. The parameter that explains most of the ranking comes first" +
+      (settings.some((setting) => !setting.rank) ? "; pruned and diverged settings rank last." : ".") +
+      scopeNote(scored)
+    );
+  }
+
+  part([], () => {
+    const counts = (s) => s.rank || (s.state === "pruned" && hasScore(s)) || s.state === "diverged";
+    const settings = selection.comparable.filter(counts);
+    const scored = settings.filter(hasScore);
+    const places = placesOf(settings);
+    const effects = (scored.length > 1 ? variedColumns(settings) : []).map((column) => effect(settings, places, column));
+    effects.sort((a, b) => b.share - a.share);
+    const figures = effects.map(({ column, share }) => {
+      const words = share === null ? "" : ` explains ${Math.round(100 * share)}% of the ranking`;
+      const size = element("span", { className: "quiet" }, words);
+      return element("figure", {}, element("figcaption", {}, element("b", {}, data.columns[column]), size), element("div"));
+    });
     clearCharts($("effect-charts"));
     // Every figure is in place before any is drawn, so that each knows its width.
-    const charts = effects.map(({ column, medians, spread }) => {
-      const chart = element("div");
-      const words = medians.length > 1 ? ` moves the median by ${brief(spread)}` : " finished at one value only";
-      const size = element("span", { className: "quiet" }, words);
-      const caption = element("figcaption", {}, element("b", {}, data.columns[column]), size);
-      $("effect-charts").append(element("figure", {}, caption, chart));
-      return chart;
-    });
-    effects.forEach((each, index) => drawEffect(charts[index], settings, pruned, each));
-    $("effect-note").textContent = effects.length
-      ? `A dot is a finished setting's mean ${data.monitor} (${sign > 0 ? "lower" : "higher"} is better),` +
-        " and the best is green. A bar is the median over the other parameters." +
-        (pruned.length ? " A cross is a pruned setting where it stopped; the medians leave those out." : "")
-      : "This needs two finished settings or more.";
+    $("effect-charts").append(...figures);
+    effects.forEach((each, index) => drawEffect(figures[index].lastChild, scored, each));
+    $("effect-note").textContent = effects.length ? note(settings, scored) : `This needs two scored settings or more.${scopeNote([])}`;
   });
 })();

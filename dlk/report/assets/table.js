@@ -1,136 +1,105 @@
-// The leaderboard: sorting, filtering, and ticking the settings whose curves are drawn.
+// The leaderboard, and the controls that choose its rows.
 
-const board = (() => {
-  const FIRST_ROWS = 10;
-  const FIRST_CURVES = 5;
-  const state = { rows: [], ticked: new Set(), onFilter: [], onTick: [] };
-  let sort = null;
-  let shown = FIRST_ROWS;
-  let hasChosen = false;
+// The state and the score come first, so that no screen is too narrow for them.
+function tableColumns() {
+  const { perRun } = state;
+  const rank = (row) => {
+    const place = data.settings[row.setting].rank;
+    return place && row.state === "done" ? [String(place), place] : [""];
+  };
+  const ranking = (row) => [data.rankings[data.settings[row.setting].ranking].label];
+  const [monitor, ...metrics] = data.metrics.map((title, i) => ({ title, cell: (row) => row.metrics[i], kind: "metric" }));
+  return [
+    { title: perRun ? "setting" : "#", cell: rank, kind: "rank" },
+    { title: "state", cell: (row) => [row.states], kind: "state" },
+    monitor,
+    ...(data.rankedApart ? [{ title: "ranking", cell: ranking }] : []),
+    ...(perRun ? data.runColumns : data.columns).map((title, i) => ({ title, cell: (row) => row.cells[i] })),
+    ...(perRun ? [] : [{ title: "n", cell: (row) => [String(row.n), row.n] }]),
+    ...metrics,
+    ...(perRun ? [{ title: "name", cell: (row) => [row.name] }] : []),
+  ];
+}
 
-  function columns() {
-    const perRun = $("per-run").checked;
-    const rank = (row) => {
-      const place = perRun ? data.settings[row.setting].rank : row.rank;
-      return place && row.state === "done" ? [String(place), place] : [""];
-    };
-    const group = (row) => [String(data.settings[row.setting].group + 1)];
-    return [
-      { title: perRun ? "setting" : "#", cell: rank, isRank: true },
-      ...(data.groups.length > 1 ? [{ title: "group", cell: group }] : []),
-      ...(perRun ? data.runColumns : data.columns).map((title, i) => ({ title, cell: (row) => row.cells[i] })),
-      ...data.metrics.map((title, i) => ({ title, cell: (row) => row.metrics[i], isMetric: true })),
-      ...(perRun ? [] : [{ title: "n", cell: (row) => [String(row.n), row.n] }]),
-      { title: "state", cell: (row) => [row.states], isState: true },
-      ...(perRun ? [{ title: "name", cell: (row) => [row.name] }] : []),
-    ];
+(() => {
+  function sortedRows() {
+    if (!state.sort) return selection.rows;
+    const { cell } = selection.columns[state.sort.column];
+    // Rows without a number go last, whichever way the rest are sorted.
+    const order = (a, b) => cell(b).length - cell(a).length || state.sort.way * compareCells(cell(a), cell(b));
+    return [...selection.rows].sort(order);
   }
 
-  // A term is a comparison with a column, such as lr<0.01, or else text to find in any cell.
-  function matcher(term, all) {
-    const [, name, operator, wanted] = term.match(/^(.+?)(<=|>=|!=|=|<|>)(.+)$/) ?? [];
-    const title = (column) => column.title.toLowerCase();
-    const column = all.find((c) => title(c) === name) ?? all.find((c) => title(c).endsWith(`.${name}`));
-    if (!column) return (row) => all.some((c) => c.cell(row)[0].toLowerCase().includes(term));
-    return (row) => {
-      const [text, number] = column.cell(row);
-      const bound = Number(wanted);
-      const equal = number === bound || text.toLowerCase().replaceAll(" ", "") === wanted;
-      return {
-        "=": equal, "!=": !equal, "<": number < bound, ">": number > bound,
-        "<=": number <= bound, ">=": number >= bound,
-      }[operator];
-    };
-  }
-
-  function select() {
-    const all = columns();
-    const text = $("filter").value.toLowerCase().replace(/\s*(<=|>=|!=|=|<|>)\s*/g, "$1");
-    const tests = text.replaceAll(", ", ",").split(/\s+/).filter(Boolean).map((term) => matcher(term, all));
-    const source = $("per-run").checked ? data.runs : data.settings;
-    state.rows = source.filter((row) => tests.every((test) => test(row)));
-    if (sort) {
-      const { cell } = all[sort.column];
-      // Rows without a number go last, whichever way the rest are sorted.
-      state.rows.sort((a, b) => cell(b).length - cell(a).length || sort.way * compareCells(cell(a), cell(b)));
-    }
-    if (!hasChosen) {
-      // One diverged curve would flatten all the others.
-      const sound = state.rows.filter((row) => row.state !== "diverged");
-      const leading = new Set((sound.length ? sound : state.rows).map((row) => row.setting));
-      state.ticked = new Set([...leading].slice(0, FIRST_CURVES));
-    }
-    show();
-    state.onTick.forEach((redraw) => redraw());
-  }
-
-  function heading(column, index) {
-    const onclick = () => {
-      sort = { column: index, way: sort?.column === index ? -sort.way : 1 };
-      select();
-      $("table").querySelectorAll("th button")[index].focus();
-    };
-    const node = element("th", {}, element("button", { onclick }, column.title));
-    if (sort?.column === index) node.setAttribute("aria-sort", sort.way > 0 ? "ascending" : "descending");
+  function heading({ title }, column) {
+    const way = state.sort?.column === column ? state.sort.way : 0;
+    const onclick = () => update({ sort: { column, way: -way || 1 } });
+    const node = element("th", {}, element("button", { id: `sort-${column}`, onclick }, title));
+    if (way) node.setAttribute("aria-sort", way > 0 ? "ascending" : "descending");
     return node;
   }
 
-  function cellOf(row, column) {
-    const [text] = column.cell(row);
-    if (column.isState) return element("td", {}, element("span", { className: `state ${row.state}` }, text));
-    if (column.isRank && row.rival) {
-      return element("td", { title: "Within seed noise of the winner" }, text, element("small", {}, " ≈"));
+  function cellOf(row, { title, cell, kind }) {
+    const [text] = cell(row);
+    if (kind === "state") {
+      const className = `state ${row.state}${row.doubtful ? " doubtful" : ""}`;
+      return element("td", { className: "states" }, element("span", { className }, text));
     }
-    if (!column.isMetric) return element("td", { title: text }, text);
+    if (kind === "rank" && row.rival) {
+      return element("td", { title: "Within noise of the winner" }, text, element("small", {}, " ≈"));
+    }
+    if (kind !== "metric") return element("td", { title: text }, text);
     const [mean, sd] = text.split(" ± ");
-    const className = column.title === data.groups[data.settings[row.setting].group].monitor ? "monitor" : "";
+    const className = title === data.rankings[data.settings[row.setting].ranking].monitor ? "monitor" : "";
     return element("td", { className }, mean, element("small", {}, sd ? ` ± ${sd}` : ""));
   }
 
-  function tick(row) {
-    const onchange = (event) => {
-      hasChosen = true;
-      state.ticked[event.target.checked ? "add" : "delete"](row.setting);
-      if ($("per-run").checked) show();
-      state.onTick.forEach((redraw) => redraw());
+  function drawRows() {
+    const { columns } = selection;
+    const rows = sortedRows().slice(0, state.shown);
+    const ticked = tickedSettings();
+    const line = (row, index) => {
+      const box = element("input", {
+        id: `tick-${index}`, type: "checkbox", title: "Draw its curves",
+        checked: ticked.includes(row.setting), onchange: () => toggleTick(row.setting),
+      });
+      const cells = columns.map((column) => cellOf(row, column));
+      return element("tr", { className: row.wins ? "wins" : "" }, element("td", {}, box), ...cells);
     };
-    const checked = state.ticked.has(row.setting);
-    return element("td", {}, element("input", { type: "checkbox", title: "Draw its curves", checked, onchange }));
-  }
-
-  function show() {
-    const all = columns();
-    const rows = state.rows.slice(0, shown);
-    const line = (row) =>
-      element("tr", { className: row.wins ? "wins" : "" }, tick(row), ...all.map((c) => cellOf(row, c)));
-    $("table").tHead.replaceChildren(element("tr", {}, element("th"), ...all.map(heading)));
+    $("table").tHead.replaceChildren(element("tr", {}, element("th"), ...columns.map(heading)));
     $("table").tBodies[0].replaceChildren(...rows.map(line));
-    $("more").hidden = rows.length === state.rows.length;
-    const noun = $("per-run").checked ? "runs" : "settings";
-    const note = rows.some((row) => row.rival) ? " ≈ marks those within seed noise of the winner." : "";
-    $("count").textContent = state.rows.length
-      ? `${rows.length} of ${state.rows.length} ${noun}.${note} The filter applies to the charts too.`
-      : "Nothing matches the filter.";
+    $("more").hidden = rows.length === selection.rows.length;
+    const total = counted(selection.rows.length, state.perRun ? "run" : "setting");
+    const note = rows.some((row) => row.rival) ? " ≈ marks those within noise of the winner." : "";
+    $("count").textContent = rows.length ? `${rows.length} of ${total}.${note}` : "Nothing matches the filter.";
   }
 
-  function refresh() {
-    select();
-    state.onFilter.forEach((redraw) => redraw());
+  function drawControls() {
+    offer($("stage"), report.stages.map(({ name }, index) => [index, name]), state.stage);
+    $("stage").parentElement.hidden = !data.name;
+    offer($("group"), [["", "all"], ...data.rankings.map(({ label }, index) => [index, label])], state.group ?? "");
+    $("group").parentElement.hidden = data.rankings.length < 2;
+    if ($("filter").value !== state.filter) $("filter").value = state.filter;
+    $("filter").placeholder = `Filter: a word, or ${data.metrics[0]}<0.5`;
+    $("per-run").checked = state.perRun;
+    $("hint").hidden = !selection.hints.length;
+    $("hint").textContent = `Left out of the filter: ${selection.hints.join(" ")}`;
+    $("score-note").textContent = data.scoreNote;
   }
 
   let typing;
+  $("filter").onchange = () => update({ filter: $("filter").value });
   $("filter").oninput = () => {
     clearTimeout(typing);
-    typing = setTimeout(refresh, 150);
+    typing = setTimeout($("filter").onchange, 150);
   };
-  $("per-run").onchange = () => {
-    sort = null;
-    refresh();
-  };
+  $("stage").onchange = () => update(freshState(Number($("stage").value)));
+  $("group").onchange = () => update({ group: $("group").value ? Number($("group").value) : null });
+  $("per-run").onchange = () => update({ perRun: $("per-run").checked, sort: null });
   $("more").onclick = () => {
-    shown *= 5;
-    show();
+    const firstNew = state.shown;
+    update({ shown: state.shown * 5 });
+    $(`tick-${firstNew}`).focus();
   };
-  addEventListener("DOMContentLoaded", refresh);
-  return state;
+  part([], drawControls);
+  part(["sort", "shown", "ticked"], drawRows);
 })();

@@ -1,0 +1,141 @@
+"""The table for a paper, in each of its formats."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from dlk.report import export, latex
+from dlk.report.table import Cell, Table
+from dlk.report.terminal import printable
+
+# An underscore inside a word is plain text already.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def print_tables(tables: Sequence[Table], console: Console) -> None:
+    """A star marks what is bold, since a pipe has no bold."""
+    for table in tables:
+        grid = _grid(table, printable, bold="{} *", incomplete="{}")
+        styles = [["bold"] * len(table.header)]
+        styles += [[*[""] * len(row.labels), *map(_style, row.cells)] for row in table.rows]
+        lines = [Text()] if table is not tables[0] else []
+        for texts, looks in zip(_aligned(grid), styles, strict=True):
+            lines.append(Text("  ").join(map(Text, texts, looks)))
+            lines[-1].rstrip()
+        caption = printable(table.caption.replace("Bold is", "Bold (*) is"))
+        parts = textwrap.wrap(caption, console.width) if console.is_terminal else [caption]
+        lines += [Text(), *(Text(part, "dim") for part in parts)]
+        console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def as_markdown(tables: Sequence[Table]) -> str:
+    def escape(text: str) -> str:
+        return _MARKDOWN.sub(r"\\\g<0>", printable(text))
+
+    def one(table: Table) -> str:
+        header, *rows = _aligned(_grid(table, escape, bold="**{}**", incomplete="*{}*"))
+        rule = ["-" * max(3, cell_len(title)) for title in header]
+        lines = [f"| {' | '.join(texts)} |" for texts in (header, rule, *rows)]
+        return "\n".join([*lines, "", escape(table.caption), ""])
+
+    return "\n".join(map(one, tables))
+
+
+def as_latex(tables: Sequence[Table]) -> str:
+    def one(table: Table) -> str:
+        grid = _grid(table, latex.escape, bold=r"\textbf{{{}}}", incomplete=r"\textit{{{}}}")
+        header, *rows = (rf"    {' & '.join(texts)} \\" for texts in _aligned(grid))
+        labels, cells = table.rows[0]
+        lines = [
+            r"\begin{table}",
+            r"  \centering",
+            rf"  \caption{{{latex.escape(table.caption)}}}",
+            rf"  \begin{{tabular}}{{{'l' * len(labels)}{'c' * len(cells)}}}",
+            r"    \toprule",
+            header,
+            r"    \midrule",
+            *rows,
+            r"    \bottomrule",
+            r"  \end{tabular}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    return "\n".join(map(one, tables))
+
+
+def as_json(tables: Sequence[Table]) -> str:
+    return export.json_array(_item(table, cell) for table in tables for cell in table.cells)
+
+
+def as_csv(tables: Sequence[Table]) -> str:
+    """A row for each cell."""
+    pairs = [(table, cell) for table in tables for cell in table.cells]
+    items = [_item(table, cell) for table, cell in pairs]
+    stage = ["stage"] if any(table.stage for table in tables) else []
+    own = ["metric", "mean", "sd", "n", "bold", "incomplete", "stale"]
+    values = [item["group"] | item["params"] for item in items]
+    labels = list(dict.fromkeys(label for each in values for label in each))
+    header = [*stage, *export.distinct(labels, "params", {*stage, *own}), *own]
+    rows = [
+        [
+            *[table.stage] * len(stage),
+            *map(each.get, labels),
+            table.metric,
+            *(item[key] for key in ("mean", "sd", "n")),
+            *(cell.bold, bool(cell.lack), cell.is_stale),
+        ]
+        for (table, cell), item, each in zip(pairs, items, values, strict=True)
+    ]
+    return export.csv_text([header, *rows])
+
+
+def _item(table: Table, cell: Cell) -> dict[str, Any]:
+    best = cell.board.best
+    mean, sd, n = cell.stat or (None, None, 0)
+    return {
+        **({"stage": table.stage} if table.stage else {}),
+        "group": cell.board.group,
+        "params": export.params(cell.board, best) if best else {},
+        "mean": mean,
+        "sd": sd,
+        "n": n,
+        "runs": [run.name for run in best.counted.values()] if best else [],
+        **export.flags(incomplete=bool(cell.lack), stale=cell.is_stale),
+    }
+
+
+def _grid(
+    table: Table, escape: Callable[[str], str], *, bold: str, incomplete: str
+) -> list[list[str]]:
+    """The header and the rows, with `bold` or `incomplete` formatted around such a cell."""
+
+    def text(cell: Cell | None) -> str:
+        if cell is None:
+            return "-"
+        return (bold if cell.bold else incomplete if cell.lack else "{}").format(escape(cell.text))
+
+    rows = ([*map(escape, row.labels), *map(text, row.cells)] for row in table.rows)
+    return [list(map(escape, table.header)), *rows]
+
+
+def _aligned(grid: list[list[str]]) -> list[list[str]]:
+    widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
+    return [
+        [text + " " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
+        for row in grid
+    ]
+
+
+def _style(cell: Cell | None) -> str:
+    return "" if cell is None else "bold" if cell.bold else "yellow" if cell.lack else ""
+
+
+FORMATS = {"markdown": as_markdown, "latex": as_latex, "csv": as_csv, "json": as_json}

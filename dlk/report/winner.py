@@ -1,0 +1,53 @@
+"""The run that a sweep's folder stands for, as in `--ckpt SWEEP`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from dlk.errors import ConfigError, Fault, Place
+from dlk.report import cautions, leaderboard
+from dlk.report.leaderboard import Leaderboard
+from dlk.report.wording import counts_text, group_text
+from dlk.runs.folder import RunFolder
+from dlk.runs.store import RunStore, stages, without_descendants
+
+_MOST_LISTED = 20
+
+
+def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> tuple[RunFolder, list[Fault]]:
+    """The winner's folder, of the last stage if there are stages, and the doubts about it.
+
+    `skip_descendants` ignores runs fine-tuned from this save_dir's own.
+    """
+    folder = [save_dir, *stages(save_dir)][-1]
+    place = Place(str(folder))
+    runs, damaged = RunStore(folder).runs()
+    board = leaderboard.rank(
+        folder, without_descendants(runs) if skip_descendants else runs, damaged
+    )
+    if board.winner:
+        doubts = [*cautions.doubts(board), *cautions.left_out(board)]
+        return board.winner, [Fault(doubt, place).as_warning() for doubt in doubts]
+    if board.settings:
+        message, hint = _why_none(board)
+        raise ConfigError(Fault(message, place, hint), *damaged)
+    if folder != save_dir and not damaged:
+        hint = "Finish the study, or name an earlier stage's folder."
+        raise ConfigError(Fault("is the last stage, and holds no runs.", place, hint))
+    raise ConfigError(*damaged or [leaderboard.no_runs(folder)])
+
+
+def _why_none(board: Leaderboard) -> tuple[str, str]:
+    if board.groups[1:]:
+        winners = [
+            f"{group_text(each.group)}: {each.winner.path if each.winner else 'none yet'}"
+            for each in board.groups[:_MOST_LISTED]
+        ]
+        more = ["and more, which `dlk results` lists"] if board.groups[_MOST_LISTED:] else []
+        message = f"has {len(board.groups)} groups, each with its own winner."
+        return message, "\n    ".join(["Name one of these runs:", *winners, *more])
+    if any(setting.state == "done" for setting in board.settings):
+        message = f"has no winner: no finished run reports {board.comparisons[0].monitor}."
+        return message, "Name one run's folder instead."
+    message = f"has no winner: no run is done ({counts_text(run for run, _ in board.runs)})."
+    return message, "Finish the sweep, or name a checkpoint file instead."
