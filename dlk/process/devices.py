@@ -1,11 +1,17 @@
-"""This machine's cores and GPUs. Nothing here imports torch, or starts CUDA."""
+"""This machine's cores and GPUs. Nothing here imports torch."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import itertools
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
+
+ALL_GPUS = -1
+"""In place of a count: the run takes every GPU that it sees, or picks among them itself."""
 
 _has_used_threads = False
 
@@ -15,11 +21,43 @@ def cores() -> int:
 
 
 def gpus() -> list[str]:
-    """The visible GPUs as CUDA_VISIBLE_DEVICES names them; none unless torch is loaded."""
+    """The visible GPUs as CUDA_VISIBLE_DEVICES names them. If torch is loaded, those it can use.
+
+    On a MIG slice, or where NVML fails, torch starts CUDA to count them.
+    """
+    torch, listed = sys.modules.get("torch"), listed_gpus()
+    if listed is None:
+        return [*map(str, range(torch.cuda.device_count()))] if torch else _ask_nvidia_smi()
+    return listed[: torch.cuda.device_count()] if torch else listed
+
+
+def listed_gpus() -> list[str] | None:
+    """What CUDA_VISIBLE_DEVICES names, if it is set. For CUDA, an entry of -1 ends the list."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    names = visible.replace(" ", "").split(",")
+    return list(itertools.takewhile(lambda name: name not in ("", "-1"), names))
+
+
+def _ask_nvidia_smi() -> list[str]:
+    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(command, text=True, timeout=60).split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def cuda_has_started() -> bool:
+    """On Linux. The driver knows of more than torch does: `is_available`, or any backward pass."""
     torch = sys.modules.get("torch")
-    count = torch.cuda.device_count() if torch else 0
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+    if torch and torch.cuda.is_initialized():
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    # Until someone has called cuInit, this only returns CUDA_ERROR_NOT_INITIALIZED.
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 @contextlib.contextmanager
@@ -40,11 +78,9 @@ def threads(count: int) -> Iterator[None]:
 def can_fork(threads: int) -> bool:
     """A fork cannot use CUDA, or several threads, once its parent has."""
     torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        return False
     if torch and threads > 1 and (_has_used_threads or torch.get_num_threads() > 1):
         return False
-    return sys.platform == "linux"
+    return sys.platform == "linux" and not cuda_has_started()
 
 
 def one_thread() -> contextlib.AbstractContextManager[None]:

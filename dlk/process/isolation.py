@@ -45,8 +45,9 @@ def how_it_ended(code: int) -> str:
     """Of a process that could not say so itself."""
     if code >= 0:
         return f"its process exited with status {code}"
-    hint = ", as the system does when memory runs out" if -code == signal.SIGKILL else ""
-    return f"its process was killed by {signal.Signals(-code).name}{hint}"
+    name = signal.Signals(-code).name
+    hint = ", as the system does when memory runs out" if name == "SIGKILL" else ""
+    return f"its process was killed by {name}{hint}"
 
 
 def _answer(function: Callable[[], Any], sender: Connection) -> None:

@@ -12,6 +12,13 @@ def derive_seed(*position: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=4).digest())
 
 
+def seed_run(seed: int) -> None:
+    """At a run's start. It also seeds what `reseed` leaves alone: a GPU that has yet to start."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+    reseed(seed)
+
+
 def reseed(seed: int) -> None:
     """Seed Python, and NumPy and torch where they are loaded."""
     random.seed(seed)
@@ -19,7 +26,9 @@ def reseed(seed: int) -> None:
         numpy.random.seed(seed)
     if torch := sys.modules.get("torch"):
         # torch.manual_seed visits every backend, which costs more than a small model's forward.
-        if torch.cuda.is_initialized() or sys.platform == "darwin":
-            torch.manual_seed(seed)
-        else:
-            torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():  # never in a loader's worker, which could not use them
+            for generator in torch.cuda.default_generators:
+                generator.manual_seed(seed)
+        if sys.platform == "darwin":
+            torch.mps.manual_seed(seed)

@@ -26,6 +26,7 @@ class Hooks:
     check_arguments: Callable[[Arguments], Arguments | None] = lambda arguments: None
     """Values that join or correct the run's identity. A `Path` counts by its content."""
     gpus_wanted: Callable[[Arguments], int] = lambda arguments: 0
+    """How many a launcher should pick for a run, or `ALL_GPUS`."""
     warm_up: Callable[[], None] = lambda: None
     """Does, in a process that runs will be forked from, what each would otherwise do once."""
     source_modules: Callable[[Arguments], Sequence[str]] = lambda arguments: ()

@@ -7,6 +7,8 @@ import json
 import math
 import os
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,7 +25,7 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(partial, path)
+        _rename(partial, path)
     except BaseException as error:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -32,12 +34,21 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
         raise
 
 
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while anyone reads the target, so there it waits for up to ten seconds."""
+    for _ in range(500 if sys.platform == "win32" else 0):
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.02)
+    return os.replace(source, target)
+
+
 def link(source: Path, target: Path) -> None:
     """Give a file that is only ever replaced a second name. Raises OSError where it cannot."""
     if not (target.exists() and target.samefile(source)):
         partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
         os.link(source, partial)
-        os.replace(partial, target)
+        _rename(partial, target)
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -71,7 +82,7 @@ def taking_turns(lock_file: Path, patience: float = -1) -> Iterator[None]:
     import filelock
 
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, NotImplementedError):
             stack.enter_context(filelock.FileLock(lock_file, timeout=patience))
         yield
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dlk.errors import ConfigError, describe
 from dlk.process import code as snapshots
 from dlk.process import devices, signals
-from dlk.process.seeds import reseed
+from dlk.process.seeds import seed_run
 from dlk.runs import code, identity, output, recasting
 from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.runs.files import link, link_or_copy, taking_turns, write_json
@@ -165,7 +165,7 @@ def recording(job: Job) -> Iterator[RunContext]:
     try:
         output.redirect_to(job.folder)
         with output.capturing_logs(job.folder), devices.threads(context.record.threads):
-            reseed(job.spec.seed)
+            seed_run(job.spec.seed)
             yield context
     except Pruned as pruned:
         end(context, pruned)

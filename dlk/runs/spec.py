@@ -44,7 +44,7 @@ class RunSpec:
     seed: int = 0
     threads: int = 1
     gpus: int = 0
-    """How many it uses where there are any."""
+    """How many it uses where there are any, or `ALL_GPUS`."""
     dumped: dict[str, Any] = field(default_factory=dict)
     """The content of `config.json`, as far as the plan knows it."""
     code: RunCode = field(default_factory=RunCode)

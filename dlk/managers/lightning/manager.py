@@ -23,6 +23,7 @@ from dlk.managers.lightning.journal import Journal
 from dlk.managers.lightning.ranks import Rank, run_ranks
 from dlk.managers.lightning.warm_up import warm_up
 from dlk.process import signals
+from dlk.process.devices import ALL_GPUS
 from dlk.process.seeds import reseed
 from dlk.runs.context import Pruned, RunContext
 from dlk.weights import files
@@ -98,10 +99,10 @@ class LightningManager:
 
     @classmethod
     def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
-        """How many GPUs a launcher should pick; none if the config picks them itself."""
+        if arguments.get("accelerator") == "cpu":
+            return 0
         devices = arguments.get("devices", 1)
-        on_cpu = arguments.get("accelerator") == "cpu"
-        return max(devices, 0) if isinstance(devices, int) and not on_cpu else 0
+        return devices if isinstance(devices, int) and devices > 0 else ALL_GPUS
 
     @classmethod
     def warm_up(cls) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging
 import multiprocessing
@@ -9,6 +10,7 @@ import multiprocessing.connection
 import os
 import signal
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from types import ModuleType
@@ -50,13 +52,13 @@ class Children:
             del self.gpus[child]
         return [Ended(child.task, child.finish()) for child in ended]
 
-    def signal(self, signum: int) -> None:
+    def stop(self, signum: int) -> None:
         for child in self.gpus:
-            if child.process.is_alive():
-                os.kill(child.process.pid, signum)
+            child.stop(signum)
 
     def kill(self) -> None:
-        self.signal(signal.SIGKILL)
+        for child in self.gpus:
+            child.process.kill()
         while self.gpus:
             self.gpus.popitem()[0].finish()
 
@@ -74,7 +76,8 @@ class Child:
         self.task = task
         context = multiprocessing.get_context("fork" if fork else "spawn")
         self._answer, sender = context.Pipe(duplex=False)
-        arguments = (work, task if fork else pack(task), environment, sender)
+        orders, self._orders = context.Pipe(duplex=False)
+        arguments = (work, task if fork else pack(task), environment, sender, orders)
         self.process = context.Process(target=_main, args=arguments)  # type: ignore[attr-defined]
         script = sys.modules["__main__"]
         try:
@@ -84,12 +87,19 @@ class Child:
         finally:
             sys.modules["__main__"] = script
         sender.close()
+        orders.close()
+
+    def stop(self, signum: int) -> None:
+        """Have it save and end as on this signal. On Windows, a real one would kill it."""
+        with contextlib.suppress(OSError), self._orders:  # it has ended, or has been told
+            self._orders.send(signum)
 
     def finish(self) -> str:
         """Call once the process has ended, or has been killed: why, if it could not say."""
         self.process.join()
         code = self.process.exitcode
         self.process.close()
+        self._orders.close()
         with self._answer:
             try:
                 if self._answer.poll():
@@ -100,12 +110,17 @@ class Child:
 
 
 def _main(
-    work: Work, task: Task | bytes, environment: Mapping[str, str], answer: Connection
+    work: Work,
+    task: Task | bytes,
+    environment: Mapping[str, str],
+    answer: Connection,
+    orders: Connection,
 ) -> None:
     signals.exit_with_parent()
     os.environ.update(environment)
-    # A terminal's Ctrl-C arrives here twice, as the parent passes it on; only the parent forces.
+    # A terminal's Ctrl-C arrives here too; only the parent forces at the second.
     with signals.catching(repeat_raises=False):
+        threading.Thread(target=_obey, args=(orders,), daemon=True).start()
         if isinstance(task, bytes):
             assert isinstance(work, Bundle)
             task = tuple(work.load(task))
@@ -118,6 +133,11 @@ def _main(
         for leftover in multiprocessing.active_children():  # loader workers of a failed run
             leftover.kill()
         os._exit(0)  # without waiting for threads that users' code left running
+
+
+def _obey(orders: Connection) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        signals.request(orders.recv())
 
 
 def _take_over_logging() -> None:

@@ -33,5 +33,5 @@ class Host:
     def collect(self, timeout: float, *, stop: bool) -> dict[int, str]:
         """The causes of the tasks that have ended, by number. With `stop`, runs save and end."""
         if stop:
-            self._children.signal(signal.SIGTERM)
+            self._children.stop(signal.SIGTERM)
         return {self._numbers.pop(task): cause for task, cause in self._children.collect(timeout)}

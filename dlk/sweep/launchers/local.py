@@ -17,8 +17,9 @@ class Local(Launcher):
 
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._children = Children(work)
-        gpus_each = max(job.spec.gpus for job in jobs)
-        self._gpus = devices.gpus() if gpus_each else []
+        wanted = {job.spec.gpus for job in jobs}
+        self._gpus = devices.gpus() if any(wanted) else []
+        gpus_each = len(self._gpus) if devices.ALL_GPUS in wanted else max(wanted)
         threads_each = max(job.spec.threads for job in jobs)
         usual = len(self._gpus) // gpus_each if self._gpus else devices.cores() // threads_each
         self.slots = workers or max(usual, 1)
@@ -29,14 +30,15 @@ class Local(Launcher):
     def submit(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             load = Counter(gpu for gpus in self._children.gpus.values() for gpu in gpus)
-            gpus = sorted(self._gpus, key=load.__getitem__)[: task[0].spec.gpus]
+            idlest, wanted = sorted(self._gpus, key=load.__getitem__), task[0].spec.gpus
+            gpus = self._gpus if wanted == devices.ALL_GPUS else idlest[:wanted]
             self._children.start(task, gpus or None)
 
     def collect(self, timeout: float) -> list[Ended]:
         return self._children.collect(timeout)
 
     def interrupt(self, signum: int) -> None:
-        self._children.signal(signum)
+        self._children.stop(signum)
 
     def close(self) -> None:
         self._children.kill()

@@ -1,0 +1,185 @@
+"""GPUs and Windows, as mocks: each fake does what that library's source or manual says."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from dlk.process import devices, seeds
+from dlk.process.isolation import how_it_ended
+from dlk.runs import files
+
+SEES = """
+import json, os
+import dlk
+
+@dlk.register("manager", "sees")
+class Sees:
+    def __init__(self, context: dlk.RunContext, gpus: int):
+        self.folder = context.folder.path
+
+    @classmethod
+    def gpus_wanted(cls, arguments):
+        return arguments["gpus"]
+
+    def fit(self, model, datamodule):
+        (self.folder / "seen.json").write_text(json.dumps(os.getenv("CUDA_VISIBLE_DEVICES")))
+
+    def test(self, model, datamodule):
+        return {}
+"""
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """A loaded libcuda. `status` is what it answers; 3 is CUDA_ERROR_NOT_INITIALIZED."""
+    fake, load = SimpleNamespace(status=3), ctypes.CDLL
+    fake.cuDeviceGetCount = lambda count: fake.status
+
+    def load_or_fake(name, *rest, **options):
+        if name == "libcuda.so.1":
+            assert rest == (os.RTLD_NOLOAD,)
+            return fake
+        return load(name, *rest, **options)
+
+    monkeypatch.setattr(ctypes, "CDLL", load_or_fake)
+    return fake
+
+
+def test_a_driver_that_started_behind_torchs_back_rules_out_forks(driver):
+    assert devices.can_fork(threads=1)
+    driver.status = 0
+    assert not devices.can_fork(threads=1)
+
+
+def test_counting_mig_slices_names_them_and_rules_out_forks(driver, monkeypatch):
+    import torch
+
+    def count_by_starting_cuda():
+        driver.status = 0
+        return 1
+
+    monkeypatch.setattr(torch.cuda, "device_count", count_by_starting_cuda)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1f0e,MIG-77aa")
+    assert devices.gpus() == ["MIG-1f0e"]
+    assert not devices.can_fork(threads=1)
+
+
+@pytest.mark.parametrize(
+    ("visible", "found"), [(None, ["0", "1"]), ("3, 1", ["3", "1"]), ("1,-1,0", ["1"]), ("", [])]
+)
+def test_gpus_are_found_without_torch(tmp_path, monkeypatch, visible, found):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert devices.gpus() == []
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 0; echo 1")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert devices.gpus() == found
+
+
+@pytest.mark.parametrize(
+    ("wanted", "at_once", "seen"),
+    [(0, 16, {None}), (1, 2, {"4", "5"}), (2, 1, {"4,5"}), (devices.ALL_GPUS, 1, {"4,5"})],
+)
+def test_by_default_no_two_runs_share_a_gpu(lab, monkeypatch, wanted, at_once, seen):
+    from dlk.sweep.launchers.local import Local
+
+    slots, submit = set(), Local.submit
+    monkeypatch.setattr(Local, "submit", lambda it, tasks: (slots.add(it.slots), submit(it, tasks)))
+    monkeypatch.setattr(devices, "gpus", lambda: ["4", "5"])
+    monkeypatch.setattr(devices, "cores", lambda: 16)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    lab.plugin(SEES)
+    manager = {"_name": "sees", "config": {"gpus": wanted}}
+    lab.config["root"] = {"_search": {"seed": [0, 1]}, "task": {"manager": manager}}
+    runs = lab.train(workers=None)
+    assert slots == {at_once}
+    assert {json.loads((run.path / "seen.json").read_text()) for run in runs} == seen
+
+
+@pytest.mark.parametrize("given", ["auto", -1, [0], [1, 0]])
+def test_a_lightning_run_that_picks_its_own_gpus_has_the_machine(given):
+    from dlk.managers.lightning.manager import LightningManager
+
+    assert LightningManager.gpus_wanted({"devices": given}) == devices.ALL_GPUS
+    assert LightningManager.gpus_wanted({"devices": given, "accelerator": "cpu"}) == 0
+
+
+@pytest.mark.parametrize("is_forked", [False, True])
+def test_a_step_seeds_the_gpus_without_visiting_every_backend(monkeypatch, is_forked):
+    import torch
+
+    generators, seeded = (torch.Generator(), torch.Generator()), []
+    monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: not is_forked)
+    monkeypatch.setattr(torch.mps, "manual_seed", seeded.append)
+    monkeypatch.setattr(torch, "manual_seed", None)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    seeds.reseed(17)
+    assert (torch.initial_seed(), seeded) == (17, [17])
+    # A loader's worker must not touch the generators that it has inherited.
+    assert [each.initial_seed() == 17 for each in generators] == [not is_forked] * 2
+
+
+def test_a_gpu_that_starts_during_a_run_has_the_runs_seed(lab, monkeypatch):
+    import torch
+
+    queued = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", queued.append)
+    lab.train("seed=5")
+    assert queued == [5]
+
+
+def test_runs_are_stopped_without_the_signals_that_windows_lacks(sweep_on, monkeypatch):
+    """There SIGKILL does not exist, and `os.kill` ends a process whatever the signal."""
+    from dlk.process import signals
+    from dlk.sweep.view import View
+
+    sweep, refresh = sweep_on("local"), View.refresh
+    sweep.count([0, 1])
+    Path("hold").touch()
+
+    def press_ctrl_c_when_both_wait(*arguments):
+        if len([*Path("runs").glob("*/held")]) == 2:
+            signals.request(signal.SIGINT)
+        refresh(*arguments)
+
+    monkeypatch.setattr(View, "refresh", press_ctrl_c_when_both_wait)
+    monkeypatch.setattr(os, "kill", None)
+    monkeypatch.delattr(signal, "SIGKILL")
+    with pytest.raises(KeyboardInterrupt):
+        sweep.lab.train(workers=2)
+    assert how_it_ended(-signal.SIGTERM) == "its process was killed by SIGTERM"
+    for name in ("x0", "x1"):
+        assert "interrupted after" in Path("runs", name, "log.txt").read_text()
+
+
+@pytest.mark.parametrize(("platform", "refusals"), [("win32", 3), ("win32", 999), ("linux", 1)])
+def test_on_windows_a_write_waits_for_its_readers(tmp_path, monkeypatch, platform, refusals):
+    target, replace, calls = tmp_path / "run.json", os.replace, []
+    files.write_json(target, "old")
+
+    def replace_unless_read(*paths):
+        calls.append(paths)
+        if len(calls) <= refusals:
+            raise PermissionError
+        replace(*paths)
+
+    monkeypatch.setattr(files.os, "replace", replace_unless_read)
+    monkeypatch.setattr(files, "time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform=platform))
+    if refusals == 3:
+        files.write_json(target, "new")
+    else:
+        with pytest.raises(PermissionError):
+            files.write_json(target, "new")
+    assert json.loads(target.read_text()) == ("new" if refusals == 3 else "old")
+    assert os.listdir(tmp_path) == ["run.json"]
