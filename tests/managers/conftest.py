@@ -42,6 +42,7 @@ def engine(monkeypatch):
         for name in ("images", "containers", "roots"):
             (home / name).mkdir()
         (home / "created.jsonl").touch()
+        (home / "version").write_text("Engine 24.0.7")
         for name in ("DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH", "CUDA_VISIBLE_DEVICES"):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("DOCKER_HOST", f"unix://{home}/sock")

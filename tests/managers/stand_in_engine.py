@@ -3,6 +3,7 @@
 An image is a folder of files in FOLDER/images. A container is a real process, in a private mount
 namespace whose root holds the image's files, this machine's programs, and the requested mounts.
 FOLDER/containers has a file for each container that exists, and FOLDER/created.jsonl each request.
+FOLDER/version holds the name and the version of the engine that it claims to be.
 """
 
 import hashlib
@@ -122,7 +123,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def route(self, call, query, body):
         if call == "GET /version":
-            return 200, {"ApiVersion": "1.43"}
+            name, _, version = (HOME / "version").read_text().rpartition(" ")
+            return 200, {"ApiVersion": "1.43", "Version": version, "Components": [{"Name": name}]}
         if match := re.fullmatch("GET /images/(.+)/json", call):
             image_id, folder = find_image(match[1])
             user = (folder / "USER").read_text() if (folder / "USER").exists() else ""

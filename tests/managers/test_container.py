@@ -151,6 +151,46 @@ def test_gpu_requests_the_visible_gpus(study, engine, monkeypatch, gpu, visible,
     assert all(r["Capabilities"] == [["gpu"]] for r in requests)
 
 
+@pytest.mark.parametrize("gpu, names", [(True, ["all"]), (2, ["0", "1"])])
+def test_podman_is_asked_for_gpus_by_name_or_refused(study, engine, gpu, names):
+    study.settings["gpu"] = gpu
+    (engine.home / "version").write_text("Podman Engine 4.9.3")
+    with pytest.raises(ConfigError, match=r"Podman 4.9.3 would start the container without"):
+        study.train()
+    (engine.home / "version").write_text("Podman Engine 5.10.0-dev")
+    study.train()
+    [request] = engine.created[0]["HostConfig"]["DeviceRequests"]
+    assert request["Driver"] == "cdi"
+    assert request["DeviceIDs"] == [f"nvidia.com/gpu={name}" for name in names]
+
+
+@pytest.mark.parametrize("gpu, given", [(1, [["0"], ["1"]]), (True, [["0", "1"]] * 2)])
+def test_containers_side_by_side_get_gpus_of_their_own(study, engine, monkeypatch, gpu, given):
+    monkeypatch.setattr("dlk.process.devices.gpus", lambda: ["0", "1"])
+    study.settings["gpu"] = gpu
+    study.train(search=["seed=[0, 1]"], workers=None)
+    requests = [each["HostConfig"]["DeviceRequests"][0] for each in engine.created]
+    assert sorted(request["DeviceIDs"] for request in requests) == given
+
+
+def test_a_run_that_lacked_shared_memory_goes_on_with_more(study, engine):
+    crash = """
+import os, sys
+if not os.path.exists("/output/began"):
+    open("/output/began", "w").close()
+    sys.exit("DataLoader worker (pid 9) is killed by signal: Bus error.")
+"""
+    engine.image("trainer", crash + ECHO)
+    with pytest.raises(SweepFailed, match="as when shm_size is too small"):
+        study.train()
+    with pytest.raises(ConfigError, match="shm_size"):
+        study.train("manager.shm_size=plenty")
+    study.settings["shm_size"] = "2g"
+    [run] = study.train()
+    assert study.record(run.path)["attempts"] == 2
+    assert [each["HostConfig"].get("ShmSize") for each in engine.created] == [None, 2 * 1024**3]
+
+
 def test_an_image_with_a_user_of_its_own_can_write_its_output(study, engine):
     (engine.home / "images/trainer/USER").write_text("app")
     study.train()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from dlk.managers.base import fault_in
 
 LABEL = "dlk.run"
 GRACE_SECONDS = 10
+_PODMAN_WITH_GPUS = (5, 4)
 
 
 class ContainerFailed(RuntimeError):
@@ -59,6 +61,20 @@ class Engine:
             ) from None
         return found
 
+    def gpu_request(self, gpus: int | Sequence[str]) -> Any:
+        """`gpus` are their ids, or how many; -1 is all of them."""
+        about = self._api.version()
+        if not any("Podman" in part["Name"] for part in about.get("Components") or ()):
+            which = {"count": gpus} if isinstance(gpus, int) else {"device_ids": list(gpus)}
+            return self._sdk.types.DeviceRequest(capabilities=[["gpu"]], **which)
+        # Podman ignores that request, and takes GPUs only by their CDI names.
+        if tuple(map(int, re.findall(r"\d+", about["Version"]))) < _PODMAN_WITH_GPUS:
+            message = f"gpu: Podman {about['Version']} would start the container without one."
+            raise ConfigError(Fault(message, hint="Its socket gives GPUs from version 5.4 on."))
+        ids = ["all"] if gpus == -1 else range(gpus) if isinstance(gpus, int) else gpus
+        names = [f"nvidia.com/gpu={each}" for each in ids]
+        return self._sdk.types.DeviceRequest(driver="cdi", device_ids=names)
+
     def remove_all(self, label: str) -> int:
         found = self._api.containers(all=True, filters={"label": f"{LABEL}={label}"})
         for container in found:
@@ -76,15 +92,14 @@ class Engine:
         mounts: Sequence[Mount],
         environment: Mapping[str, str],
         gpus: int | Sequence[str],
+        shm_size: str | None,
     ) -> Iterator[str]:
-        """A started container's id. `gpus` are their ids, or how many; -1 is all of them."""
+        """A started container's id."""
         types = self._sdk.types
-        which = {"count": gpus} if isinstance(gpus, int) else {"device_ids": list(gpus)}
         host = self._api.create_host_config(
             mounts=[types.Mount(m.target, str(m.source), "bind", m.read_only) for m in mounts],
-            device_requests=[types.DeviceRequest(capabilities=[["gpu"]], **which)]
-            if gpus
-            else None,
+            device_requests=[self.gpu_request(gpus)] if gpus else None,
+            shm_size=shm_size,
             log_config=types.LogConfig(type="json-file"),  # not every driver can be read back
         )
         # As the entry point, the command replaces the image's own, which may be a shell.

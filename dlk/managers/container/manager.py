@@ -20,6 +20,7 @@ from dlk.errors import ConfigError, Fault
 from dlk.managers.base import check_monitor, fault_in
 from dlk.managers.container.engine import ContainerFailed, Engine, Mount
 from dlk.managers.container.metrics import read_metrics
+from dlk.process import devices
 from dlk.process.signals import Interrupted
 from dlk.runs import output
 from dlk.runs.context import RunContext
@@ -28,6 +29,7 @@ MOST_OPTS_BYTES = 100_000
 """Linux takes at most 128 KiB in one argument."""
 
 _INPUT_NAME = re.compile(r"\w[\w.-]*")
+_FULL_SHM = re.compile("bus error|shared memory", re.IGNORECASE)
 _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -36,6 +38,7 @@ class ContainerManager:
 
     `inputs` names files and folders to mount read-only; ARGS holds their paths, and `opts`.
     `command` replaces /train. `gpu` is true for all the visible GPUs, or how many.
+    `shm_size`, such as "8g", is the size of /dev/shm, through which loader workers pass batches.
     """
 
     def __init__(
@@ -46,9 +49,10 @@ class ContainerManager:
         inputs: dict[str, Path] | None = None,
         opts: dict[str, Any] | None = None,
         gpu: StrictBool | NonNegativeInt = False,
+        shm_size: Annotated[str, Field(pattern=r"^[1-9]\d*[kmgKMG][bB]?$")] | None = None,
     ) -> None:
         self.context, self.command, self.gpu = context, _words(command), gpu
-        self.inputs, self.opts = _expanded(inputs), opts or {}
+        self.inputs, self.opts, self.shm_size = _expanded(inputs), opts or {}, shm_size
         # The id that was checked, as the name may move to a new build during a sweep.
         self.image = context.record.values.get("task.manager.config.image", image)
         self._last_line = ""
@@ -75,17 +79,21 @@ class ContainerManager:
         try:
             with Engine() as engine:
                 image = engine.image(arguments["image"])["Id"]
+                if wanted := cls.gpus_wanted(arguments):
+                    engine.gpu_request(wanted)
         except ConfigError as error:
             faults += error.faults
         except ContainerFailed as error:
             faults.append(fault_in("image", f"{error}"))
         if faults:
             raise ConfigError(*faults)
-        return {"image": image, "inputs": inputs, "opts": opts}
+        # A run that failed for want of shared memory is the same run with more.
+        return {"image": image, "inputs": inputs, "opts": opts, "shm_size": None}
 
     @classmethod
     def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
-        return int(arguments.get("gpu", 0))
+        gpu = arguments.get("gpu", 0)
+        return devices.ALL_GPUS if gpu is True else int(gpu)
 
     @classmethod
     def hash_start(cls, file: Path) -> str:
@@ -108,6 +116,8 @@ class ContainerManager:
             status = self._run(engine, label)
         if status:
             why = " (killed, as when memory runs out)" if status == 137 else ""
+            if status == 135 or _FULL_SHM.search(self._last_line):
+                why = " (a bus error, as when shm_size is too small)"
             last = f": {self._last_line[:300]}" if self._last_line else ""
             raise ContainerFailed(f"the container exited with status {status}{why}{last}")
         self._keep(metrics_file)
@@ -134,6 +144,7 @@ class ContainerManager:
             mounts=[*mounts, Mount(context.folder.output_dir.resolve(), "/output", False)],
             environment={"OMP_NUM_THREADS": str(context.record.threads)},
             gpus=self._gpus(),
+            shm_size=self.shm_size,
         ) as container:
             status: Future[int] = Future()
             follower = threading.Thread(
@@ -170,11 +181,11 @@ class ContainerManager:
 
     def _gpus(self) -> int | Sequence[str]:
         """The engine does not see CUDA_VISIBLE_DEVICES, by which launchers hand out GPUs."""
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if not self.gpu or visible is None:
+        ids = devices.listed_gpus()
+        if not self.gpu or ids is None:
             return -1 if self.gpu is True else int(self.gpu)
-        ids = [each for each in visible.replace(" ", "").split(",") if each not in ("", "-1")]
         if len(ids) < self.gpu:
+            visible = os.environ["CUDA_VISIBLE_DEVICES"]
             raise ContainerFailed(
                 f'gpu is {json.dumps(self.gpu)}, but CUDA_VISIBLE_DEVICES is "{visible}".'
             )
