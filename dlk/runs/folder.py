@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -169,10 +170,23 @@ class RunFolder:
             lock.acquire(timeout=patience, poll_interval=0.02)
         except filelock.Timeout:
             raise Locked(self.name) from None
+        except NotImplementedError:  # a newer filelock puts a marker file there instead
+            message = "this file system has no locks: choose another save_dir, or upgrade filelock"
+            raise OSError(errno.ENOSYS, message, str(self.path)) from None
         try:
             yield
         finally:
             lock.release()
+
+    def lock_marker(self) -> Path | None:
+        """Without locks in the file system, the lock is a file that names its owner.
+
+        From another machine, nothing can tell whether that owner has died.
+        """
+        with contextlib.suppress(OSError):
+            if (self.path / ".lock").stat().st_size:
+                return self.path / ".lock"
+        return None
 
     def is_live(self) -> bool:
         """Whether a process is training this run now; a killed one still says "running"."""

@@ -68,7 +68,7 @@ class Loop:
                 time.sleep(_POLL_SECONDS)  # for runs that another command is training
             else:
                 return
-            self.view.refresh()
+            self.view.refresh(self.launcher.under_way())
 
     def _fill(self) -> None:
         tasks = []

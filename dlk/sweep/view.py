@@ -35,7 +35,9 @@ class View:
         self._animates = may_animate and sys.stderr.isatty() and not self._console.is_dumb_terminal
         self._live: Live | None = None
         self._said: set[str] = set()
+        self._submitted: dict[Job, None] = {}
         self._running: dict[Job, dict[str, Any]] = {}
+        """The progress of those submitted runs that are in no queue."""
         self._states: dict[Job, str] = {}
         self._states_before: Counter[str] = Counter()
         self._best: tuple[float, str] | None = None
@@ -83,10 +85,11 @@ class View:
 
     def started(self, task: Task) -> None:
         for job in task:
-            self._running[job] = {}
+            self._submitted[job] = None
             self._states.pop(job, None)
 
     def ended(self, job: Job, result: RunResult, notices: Iterable[str]) -> None:
+        self._submitted.pop(job, None)
         self._running.pop(job, None)
         self._states[job] = "elsewhere" if result.state == "running" else result.state
         self._trained += result.trained
@@ -95,6 +98,9 @@ class View:
             self._consider(job, result.metrics)
         if result.state == "running":
             self.say_once([f"{job.name}: left to the other command that is training it"])
+            if marker := job.folder.lock_marker():
+                doubt = "This file system has no locks, so that command may have been killed."
+                self.say_once([f"warning: {doubt} If so, delete {os.path.relpath(marker)}."])
         elif result.state == "failed":
             log = os.path.relpath(job.folder.log_file)
             see = f"\n  see {log}" if os.path.exists(log) else ""
@@ -103,11 +109,15 @@ class View:
             monitor = _metric(job, result.metrics.get(job.spec.objective.monitor))
             self.say(f"{self._counter()} {job.name}: {result.state}  {monitor}".rstrip())
 
-    def refresh(self) -> None:
+    def refresh(self, under_way: Iterable[Task] | None = None) -> None:
         now = time.monotonic()
         if now - self._polled < 0.2:
             return
         self._polled = now
+        begun = self._submitted if under_way is None else (job for t in under_way for job in t)
+        self._running = {job: {} for job in begun if job in self._submitted}
+        if not self._running and not self._trained:
+            self._began = now  # the wait for the first start says nothing of the pace
         for job in list(self._running)[: 4 * _MOST_ROWS]:
             self._running[job] = progress = job.folder.read_progress()
             self.say_once(progress.get("notices", ()))
@@ -137,17 +147,19 @@ class View:
                 self._best = score, f"best so far: {_metric(job, value)} ({job.name})"
 
     def _counter(self) -> str:
-        total = len(self._states) + len(self._running) + self._source.waiting
+        total = len(self._states) + len(self._submitted) + self._source.waiting
         return f"[{len(self._states)}/{total}]"
 
     def _summary(self) -> str:
         counts = Counter(done=0, running=len(self._running), failed=0, waiting=self._source.waiting)
+        if queued := len(self._submitted) - len(self._running):
+            counts["queued"] = queued
         counts.update(self._states_before)
         counts.update(self._states.values())
         summary = ", ".join(f"{count} {state}" for state, count in counts.items())
         under_way = sum(progress.get("fraction") or 0 for progress in self._running.values())
         if spent := self._trained + under_way:
-            to_go = self._source.waiting + len(self._running) - under_way
+            to_go = self._source.waiting + len(self._submitted) - under_way
             seconds = round((time.monotonic() - self._began) * to_go / spent)
             summary += f"; about {datetime.timedelta(seconds=seconds)} left"
         return summary

@@ -31,7 +31,7 @@ def job(tmp_path):
 def show(monkeypatch):
     """What the view writes, 80 columns wide, once the unfinished jobs have started."""
 
-    def show(jobs, *, tty):
+    def show(jobs, *, tty, under_way=None):
         screen = io.StringIO()
         screen.isatty = lambda: tty
         monkeypatch.setattr(sys, "stderr", screen)
@@ -44,7 +44,7 @@ def show(monkeypatch):
             while task := source.take():
                 shown.started(task)
             shown._polled -= 1
-            shown.refresh()
+            shown.refresh(under_way)
             text = screen.getvalue()
         return re.sub(r"\x1b\[[\d;?]*\w", "", text) if tty else text
 
@@ -57,6 +57,13 @@ def test_a_run_pruned_by_an_earlier_command_is_neither_done_nor_the_best(job, sh
     assert "1 done, 1 running, 0 failed, 0 waiting, 1 pruned; about" in text
     assert "best so far: val_loss 0.2 (b)" in text
     assert "\x1b" not in text
+
+
+def test_runs_in_a_clusters_queue_are_not_shown_as_running(job, show):
+    first, second = job("first"), job("second")
+    text = show([first, second], tty=False, under_way=[(second,)])
+    assert "0 done, 1 running, 0 failed, 0 waiting, 1 queued; about" in text
+    assert "second:" in text and "first:" not in text
 
 
 @pytest.mark.parametrize("value", ["0.006788", "漢字" * 20])

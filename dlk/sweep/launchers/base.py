@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 from dlk.runs.spec import Job
@@ -56,6 +56,10 @@ class Launcher(ABC):
     @abstractmethod
     def interrupt(self, signum: int) -> None:
         """Ask every task to save and stop. They still come back through `collect`."""
+
+    def under_way(self) -> Iterable[Task] | None:
+        """The tasks that have left its queue, or None if it starts each at once."""
+        return None
 
     def withdraw(self) -> list[Task]:
         """Start nothing more, and give back the tasks that `collect` will therefore not return."""

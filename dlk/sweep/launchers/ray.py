@@ -20,6 +20,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from dlk import extras
 from dlk.errors import ConfigError, Fault
+from dlk.process.devices import ALL_GPUS
 from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 from dlk.sweep.launchers.bundle import Bundle, pack
@@ -121,6 +122,9 @@ class Ray(Launcher):
     def interrupt(self, signum: int) -> None:
         self._is_stopping = True
 
+    def under_way(self) -> list[Task]:
+        return [seat.task for seat in self._seats if seat.task]
+
     def withdraw(self) -> list[Task]:
         # One that was lost goes on, or is told as lost, so that its folder says what happened.
         unstarted = [task for task in self._queue if self._is_stopping or not self._losses[task]]
@@ -161,9 +165,9 @@ class Ray(Launcher):
             largest = max(node["CPU"] for node in nodes) or 1
             self.cpus = min(max(job.spec.threads for job in jobs), largest)
         if self.gpus is None:
-            self.gpus = (
-                max(job.spec.gpus for job in jobs) if any(node["GPU"] for node in nodes) else 0
-            )
+            whole = min((node["GPU"] for node in nodes if node["GPU"]), default=0)
+            wanted = (whole if job.spec.gpus == ALL_GPUS else job.spec.gpus for job in jobs)
+            self.gpus = max(wanted) if whole else 0
 
     def _count(self) -> list[str]:
         """Set `slots` from the nodes that are up now, and return those that can hold a run."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -30,6 +32,7 @@ from dlk.sweep.launchers.slurm_queue import Options, Queue, SlurmError
 from dlk.sweep.launchers.slurm_watch import Watch
 
 _OURS = ("array", "job-name", "output", "error", "signal", "dependency", "wrap", "no-requeue")
+_RETRY_SECONDS = 30
 
 
 class Slurm(Launcher):
@@ -70,6 +73,9 @@ class Slurm(Launcher):
             **{key: value for key, value in more.items() if value is not False},
         }
         self._watch = Watch()
+        self._backlog: list[Task] = []
+        """What Slurm has had no room for."""
+        self._retry_time, self._retry_size = 0.0, 0
         self._is_tidy = self._is_left = self._is_halted = False
 
     @property
@@ -98,28 +104,35 @@ class Slurm(Launcher):
                 message = f"Slurm job {queue[holder[0]].id} holds a different run named {job.name}."
                 hint = f"Let it end, or run: scancel --name={holder[0][0].name}"
                 raise ConfigError(Fault(message, hint=hint))
+        if any(job.spec.gpus for job in jobs):
+            self._warn_of_idle_gpus()
 
     def pace(self) -> None:
         self.slots, self.runs_per_job = self.max_parallel, 1
 
     def submit(self, tasks: Sequence[Task]) -> None:
-        import filelock
-
-        by_save_dir = defaultdict(list)
         for task in tasks:
             self._watch.expect(task)
-            by_save_dir[task[0].folder.path.parent].append(task)
-        for save_dir, some in by_save_dir.items():
-            try:
-                home(save_dir).mkdir(parents=True, exist_ok=True)
-                # Two commands at once must not both find the same runs missing.
-                with _ignoring_hang_up(), filelock.FileLock(home(save_dir) / "lock"):
-                    self._submit_missing(save_dir, some)
-            except (SlurmError, OSError) as error:
-                self._watch.fail_unassigned(some, f"it could not be submitted: {error}")
+        if self._backlog:
+            self._backlog += tasks
+            return
+        self._submit(tasks)
+        if self._backlog:
+            print(
+                f"Slurm limits your submitted jobs, so {self._unsubmitted()} must wait for room."
+                " Keep this command running to submit them, or raise runs_per_job.",
+                file=sys.stderr,
+            )
 
     def collect(self, timeout: float) -> list[Ended]:
+        is_time = time.monotonic() >= self._retry_time and self._watch.size <= self._retry_size
+        if self._backlog and is_time:
+            tasks, self._backlog = self._backlog, []
+            self._submit(tasks)
         return self._watch.collect(timeout)
+
+    def under_way(self) -> list[Task]:
+        return self._watch.under_way()
 
     def interrupt(self, signum: int) -> None:
         """Only Ctrl-C cancels: SIGTERM is also what a logout or a login node's reboot sends."""
@@ -127,7 +140,8 @@ class Slurm(Launcher):
             self._halt(only_pending=False)
         else:
             self._is_left = True
-            print("The Slurm jobs go on.", file=sys.stderr)
+            rest = f" Slurm has yet to get {self._unsubmitted()}." if self._backlog else ""
+            print(f"The Slurm jobs go on.{rest}", file=sys.stderr)
 
     def withdraw(self) -> list[Task]:
         if self._is_left:
@@ -141,12 +155,50 @@ class Slurm(Launcher):
 
     def _halt(self, *, only_pending: bool) -> None:
         self._is_halted = True
+        self._watch.fail_unassigned(self._backlog, "")
+        self._backlog = []
         for array in self._watch.halt():
             try:
                 array.halt()
                 slurm_queue.cancel(array, only_pending=only_pending)
             except (SlurmError, OSError) as error:
                 print(f"warning: cannot cancel {array.name}: {error}", file=sys.stderr)
+
+    def _warn_of_idle_gpus(self) -> None:
+        """A job gets no GPU unless it asks, and a run then takes the CPU without a word."""
+        variables = [name for name in os.environ if name.startswith("SBATCH_")]
+        if any(re.search("gres|gpu", key, re.I) for key in [*self._options, *variables]):
+            return
+        partitions = self._options.get("partition") or os.environ.get("SBATCH_PARTITION")
+        with contextlib.suppress(SlurmError):
+            if slurm_queue.has_gpus(str(partitions or "")):
+                print(
+                    "warning: the partition has GPUs, but the jobs ask for none and so get none."
+                    ' Set _launcher.gpus, or give the manager accelerator: "cpu".',
+                    file=sys.stderr,
+                )
+
+    def _unsubmitted(self) -> str:
+        count = sum(map(len, self._backlog))
+        return f"{count} run{'s' * (count != 1)}"
+
+    def _submit(self, tasks: Sequence[Task]) -> None:
+        import filelock
+
+        by_save_dir = defaultdict(list)
+        for task in tasks:
+            by_save_dir[task[0].folder.path.parent].append(task)
+        for save_dir, some in by_save_dir.items():
+            try:
+                home(save_dir).mkdir(parents=True, exist_ok=True)
+                # Two commands at once must not both find the same runs missing.
+                with _ignoring_hang_up(), filelock.FileLock(home(save_dir) / "lock"):
+                    self._submit_missing(save_dir, some)
+            except (SlurmError, OSError) as error:
+                self._watch.fail_unassigned(some, f"it could not be submitted: {error}")
+        # Room for a job at a time would make small arrays, each waiting for the one before.
+        self._retry_size = self._watch.size // 2
+        self._retry_time = time.monotonic() + _RETRY_SECONDS
 
     def _submit_missing(self, save_dir: Path, tasks: Sequence[Task]) -> None:
         arrays = arrays_in(save_dir)
@@ -170,10 +222,21 @@ class Slurm(Launcher):
         sizes = Counter(array for array, _ in {slot for slot, _ in held.values()})
         busy = sum(min(count, array.read()[1]) for array, count in sizes.items())
         ahead = {queued.array_id for queued in queue.values()}
-        for start in range(0, len(shares), self._largest):
-            some = shares[start : start + self._largest]
-            busy += min(len(some), self.max_parallel)
-            ahead.add(self._submit_array(save_dir, some, ahead if busy > self.max_parallel else ()))
+        largest = self._largest
+        while some := shares[:largest]:
+            would_be = busy + min(len(some), self.max_parallel)
+            after = ahead if would_be > self.max_parallel else ()
+            try:
+                ahead.add(self._submit_array(save_dir, some, after))
+            except SlurmError as error:
+                if not slurm_queue.is_full(error) or not (some[1:] or slurm_queue.has_jobs()):
+                    raise
+                largest = len(some) // 2  # only accounting knows the limit, and how much is taken
+                continue
+            busy, shares = would_be, shares[len(some) :]
+            if largest < self._largest:
+                break
+        self._backlog += (task for share in shares for task in share)
 
     def _submit_array(
         self, save_dir: Path, shares: Sequence[Sequence[Task]], after: set[str] | tuple[()]
@@ -191,11 +254,13 @@ class Slurm(Launcher):
             dependency=f"afterany:{':'.join(sorted(after))}" if after else None,
             setup=[*self.setup, *(f"export {key}={value}" for key, value in FORKABLE.items())],
             use_srun=False,
+            wckey=None,  # some clusters refuse the one that submitit makes up
             stderr_to_stdout=True,
             additional_parameters={key.replace("-", "_"): value for key, value in options.items()},
         )
         try:
-            with executor.batch():
+            # submitit prints a refusal besides raising it.
+            with contextlib.redirect_stderr(io.StringIO()), executor.batch():
                 submitted = [
                     executor.submit(run_job, array, index, self.requeues)
                     for index in range(len(shares))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import getpass
 import re
 import subprocess
 from collections.abc import Iterable, Mapping
@@ -44,7 +45,31 @@ def read_queue(arrays: Iterable[Array]) -> Queue:
 def try_out(options: Options) -> None:
     """Raise what `sbatch` would say against such a job, and submit nothing."""
     flags = [f"--{key}" if value is True else f"--{key}={value}" for key, value in options.items()]
-    _run("sbatch", "--test-only", *flags, "--wrap=true")
+    try:
+        _run("sbatch", "--test-only", *flags, "--wrap=true")
+    except SlurmError as error:
+        if not is_full(error) or not has_jobs():
+            raise
+
+
+def is_full(error: SlurmError) -> bool:
+    """Whether it is about the limit on submitted jobs, which counts an array's pending ones too."""
+    return bool(re.search("(Max|Grp)SubmitJob", str(error)))
+
+
+def has_jobs() -> bool:
+    """Without any job of this user's to end, a full queue will never have room."""
+    return bool(_run("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "-o", "%i"))
+
+
+def has_gpus(partitions: str | None) -> bool:
+    """Whether one of these partitions has any, or else the default one."""
+    for line in _run("sinfo", "--noheader", "-o", "%P %G"):
+        name, _, resources = line.partition(" ")
+        is_asked = name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*")
+        if is_asked and "gpu" in resources:
+            return True
+    return False
 
 
 def largest_array() -> int:

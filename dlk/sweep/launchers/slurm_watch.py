@@ -44,6 +44,15 @@ class Watch:
         for job in [job for task in tasks for job in task if job not in assigned]:
             self._end(job, cause)
 
+    @property
+    def size(self) -> int:
+        """How many Slurm jobs it follows."""
+        return len(self._runs)
+
+    def under_way(self) -> list[Task]:
+        """A job that has started trains its tasks in turn."""
+        return [self._tasks[jobs[0]] for slot in self._started if (jobs := self._runs.get(slot))]
+
     def halt(self) -> set[Array]:
         """Expect the jobs to end early. Returns their arrays."""
         self._is_halted, self._acted = True, time.monotonic()
