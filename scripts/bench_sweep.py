@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Time whole sweeps: dlk beside Hydra, Ray Tune and a bare torch loop. Needs the `bench` extra.
 
-With no section named, it runs --peers. It runs on Linux, on the CPU, and wants the machine to
-itself. It exits with 1 if a command fails, or if dlk's accuracy differs from its peers'.
+With no section named, it runs --peers. --loops needs no extra, and takes --cuda. It runs on Linux,
+and wants the machine to itself. It exits with 1 if a command fails, or if dlk's accuracy differs
+from its peers'.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ PEERS = Path(__file__).resolve().parent / "peers"
 CORES = len(os.sched_getaffinity(0))
 RATES = [0.0003, 0.001, 0.002, 0.003, 0.01, 0.03]
 HYDRA, JOBLIB, RAY = "Hydra + Lightning", "Hydra + joblib + Lightning", "Ray Tune + Lightning"
-BARE, DLK, FUSED = "bare torch loop", "dlk", "dlk --fuse"
+LOOP, BARE, DLK, FUSED = "Lightning in a loop", "bare torch loop", "dlk", "dlk --fuse"
 MOST_ACCURACY_GAP = 0.01
 
 Grid = dict[str, list[Any]]
@@ -40,11 +41,13 @@ class Result(NamedTuple):
 
 
 class Bench:
-    def __init__(self, scratch: Path, *, quick: bool, repeats: int) -> None:
+    def __init__(self, scratch: Path, *, quick: bool, repeats: int, cuda: bool) -> None:
         self.scratch, self.quick, self.repeats = scratch, quick, repeats
         self.problems: list[str] = []
         self.environment = os.environ | {"SPLITS": str(_write_splits(scratch))}
-        self.environment |= {"CUDA_VISIBLE_DEVICES": "", "LC_NUMERIC": "C"}
+        self.device = "cuda" if cuda else "cpu"
+        gpu = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if cuda else ""
+        self.environment |= {"CUDA_VISIBLE_DEVICES": gpu, "DEVICE": self.device, "LC_NUMERIC": "C"}
         self.environment.pop("OMP_NUM_THREADS", None)
 
     def sweep(self, seeds: int) -> Grid:
@@ -55,6 +58,10 @@ class Bench:
     def peers(self) -> None:
         """48 runs, by every tool."""
         self._compare([HYDRA, JOBLIB, RAY, BARE, DLK, FUSED], self.sweep(4))
+
+    def loops(self) -> None:
+        """24 runs, against the loops that one would write by hand."""
+        self._compare([LOOP, BARE, DLK, FUSED], self.sweep(2))
 
     def large(self) -> None:
         """480 runs, and whether dlk's time per run and memory stay as at 48."""
@@ -117,14 +124,15 @@ class Bench:
         return sorted(results)[len(results) // 2]
 
     def _compare(self, tools: list[str], grid: Grid) -> dict[str, Result]:
-        print(f"\n{_count(grid)} runs of {grid['epochs'][0]} epochs on {CORES} cores")
+        hardware = "one GPU" if self.device == "cuda" else f"{CORES} cores"
+        print(f"\n{_count(grid)} runs of {grid['epochs'][0]} epochs on {hardware}")
         print(f"{'':28}{'seconds':>8}{'ms a run':>10}{'parent MB':>11}{'accuracy':>10}")
         results = {}
         for tool in tools:
             try:
                 result = results[tool] = self.measure(tool, grid)
             except RuntimeError as error:
-                if tool in (DLK, FUSED, BARE, JOBLIB):
+                if tool in (DLK, FUSED, BARE, JOBLIB, LOOP):
                     raise
                 self.problems.append(f"{tool}: {error}")
                 continue
@@ -132,7 +140,7 @@ class Bench:
                 f"{tool:28}{result.seconds:8.1f}{1000 * result.seconds / _count(grid):10.0f}"
                 f"{result.megabytes:11.0f}{result.accuracy:10.4f}".replace("nan", "  -")
             )
-        fastest = min(results.keys() & {HYDRA, JOBLIB, RAY}, key=results.__getitem__)
+        fastest = min(results.keys() & {HYDRA, JOBLIB, RAY, LOOP}, key=results.__getitem__)
         for tool in (DLK, FUSED):
             ratios = [results[other].seconds / results[tool].seconds for other in (fastest, BARE)]
             print(
@@ -169,8 +177,9 @@ def _command(tool: str, grid: Grid) -> list[str]:
         return [sys.executable, str(PEERS / "hydra_sweep.py"), "-m", *axes, *launcher]
     if tool == RAY:
         return ["bash", str(PEERS / "ray_cluster.sh"), sys.executable, str(CORES), json.dumps(grid)]
-    if tool == BARE:
-        return [sys.executable, str(PEERS / "bare_sweep.py"), json.dumps(grid)]
+    if tool in (BARE, LOOP):
+        script = "bare_sweep.py" if tool == BARE else "lightning_run.py"
+        return [sys.executable, str(PEERS / script), json.dumps(grid)]
     widths = [[width] * grid.get("depth", [1])[0] for width in grid["hidden"]]
     axes = {"optimizer.lr": grid["lr"], "model.hidden": widths, "seed": grid["seed"]}
     return [
@@ -212,7 +221,7 @@ def _write_splits(scratch: Path) -> Path:
 
 
 def main() -> int:
-    sections = ("peers", "large", "compute", "rerun")
+    sections = ("peers", "loops", "large", "compute", "rerun")
     parser = argparse.ArgumentParser(description=__doc__)
     for section in sections:
         parser.add_argument(
@@ -220,14 +229,20 @@ def main() -> int:
         )
     parser.add_argument("--all", action="store_true", help="Every section.")
     parser.add_argument("--quick", action="store_true", help="Tiny sizes, to see that it works.")
+    parser.add_argument("--cuda", action="store_true", help="Run --loops on the first GPU.")
     parser.add_argument("--repeats", type=int, default=1, help="Report the median of so many.")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be 1 or more")
+    chosen = [s for s in sections if arguments.all or vars(arguments)[s]] or ["peers"]
+    if arguments.cuda and chosen != ["loops"]:
+        parser.error("--cuda goes with --loops alone")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with tempfile.TemporaryDirectory(prefix="dlk-bench-") as scratch:
-        bench = Bench(Path(scratch), quick=arguments.quick, repeats=arguments.repeats)
-        for section in [s for s in sections if arguments.all or vars(arguments)[s]] or ["peers"]:
+        bench = Bench(
+            Path(scratch), quick=arguments.quick, repeats=arguments.repeats, cuda=arguments.cuda
+        )
+        for section in chosen:
             try:
                 getattr(bench, section)()
             except RuntimeError as error:

@@ -1,6 +1,6 @@
 """A bare torch loop, which writes no run's files: `bare_sweep.py GRID_AS_JSON`.
 
-Several runs get a process per core, and a lone one gets every core.
+Several runs get a process per core, and a lone one gets every core. On a GPU they take turns.
 """
 
 from __future__ import annotations
@@ -16,19 +16,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from digits import load_splits, mlp
+from digits import DEVICE, load_splits, mlp
 from torch.nn import functional as F
 
 
 def train(config: dict[str, Any]) -> float:
     """The test accuracy of the weights with the best validation loss."""
     torch.manual_seed(config["seed"])
-    net = mlp([config["hidden"]] * config.get("depth", 1))
+    net = mlp([config["hidden"]] * config.get("depth", 1)).to(DEVICE)
     optimizer = torch.optim.AdamW(net.parameters(), lr=config["lr"], fused=True)
     (x, y), (valid_x, valid_y), (test_x, test_y) = (SPLITS[s] for s in ("train", "valid", "test"))
     lowest, best = math.inf, None
     for _ in range(config["epochs"]):
-        for rows in torch.randperm(len(x)).split(config.get("batch", 32)):
+        for rows in torch.randperm(len(x), device=DEVICE).split(config.get("batch", 32)):
             optimizer.zero_grad()
             F.cross_entropy(net(x[rows]), y[rows]).backward()
             optimizer.step()
@@ -46,9 +46,9 @@ if __name__ == "__main__":
     configs = [dict(zip(grid, point, strict=True)) for point in itertools.product(*grid.values())]
     cores = len(os.sched_getaffinity(0))
     torch.set_num_threads(cores if len(configs) == 1 else 1)
-    SPLITS = load_splits()
-    if len(configs) == 1:
-        accuracies = [train(configs[0])]
+    SPLITS = {name: (x.to(DEVICE), y.to(DEVICE)) for name, (x, y) in load_splits().items()}
+    if len(configs) == 1 or DEVICE != "cpu":
+        accuracies = list(map(train, configs))
     else:
         with multiprocessing.get_context("fork").Pool(cores) as pool:
             accuracies = pool.map(train, configs, chunksize=1)

@@ -10,6 +10,8 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
+DEVICE = os.getenv("DEVICE", "cpu")
+
 
 def load_splits() -> dict[str, tuple[Tensor, Tensor]]:
     """Standardised, and split by the rows in the file $SPLITS, which are those that dlk takes."""

@@ -1,12 +1,19 @@
-"""One run, as Lightning's own guides would have it written. Hydra and Ray Tune both call it."""
+"""One run, as Lightning's own guides would have it written. Hydra and Ray Tune both call it.
+
+`lightning_run.py GRID_AS_JSON` trains a grid in a plain loop.
+"""
 
 from __future__ import annotations
 
+import itertools
+import json
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
-from digits import load_splits, mlp
+from digits import DEVICE, load_splits, mlp
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from torch import Tensor
@@ -47,7 +54,7 @@ def train(
     pl.seed_everything(seed, verbose=False)
     splits = {name: TensorDataset(*pair) for name, pair in load_splits().items()}
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE,
         max_epochs=epochs,
         logger=CSVLogger(folder),
         callbacks=[ModelCheckpoint(monitor="val_loss", save_last=True), *more],
@@ -58,3 +65,11 @@ def train(
     trainer.fit(Classifier(hidden, lr), training, DataLoader(splits["valid"], 512))
     testing = DataLoader(splits["test"], 512)
     return trainer.test(dataloaders=testing, ckpt_path="best", verbose=False)[0]["test_accuracy"]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # as each of the other tools' runs has
+    grid = json.loads(sys.argv[1])
+    points = [dict(zip(grid, point, strict=True)) for point in itertools.product(*grid.values())]
+    accuracies = [train(**point, folder="logs") for point in points]
+    Path("accuracies.json").write_text(json.dumps(accuracies))

@@ -1,0 +1,172 @@
+"""What scripts/test-gpu checks. Each step is a real command, so this process never starts CUDA."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+GPUS = int(os.environ["DLK_TEST_GPUS"])
+DEVICE = "cuda:0" if GPUS else "cpu"
+VISIBLE = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS)))).split(",")
+GRID = {"optimizer.lr": [0.003, 0.01], "seed": [0, 1]}
+# Lightning has float16, and with it the gradient scaler, only on a GPU.
+PRECISIONS = {"bf16-mixed": "torch.bfloat16"} | ({"16-mixed": "torch.float16"} if GPUS else {})
+
+NOTEBOOK = """
+import torch
+if torch.cuda.is_available():  # which starts the driver, and does not tell `is_initialized`
+    assert not torch.cuda.is_initialized()
+torch.ones(1, requires_grad=True).sum().backward()
+import dlk
+dlk.Train("notebook.json", workers=2).run()
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def scratch(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("gpu"))
+        yield
+
+
+def study(name, search, *, directed=True, **settings):
+    """Write `name.json`, whose runs go to `name/`."""
+    settings = {"max_epochs": 3, "checkpoint_steps": 7, **settings}
+    settings["accelerator"] = "cuda" if GPUS else "cpu"
+    manager = {"_name": "lightning", "config": settings}
+    if directed:
+        manager["callback"] = {"_name": "director"}
+    imodel = {"_name": "classifier", "model": {"_name": "probed"}, "optimizer": {"_name": "adamw"}}
+    root = {
+        "_search": search,
+        "config": {"save_dir": name, "data_path": "sklearn:digits", "threads": 1},
+        "task": {"manager": manager, "imodel": imodel},
+    }
+    plugin = str(Path(__file__).with_name("probes.py"))
+    Path(f"{name}.json").write_text(json.dumps({"_plugins": [plugin], "root": root}))
+    return f"{name}.json"
+
+
+def python(*arguments, expect=0, gpus=1, **variables):
+    """Its output, and the processes in which the model ran on each device and in each precision."""
+    folder = tempfile.mkdtemp(dir=".")
+    variables |= {"SEEN": folder, "CUDA_VISIBLE_DEVICES": ",".join(VISIBLE[:gpus])}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        start_new_session=True,
+    )
+    assert done.returncode == expect, done.stderr
+    seen = [file.split() for file in os.listdir(folder)]
+
+    def processes(device=DEVICE, dtype="torch.float32"):
+        return {pid for pid, *where in seen if where == [device, dtype]}
+
+    return SimpleNamespace(out=done.stdout, err=done.stderr, processes=processes)
+
+
+def dlk(*arguments, **options):
+    return python("-m", "dlk", *arguments, **options)
+
+
+def runs(save_dir, file="history.jsonl"):
+    def read(path):
+        text = path.read_text()
+        return [*map(json.loads, text.splitlines())] if file.endswith("l") else json.loads(text)
+
+    return {path.parent.name: read(path) for path in sorted(Path(save_dir).glob(f"*/{file}"))}
+
+
+def loss_gap(save_dir, reference):
+    """The largest difference between the losses of runs of one name."""
+    ours, theirs = runs(save_dir), runs(reference)
+    assert ours
+    return max(
+        abs(row[key] - other[key])
+        for name in ours
+        for row, other in zip(ours[name], theirs[name], strict=True)
+        for key in ("train_loss", "val_loss")
+    )
+
+
+def assert_learnt(save_dir, count):
+    accuracies = [metrics["test_accuracy"] for metrics in runs(save_dir, "metrics.json").values()]
+    assert len(accuracies) == count
+    assert min(accuracies) > 0.8
+
+
+@pytest.fixture(scope="module")
+def solo():
+    return dlk("train", study("solo", GRID), "--workers=4", MEET="4")
+
+
+def test_several_runs_share_one_device(solo):
+    assert len(solo.processes()) >= 4
+    assert_learnt("solo", 4)
+
+
+def test_a_killed_sweep_resumes(solo):
+    config = study("killed", GRID)
+    dlk("train", config, "--workers=2", expect=-signal.SIGKILL, KILL="1")
+    assert {record["state"] for record in runs("killed", "run.json").values()} == {"running"}
+    assert dlk("train", config, "--workers=2").processes()
+    assert any("resuming from step" in log.read_text() for log in Path("killed").glob("*/log.txt"))
+    assert_learnt("killed", 4)
+    gap = loss_gap("killed", "solo")
+    print(f"the losses are within {gap:.1e} of an unbroken sweep's")
+    assert gap <= (1e-4 if GPUS else 0)
+
+
+def test_fused_runs_match_solo_ones(solo):
+    fused = dlk("train", study("fused", GRID, directed=False), "--fuse", "--workers=1")
+    assert [record["fused"] for record in runs("fused", "run.json").values()] == [True] * 4
+    assert "unfused" not in fused.err
+    assert fused.processes()
+    gap = loss_gap("fused", "solo")
+    print(f"the losses are within {gap:.1e} of the solo runs'")
+    assert gap <= 1e-3
+
+
+def test_mixed_precision_learns():
+    search = {"manager.precision": [*PRECISIONS], "optimizer.lr": [0.01]}
+    mixed = dlk("train", study("mixed", search, precision="32-true"))
+    assert all(mixed.processes(dtype=dtype) for dtype in PRECISIONS.values())
+    assert_learnt("mixed", len(PRECISIONS))
+
+
+def test_the_cpu_predicts_what_the_device_does(solo):
+    from sklearn.datasets import load_digits
+
+    digits = load_digits(as_frame=True)
+    digits.data[:100].to_csv("new.csv", index=False)
+    on_cpu = dlk("predict", "solo", "new.csv", gpus=0)
+    on_device = dlk("predict", "solo", "new.csv") if GPUS else on_cpu
+    assert on_cpu.processes("cpu") and on_device.processes()
+    first, second = (
+        [json.loads(line)["prediction"] for line in each.out.splitlines()]
+        for each in (on_cpu, on_device)
+    )
+    assert first == second
+    assert (digits.target[:100] == first).mean() > 0.8
+
+
+def test_a_notebook_that_has_asked_for_cuda_still_gets_workers(solo):
+    study("notebook", {"optimizer.lr": [0.01], "seed": [0, 1]})
+    assert len(python("-c", NOTEBOOK).processes()) >= 2
+    assert_learnt("notebook", 2)
+
+
+@pytest.mark.skipif(GPUS == 1, reason="needs two GPUs")
+def test_one_run_trains_on_two_devices():
+    shared = dlk("train", study("shared", {"optimizer.lr": [0.01]}, devices=2), gpus=2, MEET="2")
+    assert len(shared.processes() | shared.processes("cuda:1")) >= 2
+    assert_learnt("shared", 1)
