@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import pytorch_lightning as pl
+from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from dlk.config import is_import_path, kind_at, kind_of, load_plan
@@ -121,7 +122,7 @@ class TrainedRun:
         """With its weights, in eval mode. It reads data only if its layers cannot do without."""
         module = self.untrained()
         # Layers that are made in `setup` may be made for one stage, or from the training data.
-        has_setup = type(module).setup.__qualname__ != "DataHooks.setup"
+        has_setup = is_overridden("setup", module, pl.LightningModule)
         stages = ["", "predict", "fit"] if has_setup else [""]
         for stage in stages:
             try:

@@ -13,6 +13,7 @@ from dlk.config.data import check_name, merge, resolve_data
 from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import MAX_PRESET_USES, LimitError, check_depth, check_runs
 from dlk.config.node import REQUIRED, Node, Steps
+from dlk.config.overrides import COMMAND_LINE
 from dlk.config.paths import ROOT, block_of, dotted, in_component, is_item, kind_at, kind_of
 from dlk.config.presets import Presets
 from dlk.config.search import Search
@@ -38,10 +39,11 @@ class Code(NamedTuple):
         """Whether a key that is no kind may name a parameter, in a component among `blocks`."""
         return self.is_checked or self.has_plugins or any(map(names_an_import, blocks))
 
-    def keeps_null(self, owner: Node) -> bool:
+    def keeps_null(self, owner: Node, null: Node) -> bool:
         """A null block goes, unless its owner may have a required parameter to give None to."""
-        name = owner.child("_name")
-        return self.has_plugins or (name is not None and is_import_path(name.value))
+        if (name := owner.child("_name")) and is_import_path(name.value):
+            return True
+        return self.has_plugins and null.place != COMMAND_LINE
 
 
 @dataclass
@@ -140,9 +142,13 @@ class Expander:
         return variants
 
     def without_nulls(self, block: Node, path: Steps) -> Node:
-        if not block.is_object or (in_component((*path, "")) and self.code.keeps_null(block)):
-            return block
-        kept = {k: v for k, v in block.value.items() if v.value is not None or k == "_partial"}
+        kept = {
+            key: child
+            for key, child in block.value.items()
+            if child.value is not None
+            or key == "_partial"
+            or (in_component((*path, key)) and self.code.keeps_null(block, child))
+        }
         return block if len(kept) == len(block.value) else Node(kept, block.place, block.directives)
 
     def _list(self, node: Node, path: Steps) -> list[Variant]:
@@ -170,7 +176,9 @@ class Expander:
 
     def _is_parameter(self, key: str, owner: Node, path: Steps) -> bool:
         child, base = owner.value[key], owner.child("_base")
-        is_block = child.is_object or child.value in (None, REQUIRED, []) or names_a_class(child)
+        items = child.value if isinstance(child.value, list) else [child]
+        is_blank = all(item.value in (None, REQUIRED) for item in items)
+        is_block = child.is_object or is_blank or names_a_class(child)
         if not in_component((*path, key)) or not kind_of(key).isidentifier() or key[0] == "_":
             return False
         blocks = [owner, self._base(base, path)] if base else [owner]

@@ -59,7 +59,7 @@ class Node:
     def shape(self) -> Shape:
         if self._shape is None:
             items: Iterable[tuple[str, Node]] = self.value.items() if self.is_object else ()
-            if isinstance(self.value, list) and any(item.child("_name") for item in self.value):
+            if isinstance(self.value, list) and any(map(_may_be_block, self.value)):
                 items = [(str(index), item) for index, item in enumerate(self.value)]
             self._shape = _shared_shape(tuple([(k, v.shape) for k, v in items]), self.directives)
         return self._shape
@@ -88,6 +88,10 @@ class Node:
             assert new is not None
             return new
         return _put(self, path, new)
+
+
+def _may_be_block(item: Node) -> bool:
+    return "_name" in item.value if item.is_object else item.value in (None, REQUIRED)
 
 
 # Remembering results lets the runs of a grid share every subtree that they agree on.

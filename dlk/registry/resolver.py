@@ -8,7 +8,7 @@ from typing import Any
 
 import pydantic
 
-from dlk.config import kind_at, kind_of
+from dlk.config import MODULE_KINDS, kind_at, kind_of
 from dlk.errors import ConfigError, did_you_mean
 from dlk.registry import catalog
 from dlk.registry.component import (
@@ -118,7 +118,7 @@ class Resolver:
                 filled.add(self._adopt(component, schema, key, child))
             elif name := _slot(schema, key):
                 nulls.add(name)
-            else:
+            elif kind_of(key) not in MODULE_KINDS:  # so it may be a slip for a real parameter
                 self._no_place(component, schema, key)
         follows = component.kind in ("callback", "scheduler") and "monitor" in parameters
         if follows and values.get("monitor") in (None, self.goal.get("monitor")):

@@ -190,6 +190,8 @@ def test_the_command_line_reaches_nested_blocks(lab, imodel):
     for wrong, message in [("transforms.2.amount=1", "0 to 1"), ("scheduler.warmup=1", "is null")]:
         with pytest.raises(dlk.ConfigError, match=message):
             planned(wrong)
+    imodel["transforms"] = [None]
+    assert planned("transforms.0=owned.doubler")["transforms"] == [{"_name": "owned.doubler"}]
     imodel["_search"] = {"head": [None, block("owned.Dense")]}
     for path in ("head", "imodel.head"):
         assert planned(f"{path}=null")["head"] is None
@@ -217,6 +219,16 @@ def test_a_built_in_takes_null_and_lists_too(lab):
     resolver = Resolver(variables=())
     manager = resolver.resolve(("task", "manager"), lab.task["manager"])
     assert [c.name for c in manager.children["callbacks"]] == ["early_stopping", "weight_averaging"]
+
+
+def test_null_reaches_a_registered_class_and_a_sampler(lab, imodel):
+    lab.plugin("import dlk, owned\ndlk.register('imodel', 'lit')(owned.Lit)")
+    imodel |= {"_name": "lit", "_search": {"scheduler": [None, {"_name": "cosine"}]}}
+    imodel["_search"]["net.width"] = "randint(1, 9)"
+    lab.config["_sampler"] = {"_name": "tpe", "config": {"trials": 2}}
+    (first, _) = lab.train("scheduler=null")
+    assert first.metrics["test_scheduled"] == 0
+    assert len(lab.checkpoint(first.path)["state_dict"]["net.0.bias"]) == first.params["net.width"]
 
 
 def test_a_class_or_a_name_implies_the_kind_under_any_key(lab):
