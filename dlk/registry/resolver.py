@@ -190,7 +190,10 @@ class Resolver:
                 continue
             if not is_list and parameter.takes_only_a_list and not hasattr(each.target, "__iter__"):
                 self._add(path, owner, f"{wanted}, not one block.", f"Write {key}: [{{...}}].")
-            if each.partial != each.awaits_first and catalog.is_builtin(owner.kind, owner.name):
+            if each.awaits_first and owner.module == "torch.optim.lr_scheduler":
+                message = f'takes "{key}" already built on the optimizer, which a block cannot be.'
+                self._add(path, owner, message, "Build them in a function, and name that instead.")
+            elif each.partial != each.awaits_first and catalog.is_builtin(owner.kind, owner.name):
                 message = f'takes "{key}" as an object, so it cannot be _partial.'
                 self._add((*each.path, "_partial"), owner, message)
 

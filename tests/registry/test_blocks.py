@@ -74,6 +74,9 @@ def block(name, **config):
     return {"_name": name, "config": config}
 
 
+SEQUENCE = block("torch.optim.lr_scheduler.SequentialLR", milestones=[])
+
+
 @pytest.fixture
 def imodel(lab, monkeypatch):
     monkeypatch.delitem(sys.modules, "owned", raising=False)
@@ -157,6 +160,7 @@ def test_every_change_to_a_nested_block_makes_another_run(lab, imodel):
         ),
         ({"transforms": [block("owned.doubler"), 7]}, " 7", '"transforms.1" must be an object'),
         ({"transforms": [block("torch.nn.functional.relu")]}, "functional.relu", "_partial: true"),
+        ({"scheduler": SEQUENCE | {"schedulers": [block("cosine")]}}, '"schedulers"', "a function"),
         ({"_partial": True}, "_partial", "cannot be _partial"),
     ],
 )
