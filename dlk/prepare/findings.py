@@ -52,8 +52,15 @@ def _as_faults(error: Exception, run: PlannedRun, path: Steps) -> list[Fault]:
         return [Fault(f"{path[-1]}: {kind}{error}", run.place(path))]
     faults = []
     for fault in error.faults:
-        at = fault.key.split(".") if fault.key else path
+        at = fault.key.split(".") if fault.key else _named_in(fault, run, path)
         if fault.place and fault.place.line is None:
             fault = fault._replace(message=f"{fault.place}: {fault.message}", place=None)
         faults.append(fault._replace(place=fault.place or run.place(at)))
     return faults
+
+
+def _named_in(fault: Fault, run: PlannedRun, path: Steps) -> Steps:
+    """A user's manager may begin its message with the parameter at fault, as in "image: ..."."""
+    key = fault.message.partition(":")[0].split(".")
+    written = run.root.get("task", {}).get("manager", {}).get("config", {})
+    return (*path, "config", *key) if path == ("task", "manager") and key[0] in written else path

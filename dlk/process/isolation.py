@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -52,15 +53,21 @@ def how_it_ended(code: int) -> str:
 
 def _answer(function: Callable[[], Any], sender: Connection) -> None:
     signals.exit_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends this
     outcome: tuple[Any, Any]
     try:
         outcome = function(), None
     except (Exception, SystemExit) as error:
-        try:
-            outcome = None, pickle.loads(pickle.dumps(error))
-        except Exception:  # the class is the user's
-            outcome = None, RuntimeError(describe(error))
+        outcome = None, _portable(error)
     sys.stdout.flush()
     sys.stderr.flush()
     sender.send(outcome)
     os._exit(0)
+
+
+def _portable(error: BaseException) -> BaseException:
+    """A class of the user's may not survive pickling, or may come out with another text."""
+    with contextlib.suppress(Exception):
+        if str(pickle.loads(pickle.dumps(error))) == str(error):
+            return error
+    return ValueError(describe(error))

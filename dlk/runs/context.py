@@ -52,7 +52,7 @@ class RunContext:
 
     @property
     def stop_requested(self) -> bool:
-        """When true, save and raise `signals.Interrupted`."""
+        """When true, save and raise `dlk.Interrupted`."""
         return bool(signals.received())
 
     def log(self, text: str) -> None:

@@ -21,6 +21,7 @@ from rich.text import Text
 from dlk.errors import ConfigError
 from dlk.report.terminal import printable
 from dlk.runs.spec import Job, RunResult
+from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.source import Source
 
@@ -135,7 +136,7 @@ class View:
 
     def _recall(self, job: Job) -> None:
         with contextlib.suppress(ConfigError, OSError):  # the leaderboard names a damaged folder
-            if record := job.folder.read_record():
+            if record := record_of(job):
                 self._states_before[record.state] += 1
                 if record.state == "done":
                     self._consider(job, job.folder.read_metrics())

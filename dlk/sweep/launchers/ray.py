@@ -22,6 +22,7 @@ from dlk import extras
 from dlk.errors import ConfigError, Fault
 from dlk.process.devices import ALL_GPUS
 from dlk.runs.spec import Job
+from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 from dlk.sweep.launchers.bundle import Bundle, pack
 from dlk.sweep.launchers.ray_nodes import Needs, Node, Order, Seat
@@ -282,7 +283,7 @@ class Ray(Launcher):
 
 def _was_cut_short(job: Job) -> bool:
     with contextlib.suppress(ConfigError):
-        record = job.folder.read_record()
+        record = record_of(job)
         has_begun = record and record.attempts > job.seen_attempts
         if record and has_begun and record.state in ("running", "interrupted"):
             return not job.folder.is_live()

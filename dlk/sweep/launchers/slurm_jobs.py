@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlk.runs.files import write_json
+from dlk.runs.store import state_of
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.launchers.bundle import Bundle, pack
 from dlk.sweep.launchers.host import Host
@@ -102,9 +103,8 @@ def run_job(array: Array, index: int, requeues: int) -> None:
         host.start(0, task)
         while not (causes := host.collect(0.2, stop=bool(signals))):
             pass
-        records = [job.folder.read_record() for job in task]
         # Slurm signals a job's processes one by one, so the run may know before this one does.
-        if signals or any(r and r.state == "interrupted" and not causes[0] for r in records):
+        if signals or (not causes[0] and "interrupted" in map(state_of, task)):
             break
         ended |= {job.name: causes[0] for job in task}
         array.write_ended(index, ended)
