@@ -48,6 +48,7 @@ class Roles:
         if saved:
             paths, keys = saved.node.plain.get("paths", {}), saved.node.plain.get("fixed", ())
             self._fixed_keys = {f"root.{paths[key]}": key for key in keys if key in paths}
+        self._is_steered = any(document.child(key) for key in ("_sampler", "_pruner"))
         self._cast: dict[object, tuple[Casting, Links]] = {}
         self._searched: set[Node] = set()
         self._values: dict[Node, set[str]] = defaultdict(set)
@@ -93,6 +94,8 @@ class Roles:
         self, run: Linked, choices: Mapping[str, Choice], kinds: frozenset[str], has_folds: bool
     ) -> Casting:
         paths: dict[Steps, Role] = {SEED: "pooled"}
+        if self._is_steered:  # a sampler or a pruner must not follow a component's luck either
+            paths |= {c.path: "pooled" for c in choices.values() if c.path[-1] == "seed"}
         if has_folds:
             paths[_FOLD] = "pooled"
         roles = {key: role for path, role in paths.items() for key in _feeding(path, run, choices)}

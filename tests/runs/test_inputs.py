@@ -143,3 +143,26 @@ def test_an_address_is_no_save_dir(own, address):
     with pytest.raises(dlk.ConfigError, match=r"save_dir: .* is an address"):
         own.train()
     assert not list(Path().glob("*:"))
+
+
+def test_a_sampler_averages_over_a_components_own_seed(climb):
+    climb.values["hyperparameters"] = {}
+    climb.lab.config["_sampler"] = {"_name": "random", "config": {"trials": 2}}
+    search = ["manager.hyperparameters.x=uniform(0, 1)", "manager.hyperparameters.seed=[0, 1]"]
+
+    assert len(climb.lab.train(search=search)) == 4
+    assert [*dlk.results("runs")["n"]] == [2, 2]
+
+
+def test_a_users_manager_gets_its_fault_shown_at_the_parameter(own):
+    check = """
+    @classmethod
+    def check_arguments(cls, arguments):
+        raise dlk.ConfigError("size: too large")
+"""
+    own.plugin(OWN + check)
+    own.task["manager"]["config"] = {"threads": 2, "size": "vast"}
+    said = own.dlk("train", own.write()).err
+    line = Path("study.hjson").read_text().partition("vast")[0].count("\n") + 1
+
+    assert f"study.hjson:{line}: size: too large" in said
