@@ -58,14 +58,16 @@ class SweepFailed(RuntimeError):
         self.records = list(records)
 
     @classmethod
-    def of(cls, records: Sequence[Any]) -> SweepFailed:
+    def of(cls, records: Sequence[Any], obstacles: Sequence[str] = ()) -> SweepFailed:
+        """`obstacles` say which stages could not go on."""
         failed = [record for record in records if record.state == "failed"]
+        count = [f"{len(failed)} of {len(records)} runs failed"] if failed else []
         causes = "".join(f"\n  {record.name}: {record.error}" for record in failed[:10])
-        return cls(f"{count_failures(records)}:{causes}", records)
+        return cls("; ".join([*count, *obstacles]) + (causes and f":{causes}"), records)
 
-
-def count_failures(records: Sequence[Any]) -> str:
-    return f"{sum(record.state == 'failed' for record in records)} of {len(records)} runs failed"
+    @property
+    def summary(self) -> str:
+        return str(self).partition("\n")[0].removesuffix(":")
 
 
 def describe(error: BaseException) -> str:

@@ -10,18 +10,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dlk.config import PlannedRun
 from dlk.errors import ConfigError
 from dlk.execute.build import Start
 from dlk.execute.runner import Runner
 from dlk.facts import Facts
 from dlk.hashing import hash_text
 from dlk.prepare.checker import Checker
+from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.runs import recorder
 from dlk.runs.context import RunContext
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
+from dlk.sweep.source import needed
 from dlk.sweep.space import known_runs
+from dlk.sweep.stages import Stages
 from dlk.sweep.sweep import Options, Sweep
 
 Config = dict[str, Any]
@@ -51,11 +55,12 @@ class Train:
         fail_fast: bool = False,
         fuse: bool = False,
         restart_stale: bool = False,
+        stage: str | None = None,
     ) -> None:
         if workers is not None and workers < 1:
             raise ConfigError(f"workers must be 1 or more, not {workers}.")
         self._options = Options(
-            workers, workers == 1, only, restart, debug, fail_fast, fuse, restart_stale
+            workers, workers == 1, only, restart, debug, fail_fast, fuse, restart_stale, stage
         )
         folders = [*map(Path, presets)]
         self._project = Project(config, os.fspath(ckpt or ""), overrides, search, folders)
@@ -72,7 +77,7 @@ class Train:
         try:
             return sweep.run()
         finally:
-            if sweep.sampler:
+            if self._project.plan.sampler:
                 self._list_runs()
 
     def run_oneturn(self, config: Config, name: str) -> None:
@@ -161,11 +166,12 @@ class Train:
         return self._builder.start_of(current.job.spec) if current else self._project.start
 
     def _list_runs(self) -> None:
-        """With a sampler, these are the trials known so far."""
+        """Of the first stage. With a sampler, these are the trials known so far."""
         runs = known_runs(self._project.plan)
         self.configs: list[Config] = [json.loads(json.dumps({"root": r.root})) for r in runs]
         self.config_names = [run.name for run in runs]
-        self._sampled = self._digest() if self._project.plan.sampler else None
+        plan = self._project.plan
+        self._fixed = self._digest() if plan.sampler or plan.stage else None
 
     def _digest(self) -> str:
         return hash_text([repr(self.configs), *self.config_names])
@@ -195,23 +201,31 @@ class _CurrentRun:
             self.context.portable["steps"] = steps  # which `dlk eval` cannot repeat
 
 
-def make_sweep(driver: Train, **changes: Any) -> Sweep:
+def make_sweep(driver: Train, **changes: Any) -> Sweep | Stages:
     """The driver's runs as they stand now, checked and matched. `changes` are to its `Options`."""
-    if driver._sampled and driver._sampled != driver._digest():
-        raise ConfigError("A _sampler chooses the runs: change the config, not Train.configs.")
+    project, own_steps = driver._project, driver._own_steps()
+    plan, options = project.plan, dataclasses.replace(driver._options, **changes)
+    if driver._fixed and driver._fixed != driver._digest():
+        chooser = "A _sampler chooses" if plan.sampler else "_stages choose"
+        raise ConfigError(f"{chooser} the runs: change the config, not Train.configs.")
     if len(driver.configs) != len(driver.config_names):
         raise ConfigError("Train.configs and Train.config_names differ in length.")
-    if driver._project.plan.stage:
-        raise ConfigError("_stages can be planned, and not yet trained.")
-    project, own_steps = driver._project, driver._own_steps()
-    options = dataclasses.replace(driver._options, **changes)
     project.begin(os.fspath(driver.ckpt or ""), own_steps)
-    roots = [config["root"] for config in driver.configs]
-    runs = project.planned(roots, driver.config_names, known_runs(project.plan))
-    runner = Runner(driver._train_job, project.builder)
-    if not options.fuse:
-        return Sweep(project, runs, driver.get_data, runner, options)
-    from dlk.fuse.fuser import Fuser
 
-    fuser = Fuser(runner, list(own_steps))
-    return Sweep(project, runs, driver.get_data, fuser, options, fuser.source)
+    def make(runs: Sequence[PlannedRun], options: Options, origins: Origins) -> Sweep:
+        runner = Runner(driver._train_job, project.builder)
+        if not options.fuse:
+            return Sweep(project, runs, driver.get_data, runner, options, None, origins)
+        from dlk.fuse.fuser import Fuser
+
+        fuser = Fuser(runner, list(own_steps))
+        return Sweep(project, runs, driver.get_data, fuser, options, fuser.source, origins)
+
+    if not needed(plan, options.stage):
+        roots = [config["root"] for config in driver.configs]
+        runs = project.planned(roots, driver.config_names, known_runs(plan))
+        return make(runs, options, Origins(project, plan))
+    if options.debug:  # a later stage is tried as it stands before any winner, from scratch
+        plan = plan.previews.get(options.stage or "", plan)
+        return make(plan.runs, options, Origins(project, plan))
+    return Stages(project, driver.get_data, make, options)

@@ -19,7 +19,7 @@ from dlk.cli.results import report, results
 from dlk.cli.table import table
 from dlk.cli.train import train
 from dlk.cli.version import Version
-from dlk.errors import ConfigError, SweepFailed, count_failures
+from dlk.errors import ConfigError, SweepFailed
 from dlk.process import startup
 
 
@@ -53,7 +53,7 @@ def run(application: typer.Typer, arguments: Sequence[str] | None = None) -> int
         print(error, file=sys.stderr)
         return 2
     except SweepFailed as error:
-        print(count_failures(error.records), file=sys.stderr)
+        print(error.summary, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

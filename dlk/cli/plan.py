@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dlk.config import load_plan
-from dlk.sweep.source import select
+from dlk.config import Stage, load_plan
+from dlk.sweep.source import needed, no_match, only_in, select
 from dlk.sweep.space import known_runs
 
 if TYPE_CHECKING:
+    from dlk.sweep.stages import Stages
     from dlk.sweep.sweep import Sweep
 
 _SAMPLED = "These are the trials known so far: the _sampler proposes the others as the study runs."
+_WAIT = "wait"
 
 
 class _Row(NamedTuple):
@@ -23,6 +25,7 @@ class _Row(NamedTuple):
     root: dict[str, Any]
     params: dict[str, Any]
     action: str = "train"
+    stage: Stage | None = None
 
 
 def show_unchecked(
@@ -31,6 +34,7 @@ def show_unchecked(
     searches: Sequence[str],
     presets: Sequence[Path],
     only: str | None,
+    stage: str | None,
     *,
     as_json: bool,
 ) -> None:
@@ -43,29 +47,62 @@ def show_unchecked(
         print(warning.as_warning(), file=sys.stderr)
     if plan.sampler:
         print(_SAMPLED, file=sys.stderr)
-    runs = select(known_runs(plan), only)
-    _show([_Row(run.name, run.root, run.params) for run in runs], as_json=as_json)
-
-
-def show_checked(sweep: Sweep, *, as_json: bool) -> None:
-    for message in sweep.messages:
-        print(message, file=sys.stderr)
-    if sweep.sampler:
-        print(f"{_SAMPLED} It will go on to {sweep.sampler.trials} trials.", file=sys.stderr)
-    rows = [_Row(job.name, job.spec.root, job.spec.params, job.action) for job in sweep.jobs]
+    known = known_runs(plan)
+    rows = [] if plan.stage else [_Row(r.name, r.root, r.params) for r in select(known, only)]
+    for each in needed(plan, stage):
+        runs = plan.previews[each.name].runs if each.follows else known
+        for run in select(runs, only_in(each.name, only), may_miss=True):
+            rows.append(
+                _Row(run.name, run.root, run.params, _WAIT if each.follows else "train", each)
+            )
+    if only is not None and not rows:
+        raise no_match(only, [run.name for run in known])
     _show(rows, as_json=as_json)
+
+
+def show_checked(study: Sweep | Stages, *, as_json: bool) -> None:
+    from dlk.sweep.stages import Stages
+
+    for message in study.messages:
+        print(message, file=sys.stderr)
+    rows = []
+    if isinstance(study, Stages):
+        for step in study.steps.values():
+            rows += _rows(step.sweep) if step.sweep else []
+            rows += [_Row(r.name, r.root, r.params, _WAIT, step.stage) for r in study.chosen(step)]
+    else:
+        rows = _rows(study)
+    _show(rows, as_json=as_json)
+
+
+def _rows(sweep: Sweep) -> list[_Row]:
+    if sweep.sampler:
+        each = " for each group" if sweep.plan.runs[0].group else ""
+        print(f"{_SAMPLED} It will go on to {sweep.sampler.trials} trials{each}.", file=sys.stderr)
+    if count := len(sweep.matcher.superseded):
+        print(
+            f"{count:,} stored runs follow an older winner, and will be set aside.", file=sys.stderr
+        )
+    stage = sweep.plan.stage
+    return [_Row(job.name, job.spec.root, job.spec.params, job.action, stage) for job in sweep.jobs]
+
+
+def _as_json(row: _Row) -> str:
+    stage = {"stage": row.stage.name} if row.stage else {}
+    waits = {"waits_for": row.stage.follows} if row.stage and row.action == _WAIT else {}
+    return json.dumps({"name": row.name, **stage, **waits, "config": {"root": row.root}})
 
 
 def _show(rows: Sequence[_Row], *, as_json: bool) -> None:
     if as_json:
-        lines = (json.dumps({"name": row.name, "config": {"root": row.root}}) for row in rows)
-        print("[", ",\n".join(lines), "]", sep="\n")
+        print("[", ",\n".join(map(_as_json, rows)), "]", sep="\n")
         return
     keys = list(dict.fromkeys(key for row in rows for key in row.params))
     table = [["run", *keys, "action"]]
     for row in rows:
         cells = [_cell(row.params[key]) if key in row.params else "" for key in keys]
-        table.append([row.name, *cells, row.action])
+        name = f"{row.stage.name}/{row.name}" if row.stage else row.name
+        table.append([name, *cells, row.action])
     if all(row.action == "train" for row in rows):
         table = [cells[:-1] for cells in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

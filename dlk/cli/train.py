@@ -1,5 +1,6 @@
 """`dlk-train`, also known as `dlk train`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -44,6 +45,9 @@ def train(
         list[Path] | None, _value("--presets", "DIR", "Look for DIR/<kind>/<name>.hjson first.")
     ] = None,
     only: Annotated[str | None, _value("--only", "GLOB", "Train a subset, by name.")] = None,
+    stage: Annotated[
+        str | None, _value("--stage", "NAME", "Train one stage, and those that it needs.")
+    ] = None,
     restart: Annotated[
         bool, _flag("--restart", "Set the old folders aside and start over.")
     ] = False,
@@ -71,9 +75,10 @@ def train(
     if no_check:
         from dlk.cli.plan import show_unchecked
 
-        show_unchecked(config, edits, search or [], presets or [], only, as_json=as_json)
+        show_unchecked(config, edits, search or [], presets or [], only, stage, as_json=as_json)
         return
 
+    from dlk.sweep.stages import Stages
     from dlk.train import Train, make_sweep
 
     driver = Train(
@@ -89,6 +94,7 @@ def train(
         fail_fast=fail_fast,
         fuse=fuse,
         restart_stale=restart_stale,
+        stage=stage,
     )
     # Even one worker gets a process per run, so that a crash costs only that run.
     sweep = make_sweep(driver, in_process=False)
@@ -97,10 +103,11 @@ def train(
 
         show_checked(sweep, as_json=as_json)
         return
+    is_staged = isinstance(sweep, Stages)
     try:
         results = sweep.run()
     except SweepFailed as failure:
-        _show_results(failure.records)
+        _show_results(failure.records, is_staged=is_staged)
         raise
     if debug:
         metrics = ", ".join(
@@ -108,10 +115,10 @@ def train(
         )
         print(f"{results[0].name} runs, and nothing was kept. After a few batches: {metrics}")
     else:
-        _show_results(results)
+        _show_results(results, is_staged=is_staged)
 
 
-def _show_results(results: "list[RunResult]") -> None:
+def _show_results(results: "list[RunResult]", *, is_staged: bool) -> None:
     from rich.console import Console
 
     from dlk.report import leaderboard, terminal
@@ -120,8 +127,14 @@ def _show_results(results: "list[RunResult]") -> None:
     names: dict[Path, set[str]] = {}
     for result in results:
         names.setdefault(_short(RunFolder(result.path).save_dir), set()).add(result.name)
-    for save_dir, some in names.items():
-        board = leaderboard.load(save_dir, some)
+    boards = {save_dir: leaderboard.load(save_dir, some) for save_dir, some in names.items()}
+    if is_staged:
+        staged = [
+            replace(board, stage=path.name) for path, board in boards.items() if board.settings
+        ]
+        terminal.print_leaderboards(staged, Console(), per_run=True, limit=30)
+        return
+    for board in boards.values():
         terminal.print_leaderboards([board], Console(), per_run=True, limit=30)
 
 

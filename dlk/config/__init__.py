@@ -8,6 +8,7 @@ from dlk.config.paths import BUDGET_KEYS, INCIDENTAL_KEYS, MODULE_KINDS, VARIANT
 from dlk.config.plan import Plan, load_plan
 from dlk.config.presets import list_presets
 from dlk.config.runs import PlannedRun, save_dir_of
+from dlk.config.saved import is_lineage
 from dlk.config.sections import Plugin, Section
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Section",
     "Stage",
     "is_import_path",
+    "is_lineage",
     "kind_at",
     "kind_of",
     "list_presets",

@@ -115,11 +115,18 @@ class Plan:
         """The later stages, with the word "best" for each value that a winner will give."""
         self.probes: dict[str, list[PlannedRun]] = {}
         """Runs that the later stages would have after other winners, to be checked too."""
+        self.warnings: list[Fault] = []
         self._look_ahead()
         warnings += idle_rules(self._setup.has_matched)
         if self._typed.picks is None:  # else a path may belong to a variant that was left out
             warnings += self._roles.idle()
-        self.warnings = list(dict.fromkeys([*warnings, *self._roles.warnings]))
+        self.warnings += dict.fromkeys([*warnings, *self._roles.warnings])
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether its stage is a single run, even once all its groups have gone on."""
+        whole = self.previews.get(self.stage.name, self) if self.stage else self
+        return len(whole.runs) == 1 and whole.sampler is None
 
     @property
     def examples(self) -> list[PlannedRun]:

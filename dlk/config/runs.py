@@ -54,6 +54,16 @@ class PlannedRun:
     """In a later stage, the replicates of the setting that won the stage before."""
 
     @property
+    def is_edited(self) -> bool:
+        """Whether the command line has had a say in its tuned values."""
+        edits = (
+            choice.column.replaces or choice.column
+            for key, choice in zip(self.params, self.linked.choices, strict=False)
+            if key not in self.roles
+        )
+        return any(e.source in ("override", "search") and not e.is_written for e in edits)
+
+    @property
     def tuned(self) -> dict[str, Any]:
         return {key: value for key, value in self.params.items() if key not in self.roles}
 

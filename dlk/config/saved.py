@@ -17,11 +17,21 @@ def _is_texts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
+def is_lineage(value: Any) -> bool:
+    """Whether it has the form of a run's `follows`."""
+    form = {"stage": str, "group": dict, "setting": str}
+    return isinstance(value, list) and all(
+        isinstance(each, dict) and all(isinstance(each.get(key), form[key]) for key in form)
+        for each in value
+    )
+
+
 _FORMS: dict[str, Callable[[Any], bool]] = {
     "name": lambda value: isinstance(value, str),
     "params": lambda value: isinstance(value, dict),
     "paths": lambda value: isinstance(value, dict) and _is_texts(list(value.values())),
     "variables": _is_texts,
+    "follows": is_lineage,
     "labels": _is_texts,
     "fixed": _is_texts,
     "pooled": _is_texts,

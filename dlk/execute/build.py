@@ -19,6 +19,7 @@ from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.runs.context import RunContext
 from dlk.runs.inputs import Inputs
 from dlk.runs.spec import RunSpec
+from dlk.runs.store import study_dir
 
 if TYPE_CHECKING:
     from dlk.weights.start import StartingWeights
@@ -49,11 +50,11 @@ class Builder:
     def forget(self) -> None:
         self._data: dict[str, Splits] = {}
         self._start: Start | None = None
-        self._inputs: dict[str, Inputs] = {}
+        self._inputs: dict[Path, Inputs] = {}
 
     def inputs(self, save_dir: Path) -> Inputs:
-        if (key := os.path.abspath(save_dir)) not in self._inputs:
-            self._inputs[key] = Inputs(Path(key))
+        if (key := study_dir(Path(os.path.abspath(save_dir)))) not in self._inputs:
+            self._inputs[key] = Inputs(key)
         return self._inputs[key]
 
     def data(self, root: Mapping[str, Any]) -> Splits:

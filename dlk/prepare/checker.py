@@ -17,6 +17,7 @@ from dlk.execute.data import data_key
 from dlk.hashing import hash_object
 from dlk.prepare import rehearsal
 from dlk.prepare.findings import Findings, placed
+from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.prepare.specs import Describer
 from dlk.prepare.values import Values, flatten, values_of
@@ -43,14 +44,16 @@ class Checker:
         isolate: Callable[[Callable[[], Any]], Any] = lambda function: function(),
         *,
         restart: bool = False,
+        origins: Origins | None = None,
     ) -> None:
         self.project, self.get_data, self.isolate = project, get_data, isolate
-        self.plan, self.blueprints = project.plan, project.builder.blueprints
+        self.origins = origins or Origins(project, project.plan)
+        self.plan, self.blueprints = self.origins.plan, project.builder.blueprints
         self.restart = restart
         self.warnings: dict[Fault, None] = {}
         self.notes: dict[str, None] = {}
         """What the datamodules say that they did."""
-        self._found, self._describer = Findings(), Describer(project)
+        self._found, self._describer = Findings(), Describer(project, self.origins)
         self._edited = functools.cache(
             lambda code: project.snapshot.edited_since_import(code.sources().values())
         )
@@ -59,21 +62,26 @@ class Checker:
         self, runs: Sequence[PlannedRun], other_faults: Iterable[Fault] = ()
     ) -> list[RunSpec]:
         """Check the runs, and raise one ConfigError with all their faults."""
-        self._found.faults, start = list(other_faults), None
+        self._found.faults, self._has_bad_start = list(other_faults), False
         with self.project.snapshot.serving():
             blueprints = [self.blueprints.of(run.root) for run in runs]
-            try:
-                start = self.project.start
-            except ConfigError as error:
-                self._found.faults += error.faults
         self.warnings |= dict.fromkeys(self.plan.warnings)
         with devices.one_thread(), self.project.snapshot.serving():
-            specs = [self._spec(*pair, start) for pair in zip(runs, blueprints, strict=True)]
+            specs = [self._spec(*pair) for pair in zip(runs, blueprints, strict=True)]
         if self._found.faults:
             raise ConfigError(*self._found.in_order(), *map(Fault.as_warning, self.warnings))
         return [spec for spec in specs if spec]
 
-    def _spec(self, run: PlannedRun, blueprint: Blueprint, start: Start | None) -> RunSpec | None:
+    def _start(self, run: PlannedRun) -> Start | None:
+        try:
+            return self.origins.start(run)
+        except ConfigError as error:
+            self._found.faults += error.faults
+            self._has_bad_start = True  # and it is slow to find that out for each run
+            return None
+
+    def _spec(self, run: PlannedRun, blueprint: Blueprint) -> RunSpec | None:
+        start = None if self._has_bad_start else self._start(run)
         found, started_from = self._found, start.path if start else None
         run, blueprint = self._inheriting(run, blueprint, started_from)
         is_local = self.plan.launcher is None or self.plan.launcher.name == "local"

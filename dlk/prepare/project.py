@@ -12,7 +12,7 @@ from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
-from dlk.config import PlannedRun, Plugin, load_plan, safe_name
+from dlk.config import Plan, PlannedRun, Plugin, load_plan, safe_name
 from dlk.errors import ConfigError, Fault, Place
 from dlk.execute.build import Builder, Start
 from dlk.prepare.moved import Home
@@ -55,8 +55,8 @@ class Project:
         self.import_dirs = [*self._home.import_dirs, Path.cwd(), self.source_dir]
         for folder in self.import_dirs:  # the last comes first
             make_importable(folder)
-        self._saved_ckpt = self._home.file_at(str(self.plan.saved.get("ckpt") or ""))
-        self.ckpt = ckpt or self._saved_ckpt
+        self.saved_ckpt = self._home.file_at(str(self.plan.saved.get("ckpt") or ""))
+        self.ckpt = ckpt or self.saved_ckpt
         self._expected_weights = None if ckpt else self.plan.saved.get("weights")
         variables = {path for run in self.plan.examples for path in run.variables}
         self.builder = Builder(Blueprints(variables))
@@ -104,7 +104,7 @@ class Project:
     def start(self) -> Start | None:
         if not self.ckpt:
             return None
-        if self._expected_weights is None or self.ckpt != self._saved_ckpt:
+        if self._expected_weights is None or self.ckpt != self.saved_ckpt:
             return self.builder.start(
                 find_checkpoint(self.ckpt, for_training=True), self._first_root
             )
@@ -120,10 +120,10 @@ class Project:
         """A run's own copy of its starting weights goes by the name of their source."""
         return self.ckpt if start_file in self._home.start_files else str(start_file)
 
-    def dump(self, run: PlannedRun) -> dict[str, Any]:
+    def dump(self, plan: Plan, run: PlannedRun) -> dict[str, Any]:
         """The content of a run's config.json."""
         plugins = {"_plugins": [plugin.target for plugin in self.plugins]} if self.plugins else {}
-        return self.plan.dump(run, source_dir=str(self.source_dir)) | plugins
+        return plan.dump(run, source_dir=str(self.source_dir)) | plugins
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what is large, and can be read again from its files."""

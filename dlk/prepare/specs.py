@@ -17,6 +17,7 @@ import dlk
 from dlk.config import PlannedRun
 from dlk.execute.data import own_input
 from dlk.hashing import hash_text
+from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.prepare.script import script_code
 from dlk.prepare.values import Values
@@ -31,8 +32,8 @@ from dlk.runs.spec import RunSpec
 class Describer:
     """What many runs share, such as a file's hash, is found once."""
 
-    def __init__(self, project: Project) -> None:
-        self.project = project
+    def __init__(self, project: Project, origins: Origins) -> None:
+        self.project, self.origins = project, origins
         self._codes: dict[object, tuple[RunCode, str]] = {}
 
     def spec(
@@ -43,7 +44,7 @@ class Describer:
         hashes: dict[str, str],
         start_file: Path | None,
     ) -> RunSpec:
-        settings, plan = blueprint.settings, self.project.plan
+        settings, plan = blueprint.settings, self.origins.plan
         manager, hooks = blueprint.parts.get("manager"), blueprint.hooks("manager")
         arguments = manager.arguments if manager else {}
         code, plugins = self._code(blueprint, hooks.source_modules(arguments))
@@ -51,8 +52,7 @@ class Describer:
         values = {k: v for k, v in found.values.items() if not _is_save_dir(run, settings, k, v)}
         data_path = own_input(blueprint)
         # Threads change the bits, so they follow from the plan alone, never from the workers.
-        is_lone = len(plan.runs) == 1 and plan.sampler is None
-        usual = plan.saved.get("threads") or (devices.cores() if is_lone else 1)
+        usual = plan.saved.get("threads") or (devices.cores() if plan.is_lone else 1)
         spec = RunSpec(
             name=run.name,
             full_name=run.full_name,
@@ -62,6 +62,7 @@ class Describer:
             paths=run.paths,
             roles=dict(run.roles),
             pooled=_pooled(run, blueprint),
+            follows=self.origins.follows(run),
             objective=Objective(settings.monitor, settings.mode),
             values=values,
             defaults=frozenset(found.defaults),
@@ -71,7 +72,7 @@ class Describer:
             seed=settings.seed,
             threads=settings.threads or usual,
             gpus=hooks.gpus_wanted(arguments),
-            dumped=self.project.dump(run),
+            dumped=self.project.dump(plan, run),
             code=code,
             inputs=frozenset(filter(None, (*found.inputs, data_path))),
             provenance=self._provenance,

@@ -140,7 +140,8 @@ def _hash_columns(entries: list[StoredRun], columns: list[Column]) -> list[Colum
     paths = [token(entry.cells.get(by_path)) for entry in entries]
     if len(set(zip(paths, data, strict=True))) > len(set(paths)):
         add("data", (digest[:8] for digest in data))
-    weights = [str(entry.record.hashes.get("weights", "")) for entry in entries]
+    # In a later stage each replicate has its own weights, and the group says whose they were.
+    weights = ["" if e.record.follows else str(e.record.hashes.get("weights", "")) for e in entries]
     if len(set(weights)) > 1:
         pairs = list(zip((entry.origin for entry in entries), weights, strict=True))
         alike = len(set(pairs)) > len({name for name, _ in pairs})

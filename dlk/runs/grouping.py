@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dlk.runs.identity import BUDGET_PATHS
 from dlk.runs.record import Objective, Record
 from dlk.runs.spec import RunSpec
 
@@ -61,12 +63,7 @@ class Grouping:
         start = run.follows[-1]["setting"] if run.follows else str(run.hashes.get("weights"))
         tokens = [(path, token(run.values.get(path, MISSING))) for path in self.varying]
         values = [None if path in pooled else value for path, value in tokens]
-        inside = [
-            (path, token(run.params.get(key)))
-            for key, path in run.paths.items()
-            if run.pooled and key not in run.roles and _touches(path, run.pooled)
-        ]
-        setting = (comparison, group_key(run), shared_data, start, *values, *inside)
+        setting = (comparison, group_key(run), shared_data, start, *values, *_tuned_in_pooled(run))
         return Keys(comparison, setting, (token(seed_of(run)), stratum(run)))
 
     def _pooled_in(self, run: Run) -> set[str]:
@@ -100,6 +97,20 @@ def stratum(run: Run) -> Hashable:
     return token(fold | pooled_values(run))
 
 
+def setting_digest(spec: RunSpec, *, with_budget: bool) -> str:
+    """Equal for the replicates of a setting, whatever other runs and defaults there come to be."""
+    left_out = [SEED, *spec.pooled, *(() if with_budget else BUDGET_PATHS)]
+    values = {
+        path: value
+        for path, value in spec.values.items()
+        if path not in spec.defaults and not _touches(path, left_out)
+    }
+    data = None if DATA in spec.pooled else spec.hashes.get("data")
+    start = spec.follows[-1]["setting"] if spec.follows else spec.hashes.get("weights")
+    text = json.dumps([values, _tuned_in_pooled(spec), data, start], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def disagree(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Whether some key has one value in the first and another in the second."""
     return any(token(value) != token(second[key]) for key, value in first.items() if key in second)
@@ -114,6 +125,13 @@ def token(value: Any) -> Hashable:
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True)
     return None if value is MISSING else repr(value)
+
+
+def _tuned_in_pooled(run: Run) -> list[tuple[str, Hashable]]:
+    """As a dropout that is tuned while the whole model is pooled."""
+    tuned = (key for key in run.paths if run.pooled and key not in run.roles)
+    inside = (key for key in tuned if _touches(run.paths[key], run.pooled))
+    return [(run.paths[key], token(run.params.get(key))) for key in inside]
 
 
 def _data_set(run: Run) -> Hashable:

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from dlk.errors import Fault, some
 from dlk.hashing import hash_file, hash_text
 from dlk.runs.files import taking_turns, write_json
-from dlk.runs.folder import list_folders
+from dlk.runs.folder import RunFolder, list_folders
+from dlk.runs.store import stages
 
 _MOST_BYTES_READ = 2**30
 _CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
@@ -34,7 +35,7 @@ class _File(NamedTuple):
 
 
 class Inputs:
-    """Of the runs in one save_dir. Each input is read once, until `forget`."""
+    """Of the runs in one save_dir and its stages. Each input is read once, until `forget`."""
 
     def __init__(self, save_dir: Path) -> None:
         self.save_dir = save_dir
@@ -108,9 +109,12 @@ class Inputs:
                     message = f"{written} changed while the runs trained."
                     warn(Fault(message, hint="They may not all have seen the same data."))
             # Runs that outlast this command, as another's or on Slurm, may write more.
-            if before and not any(folder.is_live() for folder in list_folders(self.save_dir)):
+            if before and not any(folder.is_live() for folder in self._folders()):
                 self._note(notes)
             self.forget()
+
+    def _folders(self) -> list[RunFolder]:
+        return [f for each in (self.save_dir, *stages(self.save_dir)) for f in list_folders(each)]
 
     def _note(self, changes: dict[str, dict[str, Any]]) -> None:
         if not changes:
@@ -135,7 +139,7 @@ class Inputs:
     @functools.cached_property
     def _trained_until(self) -> float:
         """The runs' last sign of life. One that has not got anywhere may have been downloading."""
-        folders = [folder for folder in list_folders(self.save_dir) if folder.is_run()]
+        folders = [folder for folder in self._folders() if folder.is_run()]
         if any(folder.is_live() for folder in folders):
             return float("inf")
         if not any(f.checkpoint("last").exists() or f.read_history() for f in folders):

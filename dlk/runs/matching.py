@@ -6,12 +6,13 @@ import contextlib
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from dlk.config import with_suffix
 from dlk.errors import ConfigError, Fault, some
 from dlk.runs import identity, recasting, recorder
+from dlk.runs.files import taking_turns
 from dlk.runs.folder import RunFolder, set_aside
 from dlk.runs.grouping import disagree, group
 from dlk.runs.identity import Relation
@@ -26,8 +27,15 @@ _RESTART = "Pass --restart to set the old folder aside and train anew, or choose
 class Matcher:
     """`match` decides without writing, so that a refusal or a dry run leaves no trace."""
 
-    def __init__(self, *, restart: bool = False, restart_stale: bool = False) -> None:
-        self.restart, self.restart_stale = restart, restart_stale
+    def __init__(
+        self,
+        *,
+        restart: bool = False,
+        restart_stale: bool = False,
+        supersedes: Callable[[Record], bool] = lambda record: False,
+    ) -> None:
+        """The stored runs that it `supersedes` match nothing, and are set aside."""
+        self.restart, self.restart_stale, self.supersedes = restart, restart_stale, supersedes
         self.claimed: set[Path] = set()
         """The folders that it has given to jobs."""
         self.warnings: list[Fault] = []
@@ -38,10 +46,16 @@ class Matcher:
 
     def store(self, spec: RunSpec) -> RunStore:
         if spec.save_dir not in self._stores:
-            self._stores[spec.save_dir] = RunStore(spec.save_dir)
+            self._stores[spec.save_dir] = RunStore(spec.save_dir, self.supersedes)
             self._stores[spec.save_dir].read_new()
             self._staleness.survey(self._stores[spec.save_dir], spec)
         return self._stores[spec.save_dir]
+
+    @property
+    def superseded(self) -> list[RunFolder]:
+        return [
+            store.folder(name) for store in self._stores.values() for name in sorted(store.hidden)
+        ]
 
     def match(
         self, specs: Sequence[RunSpec], selected: Collection[RunSpec] | None = None
@@ -80,6 +94,10 @@ class Matcher:
             raise ConfigError(
                 f"--restart: another command is training {some(live)}. Stop it first."
             )
+        if live := [folder.name for folder in self.superseded if folder.is_live()]:
+            raise ConfigError(
+                f"another command is training {some(live)} from an older winner. Stop it first."
+            )
         self.warnings += self._staleness.warnings()
         return jobs
 
@@ -91,6 +109,9 @@ class Matcher:
 
     def commit(self) -> None:
         """Make the changes that `match` decided on."""
+        set_aside_if(self.superseded, self.supersedes)
+        for store in self._stores.values():
+            store.hidden.clear()
         for path, changes in self._to_recast.items():
             if changes:
                 recorder.recast(RunFolder(path), changes)
@@ -129,7 +150,8 @@ class Matcher:
         store = self.store(spec)
         for name in dict.fromkeys([spec.name, *store.twins(spec)]):
             job = Job(spec, store.folder(name).finished, "skip")
-            if name in store.records and state_of(job) == "done":
+            stored = store.records.get(name)
+            if stored and not disagree(group(spec), stored.params) and state_of(job) == "done":
                 return job
         return None
 
@@ -150,7 +172,7 @@ class Matcher:
         if faults or job.folder.path in self.claimed:
             budget = [str(n) for n in identity.budget(spec) if n and n > 0]
             for tag in (_tag(spec), "-".join([_tag(spec), *budget])):
-                if (faults and spec.started_from) or job.folder.path in self.claimed:
+                if (faults and spec.is_fine_tune) or job.folder.path in self.claimed:
                     job = Job.new(spec, _suffixed(spec, tag))
                     faults = self._obstacle(job)
         self.claimed.add(job.folder.path)
@@ -175,6 +197,16 @@ class Matcher:
         self._to_set_aside.append(folder)
         self._staleness.dismiss(job.folder, folder)
         return Job(job.spec, folder if own.path.exists() else own, trial=job.trial)
+
+
+def set_aside_if(folders: Sequence[RunFolder], condition: Callable[[Record], bool]) -> int:
+    """Of folders in one save_dir, each is judged as it is now: another command may have acted."""
+    if not folders:
+        return 0
+    with taking_turns(folders[0].path.parent / ".replaced.lock"):
+        found = [f for f in folders if (r := f.read_record()) and condition(r) and not f.is_live()]
+        set_aside(found)
+    return len(found)
 
 
 def _tag(spec: RunSpec) -> str:

@@ -56,6 +56,11 @@ class RunSpec:
     """The record's `versions` and `git_commit`."""
     locate: Callable[[Sequence[str]], Place] | None = None
 
+    @property
+    def is_fine_tune(self) -> bool:
+        """Whether it has weights from `--ckpt`, and so may share a save_dir with their source."""
+        return bool(self.started_from) and not self.follows
+
     def place(self, *path: str) -> Place | None:
         """Where a path under `root` was written. Only the command's process knows."""
         return self.locate(path) if self.locate else None
@@ -105,9 +110,15 @@ class Job:
         )
 
     def write_config(self, root: dict[str, Any], record: Record) -> None:
-        saved = {"name": self.name, "threads": record.threads, "folder": str(self.folder.path)}
+        saved: dict[str, Any] = {
+            "name": self.name,
+            "threads": record.threads,
+            "folder": str(self.folder.path),
+        }
         if record.started_from:
             saved |= {"ckpt": record.started_from, "weights": record.hashes["weights"]}
+        if record.follows:
+            saved |= {"follows": record.follows}
         dumped = self.spec.dumped
         self.folder.write_config(dumped | {"root": root, "_run": dumped["_run"] | saved})
 

@@ -6,12 +6,12 @@ import contextlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, TypeGuard
 
-from dlk.config import safe_name
+from dlk.config import is_lineage, safe_name
 from dlk.errors import ConfigError, Fault, Place
 from dlk.runs import identity
 from dlk.runs.code import outdated
@@ -27,7 +27,7 @@ STATES = ("done", "pruned", "running", "interrupted", "diverged", "failed")
 _STAGES = ".stages.json"
 _SHAPE: dict[str, Any] = {
     **dict.fromkeys(("params", "paths", "roles", "values", "hashes", "defined_in"), dict),
-    **dict.fromkeys(("pooled", "follows"), list),
+    "pooled": list,
     "code": dict | None,
     "coded": float | int,
     **dict.fromkeys(("state", "monitor", "mode", "started"), str),
@@ -74,8 +74,10 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 class RunStore:
-    def __init__(self, save_dir: Path) -> None:
-        self.save_dir = save_dir
+    def __init__(self, save_dir: Path, hides: Callable[[Record], bool] | None = None) -> None:
+        self.save_dir, self._hides = save_dir, hides
+        self.hidden: set[str] = set()
+        """The names of the runs that `read_new` has passed over, as `hides` asked."""
         self.records: dict[str, Record] = {}
         """By name, as `read_new` first found them."""
         self.unreadable: dict[str, list[Fault]] = {}
@@ -111,7 +113,9 @@ class RunStore:
             except ConfigError as error:
                 self.unreadable[folder.name] = error.faults
                 continue
-            if record:
+            if record and self._hides and self._hides(record):
+                self.hidden.add(folder.name)
+            elif record:
                 self.records[folder.name] = record
                 index = self._indexes.setdefault(frozenset(record.values), defaultdict(list))
                 index[identity.digest(record, record.values)].append(folder.name)
@@ -142,6 +146,14 @@ def stages(save_dir: Path) -> list[Path]:
         hint = "Delete it, and run the study's command again."
         raise ConfigError(Fault("holds no list of stages.", Place(str(save_dir / _STAGES)), hint))
     return [save_dir / name for name in names]
+
+
+def study_dir(save_dir: Path) -> Path:
+    """The folder that holds all the stages, if this is one of them."""
+    with contextlib.suppress(ConfigError):
+        if save_dir in stages(save_dir.parent):
+            return save_dir.parent
+    return save_dir
 
 
 def write_stages(save_dir: Path, names: Sequence[str]) -> None:
@@ -185,6 +197,7 @@ def _read(folder: RunFolder) -> StoredRun | None:
     if record is None:
         return None
     wrong = [key for key, kind in _SHAPE.items() if not isinstance(getattr(record, key), kind)]
+    wrong += [] if is_lineage(record.follows) else ["follows"]
     if wrong or record.state not in STATES:
         message = f'has a record whose "{(wrong or ["state"])[0]}" is not what dlk writes.'
         hint = "Restore it, move the folder away, or train the run anew with --restart."

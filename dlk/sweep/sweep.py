@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dlk.config import PlannedRun, Section
+from dlk.config import Plan, PlannedRun, Section
 from dlk.errors import ConfigError, Fault, SweepFailed
 from dlk.prepare.checker import Checker
+from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
 from dlk.registry.resolver import Resolver
 from dlk.runs import outline
 from dlk.runs.folder import RunFolder
+from dlk.runs.grouping import token
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Launcher, Work
@@ -27,6 +29,7 @@ from dlk.sweep.pruners import Median
 from dlk.sweep.pruning import Pruning, shuffled
 from dlk.sweep.sampling import Sampling
 from dlk.sweep.source import Source, select
+from dlk.sweep.space import Space
 from dlk.sweep.trials import Trials
 from dlk.sweep.view import View
 
@@ -42,6 +45,21 @@ class Options:
     fail_fast: bool = False
     fuse: bool = False
     restart_stale: bool = False
+    stage: str | None = None
+
+    def is_inline(self, plan: Plan) -> bool:
+        return self.debug or (self.in_process and plan.launcher is None)
+
+
+class Entrants(NamedTuple):
+    """One group's runs."""
+
+    group: dict[str, Any]
+    planned: dict[Job, PlannedRun]
+    pending: Collection[Job]
+    """Those that the command is about to train."""
+    is_complete: bool = True
+    """False while its sampler has trials to propose."""
 
 
 class Sweep:
@@ -55,25 +73,36 @@ class Sweep:
         work: Work,
         options: Options,
         group: Callable[[Sweep, Sequence[Job]], Source] | None = None,
+        origins: Origins | None = None,
     ) -> None:
         """`group` makes tasks of several runs each, from the jobs in the order to train them."""
         self.work, self.options, self._group = work, options, group
-        self.project, plan = project, project.plan
+        origins = origins or Origins(project, project.plan)
+        self.project, self.plan = project, origins.plan
+        plan = self.plan
         faults: list[Fault] = []
-        is_inline = options.debug or (options.in_process and plan.launcher is None)
         self.launcher: Launcher = (
-            Inline() if is_inline else _build_section("launcher", plan.launcher, "local", faults)
+            Inline()
+            if options.is_inline(plan)
+            else _build_section("launcher", plan.launcher, "local", faults)
         )
-        self.isolate = (lambda function: function()) if is_inline else isolated
+        self.isolate = _isolation(plan, options)
         """How this process calls a user's code: it must stay fit to fork the runs."""
+        self._has_run = self._has_proposed_all = False
         self.sampler = _build_section("sampler", plan.sampler, None, faults)
         self.pruner = _build_section("pruner", plan.pruner, None, faults)
-        self.checker = Checker(project, get_data, self.isolate, restart=options.restart)
-        self.matcher = Matcher(restart=options.restart, restart_stale=options.restart_stale)
+        self.checker = Checker(
+            project, get_data, self.isolate, restart=options.restart, origins=origins
+        )
+        self.matcher = Matcher(
+            restart=options.restart,
+            restart_stale=options.restart_stale,
+            supersedes=origins.supersedes,
+        )
         self.trials = Trials(self.checker, self.matcher, faults) if plan.sampler else None
         if self.trials is None:
             specs = self.checker.specs(runs, faults)
-            chosen = select(specs, options.only)
+            chosen = select(specs, options.only, may_miss=bool(plan.stage) and not options.debug)
             jobs = {} if options.debug else self.matcher.match(specs, chosen)
             self.jobs = [jobs.get(spec) or Job.new(spec) for spec in chosen]
             self._every_job = list(jobs.values())
@@ -81,7 +110,7 @@ class Sweep:
         elif options.debug:
             self.jobs = [*map(Job.new, self.trials.to_debug(self.sampler, options.only))]
         else:
-            self.jobs, self._every_job = self.trials.open(options.only), self.trials.jobs
+            self.jobs = self.trials.open(options.only)
             self.matcher.share_roles(self.trials.probes)
 
     @property
@@ -89,6 +118,42 @@ class Sweep:
         """Warnings, and what was done to the data."""
         warnings = [*self.checker.warnings, *self.matcher.warnings]
         return [*(str(warning.as_warning()) for warning in warnings), *self.checker.notes]
+
+    @property
+    def every_job(self) -> list[Job]:
+        """Also those that `--only` leaves out."""
+        return self.trials.jobs if self.trials else self._every_job
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether `run` would change nothing."""
+        proposes = self.options.only is None and not all(e.is_complete for e in self.entrants())
+        is_idle = all(job.is_finished for job in self.jobs) and not self.matcher.superseded
+        return is_idle and not proposes
+
+    def entrants(self) -> list[Entrants]:
+        pending = set() if self._has_run else {job for job in self.jobs if not job.is_finished}
+        if self.trials is None:
+            runs = {run.name: run for run in self.plan.runs}
+            groups: dict[Hashable, Entrants] = {}
+            for job in self._every_job:
+                run = runs[job.spec.name]
+                entrants = groups.setdefault(token(run.group), Entrants(run.group, {}, pending))
+                entrants.planned[job] = run
+            return list(groups.values())
+        found = []
+        for space in self.trials.spaces:
+            trials = self.trials.of(space)
+            planned = {
+                job: run
+                for t in trials
+                for job, run in zip(t.jobs, space.runs(t.point), strict=True)
+            }
+            is_complete = self._has_proposed_all or len(trials) >= min(
+                self.sampler.trials, space.size
+            )
+            found.append(Entrants(space.group, planned, pending, is_complete))
+        return found
 
     @functools.cached_property
     def view(self) -> View:
@@ -105,7 +170,10 @@ class Sweep:
                 results = self._train(Source([job], [(job,)]))
         else:
             with serving, self._watching_inputs():
-                results = self._train(self.source())
+                source = self.source()
+                results = self._train(source)
+            self._has_run = True
+            self._has_proposed_all = self.options.only is None and not source.waiting
         if any(result.state == "failed" for result in results):
             raise SweepFailed.of(results)
         return results
@@ -124,7 +192,7 @@ class Sweep:
         if self.options.fuse and isinstance(self.pruner, Median) and not self.trials:
             self.view.say("--fuse: median needs finished runs; asha also prunes within a group.")
         chosen = set(self.jobs)
-        left_out = [job for job in self._every_job if job not in chosen and job.seen_attempts]
+        left_out = [job for job in self.every_job if job not in chosen and job.seen_attempts]
         return Pruning(source, self.pruner, left_out)
 
     @property
@@ -157,6 +225,31 @@ class Sweep:
         if not self.trials:
             outline.write_grid(self._every_job, self.matcher.store)
         return Loop(source, self.launcher, self.view, fail_fast=self.options.fail_fast).run()
+
+
+def check(
+    origins: Origins,
+    runs: Sequence[PlannedRun],
+    get_data: Callable[[dict[str, Any]], Any],
+    options: Options,
+) -> list[Fault]:
+    """Raise what a sweep of this plan would, leaving its folders aside. Returns the warnings."""
+    plan = origins.plan
+    faults: list[Fault] = []
+    _build_section("sampler", plan.sampler, None, faults)
+    _build_section("pruner", plan.pruner, None, faults)
+    for space in map(Space, plan.by_group() if plan.sampler else ()):
+        faults += space.faults()
+        runs = [*runs, *space.probes]
+    # As on a restart, no run's old folder has a say.
+    isolate = _isolation(plan, options)
+    checker = Checker(origins.project, get_data, isolate, restart=True, origins=origins)
+    checker.specs(runs, faults)
+    return list(checker.warnings)
+
+
+def _isolation(plan: Plan, options: Options) -> Callable[[Callable[[], Any]], Any]:
+    return (lambda function: function()) if options.is_inline(plan) else isolated
 
 
 def _build_section(

@@ -131,7 +131,7 @@ class Trials:
 
     def _select(self, only: str | None) -> list[RunSpec]:
         self._recall(self.store.records)
-        return select(self._specs(), only)
+        return select(self._specs(), only, may_miss=bool(self.checker.plan.stage))
 
     def _recall(self, names: Iterable[str]) -> list[Trial]:
         """Add the trials that these stored runs belong to. They have no jobs yet."""
@@ -159,7 +159,7 @@ class Trials:
         """The trials that other commands have proposed since the last look."""
         if self._starts_over:  # the old trials have been set aside by now
             set_aside(map(self.store.folder, self.store.unreadable))
-            self._starts_over, self.matcher = False, Matcher()
+            self._starts_over, self.matcher = False, Matcher(supersedes=self.matcher.supersedes)
             self.store = self.matcher.store(self.probes[0])
             found = self._recall(self.store.records)
         else:
@@ -188,6 +188,6 @@ class Trials:
 
 def _concerns(spec: RunSpec, name: str, stored: Record) -> bool:
     """Whether a stored run is this one, or stands in its way. A fine-tune steps aside."""
-    if name == spec.name and not spec.started_from:
+    if name == spec.name and not spec.is_fine_tune:
         return True
     return identity.compare(stored, spec) is not Relation.DIFFERENT

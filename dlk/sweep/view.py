@@ -35,7 +35,7 @@ class View:
         self._console = Console(stderr=True, highlight=False, force_jupyter=False)
         self._animates = may_animate and sys.stderr.isatty() and not self._console.is_dumb_terminal
         self._live: Live | None = None
-        self._said: set[str] = set()
+        self.said: set[str] = set()
         self._submitted: dict[Job, None] = {}
         self._running: dict[Job, dict[str, Any]] = {}
         """The progress of those submitted runs that are in no queue."""
@@ -55,8 +55,8 @@ class View:
 
     def say_once(self, texts: Iterable[str]) -> None:
         for text in texts:
-            if text not in self._said:
-                self._said.add(text)
+            if text not in self.said:
+                self.said.add(text)
                 self.say(text)
 
     @contextlib.contextmanager

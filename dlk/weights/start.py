@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,26 @@ class StartingWeights:
                 flat = value.detach().to_dense().contiguous().reshape(-1)
                 digest.update(flat.view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+
+class UntrainedWeights(StartingWeights):
+    """Stands in for a checkpoint that has yet to be trained, to check that it will fit."""
+
+    def __init__(
+        self,
+        path: Path,
+        digest: str,
+        make: Callable[[], dict[str, Any] | None],
+        facts: Facts | None,
+    ) -> None:
+        self.path, self.digest, self.facts, self._make = path, digest, facts, make
+
+    def load_into(self, module: nn.Module, reinit: Sequence[str]) -> None:
+        tensors = self._make() or {}
+        if tensors and not any(map(nn.parameter.is_lazy, tensors.values())):
+            self.tensors = tensors
+            super().load_into(module, reinit)
+            del self.tensors
 
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:

@@ -1,0 +1,237 @@
+"""A study in stages: what each run goes on from, and what a repeated command does."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import dlk
+from dlk.errors import ConfigError, SweepFailed
+from dlk.runs.store import stages
+
+WALKER = """
+import json
+from pathlib import Path
+import dlk
+
+@dlk.register("manager", "walker")
+class Walker:
+    \"\"\"Its weights are the names of the runs that it came by way of.\"\"\"
+
+    def __init__(self, context: dlk.RunContext, x: float = 0, goal: float = 2, fold: int = 0):
+        self.context, self.loss = context, abs(x - goal) + context.seed / 1000
+
+    @classmethod
+    def hash_start(cls, file):
+        return Path(file).read_text()
+
+    def fit(self, model, datamodule):
+        context, folder = self.context, self.context.folder
+        fate = json.loads(Path("fate").read_text()) if Path("fate").exists() else {}
+        if fate.get(folder.name) == "fail":
+            raise RuntimeError("broke")
+        if fate.get(folder.name) == "stop":
+            raise KeyboardInterrupt
+        start = context.record.started_from
+        folder.checkpoint("best").parent.mkdir(exist_ok=True)
+        trail = [Path(start).read_text()] if start else []
+        folder.checkpoint("best").write_text(" > ".join([*trail, folder.name]))
+        context.add_row(1, 0, {"val_loss": self.loss})
+
+    def test(self, model, datamodule):
+        return {"val_loss": self.loss}
+"""
+CONFIRM = {"_weights": False, "_search": {"seed": [100, 101]}}
+VARIANTS = {"a": {}, "b": {"manager.goal": 0}}
+
+
+@pytest.fixture
+def study(lab):
+    def make(search=None, variants=None, **later):
+        root = {"config": {"save_dir": "runs"}, "task": {"manager": {"_name": "walker"}}}
+        search = search or {"manager.x": [0, 1], "seed": [0, 1]}
+        lab.config = {"root": root | {"_search": search}, "_stages": {"tune": {}, **later}}
+        lab.config["_variants"] = variants
+        lab.plugin(WALKER)
+        return search
+
+    return make
+
+
+def trails(stage):
+    return sorted(file.read_text() for file in Path("runs", stage).glob("[!.]*/*/best.ckpt"))
+
+
+def trained(results):
+    return [f"{run.path.parent.name}/{run.name}" for run in results if run.trained]
+
+
+def fate(**by_name):
+    Path("fate").write_text(json.dumps(by_name))
+
+
+def test_each_group_goes_on_from_its_own_winner(lab, study):
+    study(variants=VARIANTS, confirm=CONFIRM)
+    assert len(trained(lab.train())) == 12
+    assert trails("confirm") == [
+        f"variant={setting}_seed={seed}" for setting in ("a_x=1", "b_x=0") for seed in (100, 101)
+    ]
+    assert stages(Path("runs")) == [Path("runs/tune"), Path("runs/confirm")]
+    assert trained(lab.train()) == []
+
+
+def test_a_run_starts_from_its_own_replicate_and_they_pool(lab, study):
+    study(adapt={"manager.x": 5, "_search": {"seed": [1, 7]}}, last={"manager.goal": 9})
+    lab.train()
+    assert trails("adapt") == ["x=1_seed=0 > x=5_seed=7", "x=1_seed=1 > x=5_seed=1"]
+    assert trails("last")[0] == "x=1_seed=0 > x=5_seed=7 > x=5_seed=7"
+    assert lab.dlk("train", "runs/last/x=5_seed=7", "seed=8").code == 0
+    assert [list(dlk.results(f"runs/{stage}")["n"]) for stage in ("adapt", "last")] == [[2], [3]]
+
+
+def test_a_new_seed_never_starts_from_another_fold(lab, study):
+    study({"manager.fold": [0, 1], "seed": [0]}, again={"seed": 9})
+    lab.train("_pool=manager.fold")
+    assert trails("again") == [f"fold={n}_seed=0 > fold={n}_seed=9" for n in (0, 1)]
+
+
+def test_a_new_winner_sets_aside_what_followed_from_the_old_one_in_its_group(lab, study):
+    search = study(variants=VARIANTS, adapt={"manager.x": 5}, confirm=CONFIRM)
+    lab.train()
+    search["manager.x"].append(2)
+    assert len(trained(lab.train(stage="tune"))) == 4
+    assert all(trail.startswith("variant=b") for trail in trails("adapt") + trails("confirm"))
+    assert len(list(Path("runs").glob("*/.replaced/*/variant=a*"))) == 4
+    assert len(trained(lab.train())) == 4
+    assert trails("adapt")[0] == "variant=a_x=2_seed=0 > variant=a_x=5_seed=0"
+
+
+def test_a_run_is_trained_anew_once_its_own_replicate_exists(lab, study):
+    search = study(adapt={"_search": {"seed": [1, 2]}})
+    lab.train()
+    search["seed"].append(2)
+    assert trained(lab.train())[2:] == ["adapt/x=1_seed=2"]
+    assert trails("adapt") == [f"x=1_seed={n} > x=1_seed={n}" for n in (1, 2)]
+
+
+def test_a_worse_value_tried_on_the_command_line_undoes_nothing(lab, study):
+    study(confirm=CONFIRM)
+    lab.train()
+    result = lab.dlk("train", lab.write(), "manager.x=9", "--workers", "1")
+    assert result.code == 0 and "x=1_seed=0 is better" in result.err
+    assert trails("confirm") == ["x=1_seed=100", "x=1_seed=101"]
+
+
+def test_an_edited_late_stage_is_refused_before_an_earlier_one_trains(lab, study):
+    study(confirm=dict(CONFIRM), adapt={"_from": "tune", "manager.goal": 1})
+    lab.train()
+    lab.config["_stages"]["adapt"]["manager.goal"] = 3
+    lab.config["_stages"]["confirm"]["_search"] = {"seed": [5]}
+    with pytest.raises(ConfigError, match=r"goal was 1\.0 and is now 3\.0"):
+        lab.train()
+    assert len(trails("confirm")) == 2
+    assert trained(lab.train(stage="adapt", restart=True)) == [
+        "adapt/x=1_seed=0",
+        "adapt/x=1_seed=1",
+    ]
+
+
+def test_a_stopped_study_goes_on_where_it_was(lab, study):
+    study(confirm=CONFIRM)
+    fate(**{"x=1_seed=0": "stop"})
+    with pytest.raises(KeyboardInterrupt):
+        lab.train()
+    assert trails("confirm") == []
+    fate()
+    assert trained(lab.train())[-2:] == ["confirm/x=1_seed=100", "confirm/x=1_seed=101"]
+
+
+def test_a_lucky_survivor_leaves_its_group_waiting(lab, study):
+    study(variants=VARIANTS, confirm=CONFIRM, last={})
+    fate(**{"variant=a_x=1_seed=1": "fail"})
+    with pytest.raises(SweepFailed, match="confirm waits for a winner of tune with variant=a") as e:
+        lab.train()
+    late = {(run.params["variant"], run.state) for run in e.value.records[8:]}
+    assert late == {("a", "waiting"), ("b", "done")}
+    assert "1 group not started" in lab.dlk("table", "runs/confirm", "--markdown").out
+    fate()
+    assert len(trained(lab.train())) == 5
+
+
+def test_only_chooses_in_every_stage_and_an_unfinished_group_waits(lab, study):
+    study(variants=VARIANTS, confirm=CONFIRM)
+    results = lab.train(only="*seed=*0")
+    assert [run.state for run in results] == ["done"] * 4 + ["waiting"] * 2
+    assert len(trained(lab.train(only="variant=b*"))) == 4
+    assert len(trained(lab.train(only="tune/*"))) == 2
+    with pytest.raises(ConfigError, match="matches no run"):
+        lab.train(only="variant=c*")
+    with pytest.raises(ConfigError, match='Did you mean "confirm"'):
+        lab.train(stage="confrim")
+
+
+def test_samplers_search_the_stages_that_have_something_to_tune(lab, study):
+    adapt = {"_from": "tune", "_search": {"manager.goal": "uniform(0, 1)"}, "_sampler.trials": 2}
+    study({"manager.x": "uniform(0, 4)"}, VARIANTS, confirm=CONFIRM, adapt=adapt)
+    lab.config["_sampler"] = {"_name": "random", "config": {"trials": 3}}
+    results = lab.train()
+    assert [len(trails(stage)) for stage in ("tune", "confirm", "adapt")] == [6, 4, 4]
+    best = min(results[1:6:2], key=lambda run: run.metrics["val_loss"])
+    assert all(trail.startswith(f"{best.name} > {best.name}_goal") for trail in trails("adapt")[2:])
+    assert trained(lab.train()) == []
+
+
+def test_a_dry_run_shows_what_waits_and_writes_nothing(lab, study):
+    study(confirm=CONFIRM)
+    for flags in ([], ["--no-check"]):
+        lines = lab.dlk("train", lab.write(), "--dry-run", *flags).out.splitlines()
+        assert lines[-2].split() == ["confirm/x=best_seed=101", "best", "101", "wait"]
+    assert not Path("runs").exists()
+    lab.train(stage="tune")
+    last = json.loads(lab.dlk("train", "study.hjson", "--dry-run", "--json").out)[-1]
+    assert (last["stage"], last["name"]) == ("confirm", "x=1_seed=101")
+
+
+@pytest.mark.parametrize(
+    ("stage", "words"),
+    [
+        ({"optimizer.learning_rate": 1}, 'no parameter "learning_rate"'),
+        ({"data_path": "missing.csv"}, "missing.csv"),
+        ({"model.hidden": [9]}, "do not fit the model"),
+        ({"reinit": ["model.nothing*"]}, "reinit"),
+        ({"_pruner": "ashes"}, "ashes"),
+    ],
+)
+def test_a_late_mistake_is_found_before_anything_trains(lab, stage, words):
+    lab.config["_stages"] = {"first": {}, "second": {}, "third": stage}
+    result = lab.dlk("train", lab.write())
+    line = Path("study.hjson").read_text().splitlines().index('    "third": {') + 1
+    assert result.code == 2 and words in result.err and f"study.hjson:{line}:" in result.err
+    assert not Path("runs").exists()
+
+
+def test_fused_runs_start_from_the_winners_weights(lab):
+    lab.config["root"]["_search"] = {"optimizer.lr": [0.001, 0.05], "seed": [0, 1]}
+    still = {"optimizer.lr": 0, "_search": {"manager.max_epochs": [1, 2]}}
+    lab.config["_stages"] = {"tune": {}, "still": still}
+    result = lab.dlk("train", lab.write(), "--fuse", "--workers", "1")
+    assert result.code == 0, result.err
+    for seed in (0, 1):
+        before, after = (
+            Path(f"runs/tune/lr=0.05_seed={seed}"),
+            Path(f"runs/still/lr=0_seed={seed}_max_epochs=1"),
+        )
+        assert lab.record(after)["fused"]
+        weights = [lab.checkpoint(folder, "best")["state_dict"] for folder in (before, after)]
+        assert all(weights[0][key].equal(weights[1][key]) for key in weights[0])
+
+
+def test_what_a_late_stage_caches_beside_the_data_is_no_change_to_an_earlier_one(lab, study):
+    study(confirm=CONFIRM)
+    Path("data").mkdir()
+    Path("data/rows").write_text("1")
+    lab.config["root"]["config"]["data_path"] = "data"
+    caching = 'Path("data", f"cache{context.seed}").touch()\n        start = '
+    lab.plugin(WALKER.replace("start = ", caching))
+    lab.train()
+    assert trained(lab.train()) == []
