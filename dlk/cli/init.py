@@ -1,29 +1,43 @@
-"""`dlk init`: a small study with a plugin, to start from."""
+"""`dlk init`: a study to start from, with a small plugin or for a script."""
 
 import shlex
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from dlk.errors import ConfigError, Fault, Place
 
 _FILES = ("study.hjson", "my_models.py")
 
 
-def init(folder: Annotated[Path, Argument(metavar="DIR", help="Made if it is missing.")]) -> None:
-    """Write DIR/study.hjson and a small plugin, ready to run from DIR."""
-    if taken := [folder / name for name in _FILES if (folder / name).exists()]:
+def init(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Made if it is missing.")],
+    script: Annotated[
+        Path | None,
+        Option("--script", metavar="FILE", help="Sweep this script, which is run with --help."),
+    ] = None,
+) -> None:
+    """Write DIR/study.hjson, ready to run from DIR, with a small plugin or for your script."""
+    names = _FILES[:1] if script else _FILES
+    if taken := [folder / name for name in names if (folder / name).exists()]:
         hint = "Choose another folder: init never overwrites."
         raise ConfigError(*(Fault("already exists.", Place(str(path)), hint) for path in taken))
+    if script:
+        from dlk.cli.starter import study_for
+
+        files = {_FILES[0]: study_for(script, folder).encode()}
+    else:
+        files = {name: (resources.files("dlk") / "starter" / name).read_bytes() for name in names}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in _FILES:
-            (folder / name).write_bytes((resources.files("dlk") / "starter" / name).read_bytes())
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
     except OSError as error:
         raise ConfigError(
             Fault(f"cannot be written: {error.strerror}.", Place(str(folder)))
         ) from None
-    print(f"Wrote {' and '.join(_FILES)}. Next:")
+    check = " Check its monitor and metrics against what the script prints." * bool(script)
+    print(f"Wrote {' and '.join(names)}.{check} Next:")
     print(f"  cd {shlex.quote(str(folder))}\n  dlk-train study.hjson")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dlk.data.splits import Splits
-from dlk.errors import ConfigError
+from dlk.errors import ConfigError, Fault
 from dlk.execute.data import data_key, load_data
 from dlk.facts import Facts
 from dlk.process.seeds import reseed
@@ -69,7 +69,11 @@ class Builder:
         """The starting weights in a file. Only the latest are kept, as they may be large."""
         path = Path(os.path.abspath(path))
         if self._start is None or self._start.path != path:
-            if hash_start := self.blueprints.of(root).hooks("manager").hash_start:
+            blueprint = self.blueprints.of(root)
+            if not blueprint.hooks("manager").takes_ckpt:
+                message = f'the manager "{blueprint.parts["manager"].name}" takes no --ckpt.'
+                raise ConfigError(Fault(message, hint="Name the file or folder in its inputs."))
+            if hash_start := blueprint.hooks("manager").hash_start:
                 self._start = ManagersStart(path, hash_start(path))
             else:
                 from dlk.weights.start import StartingWeights

@@ -9,7 +9,7 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.prepare.script import script_code
 from dlk.prepare.values import Values
-from dlk.process import devices
+from dlk.process import devices, scripts
 from dlk.registry.blueprint import Blueprint, Settings
 from dlk.runs.code import RunCode
 from dlk.runs.grouping import DATA, SEED
@@ -47,7 +47,9 @@ class Describer:
         settings, plan = blueprint.settings, self.origins.plan
         manager, hooks = blueprint.parts.get("manager"), blueprint.hooks("manager")
         arguments = manager.arguments if manager else {}
-        code, plugins = self._code(blueprint, hooks.source_modules(arguments))
+        code, plugins = self._code(
+            blueprint, hooks.source_modules(arguments), hooks.source_files(arguments)
+        )
         hashes = {key: digest for key, digest in (hashes | {"plugins": plugins}).items() if digest}
         values = {k: v for k, v in found.values.items() if not _is_save_dir(run, settings, k, v)}
         data_path = own_input(blueprint)
@@ -89,11 +91,13 @@ class Describer:
         as_released = dataclasses.replace(spec, values=released, hashes=hashes)
         return dataclasses.replace(spec, as_released=as_released)
 
-    def _code(self, blueprint: Blueprint, more: Iterable[str]) -> tuple[RunCode, str]:
-        """The run's code, and one hash of the files that its config names."""
+    def _code(
+        self, blueprint: Blueprint, more: Iterable[str], run: Sequence[str] | None
+    ) -> tuple[RunCode, str]:
+        """The run's code, and one hash of the files that its config names. `run` are scripts."""
         project, snapshot = self.project, self.project.snapshot
         parts = {f"{c.kind} {c.name}": c for c in blueprint.components()}
-        key = (*parts, *(more := tuple(more)))
+        key = (*parts, *(more := tuple(more)), None if run is None else tuple(run))
         if key not in self._codes:
             named = {*more, *project.plugin_modules, *(c.module for c in parts.values())}
             files = {s.file: s.digest for s in map(snapshot.source_of, named) if s}
@@ -101,7 +105,7 @@ class Describer:
             named |= {c.name.replace(":", ".").rpartition(".")[0] for c in parts.values()}
             defined = [(part, c.target, c.module) for part, c in parts.items()]
             defined += [(part, step, step.__module__) for part, step in project.own_steps.items()]
-            defined_in, others = {}, []
+            defined_in, others = {}, scripts.reached_from(run, snapshot) if run else []
             for part, target, module in defined:
                 source = snapshot.source_of(module)
                 named.add(module)
@@ -111,7 +115,7 @@ class Describer:
                     named |= used
                 if source:
                     defined_in[part] = source.key
-            code = RunCode(frozenset(named), others, defined_in, snapshot)
+            code = RunCode(frozenset(named), others, defined_in, snapshot, run is not None)
             self._codes[key] = code, hash_text(sorted(files.values())) if files else ""
         return self._codes[key]
 

@@ -114,6 +114,8 @@ class _Content:
             return f"sha256:{inputs.digest(written)}" if inputs.counted(written) else value
         # Any other folder may be one that the run fills.
         is_input = os.path.isfile(path) or (self.is_checked and os.path.isdir(path))
+        if is_input and self.is_checked:
+            self.watched.add(written)
         return f"sha256:{inputs.digest(written)}" if is_input else value
 
     def released(self, value: Any) -> Any:

@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +26,7 @@ from dlk.process.modules import (
     key_of,
     module_name,
     named_imports,
+    script_key,
 )
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
@@ -85,10 +86,10 @@ class Snapshot:
             if outer is None:
                 sys.meta_path.remove(_Finder)
 
-    def read_ahead(self) -> None:
+    def read_ahead(self, more: Iterable[str] = ()) -> None:
         """Read what a run could yet import: all below the user's folders on `sys.path`."""
         packages = (s.file for s in self._modules.values() if s.key.endswith("__init__.py"))
-        roots = [*map(os.path.abspath, sys.path), *map(os.path.dirname, packages)]
+        roots = [*map(os.path.abspath, sys.path), *map(os.path.dirname, packages), *more]
         queue, room = deque(filter(is_own, roots)), _MOST_ENTRIES
         while queue and room > 0:
             if (folder := queue.popleft()) in self._listed:
@@ -116,6 +117,15 @@ class Snapshot:
             text = kept.text if kept else self._read(file)
             self._plugins[file] = Source(key, kept.file if kept and not exists else file, text)
         return self._plugins[file]
+
+    def script(self, file: str) -> Source | None:
+        """A file that another program runs or imports, by its real path."""
+        is_there = file in self._texts or os.path.isfile(file)
+        return Source(script_key(file), file, self._read(file)) if is_there else None
+
+    def texts(self) -> Mapping[str, bytes]:
+        """All that has been read, by file."""
+        return self._texts
 
     def source_of(self, name: str) -> Source | None:
         """Of a module that has been imported, if it is the user's."""

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
+_PARENT = "__parent__"
 _IMPORT = re.compile(rb"import\b[ \t]*(\([^)]*\)|(?:\\\r?\n|[^\n;])*)")
 _FROM = re.compile(rb"\bfrom\s*([.\w]+)[\s\\]*$")
 ENDINGS = (f"{os.sep}__init__.py", ".py")
@@ -82,6 +83,16 @@ def forget(name: str) -> None:
     module, (package, _, last) = sys.modules.pop(name, None), name.rpartition(".")
     if module and vars(sys.modules.get(package, ModuleType(""))).get(last) is module:
         delattr(sys.modules[package], last)
+
+
+def script_key(file: str) -> str:
+    """Of a file that another program runs or imports: its path from the working directory."""
+    parts = os.path.relpath(file).split(os.sep)
+    return "/".join(_PARENT if part == ".." else part for part in parts)
+
+
+def script_file(key: str) -> str:
+    return os.path.abspath(key.replace(_PARENT, ".."))
 
 
 def module_name(key: str) -> str:

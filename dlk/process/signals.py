@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _received = 0
 
@@ -52,6 +52,34 @@ def catching(*, repeat_raises: bool) -> Iterator[None]:
         for signum, handler in previous.items():
             signal.signal(signum, handler or signal.SIG_DFL)
         _received = 0
+
+
+@contextlib.contextmanager
+def interrupting(is_wanted: Callable[[], bool], grace: float) -> Iterator[None]:
+    """For code that never asks: raise `Interrupted` in it, `grace` seconds after that is wanted."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    has_left, caller = threading.Event(), threading.get_ident()
+
+    def handle(signum: int, frame: object) -> None:
+        if not has_left.is_set():
+            raise Interrupted
+
+    def watch() -> None:
+        while not has_left.wait(0.1):
+            if is_wanted() and not has_left.wait(grace):
+                signal.pthread_kill(caller, signal.SIGUSR1)  # which also ends a sleep or a wait
+                return
+
+    previous, watcher = signal.signal(signal.SIGUSR1, handle), threading.Thread(target=watch)
+    try:
+        watcher.start()
+        yield
+    finally:
+        has_left.set()
+        watcher.join()
+        signal.signal(signal.SIGUSR1, previous or signal.SIG_DFL)
 
 
 @contextlib.contextmanager

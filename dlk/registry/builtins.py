@@ -45,7 +45,9 @@ BUILTINS: dict[str, dict[str, str]] = {
         "warmup_decay": "dlk.optim.schedulers:WarmupDecay",
     },
     "manager": {
+        "command": "dlk.managers.command.manager:CommandManager",
         "container": "dlk.managers.container.manager:ContainerManager",
+        "function": "dlk.managers.function:FunctionManager",
         "lightning": "dlk.managers.lightning.manager:LightningManager",
         "steps": "dlk.managers.steps.manager:StepsManager",
     },

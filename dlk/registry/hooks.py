@@ -31,6 +31,9 @@ class Hooks:
     """Does, in a process that runs will be forked from, what each would otherwise do once."""
     source_modules: Callable[[Arguments], Sequence[str]] = lambda arguments: ()
     """Modules whose source counts as a plugin's."""
+    source_files: Callable[[Arguments], Sequence[str] | None] = lambda arguments: None
+    """The scripts that it has another program run. They and their imports are the run's code."""
+    takes_ckpt: bool = True
     hash_start: Callable[[Path], str] | None = None
     """Checks and hashes a `--ckpt` that the manager reads itself, from `record.started_from`."""
     inherit: Callable[[Arguments, RunFolder | None, Path | None], Arguments] | None = None

@@ -69,6 +69,8 @@ def score_note(board: Leaderboard) -> str:
     if managers <= {"lightning", None}:
         monitors = " or ".join(dict.fromkeys(each.monitor for each in board.comparisons))
         return f"A run's scores are those of its best epoch by {monitors}, not of its last."
+    if managers <= {"command", "function"}:
+        return "A run's scores are the result that it gave, or else those of its best report."
     return "A run's scores are what its manager returned: its best epoch's only if that keeps it."
 
 

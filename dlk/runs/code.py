@@ -16,7 +16,7 @@ from typing import Any
 from dlk.hashing import hash_file, hash_text
 from dlk.process import code
 from dlk.process.code import Snapshot
-from dlk.process.modules import Source
+from dlk.process.modules import Source, script_file
 from dlk.runs.files import write_shared
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import FINISHED, Record
@@ -34,13 +34,18 @@ class RunCode:
     defined_in: Mapping[str, str] = field(default_factory=dict)
     snapshot: Snapshot | None = None
     """In a worker, the one that it serves."""
+    has_scripts: bool = False
+    """Another program runs it, so its files go by their paths."""
 
     def sources(self) -> dict[str, Source]:
         reached = (self.snapshot or code.active()).reached_from(self.modules)
         return dict(sorted((reached | {source.key: source for source in self.others}).items()))
 
     def find(self, key: str) -> Source | None:
-        return (self.snapshot or code.active()).find(key)
+        snapshot = self.snapshot or code.active()
+        return (snapshot.script(script_file(key)) if self.has_scripts else None) or snapshot.find(
+            key
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"snapshot": None}
@@ -97,7 +102,7 @@ def changed_since(
             return []
         is_whole = hash_text(sorted(c.digest for c in kept.values())) == stored.hashes["plugins"]
         rivals = {key: _namesakes(key, sources) for key in kept}
-        changed = [key for key in kept if not any(_agree(kept[key], r) for r in rivals[key])]
+        changed = [key for key in kept if not any(agree(kept[key], r) for r in rivals[key])]
         return changed if is_whole else changed or ["a plugin"]
     parts = {part: sources.get(key) for part, key in today.defined_in.items()}
     return _changes(kept, stored, lambda key: parts.get(key) or sources.get(key) or today.find(key))
@@ -116,7 +121,7 @@ def outdated(runs: Iterable[tuple[RunFolder, Record]]) -> list[Record]:
             kept = copies(folder, record)
             if record.code is None:
                 rivals = ((copy, _namesakes(name, newest)) for name, copy in kept.items())
-                verdicts[key] = any(r and not any(_agree(c, x) for x in r) for c, r in rivals)
+                verdicts[key] = any(r and not any(agree(c, x) for x in r) for c, r in rivals)
             else:
                 verdicts[key] = bool(_changes(kept, record, newest.get))
             if not verdicts[key]:
@@ -141,9 +146,7 @@ def _changes(
 ) -> list[str]:
     """A component counts under its name too, as its file may have been renamed."""
     pairs = [*zip(kept, kept, strict=True), *record.defined_in.items()]
-    changed = (
-        k for name, k in pairs if k in kept and (o := other(name)) and not _agree(kept[k], o)
-    )
+    changed = (k for name, k in pairs if k in kept and (o := other(name)) and not agree(kept[k], o))
     return list(dict.fromkeys(changed))
 
 
@@ -151,7 +154,7 @@ def _namesakes(name: str, others: Mapping[str, Source | Copy]) -> list[Source | 
     return [other for key, other in others.items() if key.rpartition("/")[2] == name]
 
 
-def _agree(first: Source | Copy, second: Source | Copy) -> bool:
+def agree(first: Source | Copy, second: Source | Copy) -> bool:
     return first.digest == second.digest or _meaning(first) == _meaning(second)
 
 

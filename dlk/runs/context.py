@@ -138,6 +138,11 @@ class RunContext:
         if text not in self.record.notices:
             self.record.notices.append(text)
 
+    def note_mixed_code(self, text: str) -> None:
+        """It has run other code than its folder keeps, and so is stale for good."""
+        self.record.stale = self.record.mixed = True
+        self.notice(text)
+
     def note_budget_was_read(self) -> None:
         if not self.record.depends_on_budget:
             self.record.depends_on_budget = True

@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from dlk.runs.folder import RunFolder
 
@@ -39,16 +39,20 @@ def terminal() -> TextIO:
 @contextlib.contextmanager
 def capturing_logs(folder: RunFolder) -> Iterator[None]:
     """Send what users' code logs, with loguru or with `logging`, to this run's log."""
-    from loguru import logger
-
     handler = logging.FileHandler(folder.log_file, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    sink = logger.add(handler, format="{message}", diagnose=False)
-    logging.root.addHandler(handler)
-    try:
+    with contextlib.closing(handler), contextlib.ExitStack() as stack:
+        # A sink costs milliseconds. A worker that imports loguru later has its log as stderr.
+        if _terminal is None or "loguru" in sys.modules:
+            from loguru import logger
+
+            sink = logger.add(handler, format="{message}", diagnose=False)
+            stack.callback(_remove_sink, logger, sink)
+        logging.root.addHandler(handler)
+        stack.callback(logging.root.removeHandler, handler)
         yield
-    finally:
-        logging.root.removeHandler(handler)
-        with contextlib.suppress(ValueError):  # their code may have removed every sink
-            logger.remove(sink)
-        handler.close()
+
+
+def _remove_sink(logger: Any, sink: int) -> None:
+    with contextlib.suppress(ValueError):  # their code may have removed every sink
+        logger.remove(sink)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import threading
 from pathlib import Path
 
@@ -66,10 +67,22 @@ loss = float(args["opts"]["level"]) + random.Random(args["seed"]).random() / 10
 with open("/output/metrics.json", "w") as file:
     json.dump({"val_loss": loss}, file)
 """
+COMMAND = """
+import os, random, sys
+misbehave(os.environ["DLK_OUTPUT"])
+print("val loss", float(sys.argv[2]) + random.Random(os.environ["DLK_SEED"]).random() / 10)
+"""
+FUNCTION = """
+import random
+
+def level(level, output):
+    misbehave(output)
+    yield {"val_loss": float(level) + random.random() / 10}
+"""
 RUN = Path("runs/tiny")
 
 
-@pytest.fixture(params=["lightning", "steps", "container"])
+@pytest.fixture(params=["lightning", "steps", "command", "function", "container"])
 def study(request, lab):
     """The lab, with `values` that hold the level, and `level`, the path to it."""
     del lab.config["root"]["config"]["data_path"]
@@ -83,6 +96,13 @@ def study(request, lab):
         lab.plugin(MISBEHAVE + STEPS, "levels.py")
         config = {"trainer": "levels.Level", "hyperparameters": lab.values, "max_steps": 4}
         lab.level = "manager.hyperparameters.level"
+    elif request.param == "command":
+        Path("train.py").write_text(MISBEHAVE + COMMAND)
+        config = {"command": [sys.executable, "train.py"], "metrics": {"val_loss": "loss (.+)"}}
+        config["args"], lab.level = lab.values, "manager.args.level"
+    elif request.param == "function":
+        Path("levels.py").write_text(MISBEHAVE + FUNCTION)
+        config, lab.level = {"function": "levels.level", "args": lab.values}, "manager.args.level"
     else:
         request.getfixturevalue("engine").image("level", MISBEHAVE + CONTAINER)
         config, lab.level = {"image": "level", "opts": lab.values}, "manager.opts.level"

@@ -182,3 +182,17 @@ def test_the_flag_takes_a_study_written_for_slurm_elsewhere(sweep_on, lab):
     assert lab.dlk(*command, "local", "_launcher.minutes=9").code == 2
     assert lab.dlk(*command, "local").code == 0
     assert sweep.of_each("state") == {"x0": "done"}
+
+
+def test_a_script_runs_with_its_local_imports(sweep, lab):
+    Path("train.py").write_text("import sys, half\nprint('loss', half.of(sys.argv[2]))")
+    Path("half.py").write_text("def of(text):\n    return int(text) / 2")
+    config = {"command": [sys.executable, "train.py"], "metrics": {"val_loss": "loss (.+)"}}
+    lab.config["root"] = {
+        "_search": {"manager.args.x": [1, 3]},
+        "config": {"save_dir": "runs"},
+        "task": {"manager": {"_name": "command", "config": config}},
+    }
+    assert sweep.run().code == 0
+    assert sweep.of_each("val_loss", "metrics.json") == {"x=1": 0.5, "x=3": 1.5}
+    assert [[*code] for code in sweep.of_each("code").values()] == [["half.py", "train.py"]] * 2

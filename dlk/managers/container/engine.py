@@ -5,23 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import subprocess
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk import extras
 from dlk.errors import ConfigError, Fault
-from dlk.managers.base import fault_in
+from dlk.managers.base import GRACE_SECONDS, TrainerFailed, fault_in
+from dlk.process.trees import reaping
 
 LABEL = "dlk.run"
-GRACE_SECONDS = 10
 _PODMAN_WITH_GPUS = (5, 4)
-
-
-class ContainerFailed(RuntimeError):
-    """The engine, the container or what it left behind has failed the run."""
 
 
 class Mount(NamedTuple):
@@ -49,7 +43,7 @@ class Engine:
 
         self._api.close()
         if isinstance(error, self._sdk.errors.DockerException | requests.RequestException):
-            raise ContainerFailed(f"the container engine failed: {_cause(error)}") from error
+            raise TrainerFailed(f"the container engine failed: {_cause(error)}") from error
 
     def image(self, name: str) -> dict[str, Any]:
         try:
@@ -111,7 +105,8 @@ class Engine:
             environment=dict(environment),
             host_config=host,
         )["Id"]
-        with _reaping(container):
+        # The engine, not this process, is the container's parent, so `kill -9` would not end it.
+        with reaping(str(Path(__file__).with_name("reaper.py")), container):
             try:
                 self._api.start(container)
                 yield container
@@ -134,23 +129,6 @@ class Engine:
         except self._sdk.errors.APIError as error:
             if error.status_code not in (404, 409):  # gone, or being removed by a reaper
                 raise
-
-
-@contextlib.contextmanager
-def _reaping(container: str) -> Iterator[None]:
-    """The engine, not this process, is the container's parent, so `kill -9` would not end it."""
-    reaper = subprocess.Popen(
-        [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), container],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    try:
-        yield
-    finally:
-        reaper.kill()
-        reaper.communicate()
 
 
 def _cause(error: BaseException) -> str:

@@ -16,10 +16,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, StrictBool
 
-from dlk.errors import ConfigError, Fault
-from dlk.managers.base import check_monitor, fault_in
-from dlk.managers.container.engine import ContainerFailed, Engine, Mount
-from dlk.managers.container.metrics import read_metrics
+from dlk.errors import ConfigError
+from dlk.managers import base
+from dlk.managers.base import TrainerFailed, fault_in
+from dlk.managers.container.engine import Engine, Mount
+from dlk.managers.reports import EXAMPLE, read_metrics
 from dlk.process import devices
 from dlk.process.signals import Interrupted
 from dlk.runs import output
@@ -30,7 +31,6 @@ MOST_OPTS_BYTES = 100_000
 
 _INPUT_NAME = re.compile(r"\w[\w.-]*")
 _FULL_SHM = re.compile("bus error|shared memory", re.IGNORECASE)
-_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ContainerManager:
@@ -40,6 +40,8 @@ class ContainerManager:
     `command` replaces /train. `gpu` is true for all the visible GPUs, or how many.
     `shm_size`, such as "8g", is the size of /dev/shm, through which loader workers pass batches.
     """
+
+    takes_ckpt = False
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class ContainerManager:
         gpu: StrictBool | NonNegativeInt = False,
         shm_size: Annotated[str, Field(pattern=r"^[1-9]\d*[kmgKMG][bB]?$")] | None = None,
     ) -> None:
-        self.context, self.command, self.gpu = context, _words(command), gpu
+        self.context, self.command, self.gpu = context, base.words_of(command), gpu
         self.inputs, self.opts, self.shm_size = _expanded(inputs), opts or {}, shm_size
         # The id that was checked, as the name may move to a new build during a sweep.
         self.image = context.record.values.get("task.manager.config.image", image)
@@ -60,22 +62,20 @@ class ContainerManager:
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         inputs, opts = _expanded(arguments.get("inputs")), arguments.get("opts") or {}
-        faults = []
-        for name, path in inputs.items():
+        faults = base.missing_inputs((f"inputs.{name}", path) for name, path in inputs.items())
+        for name in inputs:
             if not _INPUT_NAME.fullmatch(name):
                 hint = 'Use letters, digits, "_", "." and "-".'
                 faults.append(fault_in("inputs", f'"{name}" cannot name a folder.', hint=hint))
-            elif not (path.is_file() or path.is_dir()):
-                faults.append(fault_in(f"inputs.{name}", f"there is no file or folder {path}."))
         if len(json.dumps(opts)) > MOST_OPTS_BYTES:
             message = f"they take more than {MOST_OPTS_BYTES:,} bytes as JSON."
             faults.append(
                 fault_in("opts", message, hint="Put them in a file, and name it in inputs.")
             )
         try:
-            _words(arguments.get("command", "/train"))
-        except ValueError as error:
-            faults.append(fault_in("command", f"{error}."))
+            base.words_of(arguments.get("command", "/train"))
+        except ConfigError as error:
+            faults += error.faults
         try:
             with Engine() as engine:
                 image = engine.image(arguments["image"])["Id"]
@@ -83,7 +83,7 @@ class ContainerManager:
                     engine.gpu_request(wanted)
         except ConfigError as error:
             faults += error.faults
-        except ContainerFailed as error:
+        except TrainerFailed as error:
             faults.append(fault_in("image", f"{error}"))
         if faults:
             raise ConfigError(*faults)
@@ -94,11 +94,6 @@ class ContainerManager:
     def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
         gpu = arguments.get("gpu", 0)
         return devices.ALL_GPUS if gpu is True else int(gpu)
-
-    @classmethod
-    def hash_start(cls, file: Path) -> str:
-        message = 'the manager "container" takes no --ckpt.'
-        raise ConfigError(Fault(message, hint="Name the file or folder in its inputs."))
 
     def fit(self, model: None = None, datamodule: None = None) -> None:
         context, folder = self.context, self.context.folder
@@ -119,8 +114,13 @@ class ContainerManager:
             if status == 135 or _FULL_SHM.search(self._last_line):
                 why = " (a bus error, as when shm_size is too small)"
             last = f": {self._last_line[:300]}" if self._last_line else ""
-            raise ContainerFailed(f"the container exited with status {status}{why}{last}")
-        self._keep(metrics_file)
+            raise TrainerFailed(f"the container exited with status {status}{why}{last}")
+        if not metrics_file.is_file():
+            raise TrainerFailed(f"the container wrote no /output/metrics.json. {EXAMPLE}")
+        metrics = read_metrics(metrics_file, context)
+        context.add_row(1, 0, metrics)
+        base.check_monitor(context, metrics)
+        context.keep_metrics(metrics)
 
     def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
         return self.context.metrics
@@ -173,7 +173,7 @@ class ContainerManager:
             status.set_exception(error)
 
     def _show(self, text: str) -> None:
-        lines = [_CONTROL.sub("", line) for line in text.splitlines()]
+        lines = [base.plain_text(line) for line in text.splitlines()]
         self._last_line = next((line for line in reversed(lines) if line.strip()), self._last_line)
         shown = "".join(f"{self.context.folder.name} | {line}\n" for line in lines)
         with contextlib.suppress(OSError):  # a closed terminal must not cost the run
@@ -186,28 +186,10 @@ class ContainerManager:
             return -1 if self.gpu is True else int(self.gpu)
         if len(ids) < self.gpu:
             visible = os.environ["CUDA_VISIBLE_DEVICES"]
-            raise ContainerFailed(
+            raise TrainerFailed(
                 f'gpu is {json.dumps(self.gpu)}, but CUDA_VISIBLE_DEVICES is "{visible}".'
             )
         return ids if self.gpu is True else ids[: self.gpu]
-
-    def _keep(self, file: Path) -> None:
-        context = self.context
-        metrics, others = read_metrics(file)
-        if context.record.monitor in others:
-            raise ContainerFailed(f'{file}: "{context.record.monitor}" is not a number.')
-        if others:
-            context.notice(f"Left in output/metrics.json, as no numbers: {json.dumps(others)}.")
-        context.add_row(1, 0, metrics)
-        check_monitor(context, metrics)
-        context.keep_metrics(metrics)
-
-
-def _words(command: str | Sequence[str]) -> list[str]:
-    words = shlex.split(command) if isinstance(command, str) else list(command)
-    if not words or not words[0]:
-        raise ValueError("it names no program")
-    return words
 
 
 def _expanded(inputs: Mapping[str, Path] | None) -> dict[str, Path]:

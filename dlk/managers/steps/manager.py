@@ -17,7 +17,7 @@ from pydantic import PositiveInt
 from threadpoolctl import threadpool_limits
 
 from dlk.errors import ConfigError, Fault, Place
-from dlk.managers.base import check_monitor, fault_in
+from dlk.managers.base import check_monitor, fault_in, import_trainer, modules_of
 from dlk.managers.steps import checkpoint
 from dlk.managers.steps.checkpoint import Progress
 from dlk.managers.steps.hyperparameters import agreed, has_null, inherited
@@ -57,12 +57,7 @@ class StepsManager:
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         path = arguments["trainer"]
-        try:
-            build = import_callable(path)
-        except ConfigError as error:
-            fault = error.faults[0]
-            hint = fault.hint or 'For Make in my_trainer.py, write "my_trainer.Make".'
-            raise ConfigError(fault_in("trainer", fault.message, hint)) from None
+        build = import_trainer("trainer", path)
         try:
             with contextlib.suppress(ValueError):  # written in C, so it has no signature
                 inspect.signature(build).bind({})
@@ -73,9 +68,7 @@ class StepsManager:
 
     @classmethod
     def source_modules(cls, arguments: Mapping[str, Any]) -> list[str]:
-        path = arguments["trainer"]
-        named = path.partition(":")[0] if ":" in path else path.rpartition(".")[0]
-        return [named, getattr(import_callable(path), "__module__", None) or named]
+        return modules_of(arguments["trainer"])
 
     @classmethod
     def hash_start(cls, file: Path) -> str:

@@ -28,8 +28,7 @@ class Children:
     """The tasks that run on one machine: the command's own, a Ray node or a Slurm job's."""
 
     def __init__(self, work: Work) -> None:
-        for module in ("filelock", "loguru"):  # or each fork would import them anew
-            importlib.import_module(module)
+        importlib.import_module("filelock")  # or each fork would import it anew
         self._work = work
         self._bundle = work if isinstance(work, Bundle) else None
         self.gpus: dict[Child, Sequence[str]] = {}
@@ -141,9 +140,8 @@ def _obey(orders: Connection) -> None:
 
 
 def _take_over_logging() -> None:
-    from loguru import logger
-
-    logger.remove()
+    if loguru := sys.modules.get("loguru"):
+        loguru.logger.remove()
     logging.root.handlers.clear()
     logging.root.setLevel(logging.INFO)
     output.own_the_process()

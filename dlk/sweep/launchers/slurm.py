@@ -174,7 +174,7 @@ class Slurm(Launcher):
             if slurm_queue.has_gpus(str(partitions or "")):
                 print(
                     "warning: the partition has GPUs, but the jobs ask for none and so get none."
-                    ' Set _launcher.gpus, or give the manager accelerator: "cpu".',
+                    ' Set _launcher.gpus, or give the manager accelerator: "cpu" or gpus: 0.',
                     file=sys.stderr,
                 )
 

@@ -1,0 +1,1 @@
+"""The `command` manager, for a script that knows nothing of dlk."""

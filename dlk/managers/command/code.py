@@ -1,0 +1,81 @@
+"""The command's snapshot of the user's code, served to another program and held against it."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import shutil
+from pathlib import Path
+
+from dlk.process import code as snapshots
+from dlk.process.modules import Source, script_file, script_key
+from dlk.runs import code
+from dlk.runs.context import RunContext
+
+_MOST_BYTES = 5_000_000
+"""Of files that no import statement names. One beyond these is recorded as it is imported."""
+
+
+class ServedCode:
+    """The other side is `site/sitecustomize.py`, which explains the files."""
+
+    def __init__(self, context: RunContext) -> None:
+        self.context, self._snapshot = context, snapshots.active()
+        found = (self._snapshot.script(script_file(key)) for key in context.record.code or ())
+        self.sources = {source.file: source for source in found if source}
+        self._folder = context.folder.path / ".code"
+        self._served: set[str] = set()
+        self._edited: set[str] = set()
+
+    def __enter__(self) -> ServedCode:
+        self._folder.mkdir(exist_ok=True)
+        texts, room = {file: source.text for file, source in self.sources.items()}, _MOST_BYTES
+        for file, text in self._snapshot.texts().items():
+            if (room := room - len(text)) > 0:
+                texts[file] = text
+        pairs = [(os.fsencode(file), text) for file, text in texts.items()]
+        (self._folder / "snapshot").write_bytes(marshal.dumps(pairs, 2))
+        self._used = open(self._folder / "used", "w+b")
+        self._note_edits()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.keep_used()
+        self._used.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._note_edits()
+        # A shell reads its own script, and so does a Python that ignores PYTHONPATH.
+        if unserved := sorted(map(os.path.relpath, self._edited - self._served)):
+            self.context.note_mixed_code(
+                f"{', '.join(unserved)} changed during the sweep, and dlk cannot run that from its "
+                "snapshot. The runs since are marked as stale; --restart-stale trains them anew."
+            )
+
+    @property
+    def variables(self) -> dict[str, str]:
+        folders = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+        return {
+            "_DLK_CODE": str(self._folder),
+            "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+        }
+
+    def keep_used(self) -> None:
+        """Put in the run's folder what the program has imported since the last call."""
+        while True:
+            position = self._used.tell()
+            try:
+                name, text = marshal.load(self._used)
+            except (EOFError, ValueError, TypeError):  # the next is not whole yet
+                self._used.seek(position)
+                return
+            self._served.add(file := os.fsdecode(name))
+            if file not in self.sources and text is not None:
+                self.sources[file] = Source(script_key(file), file, text)
+                code.keep(self.context.folder, [self.sources[file]])
+
+    def _note_edits(self) -> None:
+        for file, source in self.sources.items():
+            if file not in self._served and os.path.isfile(file):
+                today = Source(source.key, file, Path(file).read_bytes())
+                if not code.agree(source, today):
+                    self._edited.add(file)

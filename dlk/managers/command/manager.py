@@ -1,0 +1,228 @@
+"""The `command` manager: runs a program with flags, and reads the metrics that it reports."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+import re
+import shlex
+import shutil
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt
+
+from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.managers import base
+from dlk.managers.base import TrainerFailed, fault_in
+from dlk.managers.command import flags, lines
+from dlk.managers.command.code import ServedCode
+from dlk.managers.command.flags import Style
+from dlk.managers.command.program import Program, running
+from dlk.managers.reports import Reports, read_metrics
+from dlk.process import modules, scripts
+from dlk.process.isolation import how_it_ended
+from dlk.process.signals import Interrupted
+from dlk.runs import output
+from dlk.runs.context import Pruned, RunContext
+
+_LINES_SHOWN = 8
+_LAST_WORDS_SECONDS = 0.5
+_USES_HYDRA = re.compile(rb"\b(import|from)\s+hydra\b")
+
+
+class CommandManager:
+    """Runs `command` with `args` as flags in a `style`, and never through a shell.
+
+    {output} and {seed} are filled in. It reports by the regular expressions in `metrics`, by
+    printing a JSON object on a line, or in {output}/metrics.json. The content of the files and
+    folders in `inputs` is part of the run.
+    """
+
+    takes_ckpt = False
+
+    def __init__(
+        self,
+        context: RunContext,
+        command: list[str | int | float] | str,
+        args: dict[str, Any] | None = None,
+        style: Style = "--key value",
+        metrics: dict[str, str] | None = None,
+        inputs: list[Path] | None = None,
+        gpus: NonNegativeInt = 1,
+    ) -> None:
+        self.context, self.command = context, _words(command)
+        self.args, self.style = args or {}, style
+        self.patterns = {name: re.compile(pattern) for name, pattern in (metrics or {}).items()}
+        self._last_lines: deque[str] = deque(maxlen=_LINES_SHOWN)
+        self._pruned_at: float | None = None
+
+    @classmethod
+    def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        words, args = _words(arguments["command"]), arguments.get("args") or {}
+        inputs = [each.expanduser() for each in arguments.get("inputs") or ()]
+        faults = [
+            *_command_faults(words),
+            *_placeholder_faults("command", words),
+            *_placeholder_faults("args", flags.flags(args, "key=value")),
+            *lines.pattern_faults(arguments.get("metrics") or {}),
+            *base.missing_inputs(("inputs", each) for each in inputs),
+        ]
+        if faults:
+            raise ConfigError(*faults)
+        return {"command": words, "args": args, "inputs": inputs}
+
+    @classmethod
+    def source_files(cls, arguments: Mapping[str, Any]) -> list[str]:
+        words, values = _words(arguments["command"]), (arguments.get("args") or {}).values()
+        program = os.path.realpath(words[0])
+        is_script = os.sep in words[0] and modules.is_own(program) and _has_shebang(program)
+        named = [word.rpartition("=")[2] for word in (*words, *values) if isinstance(word, str)]
+        return [*[program] * is_script, *scripts.named_in(named)]
+
+    @classmethod
+    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
+        return int(arguments.get("gpus", 1))
+
+    def fit(self, model: None = None, datamodule: None = None) -> None:
+        context, folder = self.context, self.context.folder
+        metrics_file = folder.output_dir / "metrics.json"
+        folder.output_dir.mkdir(exist_ok=True)
+        metrics_file.unlink(missing_ok=True)
+        reports = Reports(context)
+        with ServedCode(context) as served, open(folder.log_file, "a", encoding="utf-8") as log:
+            words = self._command_line(source.text for source in served.sources.values())
+            context.log(f"running: {shlex.join(words)}")
+            ours = base.run_variables(context) | served.variables | {"PYTHONUNBUFFERED": "1"}
+            with running(words, os.environ | ours, log) as program:
+                is_whole = self._follow(program, reports, served)
+        if is_whole and (status := program.process.returncode):
+            raise TrainerFailed(f"{how_it_ended(status)}. {self._end_of_output()}")
+        final = read_metrics(metrics_file, context) if is_whole and metrics_file.is_file() else {}
+        if not reports.conclude(final):
+            raise TrainerFailed(self._why_unreported([*reports.names(), *final]))
+
+    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
+        return self.context.metrics
+
+    def _command_line(self, texts: Iterable[bytes]) -> list[str]:
+        # A program with none of the user's code is taken for Hydra's too, as the style says.
+        texts = [*texts, *(word.encode() for word in self.command if "-c" in self.command)]
+        for_hydra = self.style == "key=value" and (not texts or any(map(_USES_HYDRA.search, texts)))
+        words = []
+        for word in self.command:
+            filled = str(base.filled_in(word, self.context))
+            key, equals, value = filled.partition("=")
+            if for_hydra and filled != word and re.match(r"[\w.+@/]+=[^'\"\[]", word):
+                filled = f"{key}{equals}{flags.hydra_text(value)}"
+            words.append(filled)
+        args = base.filled_in(self.args, self.context)
+        return words + flags.flags(args, self.style, for_hydra=for_hydra)
+
+    def _follow(self, program: Program, reports: Reports, served: ServedCode) -> bool:
+        """Whether it ran to its end, which with --debug it need not."""
+        context = self.context
+        try:
+            while not program.has_ended:
+                if context.stop_requested:
+                    raise Interrupted
+                for line in program.read():
+                    if self._take(line, reports) and context.debug:
+                        program.stop()
+                        return False
+                if self._pruned_at and time.monotonic() - self._pruned_at > _LAST_WORDS_SECONDS:
+                    raise Pruned
+                served.keep_used()
+                context.show_progress(reports.step, lambda: None)
+        except Interrupted:
+            for line in program.stop():  # it may save after these, and never print them again
+                if report := lines.report_in(line, self.patterns):
+                    reports.add(report)
+            raise
+        except Pruned:
+            context.keep_metrics(reports.best(is_cut=True))
+            program.stop()
+            raise
+        if program.process.returncode and context.stop_requested:
+            raise Interrupted  # Slurm signals every process of a job
+        return True
+
+    def _take(self, line: str, reports: Reports) -> bool:
+        """Whether the line reports the monitor."""
+        context = self.context
+        if line.strip():
+            self._last_lines.append(line[:300])
+        if context.debug:
+            with contextlib.suppress(OSError):
+                print(line, file=output.terminal())
+        report = lines.report_in(line, self.patterns)
+        is_scored = context.record.monitor in report
+        if is_scored and self._pruned_at:
+            raise Pruned
+        if report:
+            reports.add(report)
+        if is_scored:
+            try:
+                context.consult_pruner()
+            except Pruned:  # only a moment will show whether that report was its last
+                self._pruned_at = time.monotonic()
+        return is_scored
+
+    def _why_unreported(self, names: Sequence[str]) -> str:
+        monitor = self.context.record.monitor
+        if pattern := self.patterns.get(monitor):
+            why = f'No line gave a number for the pattern "{pattern.pattern}".'
+        else:
+            why = (
+                f"{did_you_mean(monitor, names)}It has no pattern in metrics, and is in no JSON "
+                f"line or metrics.json. Reported: {', '.join(dict.fromkeys(names)) or 'nothing'}."
+            )
+        message = f'it ended without reporting the monitor, "{monitor}".'
+        return f"{message} {why} {self._end_of_output()}"
+
+    def _end_of_output(self) -> str:
+        shown = "".join(f"\n    {line}" for line in self._last_lines)
+        return f"Its output ended:{shown}" if shown else "It printed nothing."
+
+
+def _words(command: Sequence[object] | str) -> list[str]:
+    return base.words_of(command if isinstance(command, str) else [*map(str, command)])
+
+
+def _has_shebang(program: str) -> bool:
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        return file.read(2) == b"#!"
+    return False
+
+
+def _command_faults(words: Sequence[str]) -> Iterator[Fault]:
+    program, *rest = words
+    if not shutil.which(program):
+        if os.path.isfile(program):
+            hint = 'Name its interpreter first, as in ["python", "train.py"].'
+        elif " " in program:
+            hint = "Give each word of the command as an item of the list."
+        else:
+            hint = "It is looked for on PATH, or from the working directory if it has a slash."
+        yield fault_in("command", f'there is no program "{program}".', hint)
+    if operator := next((word for word in rest if word in ("|", "&&", ">", ">>", "2>&1")), None):
+        hint = 'Put the line in a script, and give ["bash", "run.sh"].'
+        yield fault_in("command", f'"{operator}" means nothing here, as there is no shell.', hint)
+    script = next((word for word in rest if word not in ("-u", "-O", "-OO", "-B")), "")
+    is_run = re.fullmatch(r"python[\d.]*|bash|sh|Rscript|julia", os.path.basename(program))
+    if is_run and script and script[0] != "-" and "{" not in script and not os.path.exists(script):
+        hint = f"Paths are from the working directory, {os.getcwd()}."
+        yield fault_in("command", f"there is no file {script}.", hint)
+
+
+def _placeholder_faults(parameter: str, words: Iterable[str]) -> Iterator[Fault]:
+    for word in (word for word in words if not re.search(r"\s", word)):  # which is code or prose
+        for name in re.findall(r"(?<!\$)\{(\w+)\}", word):
+            near = difflib.get_close_matches(name.lower(), ("output", "seed"), 1, 0.75)
+            if near and near != [name]:
+                message = f"dlk fills in {{output}} and {{seed}}, and not {{{name}}}."
+                yield fault_in(parameter, message, f"Did you mean {{{near[0]}}}?")

@@ -1,0 +1,172 @@
+"""The `function` manager: calls a function once, and keeps the metrics that it gives."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import json
+import os
+import sys
+from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a function may import late)
+import pydantic
+from pydantic import NonNegativeInt
+from threadpoolctl import threadpool_limits
+
+from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.managers import base
+from dlk.managers.base import TrainerFailed, fault_in
+from dlk.managers.reports import Reports
+from dlk.process import devices, signals
+from dlk.process.seeds import reseed
+from dlk.registry.schema import REQUIRED, Parameter, schema_of
+from dlk.runs.context import Pruned, RunContext, numbers
+
+_SUPPLIED = {"seed": "{seed}", "output": "{output}"}
+
+
+class FunctionManager:
+    """Calls `function(**args)`, which returns a dict of metrics, or yields one as it goes.
+
+    `function` is an import path. Its parameters `seed` and `output` get the run's, unless `args`
+    sets them. The content of the files and folders in `inputs` is part of the run.
+    """
+
+    takes_ckpt = False
+
+    def __init__(
+        self,
+        context: RunContext,
+        function: str,
+        args: dict[str, Any] | None = None,
+        inputs: list[Path] | None = None,
+        gpus: NonNegativeInt = 1,
+    ) -> None:
+        self.context, self.function, self.args = context, function, args or {}
+
+    @classmethod
+    def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        path, args = arguments["function"], arguments.get("args") or {}
+        inputs = [each.expanduser() for each in arguments.get("inputs") or ()]
+        faults = base.missing_inputs(("inputs", each) for each in inputs)
+        if faults := faults + _argument_faults(path, args):
+            raise ConfigError(*faults)
+        return {"args": args, "inputs": inputs}
+
+    @classmethod
+    def source_modules(cls, arguments: Mapping[str, Any]) -> list[str]:
+        return base.modules_of(arguments["function"])
+
+    @classmethod
+    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
+        return int(arguments.get("gpus", 1))
+
+    def fit(self, model: None = None, datamodule: None = None) -> None:
+        context, threads = self.context, self.context.record.threads
+        context.folder.output_dir.mkdir(exist_ok=True)
+        reports = Reports(context)
+        with _environment(base.run_variables(context)):
+            function, had_torch = base.import_trainer("function", self.function), _has_torch()
+            # A generator is let go on to its next report, as it may be in the midst of saving.
+            grace = base.GRACE_SECONDS * inspect.isgeneratorfunction(inspect.unwrap(function))
+            with (
+                threadpool_limits(threads),
+                devices.threads(threads),
+                signals.interrupting(lambda: context.stop_requested, grace),
+            ):
+                reseed(context.seed)
+                returned = function(**self._keywords(schema_of(function).parameters))
+                if isinstance(returned, Generator):
+                    returned = self._follow(returned, reports)
+        if _has_torch() and not had_torch:
+            context.notice(
+                f'"{self.function}" imported torch too late for the seed to reach it. Import torch '
+                "at the top of its module, or seed it from the parameter `seed`."
+            )
+        final = {} if returned is None else self._metrics(returned, "returned")
+        if not reports.conclude(final):
+            monitor, names = context.record.monitor, dict.fromkeys([*reports.names(), *final])
+            raise TrainerFailed(
+                f'"{self.function}" ended without reporting the monitor, "{monitor}". '
+                f"{did_you_mean(monitor, names)}It reported: {', '.join(names) or 'nothing'}."
+            )
+
+    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
+        return self.context.metrics
+
+    def _keywords(self, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
+        supplied = {key: value for key, value in _SUPPLIED.items() if key in parameters}
+        filled = base.filled_in(supplied | copy.deepcopy(self.args), self.context)
+        return {k: parameters[k].convert(v) if k in parameters else v for k, v in filled.items()}
+
+    def _follow(self, generator: Generator[Any, None, Any], reports: Reports) -> Any:
+        """What it returns."""
+        context = self.context
+        with contextlib.closing(generator):
+            while True:
+                try:
+                    report = self._metrics(next(generator), "yielded")
+                except StopIteration as end:
+                    return end.value
+                reports.add(report)
+                if context.stop_requested:
+                    raise signals.Interrupted
+                context.show_progress(reports.step, lambda: None)
+                if context.record.monitor in report:
+                    if context.debug:
+                        return None
+                    try:
+                        context.consult_pruner()
+                    except Pruned:
+                        context.keep_metrics(reports.best(is_cut=True))
+                        raise
+
+    def _metrics(self, given: Any, how: str) -> dict[str, float]:
+        if not isinstance(given, Mapping):
+            raise TrainerFailed(
+                f'"{self.function}" {how} a {type(given).__name__}. It must give a dict of '
+                f'metrics, such as {{"{self.context.record.monitor}": 0.3}}.'
+            )
+        return numbers(given)
+
+
+def _argument_faults(path: str, args: Mapping[str, Any]) -> list[Fault]:
+    schema = schema_of(base.import_trainer("function", path))
+    parameters, faults = schema.parameters, []
+    for key, value in args.items():
+        if key not in parameters and not schema.takes_any:
+            hint = f"{did_you_mean(key, parameters)}It takes: {', '.join(parameters) or 'nothing'}."
+            faults.append(fault_in(f"args.{key}", f'"{path}" has no such parameter.', hint))
+        elif key in parameters and value != "{seed}":
+            try:
+                parameters[key].convert(value)
+            except pydantic.ValidationError as error:
+                message = f'"{path}" cannot take {json.dumps(value)[:200]}.'
+                faults.append(fault_in(f"args.{key}", message, f"{error.errors()[0]['msg']}."))
+    for name, parameter in parameters.items():
+        is_misspelt = did_you_mean(name, args.keys() - parameters) and not schema.takes_any
+        if parameter.default is REQUIRED and name not in {*args, *_SUPPLIED} and not is_misspelt:
+            hint = "Each entry of args is passed as a keyword."
+            faults.append(fault_in("args", f'"{path}" needs "{name}".', hint))
+    return faults
+
+
+def _has_torch() -> bool:
+    return "torch" in sys.modules
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Put back afterwards, as this may be the caller's own process."""
+    before = {key: os.environ[key] for key in variables if key in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for key in variables:
+            os.environ.pop(key, None)
+        os.environ.update(before)

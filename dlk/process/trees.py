@@ -1,0 +1,72 @@
+"""Ending another program with all that it has started, also when this process is killed.
+
+Run as a program, this file ends the tree that its arguments name. So it imports nothing of dlk.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+MARK = "_DLK_TREE"
+
+
+class Tree(NamedTuple):
+    """A process group, whatever has `mark` in its environment, and the descendants of both."""
+
+    group: int
+    mark: str
+    """The value of `MARK`. A daemon leaves its group and its parent, and keeps this."""
+
+    def members(self) -> set[Any]:
+        import psutil
+
+        found = set()
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process not in found and self._holds(process):
+                    found |= {process, *process.children(recursive=True)}
+        return found
+
+    def _holds(self, process: Any) -> bool:
+        if process.status() == "zombie":
+            return False
+        return os.getpgid(process.pid) == self.group or process.environ().get(MARK) == self.mark
+
+    def send(self, signum: int) -> None:
+        import psutil
+
+        for process in self.members():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signum)
+
+    def kill(self) -> None:
+        self.send(signal.SIGSTOP)  # or one could start another between the listing and its end
+        self.send(signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def reaping(program: str, *arguments: str) -> Iterator[None]:
+    """Run this Python file if this process dies inside the block, even by `kill -9`."""
+    # A shell does the waiting, as it starts in a tenth of Python's time.
+    waiter = ["/bin/sh", "-c", 'read -r _ || exec "$@"', "dlk-reaper"]
+    with subprocess.Popen(
+        [*waiter, sys.executable, "-P", program, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as reaper:
+        try:
+            yield
+        finally:
+            reaper.kill()
+
+
+if __name__ == "__main__":
+    Tree(int(sys.argv[1]), sys.argv[2]).kill()

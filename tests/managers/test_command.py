@@ -1,0 +1,345 @@
+"""Scripts that know nothing of dlk, run for real."""
+
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import dlk
+from dlk import ConfigError, SweepFailed
+from dlk.managers.command.lines import report_in
+
+RUN = Path("runs/tiny")
+PATTERN = {"val_loss": "val loss ([0-9.]+)"}
+
+ARGPARSE = """
+import argparse, json
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float, default=0.1, help="the rate")
+parser.add_argument("-w", "--widths", type=int, nargs="+", default=[4, 2])
+parser.add_argument("--name", default="a b", help="(default: %(default)s)")
+parser.add_argument("--fast", action="store_true")
+parser.add_argument("--data")
+parser.add_argument("--seed", type=int, default=7)
+parser.add_argument("--out-dir", default="out")
+args = parser.parse_args()
+json.dump(vars(args), open(args.out_dir + "/args.json", "w"))
+print("validation loss:", abs(args.lr - 0.3))
+"""
+GLOBALS = """
+out_dir = "out"
+rate = 1e-2
+compile = True
+exec(open("configurator.py").read())
+print(f"step 0: train loss 9.0, val loss {rate * (1 + compile):.4f}")
+"""
+CONFIGURATOR = """
+import ast, sys
+for word in sys.argv[1:]:
+    key, value = word[2:].split("=", 1)
+    value = value if isinstance(globals()[key], str) else ast.literal_eval(value)
+    assert type(value) is type(globals()[key])
+    globals()[key] = value
+"""
+HYDRA = """
+import hydra, json, logging
+from omegaconf import OmegaConf
+
+@hydra.main(config_path=".", config_name="conf", version_base=None)
+def main(cfg):
+    out = hydra.core.hydra_config.HydraConfig.get().runtime.output_dir
+    json.dump(OmegaConf.to_container(cfg), open(out + "/args.json", "w"))
+    logging.getLogger().info("val/loss=%s", cfg.optimizer.lr)
+
+main()
+"""
+FAMILY = """
+import os, subprocess, sys, time
+out = os.environ["DLK_OUTPUT"]
+child = subprocess.Popen(["sleep", "600"])
+daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True)
+open(out + "/pids", "w").write(f"{os.getpid()} {child.pid} {int(daemon)}")
+level = float(sys.argv[-1])
+for step in range(3):
+    print("val loss", level)
+if level > 1:
+    time.sleep(600)
+"""
+
+
+@pytest.fixture
+def script(lab, monkeypatch):
+    """Writes train.py, and makes the lab's study run it. Returns the manager's config."""
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    del lab.config["root"]["config"]["data_path"]
+
+    def write(source, **config):
+        Path("train.py").write_text(source)
+        config = {"command": ["python", "train.py"], "metrics": PATTERN} | config
+        lab.task.clear()
+        lab.task["manager"] = {"_name": "command", "config": config}
+        return config
+
+    return write
+
+
+def search(lab, **axes):
+    lab.config["root"]["_search"] = {f"manager.args.{key}": each for key, each in axes.items()}
+
+
+def survivors(folder):
+    def is_alive(pid):
+        try:
+            return psutil.Process(pid).status() != "zombie"
+        except psutil.NoSuchProcess:
+            return False
+
+    return [*filter(is_alive, map(int, (folder / "output/pids").read_text().split()))]
+
+
+@pytest.mark.parametrize(
+    ("style", "words"),
+    [
+        ("--key value", "--lr -0.00001 --on --sizes 1 2 --net.depth 3 --seed 5 --text"),
+        ("--key=value", "--lr=-1e-05 --on=True --off=False --sizes=[1,2] --net.depth=3 --seed=5"),
+        ("key=value", "lr=-1e-05 on=True off=False none=null sizes=[1,2] net.depth=3 seed=5"),
+    ],
+)
+def test_each_value_is_one_argument_whatever_it_holds(lab, script, style, words):
+    text = "a b; $(touch hit) 'q' {x}\n"
+    args = {"lr": -1e-5, "on": True, "off": False, "none": None, "sizes": [1, 2]}
+    script(
+        "import json, os, sys\n"
+        "json.dump([sys.argv[1:], dict(os.environ), os.getcwd()], open('seen.json', 'w'))\n"
+        "print('val loss 1')",
+        command=["python", "train.py", "{output}"],
+        args=args | {"net": {"depth": 3}, "seed": "{seed}", "text": text},
+        style=style,
+    )
+    lab.config["root"]["config"] |= {"seed": 5, "threads": 2}
+    lab.train()
+    (output, *flags, last), environment, folder = json.loads(Path("seen.json").read_text())
+    assert flags == words.split() and last.endswith(text) and not Path("hit").exists()
+    assert output == environment["DLK_OUTPUT"] == str(lab.path / RUN / "output")
+    assert (environment["DLK_SEED"], environment["OMP_NUM_THREADS"]) == ("5", "2")
+    assert folder == str(lab.path)
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("step 5: train loss 2.5, val loss 0.25.", 0.25),
+        ("val loss 3e-05", 3e-05),
+        ("train loss -2, val loss -0.5", -0.5),
+        ("val loss inf", float("inf")),
+        ("val loss information", None),
+        ("val loss ...", None),
+        ('{"val_loss": 2, "done": true, "other": null}', 2),
+        ("{broken", None),
+    ],
+)
+def test_a_pattern_reads_the_whole_number(line, value):
+    found = report_in(line, {"val_loss": re.compile(PATTERN["val_loss"])})
+    assert found == ({} if value is None else {"val_loss": value})
+
+
+def test_the_result_is_the_best_report_with_what_was_printed_beside_it(lab, script):
+    source = """
+import sys
+print('{"batch": 32}')
+for loss, accuracy in [(3, 0.1), (1, 0.7), (2, 0.9)]:
+    print("\\x1b[32mval loss", loss, "\\x1b[0m")
+    print("50%|##", end="\\r", file=sys.stderr)
+    print('{"val_accuracy": %s}' % accuracy)
+print('{"test_accuracy": 0.6}', end="")
+"""
+    script(source)
+    assert lab.train()[0].metrics == {"val_loss": 1, "val_accuracy": 0.7, "test_accuracy": 0.6}
+    assert [(r["step"], r["val_loss"]) for r in lab.history(RUN) if "val_loss" in r] == [
+        (1, 3),
+        (2, 1),
+        (3, 2),
+    ]
+    assert "50%|##\n" in (RUN / "log.txt").read_text()
+
+    script(source + "\nopen(sys.argv[1], 'w').write('{\"val_loss\": 2.5}')")["command"] += [
+        "{output}/metrics.json"
+    ]
+    assert lab.train(restart=True)[0].metrics == {"val_loss": 2.5}
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("print('valid loss 0.5')", r'(?s)"val loss \(\[0-9.\]\+\)".*ended:\n +valid loss 0.5'),
+        ("print('val loss 0.5'); 1 / 0", "(?s)status 1.*ZeroDivisionError"),
+        ("print('val loss 0.5'); print('val loss nan')", "diverged"),
+    ],
+)
+def test_a_run_fails_with_the_end_of_its_output(lab, script, source, words):
+    script(source)
+    with pytest.raises(SweepFailed, match=words):
+        lab.train()
+
+
+def test_mistakes_are_refused_together_at_their_lines(lab, script):
+    command = ["python", "trian.py", "--out={outptu}", ">", "log"]
+    script("", command=command, metrics={"a": "loss .*", "b": "("}, inputs=["absent"])
+    result = lab.dlk("train", lab.write())
+    assert result.code == 2 and result.err.count("study.hjson:") == 6
+    for words in ("no file trian.py", "Did you mean {output}", "no shell", "no group", "absent"):
+        assert words in result.err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("report", ["""'{"step": %d, "val_loss": %s}' % each""", "'val loss', x"])
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_second_attempt_has_each_report_once(lab, script, report, resumes):
+    script(f"""
+import os
+saved = os.environ["DLK_OUTPUT"] + "/saved"
+start = 2 * ({resumes} and os.path.exists(saved))
+for each in [*enumerate([3, 1, 2, 4])][start:]:
+    if each[0] == 2 and not os.path.exists(saved):
+        open(saved, "w")
+        raise SystemExit(3)
+    x = each[1]
+    print({report})
+""")
+    with pytest.raises(SweepFailed):
+        lab.train()
+    assert lab.train()[0].metrics["val_loss"] == 1
+    assert [row["val_loss"] for row in lab.history(RUN)] == [3, 1, 2, 4]
+
+
+def test_pruning_ends_the_whole_tree(lab, script):
+    script(FAMILY)
+    lab.config["_pruner"] = {"_name": "median", "config": {"grace": 2, "startup": 1}}
+    search(lab, level=[1])
+    lab.train()
+    search(lab, level=[1, 2])
+    good, bad = lab.train()
+    assert (good.state, bad.state, bad.metrics) == ("done", "pruned", {"val_loss": 2})
+    assert len(lab.history(bad.path)) == 2
+    lab.wait_for(lambda: not survivors(good.path) and not survivors(bad.path), 10)
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
+def test_the_tree_ends_with_the_command_which_never_imports_torch(lab, script, signum):
+    script(FAMILY, args={"level": 2})
+    command = lab.spawn("train", lab.write())
+    lab.wait_for(lambda: (RUN / "history.jsonl").exists() and len(lab.history(RUN)) == 3)
+    for process in [psutil.Process(command.pid), *psutil.Process(command.pid).children()]:
+        assert not any("torch" in mapped.path for mapped in process.memory_maps())
+    assert len(survivors(RUN)) == 3
+    command.send_signal(signum)
+    assert command.wait() in (130, -9)
+    lab.wait_for(lambda: not survivors(RUN), 30)
+
+
+EDITS = """
+import importlib, multiprocessing, os, pathlib
+import helper
+TENS = 10
+
+def late():
+    return TENS + importlib.import_module("parts." + "late").HUNDREDS
+
+if __name__ == "__main__":
+    for file in map(pathlib.Path, ["train.py", "helper.py", "parts/late.py"]):
+        file.write_text(file.read_text().replace("S = " + "1", "S = " + "2"))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print("val loss", helper.ONES + TENS + pool.apply(late))
+"""
+
+
+@pytest.mark.parametrize("command", ["python train.py", "python -m train", "sh run.sh"])
+def test_a_script_runs_as_it_was_when_the_command_began(lab, script, command):
+    script(EDITS, command=command)
+    Path("parts").mkdir()
+    files = {"helper.py": "ONES = 1", "parts/late.py": "HUNDREDS = 100", "other.py": ""}
+    for name, text in (files | {"run.sh": "python train.py"}).items():
+        Path(name).write_text(text)
+    lab.config["root"]["_search"] = {"seed": [0, 1]}
+    runs = lab.train()
+    assert [run.metrics["val_loss"] for run in runs] == [121, 121]
+    assert {*lab.record(runs[1].path)["code"]} - {"run.sh"} == {"train.py", *files} - {"other.py"}
+    assert (runs[1].path / "plugins/parts/late.py").read_text() == "HUNDREDS = 100"
+    assert not any(lab.record(run.path)["stale"] for run in runs)
+    assert not any(run.trained for run in lab.train())
+    assert all(lab.record(run.path)["stale"] for run in runs)
+
+
+def test_an_edit_counts_unless_it_is_a_comment_and_an_input_by_its_content(lab, script):
+    script("print('val loss', __import__('hel' + 'per').LOSS)", inputs=["data.txt"])
+    Path("data.txt").write_text("1")
+    Path("helper.py").write_text("LOSS = 1")
+    lab.train()
+    Path("helper.py").write_text("LOSS = 1  # one")
+    assert not lab.train(restart_stale=True)[0].trained
+    Path("helper.py").write_text("LOSS = 2")
+    assert "helper.py has changed" in lab.dlk("train", lab.write()).err
+    assert lab.train(restart_stale=True)[0].metrics == {"val_loss": 2}
+    Path("data.txt").write_text("2")
+    with pytest.raises(ConfigError, match="inputs was"):
+        lab.train()
+
+
+def test_a_shell_script_that_is_edited_during_the_sweep_marks_its_runs(lab, script):
+    script("", command=["sh", "run.sh"])
+    Path("run.sh").write_text('echo val loss 1; [ $DLK_SEED = 0 ] || sed -i "s/s 1/s 2/" run.sh\n')
+    lab.config["root"]["_search"] = {"seed": [0, 1, 2]}
+    runs = lab.train()
+    assert [run.metrics["val_loss"] for run in runs] == [1, 1, 2]
+    assert [lab.record(run.path)["stale"] for run in runs] == [False, True, True]
+
+
+def test_workers_share_out_the_gpus(lab, script, monkeypatch):
+    script("import os; print('val loss', os.environ['CUDA_VISIBLE_DEVICES'])")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    search(lab, x=[1, 2])
+    assert lab.spawn("train", lab.write()).wait() == 0  # where torch would count the real ones
+    assert sorted(dlk.results("runs", per_run=True)["val_loss"]) == [4, 6]
+
+
+def started_from(lab, *overrides):
+    """The one run of the study that `dlk init` writes for train.py."""
+    assert lab.dlk("init", "--script", "train.py", ".").code == 0
+    (run,) = dlk.Train("study.hjson", overrides=overrides).run()
+    return run
+
+
+def test_init_for_an_argparse_script(lab, script):
+    script(ARGPARSE)
+    run = started_from(lab, "manager.args.lr=0.2", "seed=3")
+    assert run.metrics["val_loss"] == pytest.approx(0.1)
+    seen = json.loads((run.path / "output/args.json").read_text())
+    assert seen.pop("out_dir") and seen.pop("seed") == 3
+    assert seen == {"lr": 0.2, "widths": [4, 2], "name": "a b", "fast": False, "data": None}
+    assert "// data:" in Path("study.hjson").read_text()
+    assert lab.dlk("init", "--script", "absent.py", "other").code == 2
+
+
+def test_init_for_a_script_that_overrides_its_globals(lab, script):
+    script(GLOBALS)
+    Path("configurator.py").write_text(CONFIGURATOR)
+    run = started_from(lab, "manager.args.compile=false")
+    assert run.metrics == {"val_loss": 0.01}
+    assert list(lab.record(run.path)["code"]) == ["configurator.py", "train.py"]
+
+
+def test_init_for_a_hydra_script(lab, script):
+    pytest.importorskip("hydra")
+    script(HYDRA)
+    text = "a, b='c' \\"
+    config = {"optimizer": {"lr": 0.1, "betas": [0.9, 0.99]}, "text": text, "on": True}
+    Path("conf.yaml").write_text(json.dumps(config))
+    run = started_from(lab, "manager.args.optimizer.lr=0.25")
+    config["optimizer"]["lr"] = 0.25
+    assert json.loads((run.path / "output/args.json").read_text()) == config
+    assert run.metrics == {"val_loss": 0.25} and "=" in run.name
