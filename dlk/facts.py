@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlk.errors import ConfigError
+from dlk.errors import ConfigError, Fault
 
 
 @dataclass(frozen=True)
@@ -45,3 +45,6 @@ def require_task(facts: Facts, who: str, *tasks: str) -> None:
         wanted = " or ".join(f'"{task}"' for task in tasks)
         found = f', not "{facts.task}"' if facts.task else ""
         raise ConfigError(f"{who} needs the datamodule {wanted}{found}.")
+    if "encoder" in facts.preprocessing:
+        message = f"{who} reads words, but the datamodule's `encoder` gives vectors."
+        raise ConfigError(Fault(message, hint='Use the model "mlp", or remove `encoder`.'))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 
 from dlk.data.batches import Batches, Rows
 from dlk.data.splits import Splits, bad_setting
@@ -58,6 +59,13 @@ class DataModule(pl.LightningDataModule, ABC):
         """Prepare one labelled file, all of which is to be tested."""
         hint = "Name a folder that is laid out like the training data."
         raise ConfigError(Fault("this task is not tested on one file.", Place(str(source)), hint))
+
+    def is_precomputed(self) -> bool:
+        """Whether its loaders can start at once. It takes in what other processes have done."""
+        return True
+
+    def precompute(self, device: torch.device) -> None:
+        """Do the heavy work that all runs share, and keep it on disk. Never in a constructor."""
 
     def serve(self, splits: Mapping[str, Rows], notes: Iterable[str]) -> None:
         self.splits, self.notes = dict(splits), list(dict.fromkeys(notes))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,6 +14,8 @@ from dlk.data.splits import Splits
 from dlk.errors import ConfigError, Fault
 from dlk.execute.data import data_key, load_data
 from dlk.facts import Facts
+from dlk.process import devices
+from dlk.process.isolation import isolated
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint, Blueprints
@@ -124,18 +127,34 @@ class Builder:
 
     def warm(self, spec: RunSpec) -> None:
         """Import and load what a run needs, in the process that it will be forked from."""
+        self.blueprints.of(spec.root).hooks("manager").warm_up()
+        if datamodule := self._shared_datamodule(spec):
+            datamodule.is_precomputed()
+
+    def precompute(self, specs: Iterable[RunSpec]) -> None:
+        """Do what these runs' datamodules share, in a fork that may use every core, or a GPU."""
+        distinct = {
+            repr((spec.hashes.get("data"), spec.root.get("task", {}).get("datamodule"))): spec
+            for spec in specs
+        }
+        for spec in distinct.values() if devices.can_fork(devices.cores()) else ():
+            if (datamodule := self._shared_datamodule(spec)) and not datamodule.is_precomputed():
+                isolated(functools.partial(_precompute, datamodule, spec.gpus))
+                datamodule.is_precomputed()  # so that the runs' forks share one copy
+
+    def _shared_datamodule(self, spec: RunSpec) -> Any:
+        """Load the run's inputs, and build its datamodule if that is built in: its tensors stay."""
         blueprint = self.blueprints.of(spec.root)
-        blueprint.hooks("manager").warm_up()
         start, path = self.start_of(spec), blueprint.settings.data_path
         if "data" in blueprint.replaced or not path:
-            return
+            return None
         data = self.data(spec.root)
         if data.digest and data.digest != spec.hashes.get("data"):
             raise ConfigError(f"{path} does not hold the data that the command checked.")
         datamodule = blueprint.parts.get("datamodule")
         is_builtin = datamodule and catalog.is_builtin("datamodule", datamodule.name)
-        if is_builtin and "datamodule" not in blueprint.replaced:
-            self.datamodule(spec.root, data, start)  # its tensors are kept
+        is_ours = is_builtin and "datamodule" not in blueprint.replaced
+        return self.datamodule(spec.root, data, start) if is_ours else None
 
     def _checked(self, root: Mapping[str, Any], part: str) -> Blueprint:
         """A subclass of Train may have changed the config since the command checked it."""
@@ -147,6 +166,13 @@ class Builder:
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave out what is large, and can be read again from its files."""
         return Builder, (Blueprints(self.blueprints.variables, self.blueprints.replaced),)
+
+
+def _precompute(datamodule: Any, gpus: int) -> None:
+    import torch
+
+    with devices.threads(devices.cores()):
+        datamodule.precompute(torch.device("cuda" if gpus and devices.gpus() else "cpu"))
 
 
 def build_datamodule(blueprint: Blueprint, data: Any, fitted: Facts | None) -> Any:

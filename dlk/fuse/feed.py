@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from dlk.data.batches import Batches
+from dlk.data.language.features import FeatureRows
 from dlk.data.rows import TableRows
 from dlk.managers.lightning.loader import seed_for
 from dlk.process.seeds import reseed
@@ -18,7 +19,8 @@ from dlk.process.seeds import reseed
 
 def can_stack(loader: Batches) -> bool:
     """Whether all rows have one shape. If not, only runs with one seed can share a step."""
-    return type(loader.rows) is TableRows and not loader.rows.sequences
+    rows = loader.rows
+    return type(rows) is FeatureRows or (type(rows) is TableRows and not rows.sequences)
 
 
 def moved(batch: Any, device: torch.device) -> Any:

@@ -28,7 +28,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         if not facts.input_width:
-            hint = "Use it with the datamodule `basic`, or choose a model for this kind of data."
+            hint = "Use it with the datamodule `basic`, or with `text` and its `encoder`."
             raise ConfigError(Fault('model "mlp" needs rows of a fixed width.', hint=hint))
         self.inputs = facts.inputs
         self.lengths: dict[str, int] = facts.preprocessing.get("lengths", {})

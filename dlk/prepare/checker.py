@@ -146,8 +146,8 @@ class Checker:
         rehearsal.try_alone(component)
         if component.kind == "logger":
             return None
-        is_manager = component.kind == "manager"
-        checked = component.hooks.check_arguments(component.arguments) if is_manager else None
+        may_check = component.kind in ("manager", "datamodule")
+        checked = component.hooks.check_arguments(component.arguments) if may_check else None
         return values_of(component, inputs, checked or {})
 
     def _check_data(

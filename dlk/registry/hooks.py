@@ -24,7 +24,8 @@ class Hooks:
     needs_imodel: bool = False
     """A config without a LightningModule is an error."""
     check_arguments: Callable[[Arguments], Arguments | None] = lambda arguments: None
-    """Values that join or correct the run's identity. A `Path` counts by its content."""
+    """Values that join or correct the run's identity. A `Path` counts by its content.
+    A datamodule may have it too."""
     gpus_wanted: Callable[[Arguments], int] = lambda arguments: 0
     """How many a launcher should pick for a run, or `ALL_GPUS`."""
     warm_up: Callable[[], None] = lambda: None

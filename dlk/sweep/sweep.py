@@ -23,7 +23,7 @@ from dlk.runs.grouping import token
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Launcher, Work
-from dlk.sweep.launchers.local import Inline
+from dlk.sweep.launchers.local import Inline, Local
 from dlk.sweep.loop import Loop
 from dlk.sweep.pruners import Median
 from dlk.sweep.pruning import Pruning, shuffled
@@ -170,6 +170,7 @@ class Sweep:
                 results = self._train(Source([job], [(job,)]))
         else:
             with serving, self._watching_inputs():
+                self._precompute()
                 source = self.source()
                 results = self._train(source)
             self._has_run = True
@@ -211,6 +212,13 @@ class Sweep:
                     inputs.watching(paths, lambda f: self.view.say(str(f.as_warning())))
                 )
             yield
+
+    def _precompute(self) -> None:
+        """Elsewhere than on this machine, or in the caller's process, the first run does it."""
+        self.view.say_once(self.messages)
+        if isinstance(self.launcher, Local):
+            specs = [job.spec for job in self.jobs if not job.is_finished]
+            self.project.builder.precompute(self.trials.probes if self.trials else specs)
 
     def _train(self, source: Source) -> list[RunResult]:
         self.view.say_once(self.messages)

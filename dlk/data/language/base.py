@@ -70,12 +70,15 @@ class LanguageModule(DataModule):
         if data is None:
             if fitted is None:
                 raise ConfigError(f'the datamodule "{self.task}" needs `data_path`.')
-            self.tokenizer = tokenizer_for(fitted, settings, ())
-            self.facts = self.describe(self.tokenizer, fitted, fitted)
+            self.restore(fitted, settings)
             return
         key = (self.task, settings, options, fitted and repr((fitted, fitted.preprocessing)))
         self.facts, self.tokenizer, splits, notes = prepare_once(data, key, lambda: build(data))
         self.serve(splits, [*reader_notes(data), *notes, self.tokenizer.describe()])
+
+    def restore(self, fitted: Facts, settings: TokenizerSettings) -> None:
+        self.tokenizer = tokenizer_for(fitted, settings, ())
+        self.facts = self.describe(self.tokenizer, fitted, fitted)
 
     def describe(
         self, tokenizer: Tokenizer, fitted: Facts | None, labels: Facts, **preprocessing: Any

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from dlk import hub
+from dlk.data.base import DataModule
+from dlk.data.batches import Batches, Rows
 from dlk.data.files import read_table
 from dlk.data.labels import Target, describe_label, encode_label, fit_label, label_as_text
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
+from dlk.data.language.encoder import Encoder, Pooling
+from dlk.data.language.features import KEY, FeatureRows, Features, InputRows
 from dlk.data.language.lines import input_table
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
 from dlk.data.repeats import note_repeated_rows
-from dlk.data.splits import Splits
-from dlk.data.splitting import SETTINGS, Folds, Separator, Splitting, original_splits
+from dlk.data.splits import Splits, bad_setting, prepare_once
+from dlk.data.splitting import SETTINGS, Folds, Parts, Separator, Splitting, original_splits
 from dlk.data.table import Table, gathering, listing
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError
@@ -53,7 +61,8 @@ def _note_empty(table: Table, rows: TextRows) -> list[str]:
 class Text(LanguageModule):
     """A table of texts, or of pairs, with a class or a number for each.
 
-    `text_pair` defaults to the column of that name, where there is one.
+    `text_pair` defaults to the column of that name, where there is one. With `encoder`, a Hugging
+    Face model that stays frozen, each row is one vector, which is computed once and kept on disk.
     """
 
     task = "text"
@@ -85,42 +94,43 @@ class Text(LanguageModule):
         order_by: str | None = None,
         folds: Folds | None = None,
         fold: NonNegativeInt = 0,
+        encoder: str | None = None,
+        pooling: Pooling = "mean",
     ) -> None:
         super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
-        self.bucket = bucket
+        _check_encoder(encoder, pooling, tokenizer, fitted)
+        self.bucket, self.encoder_name, self.max_length = bucket, encoder, max_length
         settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, lowercase)
         splitting = Splitting(label, label_separator, split_column, split_by, order_by)
 
         def build(data: Mapping[str, Any]) -> Prepared:
             parts = splitting.parts(data, folds, fold)
-            tables, train = parts.tables, parts.tables["train"]
+            train = parts.tables["train"]
             pair = text_pair or train.find("text_pair")
             columns = [text, pair] if pair else [text]
-            texts = itertools.chain(*(train.texts(name, _NAME_THEM) for name in columns))
-            encoder = tokenizer_for(fitted, settings, texts)
             labels = fit_label(train, parts.labelled, label, target, label_separator, fitted)
-            facts = self.describe(encoder, fitted, labels, columns=columns)
-            if label in facts.inputs:
-                raise ConfigError(f'"{label}" is the name of a model input: rename the column.')
-            splits = {}
-            with gathering() as attempt:
-                for split, table in tables.items():
-                    encoded = {}
-                    with attempt:
-                        encoded[label] = encode_label(table, facts)
-                    with attempt:
-                        splits[split] = TextRows(encoder, table, columns, encoded)
-            notes = [*parts.notes, describe_label(facts), f"{listing(columns)}: read as text"]
-            used = {train.find(name) for name in (*columns, label)}
-            if unused := [name for name in train.columns if name not in used]:
-                notes.append(f"{listing(unused)}: not used")
-            for split, rows in splits.items():
-                notes += note_cuts(split, rows.lengths, encoder.room(len(columns)))
-                notes += _note_empty(tables[split], rows)
-            notes += note_repeated_rows(parts, columns, are_texts=True)
-            return Prepared(facts, encoder, splits, notes)
+            if not encoder:
+                texts = itertools.chain(*(train.texts(name, _NAME_THEM) for name in columns))
+                words = tokenizer_for(fitted, settings, texts)
+                return _tokenised(
+                    parts, self.describe(words, fitted, labels, columns=columns), words
+                )
+            key = (encoder, pooling, max_length)
+            frozen = prepare_once(data, (Encoder, key), lambda: Encoder(*key))
+            if fitted:
+                frozen.require_same(fitted.preprocessing["encoder"])
+            prepared = _tokenised(parts, _as_vectors(labels, frozen, columns), frozen.tokenizer)
+            features = prepare_once(
+                data,
+                (Features, key, splitting, *columns),
+                lambda: Features(frozen, parts.given.values(), columns),
+            )
+            for split, rows in prepared.splits.items():
+                prepared.splits[split] = FeatureRows(features, parts.tables[split], rows.labels)
+            prepared.notes.append(features.describe())
+            return prepared
 
-        options = (text, text_pair, target, splitting, folds, fold)
+        options = (text, text_pair, target, splitting, folds, fold, encoder, pooling)
         self.prepare(data, fitted, settings, options, build)
 
     @classmethod
@@ -128,19 +138,103 @@ class Text(LanguageModule):
         columns = [settings.get("text", "text"), settings.get("text_pair") or "text_pair"]
         return read_tables(data_path, Splitting.of(settings), columns)
 
-    def read_input(self, source: Path | Any) -> TextRows:
-        columns = self.facts.preprocessing["columns"]
-        table = input_table(source, columns, self.notes)
-        rows = TextRows(self.tokenizer, table, columns, {})
-        self.notes += _note_empty(table, rows)
-        self.notes += note_cuts("input", rows.lengths, self.tokenizer.room(len(columns)))
-        return rows
+    @classmethod
+    def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, str]:
+        """A run is another run once its encoder's files change, as its vectors then do."""
+        name = arguments.get("encoder")
+        return {"encoder_sha256": hub.digest(name)} if name else {}
 
-    def read_test(self, source: Path) -> TextRows:
+    def restore(self, fitted: Facts, settings: TokenizerSettings) -> None:
+        if self.encoder_name:
+            self.facts = fitted
+        else:
+            super().restore(fitted, settings)
+
+    def read_input(self, source: Path | Any) -> Rows:
+        table = input_table(source, self.facts.preprocessing["columns"], self.notes)
+        return self._new_rows("input", table, {})
+
+    def read_test(self, source: Path) -> Rows:
         columns, label = self.facts.preprocessing["columns"], self.facts.label
         table = read_table(source, text=[*columns, *label_as_text(self.facts)], expect=columns)
         labels = {label: encode_label(table, self.facts)} if len(table) else {}
-        rows = TextRows(self.tokenizer, table, columns, labels)
-        self.notes += table.origin.described() + _note_empty(table, rows)
-        self.notes += note_cuts("test", rows.lengths, self.tokenizer.room(len(columns)))
-        return rows
+        self.notes += table.origin.described()
+        return self._new_rows("test", table, labels)
+
+    def is_precomputed(self) -> bool:
+        rows = self.splits.get("train")
+        return not isinstance(rows, FeatureRows) or rows.features.load()
+
+    def precompute(self, device: torch.device) -> None:
+        if isinstance(rows := self.splits.get("train"), FeatureRows):
+            rows.features.complete(device)
+
+    def train_dataloader(self) -> Batches:
+        if not self.encoder_name:
+            return super().train_dataloader()
+        self._await_vectors()
+        return self._for_training(Batches)
+
+    def _in_order(self, split: str) -> Batches | list[Batches]:
+        if not self.encoder_name:
+            return super()._in_order(split)
+        self._await_vectors()
+        return DataModule._in_order(self, split)
+
+    def _await_vectors(self) -> None:
+        """Where no command has precomputed them, as on a cluster, the first run does."""
+        self.precompute(self.trainer.strategy.root_device if self.trainer else torch.device("cpu"))
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        state = self.facts.preprocessing["encoder"]
+        return Encoder.restore(state, self.encoder_name or "", self.max_length)
+
+    def _new_rows(self, what: str, table: Table, labels: dict[str, Tensor]) -> Rows:
+        columns = self.facts.preprocessing["columns"]
+        tokenizer = self._encoder.tokenizer if self.encoder_name else self.tokenizer
+        rows = TextRows(tokenizer, table, columns, labels)
+        self.notes += _note_empty(table, rows)
+        self.notes += note_cuts(what, rows.lengths, tokenizer.room(len(columns)))
+        return InputRows(self._encoder, table, columns, labels) if self.encoder_name else rows
+
+
+def _check_encoder(encoder: str | None, pooling: str, tokenizer: str, fitted: Facts | None) -> None:
+    if not encoder and pooling != "mean":
+        raise bad_setting("pooling", "it pools an encoder's states, and `encoder` is not set.")
+    if encoder and tokenizer not in ("words", encoder):
+        hint = 'Leave `tokenizer` unset, and train the model "mlp" on the vectors.'
+        raise bad_setting("encoder", f'it has its own tokenizer, not "{tokenizer}".', hint)
+    if fitted and fitted.task == "text" and bool(encoder) != ("encoder" in fitted.preprocessing):
+        had = "without" if encoder else "with"
+        raise bad_setting("encoder", f"the checkpoint was trained {had} one.")
+
+
+def _as_vectors(labels: Facts, encoder: Encoder, columns: list[str]) -> Facts:
+    preprocessing = labels.preprocessing | {"columns": columns, "encoder": encoder.state}
+    return replace(
+        labels, task="text", inputs=[KEY], input_width=encoder.width, preprocessing=preprocessing
+    )
+
+
+def _tokenised(parts: Parts, facts: Facts, tokenizer: Tokenizer) -> Prepared:
+    train, label, columns = parts.tables["train"], facts.label, facts.preprocessing["columns"]
+    if label in facts.inputs:
+        raise ConfigError(f'"{label}" is the name of a model input: rename the column.')
+    splits = {}
+    with gathering() as attempt:
+        for split, table in parts.tables.items():
+            encoded = {}
+            with attempt:
+                encoded[label] = encode_label(table, facts)
+            with attempt:
+                splits[split] = TextRows(tokenizer, table, columns, encoded)
+    notes = [*parts.notes, describe_label(facts), f"{listing(columns)}: read as text"]
+    used = {train.find(name) for name in (*columns, label)}
+    if unused := [name for name in train.columns if name not in used]:
+        notes.append(f"{listing(unused)}: not used")
+    for split, rows in splits.items():
+        notes += note_cuts(split, rows.lengths, tokenizer.room(len(columns)))
+        notes += _note_empty(parts.tables[split], rows)
+    notes += note_repeated_rows(parts, columns, are_texts=True)
+    return Prepared(facts, tokenizer, splits, notes)
