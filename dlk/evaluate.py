@@ -151,6 +151,7 @@ def _test(
             trained.set_up_as_for_fit(module, datamodule)
     with tempfile.TemporaryDirectory() as scratch:
         context = _context(trained, RunFolder(Path(scratch, "run")))
+        context.begin_testing(trained.checkpoint["dlk"].get("metrics"))
         manager = _manager(trained, context, is_whole)
         manager.callbacks.insert(0, trained.restoring())
         manager.test(model=module, datamodule=datamodule)

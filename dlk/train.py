@@ -92,6 +92,7 @@ class Train:
             imodel = self.get_imodel(config, data)
             self._builder.initialise(imodel, config, data, self._start())  # if it is overridden
             manager.fit(model=imodel, datamodule=datamodule)
+            run.context.begin_testing()
             run.context.keep_metrics(manager.test(model=imodel, datamodule=datamodule))
 
     def dump_config(self, config: Config, name: str) -> None:

@@ -29,7 +29,7 @@ from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.registry.component import FACTORY_KINDS, Steps
 from dlk.registry.plugins import load_plugins
 from dlk.runs.folder import RunFolder
-from dlk.weights import files
+from dlk.weights import files, frozen, tensors
 from dlk.weights.locate import find_checkpoint
 
 _LOGGERS = ("logger", "loggers")
@@ -124,6 +124,9 @@ class TrainedRun:
         # Layers that are made in `setup` may be made for one stage, or from the training data.
         has_setup = is_overridden("setup", module, pl.LightningModule)
         stages = ["", "predict", "fit"] if has_setup else [""]
+        makes_layers = type(module).configure_model is not pl.LightningModule.configure_model
+        if makes_layers and self.checkpoint.get("left_out"):
+            stages = [*stages[:2], "fit"]  # frozen ones may follow from the run's seed
         for stage in stages:
             try:
                 if stage == "fit":
@@ -165,13 +168,10 @@ class TrainedRun:
 
     def restore(self, module: pl.LightningModule) -> None:
         """Load the weights into a module that has all its layers."""
-        checkpoint = self.checkpoint | {"state_dict": copy.copy(self.checkpoint["state_dict"])}
+        whole = frozen.whole(self.checkpoint, self.path, module.state_dict())
+        checkpoint = self.checkpoint | {"state_dict": copy.copy(whole)}
         module.on_load_checkpoint(checkpoint)
-        weights = checkpoint["state_dict"]
-        # torch.compile renames what it wraps, and a module may compile for training alone.
-        names = {name.replace("_orig_mod.", ""): name for name in module.state_dict()}
-        for name in list(weights):
-            weights[names.get(name.replace("_orig_mod.", ""), name)] = weights.pop(name)
+        weights = tensors.compiled_as(checkpoint["state_dict"], module.state_dict())
         try:
             _, left = module.load_state_dict(weights, strict=module.strict_loading) or ((), ())
         except RuntimeError as error:

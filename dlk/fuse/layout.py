@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from dlk.weights import frozen, tensors
 from dlk.weights.files import Checkpoint
 
 if TYPE_CHECKING:
@@ -18,14 +19,11 @@ _STAGES = ("ready", "completed", "started", "processed")
 
 def dump_weights(member: Member) -> Checkpoint:
     """The weights are copies: saving a view would save the whole stack behind it."""
-    weights = member.imodel.state_dict()
-    for name, value in weights.items():
-        weights[name] = _copy(value)
     return {
         "epoch": -(-member.step // member.batches),
         "global_step": member.step,
         "pytorch-lightning_version": pl.__version__,
-        "state_dict": weights,
+        "state_dict": tensors.copied(member.imodel.state_dict()),
     }
 
 
@@ -60,7 +58,8 @@ def dump(member: Member) -> Checkpoint:
 
 
 def restore(member: Member, last: Checkpoint) -> None:
-    member.imodel.load_state_dict(last["state_dict"])
+    path = member.context.folder.checkpoint("last")
+    member.imodel.load_state_dict(frozen.whole(last, path, member.imodel.state_dict()))
     member.optimizer.load_state_dict(last["optimizer_states"][0])
     if member.scheduler:
         member.scheduler.load_state_dict(last["lr_schedulers"][0])

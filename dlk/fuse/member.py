@@ -88,10 +88,11 @@ class Member:
                 self._settle(self.epoch, validation, self._take_train_loss(), closing=True)
             elif validation:
                 self._settle(max(self.epoch - 1, 0), validation, {}, closing=True)
-        self.checkpointer.end_training(self.imodel, lambda: layout.dump_weights(self))
+        self.checkpointer.end_training(
+            self.imodel.named_parameters(), lambda: layout.dump_weights(self)
+        )
         self.checkpointer.conclude()
-        if best := self.checkpointer.best:
-            self.imodel.load_state_dict(best["state_dict"])
+        self.imodel.load_state_dict(self.checkpointer.best_weights(self.imodel))
         reseed(self.context.seed)
         self.context.keep_metrics(self._evaluate("test", self.parts.datamodule.test_dataloader()))
 

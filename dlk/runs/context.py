@@ -44,6 +44,7 @@ class RunContext:
         self.history: list[Row] = []
         self.metrics: dict[str, float] = {}
         """What becomes `metrics.json` when the run ends."""
+        self._validated: dict[str, float] | None = None
         self.portable: dict[str, Any] = {}
         """What each checkpoint carries so that it can be used alone: the config and the facts."""
         self._saved_step = 0
@@ -103,7 +104,25 @@ class RunContext:
         """Add to the final metrics: a mapping, or a list of them as Lightning's `test` returns."""
         for metrics in reported if isinstance(reported, list) else [reported]:
             if isinstance(metrics, Mapping):
-                self.metrics |= numbers(metrics)
+                self.metrics |= {self._name(*each): each[1] for each in numbers(metrics).items()}
+
+    def begin_testing(self, validated: Mapping[str, float] | None = None) -> Mapping[str, float]:
+        """The metrics so far are final: the test split must have no say in choosing a winner."""
+        if self._validated is None:
+            self._validated = dict(validated or self.metrics)
+        return self._validated
+
+    def _name(self, key: str, value: float) -> str:
+        is_changed = repr((self._validated or {}).get(key, value)) != repr(value)
+        return self.set_apart(key) if is_changed else key
+
+    def set_apart(self, key: str) -> str:
+        """The name for a test metric that is named like one of validation."""
+        self.notice(
+            f'Testing reports "{key}", a name that belongs to validation, so it is kept as '
+            f'"test_{key}".'
+        )
+        return f"test_{key}"
 
     def checkpoint_due(self, step: int, every: int | None) -> bool:
         """Every so many steps or else by the clock, and before stopping."""

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.runs.context import Diverged, RunContext
-from dlk.weights import files
+from dlk.weights import files, frozen, tensors
 from dlk.weights.files import Checkpoint
 
 Dump = Callable[[], Checkpoint]
+
+_PROGRESS = {"dlk", "epoch", "loops", "callbacks", "lr_schedulers"}
 
 
 class Checkpointer:
@@ -29,8 +33,8 @@ class Checkpointer:
         self._displaced = context.folder.checkpoint("best-before-end")
         self._unwritten = False
         self.best = files.load_own(self.path)
-        if self.best and self.best["dlk"].get("closing"):
-            self._undo_closing()
+        self.base: frozen.Base | None = None
+        """The frozen weights to leave out of every checkpoint."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -39,6 +43,9 @@ class Checkpointer:
     def resume(self) -> Checkpoint | None:
         """Take the history back to the last checkpoint, and return that if there is one."""
         context = self.context
+        if self.best and self.best["dlk"].get("closing"):
+            self._undo_closing()
+        self._displaced.unlink(missing_ok=True)
         last = files.load_own(context.folder.checkpoint("last"))
         history = last["dlk"]["history"] if last else []
         if not self.best and any(context.record.monitor in row for row in history):
@@ -58,7 +65,8 @@ class Checkpointer:
         score = self.context.score(row)
         if self.metrics and score >= self.context.score(self.metrics):
             return
-        if closing and self.best:
+        closing &= not self.context.record.depends_on_budget  # or the budget cannot grow
+        if closing and self.best and not self.best["dlk"].get("closing"):
             files.save(self.best, self._displaced)
         chosen = sorted({self.context.record.monitor, *validation})
         self._keep(dump(), {key: row[key] for key in chosen}, closing)
@@ -68,13 +76,13 @@ class Checkpointer:
         context = self.context
         with context.saving(step):
             self._write_best()  # it may be ahead of last, but never behind
-            last = dump()
+            last = self._slimmed(dump())
             last["dlk"] = context.portable | {"history": context.history} | last["dlk"]
             files.save(last, context.folder.checkpoint("last"))
 
-    def end_training(self, module: torch.nn.Module, dump: Dump) -> None:
+    def end_training(self, parameters: Iterable[tuple[str, torch.Tensor]], dump: Dump) -> None:
         """Refuse broken weights. With nothing to choose by, the best weights are the last."""
-        for name, parameter in module.named_parameters():
+        for name, parameter in parameters:
             if parameter.is_floating_point() and parameter.isnan().any():
                 raise Diverged(f"diverged: {name} holds NaN")
         if not self.metrics:
@@ -83,7 +91,30 @@ class Checkpointer:
     def conclude(self) -> None:
         """The best weights and their metrics become the run's result."""
         self._write_best()
+        if self._displaced.exists():
+            with contextlib.suppress(ConfigError, OSError):  # not every file system has links
+                self._share_one_file()
         self.context.keep_metrics(self.metrics)
+
+    def best_weights(self, module: torch.nn.Module) -> dict[str, Any]:
+        assert self.best
+        built = self.base.weights if self.base else module.state_dict()
+        return frozen.whole(self.best, self.path, built)
+
+    def _share_one_file(self) -> None:
+        """The best weights are the last, so link the two files rather than keep three sets."""
+        assert self.best
+        path = self.context.folder.checkpoint("last")
+        last = files.load(path)
+        if all(tensors.same(self.best[key], last.get(key)) for key in self.best.keys() - _PROGRESS):
+            files.save(last | {"dlk": last["dlk"] | self.best["dlk"]}, path)
+            link = self.path.with_name(".best.link")
+            link.unlink(missing_ok=True)
+            os.link(path, link)
+            os.replace(link, self.path)
+
+    def _slimmed(self, checkpoint: Checkpoint) -> Checkpoint:
+        return self.base.leave_out(checkpoint) if self.base else checkpoint
 
     def _write_best(self) -> None:
         if self._unwritten and self.best:
@@ -91,10 +122,8 @@ class Checkpointer:
             self._unwritten = False
 
     def _keep(self, dumped: Checkpoint, metrics: Mapping[str, float], closing: bool) -> None:
-        weights = dumped.pop("state_dict")
-        for name, value in weights.items():
-            is_tensor = isinstance(value, torch.Tensor)
-            weights[name] = value.to("cpu", copy=True) if is_tensor else copy.deepcopy(value)
+        dumped = self._slimmed(dumped)
+        weights = tensors.copied(dumped.pop("state_dict"))
         ours = self.context.portable | {"metrics": dict(metrics), "closing": closing}
         self.best = copy.deepcopy(dumped) | {"state_dict": weights, "dlk": ours}
         self._unwritten = True

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 from dlk.errors import ConfigError, Fault, Place
 from dlk.facts import Facts
 from dlk.patterns import describe_unmatched, matches
-from dlk.weights import files
+from dlk.weights import files, frozen, tensors
 
 _MOST_LISTED = 20
 _EXPORT_HINT = (
@@ -31,8 +32,10 @@ class StartingWeights:
         self.tensors: dict[str, Any] = checkpoint.get("state_dict", checkpoint)
         is_bare = self.tensors is checkpoint
         values = self.tensors.values() if isinstance(self.tensors, dict) else ()
-        tensors = [isinstance(value, torch.Tensor) for value in values]
-        if not any(tensors) or (is_bare and not all(tensors)):
+        are_tensors = [isinstance(value, torch.Tensor) for value in values]
+        keys = ("shards", "left_out", "starts")
+        self._parts = {} if is_bare else {key: checkpoint[key] for key in keys if key in checkpoint}
+        if not (any(are_tensors) or self._parts) or (is_bare and not all(are_tensors)):
             message = "this file is neither a Lightning checkpoint nor a state dict."
             hint = f"Its keys are: {', '.join(map(str, list(checkpoint)[:_MOST_LISTED]))}."
             raise ConfigError(Fault(message, Place(str(path)), hint))
@@ -43,7 +46,7 @@ class StartingWeights:
     def load_into(self, module: nn.Module, reinit: Sequence[str]) -> None:
         """Load every tensor that `reinit` does not name, or list those that do not fit."""
         wanted = module.state_dict()
-        given = _with_prefix(self.tensors, wanted)
+        given = tensors.renamed(self._whole(wanted, reinit), wanted)
         if problem := describe_unmatched(reinit, list(wanted | given)):
             raise ConfigError(Fault(f"reinit: {problem}", key="config.reinit"))
         misfits = []
@@ -65,13 +68,20 @@ class StartingWeights:
         kept = {name: value for name, value in given.items() if not matches(name, reinit)}
         module.load_state_dict(kept, strict=False)
 
+    def _whole(self, built: dict[str, Any], reinit: Sequence[str]) -> dict[str, Any]:
+        left_out = self._parts.get("left_out", {})
+        needed = {name: hashed for name, hashed in left_out.items() if not matches(name, reinit)}
+        checkpoint = self._parts | {"state_dict": self.tensors, "left_out": needed}
+        return frozen.whole(checkpoint, self.path, built)
+
     def _hash(self) -> str:
         digest = hashlib.sha256()
         for name, value in sorted(self.tensors.items()):
             if isinstance(value, torch.Tensor):
                 digest.update(f"{name} {value.dtype} {_shape(value)}".encode())
-                flat = value.detach().to_dense().contiguous().reshape(-1)
-                digest.update(flat.view(torch.uint8).numpy().data)
+                digest.update(tensors.content(value))
+        for name, hashed in sorted(self._parts.get("left_out", {}).items()):
+            digest.update(f"{name} {hashed}".encode())
         return digest.hexdigest()
 
 
@@ -88,29 +98,34 @@ class UntrainedWeights(StartingWeights):
         self.path, self.digest, self.facts, self._make = path, digest, facts, make
 
     def load_into(self, module: nn.Module, reinit: Sequence[str]) -> None:
-        tensors = self._make() or {}
-        if tensors and not any(map(nn.parameter.is_lazy, tensors.values())):
-            self.tensors = tensors
+        weights = self._make() or {}
+        if weights and not any(map(nn.parameter.is_lazy, weights.values())):
+            self.tensors, self._parts = weights, {}
             super().load_into(module, reinit)
             del self.tensors
 
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
     parameters = dict(module.named_parameters())
-    if problem := describe_unmatched(patterns, list(parameters)):
+    norms = {
+        f"{name}.running_mean": layer
+        for name, layer in module.named_modules()
+        if getattr(layer, "track_running_stats", False)
+    }
+    if problem := describe_unmatched(patterns, [*parameters, *norms]):
         raise ConfigError(Fault(f"freeze: {problem}", key="config.freeze"))
     for name, parameter in parameters.items():
         if matches(name, patterns):
             parameter.requires_grad_(False)
+    for name, layer in norms.items():
+        if matches(name, patterns):  # its statistics stay too, whoever calls `train`
+            vars(layer)["train"] = functools.partial(_stay_in_eval, layer.eval())
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise ConfigError(Fault("freeze: no parameter is left to train.", key="config.freeze"))
 
 
-def _with_prefix(given: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """A bare model's state dict lacks the attribute, such as `model.`, that the imodel gave it."""
-    prefixes = ["", *dict.fromkeys(f"{name.partition('.')[0]}." for name in wanted)]
-    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in wanted for name in given))
-    return {prefix + name: value for name, value in given.items()}
+def _stay_in_eval(layer: nn.Module, mode: bool = True) -> nn.Module:
+    return type(layer).train(layer, False)
 
 
 def _shape(value: Any) -> list[int] | None:

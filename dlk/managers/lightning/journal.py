@@ -7,8 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dlk.managers.lightning.internals import Trainer
-from dlk.managers.lightning.loader import Indexed
+from dlk.managers.lightning.trainer import Trainer
 from dlk.process.signals import Interrupted
 from dlk.runs.context import RunContext, numbers
 from dlk.weights import files
@@ -34,16 +33,13 @@ class Journal:
         self._validation_keys: set[str] = set(saved.get("validation_keys", ()))
         self._validated_step: int | None = saved.get("validated_step")
         self._unsettled: dict[str, float] | None = None
-        self._must_explain = last is not None
         self._has_saved = False
-        trainer.fit_loop.journal = self
+        trainer.journal = self
         if last:
-            trainer.fit_loop.resumed = last, saved["ranks"][trainer.global_rank]
+            trainer.resume(last)
 
     def between_steps(self) -> None:
         context, step = self.context, self.trainer.global_step
-        if self._must_explain:
-            self._explain_resume()
         due, stop = context.checkpoint_due(step, self.checkpoint_steps), context.stop_requested
         if self.is_shared:
             flags = torch.tensor([due, stop], device=self.trainer.strategy.root_device).int()
@@ -54,7 +50,7 @@ class Journal:
         if stop:
             raise Interrupted
         if self.is_writer:
-            context.show_progress(step, self.trainer.fit_loop.fraction_done)
+            context.show_progress(step, self.trainer.fraction_done)
 
     def validated(self, metrics: dict[str, Any]) -> None:
         """The row waits for `settle`, so that an epoch's training means can join it."""
@@ -82,12 +78,22 @@ class Journal:
         if monitor not in row and (validation is None or waits_for_epoch_end):
             return
         self.checkpointer.offer(row, validation or (), self.dump_weights, closing=closing)
-        is_last = closing or (self.trainer.fit_loop.fraction_done() or 0) >= 1
+        is_last = closing or (self.trainer.fraction_done() or 0) >= 1
         if not is_last and not self.trainer.should_stop:
             context.consult_pruner()
 
+    def settle_final_weights(self, *, epoch: int) -> None:
+        """`on_train_end` has changed the weights, and they have been validated if they can be."""
+        before = self.checkpointer.best
+        self.settle(epoch=epoch, epoch_ended=False, closing=True)
+        if self.is_writer and self.checkpointer.metrics and self.checkpointer.best is before:
+            self.context.notice(
+                "on_train_end changed the weights, but not to a better "
+                f"{self.context.record.monitor}, so earlier weights are kept and tested."
+            )
+
     def save(self) -> None:
-        ranks = [self.trainer.fit_loop.unsaved_state()]
+        ranks = [self.trainer.unsaved_state()]
         if self.is_shared:
             mine, ranks = ranks[0], [{}] * self.trainer.world_size
             dist.all_gather_object(ranks, mine)
@@ -118,15 +124,6 @@ class Journal:
 
     def dump_weights(self) -> Checkpoint:
         return _loadable(self.trainer.dump(weights_only=True))
-
-    def _explain_resume(self) -> None:
-        self._must_explain = False
-        if not all(isinstance(loader, Indexed) for loader in self.trainer.fit_loop.loaders):
-            self.context.notice(
-                "The training loader is not a plain DataLoader over an indexable dataset, so "
-                "resuming reads its epoch again up to the saved batch. That is exact only if the "
-                "loader's order and content follow from the global random seeds."
-            )
 
 
 def _loadable(checkpoint: Checkpoint) -> Checkpoint:

@@ -24,30 +24,54 @@ def seed_for(purpose: str, seed: int, epoch: int, batch: int = 0, rank: int = 0)
     return derive_seed(purpose, seed, epoch, batch, rank)
 
 
-def resumable(loader: Any, seed: int, built_in_epoch: int, rank: int, ranks: int) -> Replayed:
-    """Wrap a loader so that an epoch can be entered at any batch."""
-    is_plain = (
+def resumable(loader: Any, seed: int, built_in_epoch: int, rank: int, shards: int) -> Replayed:
+    """Wrap a loader so that an epoch can be entered at any batch.
+
+    With several `shards` this rank takes its share of the batches; the loader must then be plain.
+    """
+    if is_plain(loader):
+        return Indexed(loader, seed, built_in_epoch, rank, shards)
+    return (SizedReplayed if _length(loader) is not None else Replayed)(loader, seed, rank)
+
+
+def is_plain(loader: Any) -> bool:
+    """Whether a batch's rows are known without loading those before it."""
+    return isinstance(loader, Batches) or (
         type(loader) is DataLoader
         and not isinstance(loader.dataset, IterableDataset)
         and isinstance(loader.sampler, Sized)
         and isinstance(loader.batch_sampler, Sized)
     )
-    if is_plain or isinstance(loader, Batches):
-        return Indexed(loader, seed, built_in_epoch, rank, ranks)
-    return (SizedReplayed if _length(loader) is not None else Replayed)(loader, seed, rank, ranks)
+
+
+def is_whole(loader: Any) -> bool:
+    """Whether it surely gives every rank the same rows. A stream may split itself."""
+    if not isinstance(loader, DataLoader):
+        return isinstance(loader, Batches)
+    samplers = (
+        loader.sampler,
+        loader.batch_sampler,
+        getattr(loader.batch_sampler, "sampler", None),
+    )
+    is_split = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+    return not is_split and not isinstance(loader.dataset, IterableDataset)
 
 
 class Replayed:
     """Any iterable. To reach a batch it loads those before it, under the same seeds."""
 
-    def __init__(self, loader: Any, seed: int, rank: int, ranks: int) -> None:
-        self.loader, self.seed, self.rank, self.ranks = loader, seed, rank, ranks
+    def __init__(self, loader: Any, seed: int, rank: int) -> None:
+        self.loader, self.seed, self.rank = loader, seed, rank
         self._epoch: int | None = None
         self._position = 0
 
     def enter(self, epoch: int, position: int) -> None:
         """Make the next iterator start here."""
         self._epoch, self._position = epoch, position
+
+    def for_users(self, epoch: int) -> Any:
+        """This rank's loader, for someone other than the loop to iterate."""
+        return self.loader
 
     def __iter__(self) -> Iterator[Any]:
         if self._epoch is None:  # Lightning makes an iterator before it knows the epoch
@@ -105,11 +129,9 @@ class SizedReplayed(Replayed):
 class Indexed(Replayed):
     """dlk's `Batches`, or a plain DataLoader: used batches are skipped without being loaded."""
 
-    def __init__(self, loader: Any, seed: int, built_in_epoch: int, rank: int, ranks: int) -> None:
-        super().__init__(loader, seed, rank, ranks)
-        self._next_epoch = built_in_epoch
-        is_sharded = isinstance(getattr(loader, "sampler", None), DistributedSampler)
-        self._shards = 1 if is_sharded else ranks
+    def __init__(self, loader: Any, seed: int, built_in_epoch: int, rank: int, shards: int) -> None:
+        super().__init__(loader, seed, rank)
+        self._next_epoch, self._shards = built_in_epoch, shards
         self._source = _Source(loader)
         self._keys = _Keys()
         self._pool: DataLoader[Any] | None = None
@@ -117,11 +139,18 @@ class Indexed(Replayed):
     def __len__(self) -> int:
         return -(-len(self.loader) // self._shards)
 
+    def for_users(self, epoch: int) -> Any:
+        if self._shards == 1:
+            return self.loader
+        share = Indexed(self.loader, self.seed, epoch, self.rank, self._shards)
+        share.enter(epoch, 0)
+        return share
+
     def _batches(self, epoch: int, first: int, skip: int) -> Iterator[Any]:
         self._catch_up(epoch)
         self._seed_order(epoch, first)
         loader = self.loader
-        order = loader.order() if isinstance(loader, Batches) else list(loader.batch_sampler)
+        order = loader.order() if isinstance(loader, Batches) else self._draw()
         # Every rank takes as many steps, so the last round wraps to the epoch's first batches.
         offset = self.rank % self._shards
         keys = (
@@ -144,7 +173,11 @@ class Indexed(Replayed):
         if not all(type(s).__module__.startswith("torch.") for s in samplers):
             for earlier in missed:
                 self._seed_order(earlier, 0)
-                list(batches)
+                self._draw()
+
+    def _draw(self) -> list[Any]:
+        """An epoch's batches. A sampler that has a length may still go on for ever."""
+        return list(itertools.islice(self.loader.batch_sampler, len(self.loader) + self._shards))
 
     def _start_pool(self) -> DataLoader[Any]:
         def like_theirs(name: str, default: Any) -> Any:
@@ -200,10 +233,10 @@ class _WorkerStart:
         self.users = users
 
     def __call__(self, worker: int) -> None:
-        # The user's function expects their own dataset, not its wrapper.
-        info = torch.utils.data.get_worker_info()
-        if self.users and info:
-            vars(info)["dataset"] = info.dataset.loader.dataset  # type: ignore[attr-defined]
+        # The user's code expects their own dataset, not its wrapper.
+        info: Any = torch.utils.data.get_worker_info()
+        object.__setattr__(info, "dataset", getattr(info.dataset.loader, "dataset", None))
+        if self.users:
             self.users(worker)
 
 

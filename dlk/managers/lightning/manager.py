@@ -4,35 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal
 
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from pydantic import Field, NonNegativeInt, PositiveInt
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.plugins.io import TorchCheckpointIO
-from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
-from dlk.managers.lightning.internals import Trainer
+from dlk.managers.lightning import arguments as options
 from dlk.managers.lightning.journal import Journal
-from dlk.managers.lightning.ranks import Rank, run_ranks
+from dlk.managers.lightning.ranks import claim_for_sharding, group_of_one, run_ranks
+from dlk.managers.lightning.stock import StockTrainer
+from dlk.managers.lightning.trainer import Trainer
 from dlk.managers.lightning.warm_up import warm_up
 from dlk.process import signals
 from dlk.process.devices import ALL_GPUS
 from dlk.process.seeds import reseed
 from dlk.runs.context import Pruned, RunContext
-from dlk.weights import files
+from dlk.weights import files, frozen, tensors
 from dlk.weights.checkpointer import Checkpointer
 from dlk.weights.files import Checkpoint
 
-DEFAULT_EPOCHS = 10
 DEBUG_BATCHES = 3
-_DDP = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+_VALIDATION = re.compile(r"val(id|idation)?[_/]")
+_WEIGHT_TYPES = {"16-true": torch.half, "bf16-true": torch.bfloat16, "64-true": torch.double}
 
 Devices = PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal[-1, "auto"]
 
@@ -41,7 +43,8 @@ class LightningManager:
     """Trains on PyTorch Lightning, and takes any argument of its Trainer.
 
     It validates every `itersize` samples if that is given, and saves every `checkpoint_steps`
-    steps, or else by the clock. With no budget at all it trains for ten epochs.
+    steps, or else by the clock. With no budget at all it trains for ten epochs. If
+    `checkpoint_frozen` is false, checkpoints leave out the frozen weights.
     """
 
     forwards_to = pl.Trainer
@@ -60,42 +63,41 @@ class LightningManager:
         accumulate_grad_batches: PositiveInt = 1,
         check_val_every_n_epoch: PositiveInt | None = 1,
         num_sanity_val_steps: int = 0,
+        checkpoint_frozen: bool = True,
         **trainer_arguments: Any,
     ) -> None:
         self.context = context
         self.callbacks, self.loggers = list(callbacks), list(loggers)
         self.checkpoint_steps, self.itersize = checkpoint_steps, itersize
-        self.arguments = _with_budget(
-            trainer_arguments | {"max_epochs": max_epochs, "max_steps": max_steps}
-        )
-        self.arguments |= {"devices": devices, "num_sanity_val_steps": num_sanity_val_steps}
-        self.arguments["accumulate_grad_batches"] = accumulate_grad_batches
-        self.arguments["check_val_every_n_epoch"] = check_val_every_n_epoch
+        given = trainer_arguments | {
+            "max_epochs": max_epochs,
+            "max_steps": max_steps,
+            "devices": devices,
+            "accumulate_grad_batches": accumulate_grad_batches,
+            "check_val_every_n_epoch": check_val_every_n_epoch,
+            "num_sanity_val_steps": num_sanity_val_steps,
+        }
+        own = {"itersize": itersize, "checkpoint_frozen": checkpoint_frozen}
+        self._unheeded = list(options.unheeded(given | own, has_loggers=bool(loggers)))
+        self._leaves_frozen_out = not checkpoint_frozen and not options.is_sharded(given)
+        self.arguments = options.with_budget(given)
         if context.debug:
             self.arguments |= _DEBUG_ARGUMENTS
             self.itersize, self.loggers = None, []
         self.trainer: Trainer | None = None
         self._checkpointer: Checkpointer | None = None
+        self._tested: list[Mapping[str, float]] | None = None
+        """The results, if the ranks that trained a sharded model have tested it too."""
 
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Refuse what Lightning would, and return the budget that really applies."""
         if arguments.get("itersize") and "val_check_interval" in arguments:
             raise ValueError("give itersize or val_check_interval, not both")
-        if arguments.get("strategy", "auto") not in _DDP or arguments.get("num_nodes", 1) != 1:
-            raise ValueError('a run trains on one machine, with the strategy "auto" or "ddp"')
-        if arguments.get("limit_train_batches") == 0:
-            raise ValueError("limit_train_batches is 0, so nothing would train")
-        own = ("checkpoint_steps", "itersize", "devices", "accelerator", "strategy", "profiler")
-        portable = {key: value for key, value in arguments.items() if key not in own}
-        accelerator = arguments.get("accelerator", "auto")
-        if accelerator not in ("auto", "cpu", "gpu", "cuda", "mps"):
-            raise ValueError(f'accelerator is "{accelerator}", not auto, cpu, gpu, cuda or mps')
-        # The devices may be another machine's, so the rest is checked on the CPU.
-        portable |= {"accelerator": "cpu", "plugins": [Rank()]}
+        own = ("checkpoint_steps", "checkpoint_frozen", "itersize")
         with _quiet(), _restoring_flags():
-            pl.Trainer(**_BASE | portable)
-        return {"max_epochs": _with_budget(arguments).get("max_epochs")}
+            options.check({key: value for key, value in arguments.items() if key not in own})
+        return {"max_epochs": options.with_budget(arguments).get("max_epochs")}
 
     @classmethod
     def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
@@ -109,91 +111,135 @@ class LightningManager:
         warm_up(LightningManager)
 
     def fit(self, model: pl.LightningModule, datamodule: Any = None) -> None:
-        folder = self.context.folder
-        checkpointer = self._checkpointer = Checkpointer(self.context)
+        context = self.context
+        checkpointer = self._checkpointer = Checkpointer(context)
         last = checkpointer.resume()
-        after_setup = vars(model).pop("_dlk_after_setup", None)
+        initialise = vars(_uncompiled(model)).pop("_dlk_after_setup", None)
+        is_sharded = options.is_sharded(self.arguments)
+        for sentence in self._unheeded:
+            context.notice(sentence)
+
+        def after_setup(module: pl.LightningModule) -> None:
+            if initialise:
+                initialise(module)
+            if self._leaves_frozen_out and module.trainer.is_global_zero:
+                checkpointer.base = self._base_of(module)
+            if last and last.get("left_out"):
+                path = context.folder.checkpoint("last")
+                last["state_dict"] = frozen.whole(last, path, module.state_dict())
 
         def fit_rank(rank: int) -> None:
-            trainer = self.trainer = first if rank == 0 else self._trainer(rank)
-            journal = Journal(trainer, self.context, checkpointer, last, self.checkpoint_steps)
+            trainer = self.trainer = first if rank == 0 else self._trainer(rank, stock=stock)
+            journal = Journal(trainer, context, checkpointer, last, self.checkpoint_steps)
             trainer.after_setup = after_setup
-            trainer.strategy.checkpoint_io = _Files(last)
-            reseed(self.context.seed)
-            resume_from = folder.checkpoint("last") if last else None
+            reseed(context.seed)
+            resume_from = trainer.path_of(last, "last") if last else None
             trainer.fit(model, datamodule=datamodule, ckpt_path=resume_from)
-            if rank == 0:
-                checkpointer.end_training(model, journal.dump_weights)
+            with trainer.together():
+                if rank == 0:  # alone, it cannot look at weights that are in shards
+                    parameters = () if is_sharded else model.named_parameters()
+                    checkpointer.end_training(parameters, journal.dump_weights)
+                    self._conclude(checkpointer)
+            if is_sharded:
+                self._tested = self._test_sharded(trainer, model, datamodule)
 
         with _quiet(), _restoring_flags(), signals.sheltering_children():
-            first = self._trainer(0)
+            stock = self._needs_stock_loop(last)
+            first = self._trainer(0, stock=stock)
             try:
-                if first.world_size == 1:
-                    fit_rank(0)
+                if first.world_size > 1:
+                    if is_sharded:
+                        claim_for_sharding()
+                    run_ranks(fit_rank, first.world_size, _backend(first))
                 else:
-                    on_gpu = first.strategy.root_device.type == "cuda"
-                    run_ranks(fit_rank, first.world_size, "nccl" if on_gpu else "gloo")
+                    with _group(first, is_expected=options.is_parallel(self.arguments)):
+                        fit_rank(0)
             except Pruned:
-                checkpointer.conclude()
+                self._conclude(checkpointer)
                 raise
-        checkpointer.conclude()
 
     def test(self, model: pl.LightningModule, datamodule: Any = None) -> list[Mapping[str, float]]:
         """Leave the best weights in the model, and test them on one device."""
-        best = (self._checkpointer or Checkpointer(self.context)).best
+        validated = self.context.begin_testing()
+        results = self._test_alone(model, datamodule) if self._tested is None else self._tested
 
-        def load_best(module: pl.LightningModule) -> None:
-            if best:
-                module.on_load_checkpoint(best)
-                module.load_state_dict(best["state_dict"], strict=module.strict_loading)
+        def name(key: str) -> str:
+            is_taken = key in validated or _VALIDATION.match(key)
+            return self.context.set_apart(key) if is_taken else key
 
-        sources = [source for source in (datamodule, model) if source is not None]
-        has_data = any(is_overridden("test_dataloader", source) for source in sources)
-        if not has_data or not is_overridden("test_step", model):
-            load_best(model)
-            return []
-        with _quiet(), _restoring_flags():
-            if self.trainer is None or self.trainer.world_size > 1:
-                self.trainer = self._trainer(0, alone=True)
-            self.trainer.after_setup = load_best
-            reseed(self.context.seed)  # as before `fit`, so a random split in `setup` repeats
-            results = self.trainer.test(model, datamodule=datamodule, verbose=False)
+        results = [{name(key): value for key, value in each.items()} for each in results]
         self.context.keep_metrics(results)
         return results
 
-    def _trainer(self, rank: int, *, alone: bool = False) -> Trainer:
-        arguments = _BASE | {"default_root_dir": self.context.folder.path} | self.arguments
-        saves_its_own = any(isinstance(c, pl.callbacks.Checkpoint) for c in self.callbacks)
-        arguments |= {
-            "callbacks": [*self.callbacks, _StopTesting()],
-            "enable_checkpointing": saves_its_own,
-            "plugins": [Rank(rank)],
-            "use_distributed_sampler": False,
-            "strategy": "auto",
-        }
+    def _test_alone(self, model: pl.LightningModule, datamodule: Any) -> list[Mapping[str, float]]:
+        checkpointer = self._checkpointer or Checkpointer(self.context)
+
+        def load_best(module: pl.LightningModule) -> None:
+            if checkpointer.best:
+                best = checkpointer.best | {"state_dict": checkpointer.best_weights(module)}
+                module.on_load_checkpoint(best)
+                weights = tensors.compiled_as(best["state_dict"], module.state_dict())
+                module.load_state_dict(weights, strict=module.strict_loading)
+
+        if not _can_test(model, datamodule):
+            load_best(_uncompiled(model))
+            return []
+        with _quiet(), _restoring_flags():
+            trainer = self.trainer or self._trainer(
+                0, stock=bool(options.why_stock(self.arguments))
+            )
+            is_parallel = trainer.world_size > 1 or options.is_parallel(self.arguments)
+            if trainer.world_size > 1 or options.is_sharded(self.arguments):
+                trainer = self._trainer_for_one_device()
+            self.trainer, trainer.after_setup = trainer, load_best
+            reseed(self.context.seed)  # as before `fit`, so a random split in `setup` repeats
+            with _group(trainer, is_expected=is_parallel):
+                return trainer.test(model, datamodule=datamodule, verbose=False)
+
+    def _test_sharded(self, trainer: Trainer, model: Any, datamodule: Any) -> list[Any]:
+        trainer.strategy.barrier()  # until best.ckpt is written
+        if not _can_test(model, datamodule):
+            return []
+        path = trainer.path_of(files.load(self.context.folder.checkpoint("best")), "best")
+        trainer.optimizers = []  # or the strategy would look for their state in it
+        reseed(self.context.seed)
+        return trainer.test(model, datamodule=datamodule, ckpt_path=path, verbose=False)
+
+    def _base_of(self, module: pl.LightningModule) -> frozen.Base:
+        start, own_link = self.context.record.started_from, self.context.folder.start_file
+        starts = [f"../{own_link.name}", start] if start else []
+        return frozen.Base(module, _WEIGHT_TYPES.get(module.trainer.precision), starts)
+
+    def _needs_stock_loop(self, last: Checkpoint | None) -> bool:
+        why = options.why_stock(self.arguments)
+        if not why and last and last["dlk"]["ranks"][0].get("stock"):
+            why = "the run began on it"
+        if why:
+            self.context.notice(
+                f"Training on Lightning's own loop, because {why}. A resumed run will then not "
+                "end with the bits of an unbroken one: it may repeat or skip part of an epoch."
+            )
+        return bool(why)
+
+    def _conclude(self, checkpointer: Checkpointer) -> None:
+        checkpointer.conclude()
+        if isinstance(self.trainer, StockTrainer):
+            self.trainer.remove_old_shards()
+
+    def _trainer(self, rank: int, *, stock: bool, **changes: Any) -> Trainer:
+        ours: dict[str, Any] = {"callbacks": self.callbacks, "itersize": self.itersize}
         if self.loggers:
-            arguments["logger"] = self.loggers
-        if self.itersize:
-            arguments["check_val_every_n_epoch"] = None
-        if alone:
-            devices = arguments["devices"]
-            arguments["devices"] = devices[:1] if isinstance(devices, list) else 1
-        trainer = Trainer(self.context.seed, self.itersize, **arguments)
-        if trainer.world_size > 1:
-            # Without this, DDP regroups its sums after the first step, also of a resumed run.
-            arguments["strategy"] = DDPStrategy(find_unused_parameters=True)
-            trainer = Trainer(self.context.seed, self.itersize, **arguments)
-        if rank == 0:
-            trainer.on_budget_read = self.context.note_budget_was_read
-        return trainer
+            ours["logger"] = self.loggers
+        return options.build(self.context, self.arguments | ours | changes, rank, stock=stock)
+
+    def _trainer_for_one_device(self) -> Trainer:
+        devices = self.arguments["devices"]
+        changes: dict[str, Any] = {"devices": devices[:1] if isinstance(devices, list) else 1}
+        if options.is_sharded(self.arguments):
+            changes["strategy"] = "auto"
+        return self._trainer(0, stock=bool(options.why_stock(self.arguments | changes)), **changes)
 
 
-_BASE: dict[str, Any] = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
 _DEBUG_ARGUMENTS = {
     "max_epochs": 1,
     "max_steps": -1,
@@ -205,34 +251,24 @@ _DEBUG_ARGUMENTS = {
 }
 
 
-def _with_budget(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    is_open = arguments.get("max_epochs") is None and arguments.get("max_steps", -1) == -1
-    fallback = {"max_epochs": DEFAULT_EPOCHS} if is_open and not arguments.get("max_time") else {}
-    return {**arguments, **fallback}
+def _group(trainer: Trainer, *, is_expected: bool) -> AbstractContextManager[None]:
+    is_needed = is_expected and not dist.is_initialized()
+    return group_of_one(_backend(trainer)) if is_needed else contextlib.nullcontext()
 
 
-class _StopTesting(pl.Callback):
-    """Training is saved by then, so a signal need not wait for a long test."""
-
-    def on_test_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if signals.received():
-            raise signals.Interrupted
+def _backend(trainer: Trainer) -> str:
+    return "nccl" if trainer.strategy.root_device.type == "cuda" else "gloo"
 
 
-class _Files(TorchCheckpointIO):
-    """Hands Lightning the checkpoint that dlk has verified, and makes users' own saves atomic."""
+def _uncompiled(model: Any) -> pl.LightningModule:
+    module: pl.LightningModule = getattr(model, "_orig_mod", model)
+    return module
 
-    def __init__(self, last: Checkpoint | None) -> None:
-        self._last = last
 
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Checkpoint:
-        last, self._last = self._last, None
-        return last or files.load(Path(path))
-
-    def save_checkpoint(
-        self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
-    ) -> None:
-        files.save(checkpoint, Path(path))
+def _can_test(model: pl.LightningModule, datamodule: Any) -> bool:
+    sources = [source for source in (datamodule, _uncompiled(model)) if source is not None]
+    has_data = any(is_overridden("test_dataloader", source) for source in sources)
+    return has_data and is_overridden("test_step", _uncompiled(model))
 
 
 @contextlib.contextmanager

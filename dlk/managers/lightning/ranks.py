@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -34,6 +35,28 @@ class Rank(LightningEnvironment):
         return 0
 
 
+_has_sharded = False
+
+
+def claim_for_sharding() -> None:
+    """torch caches where a rank's shards lie, and later forks would inherit rank 0's places."""
+    global _has_sharded
+    if _has_sharded:
+        raise RuntimeError("this process has sharded a model and cannot again: pass workers=None")
+    _has_sharded = True
+
+
+@contextlib.contextmanager
+def group_of_one(backend: str) -> Iterator[None]:
+    """Code that was written for several ranks, such as a DistributedSampler, needs a group."""
+    _keep_gloo_local()
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
 def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
     """Call `work(rank)` in this process as rank 0, and in a fork of it for each other rank."""
     if torch.cuda.is_initialized():
@@ -54,8 +77,7 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
             Path(meeting, "error").write_text(f"{type(error).__name__} on rank {rank}: {error}")
             raise
 
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    _keep_gloo_local()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork that uses more hangs if its parent ever did
     with tempfile.TemporaryDirectory(prefix="dlk-") as meeting:
@@ -79,3 +101,8 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
             if dist.is_initialized():
                 dist.destroy_process_group()
             torch.set_num_threads(threads)
+
+
+def _keep_gloo_local() -> None:
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -1,0 +1,150 @@
+"""A faster training step, for a module that listens to no hook on each batch."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
+from pytorch_lightning.plugins import Precision
+from pytorch_lightning.profilers import PassThroughProfiler
+from pytorch_lightning.strategies import SingleDeviceStrategy
+from pytorch_lightning.trainer.connectors.logger_connector.result import (
+    _ResultCollection,
+    _ResultMetric,
+)
+from pytorch_lightning.utilities import move_data_to_device
+
+from dlk.managers.lightning.trainer import Trainer
+
+_BATCH_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "optimizer_zero_grad",
+    "on_before_backward",
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+    "on_train_batch_end",
+)
+
+
+class LeanStep:
+    """Lightning's training step, without the two dozen hook calls that nobody listens to.
+
+    It does the same arithmetic in the same order, in about a third of the time for a small model.
+    """
+
+    @staticmethod
+    def suffices(trainer: Trainer) -> bool:
+        module = trainer.lightning_module
+        listeners: list[tuple[Any, type]] = [(module, pl.LightningModule)]
+        listeners += [(trainer.datamodule, pl.LightningDataModule)]
+        listeners += [(callback, pl.Callback) for callback in trainer.callbacks]
+        return (
+            module.automatic_optimization
+            and torch.is_grad_enabled()
+            and not trainer.fit_loop._skip_backward
+            and type(trainer.strategy) is SingleDeviceStrategy
+            and type(trainer.precision_plugin) is Precision
+            and type(trainer.profiler) is PassThroughProfiler  # type: ignore[attr-defined]
+            and type(trainer.fit_loop._data_fetcher) is _PrefetchDataFetcher
+            and type(trainer.optimizers[0]).__module__.startswith(("torch.optim.", "dlk."))
+            and not isinstance(trainer.optimizers[0], torch.optim.LBFGS)
+            and not any(
+                hook in vars(listener) or getattr(type(listener), hook) is not getattr(base, hook)
+                for listener, base in listeners
+                for hook in _BATCH_HOOKS
+                if listener is not None and hasattr(base, hook)
+            )
+        )
+
+    def __init__(self, trainer: Trainer, *, moves_batches: bool) -> None:
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self.steps, self.optimizer = trainer.fit_loop.epoch_loop, trainer.optimizers[0]
+        self.step = getattr(self.optimizer, "quick_step", self.optimizer.step)
+        self.device = trainer.strategy.root_device
+        self.moves_batches = moves_batches or self.device.type != "cpu"
+        self.takes_index = "batch_idx" in self.steps._build_kwargs(OrderedDict(), None, 0)
+
+    def __call__(self, fetcher: Any) -> None:
+        steps, connector = self.steps, self.trainer._logger_connector
+        if self.trainer.optimizers[0] is not self.optimizer:  # the module has replaced it
+            steps.advance(fetcher)
+            return
+        progress = steps.batch_progress
+        batch, index = next(fetcher)[0], progress.current.ready
+        progress.is_last_batch = fetcher.done
+        if self.moves_batches:
+            batch = move_data_to_device(batch, self.device)
+        progress.increment_ready()
+        connector.on_batch_start(batch)
+        if batch is not None:
+            progress.increment_started()
+            self._train_on(batch, index)
+        progress.increment_processed()
+        if self.trainer.lr_scheduler_configs:
+            steps.update_lr_schedulers("step", update_plateau_schedulers=False)
+            if steps._num_ready_batches_reached():
+                steps.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        if not all(logged.has_reset for logged in steps._results.values()):
+            connector.on_batch_end()
+        progress.increment_completed()
+        if self.trainer.loggers:
+            connector.update_train_step_metrics()
+
+    def _train_on(self, batch: Any, index: int) -> None:
+        trainer, module = self.trainer, self.module
+        vars(module)["_current_fx_name"] = "training_step"  # `self.log` asks where it is called
+        output = module.training_step(*(batch, index)[: 1 + self.takes_index])
+        vars(module)["_current_fx_name"] = None
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        window = trainer.accumulate_grad_batches
+        if index % window == 0:
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        if loss is not None:
+            (loss if window == 1 else loss / window).backward()
+        if window > 1 and self.steps._should_accumulate():
+            return
+        counter = self.steps.automatic_optimization.optim_progress.optimizer.step
+        counter.increment_ready()
+        if trainer.gradient_clip_val:
+            clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+            module.clip_gradients(self.optimizer, *clipping)
+        self.step()
+        counter.increment_completed()
+
+
+class Results(_ResultCollection):
+    """The values that `log` was given, at a lower cost for each call."""
+
+    def __setitem__(self, key: str, logged: _ResultMetric) -> None:
+        logged.__class__ = _Logged
+        super().__setitem__(key, logged)
+
+
+class _Logged(_ResultMetric):
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        # Lightning searches all of this object's attributes for tensors to move at every `log`,
+        # which is most of that call's cost.
+        is_there = self.is_tensor and args == (self.value.device,)
+        return self if is_there else super().to(*args, **kwargs)
+
+
+def try_out() -> None:
+    """Raises if Lightning's fetcher or its module lacks what a step uses."""
+    operator.attrgetter("fetched", "done", "_start_profiler", "_stop_profiler")(
+        _PrefetchDataFetcher()
+    )
+    operator.attrgetter("_current_fx_name")(pl.LightningModule())

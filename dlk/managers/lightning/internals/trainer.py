@@ -1,0 +1,95 @@
+"""A Trainer with the exact loop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder
+from pytorch_lightning.plugins import DoublePrecision
+from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from pytorch_lightning.trainer.states import TrainerFn
+
+from dlk.managers.lightning.internals import state
+from dlk.managers.lightning.internals.loop import ExactLoop
+from dlk.managers.lightning.loader import Replayed
+from dlk.managers.lightning.trainer import Trainer
+from dlk.runs.context import RunContext
+from dlk.weights.files import Checkpoint
+
+
+class ExactTrainer(Trainer):
+    fit_loop: ExactLoop
+    reload_dataloaders_every_n_epochs: int
+    _checkpoint_connector: _Restorer
+
+    def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
+        self.shares_batches: bool = arguments.get("use_distributed_sampler", True)
+        """Whether dlk, and not the user's own sampler, deals the batches out to the ranks."""
+        super().__init__(context, itersize, **arguments | {"use_distributed_sampler": False})
+        self.fit_loop = ExactLoop(self.fit_loop, context.seed)
+        self._checkpoint_connector = _Restorer(self)
+        # Starting ranks and catching signals are dlk's jobs.
+        self.strategy._launcher = None
+        self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.fit_loop.resumed = checkpoint
+
+    def unsaved_state(self) -> dict[str, Any]:
+        return state.capture(self)
+
+    def latest_metrics(self) -> dict[str, Any]:
+        return self._logger_connector._callback_metrics
+
+    def epochs_done(self) -> float:
+        loop = self.fit_loop
+        batch = loop.epoch_loop.batch_progress.current.completed if loop.mid_epoch else 0
+        return self.current_epoch + batch / loop.max_batches
+
+    def whole_checkpoint(self, *, weights_only: bool) -> Checkpoint:
+        return self._checkpoint_connector.dump_checkpoint(weights_only)
+
+    @property
+    def train_dataloader(self) -> Any:
+        """Users iterate this too, which must not move the loop's own place in the epoch."""
+        epoch = self.current_epoch
+        return apply_to_collection(super().train_dataloader, Replayed, Replayed.for_users, epoch)
+
+    def _run_stage(self) -> Any:
+        self._checkpoint_connector.restore_postponed()
+        self.fit_loop.is_due = self.training
+        return super()._run_stage()
+
+
+class _Restorer(_CheckpointConnector):
+    trainer: ExactTrainer
+    postponed: Any = None
+
+    def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if state_fn == TrainerFn.FITTING:  # Lightning would find itself one, saved in mid-step
+            return ckpt_path
+        return super()._parse_ckpt_path(state_fn, ckpt_path, *args, **kwargs)
+
+    def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *rest: Any) -> None:
+        trainer = self.trainer
+        if any(isinstance(c, BatchSizeFinder | LearningRateFinder) for c in trainer.callbacks):
+            # It must probe the weights that it probed at first, and it drops a loaded checkpoint.
+            self.postponed = checkpoint_path
+        else:
+            super()._restore_modules_and_callbacks(checkpoint_path, *rest)
+
+    def restore_postponed(self) -> None:
+        path, self.postponed = self.postponed, None
+        if path:
+            self.restore(path)
+
+    def restore_model(self) -> None:
+        if self._loaded_checkpoint and isinstance(self.trainer.precision_plugin, DoublePrecision):
+            self.trainer.lightning_module.double()  # or loading would round the weights
+        super().restore_model()
+
+    def restore_optimizers(self) -> None:
+        if ours := self._loaded_checkpoint.get("dlk"):
+            state.regroup(self.trainer, ours["ranks"][self.trainer.global_rank])
+        super().restore_optimizers()

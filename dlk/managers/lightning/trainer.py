@@ -1,0 +1,258 @@
+"""What the exact loop and the stock loop have in common. It uses only Lightning's public side."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import filelock
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor, ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.loggers.logger import DummyLogger
+from pytorch_lightning.plugins.io import CheckpointIO, TorchCheckpointIO
+from pytorch_lightning.utilities.model_helpers import is_overridden
+
+from dlk.process.signals import Interrupted
+from dlk.runs.context import RunContext
+from dlk.weights import files
+from dlk.weights.files import Checkpoint
+
+if TYPE_CHECKING:
+    from dlk.managers.lightning.journal import Journal
+
+
+class Trainer(pl.Trainer):
+    """One rank's. It reports to a journal, and notes who reads the budget."""
+
+    journal: Journal
+    callbacks: list[pl.Callback]
+    datamodule: pl.LightningDataModule | None
+    overfit_batches: float
+    after_setup: Callable[[pl.LightningModule], None] | None = None
+    """Called once, when `setup` and `configure_model` have made the layers, before any resume."""
+
+    def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
+        self.context, self.itersize = context, itersize
+        self.batches_per_iteration: float | None = None
+        self.has_default_logging = arguments.get("logger") is None
+        arguments["logger"] = arguments.get("logger") or False
+        arguments["callbacks"] = [_Defaults(context), *arguments["callbacks"]]
+        super().__init__(**arguments)
+        strategy = self.strategy
+        self.files = strategy.checkpoint_io = Files(strategy.checkpoint_io)
+        self.preparing = filelock.FileLock(context.folder.path.parent / ".prepare.lock")
+        _precede(strategy, "setup_environment", self._wait_to_prepare)
+        _precede(strategy, "load_checkpoint", self._finish_setup)
+        _precede(strategy, "setup", self._finish_setup)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Make `fit` go on from here, when it is given this checkpoint's `path_of`."""
+        raise NotImplementedError
+
+    def path_of(self, checkpoint: Checkpoint, name: str) -> Path:
+        """The `ckpt_path` by which Lightning gets a checkpoint that dlk has verified."""
+        path = self.context.folder.checkpoint(name)
+        if shards := checkpoint.get("shards"):
+            return path.with_name(Path(shards).name)
+        self.files.held[path] = checkpoint
+        return path
+
+    def together(self) -> AbstractContextManager[None]:
+        """Every rank enters this, and in it rank 0 may call `dump`."""
+        return nullcontext()
+
+    def unsaved_state(self) -> dict[str, Any]:
+        """What a Lightning checkpoint leaves out, and the rest of the run depends on."""
+        raise NotImplementedError
+
+    def latest_metrics(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def epochs_done(self) -> float:
+        raise NotImplementedError
+
+    def whole_checkpoint(self, *, weights_only: bool) -> Checkpoint:
+        raise NotImplementedError
+
+    def dump(self, *, weights_only: bool) -> Checkpoint:
+        # The module's own hook may expect all that it would find in any checkpoint.
+        weights_only &= not is_overridden("on_load_checkpoint", self.lightning_module)
+        # A callback, such as weight averaging, may change which weights are saved.
+        is_edited = any(is_overridden("on_save_checkpoint", c) for c in self.callbacks)
+        checkpoint = self.whole_checkpoint(weights_only=weights_only and not is_edited)
+        if weights_only:
+            for key in ("loops", "callbacks", "optimizer_states", "lr_schedulers"):
+                checkpoint.pop(key, None)
+            checkpoint.pop("current_model_state", None)
+        return checkpoint
+
+    def overrides(self, hook: str) -> bool:
+        """Whether the module, or a callback other than dlk's, has this hook."""
+        listeners = [self.lightning_module, *self.callbacks]
+        return any(is_overridden(hook, x) for x in listeners if not isinstance(x, OwnCallback))
+
+    def fraction_done(self) -> float | None:
+        spent = (
+            (self.epochs_done(), super().max_epochs or -1),
+            (self.global_step, super().max_steps),
+        )
+        return max((used / limit for used, limit in spent if limit > 0), default=None)
+
+    def count_iteration_in(self, loader: Any) -> None:
+        """Turn `itersize` into a number of this training loader's batches."""
+        if self.itersize:
+            batch_size = getattr(loader, "batch_size", None)
+            if not batch_size:
+                raise ValueError("itersize needs a training loader that has a batch_size")
+            self.batches_per_iteration = self.itersize / (batch_size * self.world_size)
+            self.val_check_interval = math.ceil(self.batches_per_iteration)
+
+    def _wait_to_prepare(self) -> None:
+        """Runs take turns from `prepare_data` to the end of `setup`, which reads what it wrote."""
+        sources = [each for each in (self.datamodule, self.lightning_module) if each is not None]
+        if self.is_global_zero and any(is_overridden("prepare_data", each) for each in sources):
+            while not self.context.stop_requested:
+                with suppress(filelock.Timeout):
+                    self.preparing.acquire(timeout=1)
+                    return
+            raise Interrupted
+
+    def _finish_setup(self) -> None:
+        self.preparing.release()
+        after_setup, self.after_setup = self.after_setup, None
+        if after_setup:
+            after_setup(self.lightning_module)
+
+    @property
+    def steps_per_iteration(self) -> float:
+        """Optimizer steps in `itersize` samples, or in an epoch without it."""
+        self.fit_loop.setup_data()
+        batches = self.batches_per_iteration or self.num_training_batches
+        return batches / self.accumulate_grad_batches
+
+    @property
+    def max_epochs(self) -> int | None:
+        self._note_reader()
+        return super().max_epochs
+
+    @property
+    def max_steps(self) -> int:
+        self._note_reader()
+        return super().max_steps
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        self._note_reader()
+        return super().estimated_stepping_batches
+
+    def _note_reader(self) -> None:
+        reader = sys._getframe(2).f_globals.get("__name__", "")
+        is_lightning = reader.startswith("pytorch_lightning.")
+        if self.is_global_zero and (not is_lightning or reader.endswith("stochastic_weight_avg")):
+            self.context.note_budget_was_read()
+
+    @property
+    def logger(self) -> Any:
+        if self.loggers:
+            return self.loggers[0]
+        return _NoLogger(self.context) if self.has_default_logging else None
+
+    @logger.setter
+    def logger(self, logger: Any) -> None:
+        self.loggers = [logger] if logger else []
+
+
+def _precede(owner: object, method: str, first: Callable[[], None]) -> None:
+    second = getattr(owner, method)
+
+    def both(*arguments: Any, **keywords: Any) -> Any:
+        first()
+        return second(*arguments, **keywords)
+
+    setattr(owner, method, both)
+
+
+class _NoLogger:
+    """Code written for a stock Trainer counts on its default logger. This one is false."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self.log_dir = self.save_dir = str(context.folder.output_dir)
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._context.folder.output_dir.mkdir(exist_ok=True)
+        self._context.notice(
+            "Your code writes to the Trainer's logger, and the run has none, so that is dropped. "
+            "Give the manager a logger block, or `logger: true` for Lightning's default."
+        )
+        return getattr(DummyLogger(), name)
+
+
+class OwnCallback(pl.Callback):
+    """One that dlk adds."""
+
+
+class _Defaults(OwnCallback):
+    """Fits other callbacks, those of `configure_callbacks` too, to a run folder."""
+
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+
+    def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
+        output = str(self.context.folder.output_dir)
+        for callback in trainer.callbacks:
+            is_monitor = isinstance(callback, LearningRateMonitor | DeviceStatsMonitor)
+            if is_monitor and trainer.has_default_logging and not trainer.loggers:
+                trainer.logger = CSVLogger(output, name="")
+            if isinstance(callback, ModelCheckpoint) and not (callback.dirpath or trainer.loggers):
+                callback.dirpath = output  # or its last.ckpt would take the place of dlk's
+
+    def on_exception(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        trainer.preparing.release()
+
+    def on_test_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if self.context.stop_requested:  # training is saved, so it need not wait for a long test
+            raise Interrupted
+
+
+class Files(CheckpointIO):
+    """Trades checkpoints with Lightning in memory, and makes users' own saves atomic."""
+
+    def __init__(self, given: CheckpointIO) -> None:
+        self.theirs = None if type(given) is TorchCheckpointIO else given
+        self.held: dict[Path, Checkpoint | None] = {}
+        """A load of one of these paths takes the checkpoint from here, and a save puts it here."""
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Checkpoint:
+        if held := self.held.pop(Path(path), None):
+            return held
+        if self.theirs:
+            return self.theirs.load_checkpoint(path, *args, **kwargs)
+        return files.load(Path(path))
+
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
+    ) -> None:
+        if Path(path) in self.held:
+            self.held[Path(path)] = checkpoint
+        elif self.theirs:
+            self.theirs.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        else:
+            files.save(checkpoint, Path(path))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        (self.theirs or TorchCheckpointIO()).remove_checkpoint(path)
+
+    def teardown(self) -> None:
+        if self.theirs:
+            self.theirs.teardown()
