@@ -69,6 +69,9 @@ def test_the_fine_tune_with_adapters(lab, project):
     overrides = ["data_path=texts", "base=base", "optimizer.lr=0.02", "peft_config.r=4"]
     (run,) = dlk.Train("study.hjson", overrides=[*overrides, "threads=1"]).run()
     assert run.metrics["test_accuracy"] == 1
+    assert not any("embeddings" in name for name in lab.checkpoint(run.path, "best")["state_dict"])
+    evaluated = json.loads(lab.dlk("eval", run.path, "texts", "--json").out)
+    assert evaluated["test_loss"] == run.metrics["test_loss"]
     assert [row["prediction"] for row in dlk.Predict(run.path).run()] == [1, 0] * 8
     tuned = dlk.load(run.path).net.base_model.model.distilbert.transformer.layer[0].attention.q_lin
     base = transformers.AutoModel.from_pretrained("base").transformer.layer[0].attention.q_lin
