@@ -32,7 +32,7 @@ def every(board: Leaderboard) -> list[str]:
 
 def doubts(board: Leaderboard) -> list[str]:
     """The reasons why the winner may be the wrong one."""
-    notes = [*_incomparable(board), *_survivors(board)]
+    notes = [*_incomparable(board), *_survivors(board), *_outdone(board)]
     if board.ranked and (
         note := different_losses(board, board.ranked, board.comparisons[0].monitor)
     ):
@@ -95,6 +95,25 @@ def _survivors(board: Leaderboard) -> Iterator[str]:
         yield (
             f"The winner was scored on {counted(best.n, noun)}, and other settings on up to {most}."
             " Its mean may be the luckier for it."
+        )
+
+
+def _outdone(board: Leaderboard) -> Iterator[str]:
+    """A winner can have the best mean only because it lacks a replicate that is hard for all."""
+    if not board.ranked:
+        return
+    best, *others = board.ranked
+    own = best.counted.keys()
+
+    def mean(setting: Setting) -> float:
+        losses = setting.losses(best.comparison.monitor, best.comparison.mode)
+        return math.fsum(losses[replicate] / len(own) for replicate in own)
+
+    fuller = [setting for setting in others if setting.counted.keys() > own]
+    if (better := min([best, *fuller], key=mean)) is not best:
+        yield (
+            f"On the winner's own {counted(len(own), board.replicate_noun)},"
+            f" {setting_text(board, better)} does better."
         )
 
 

@@ -51,7 +51,7 @@ def render(boards: Sequence[Leaderboard]) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals.update(
-        cautions=cautions, commands=commands, tabulate=tabulate, verdict=verdict, wording=wording
+        cautions=cautions, commands=commands, verdict=verdict, wording=wording
     )
     environment.filters["exact"] = exact
     stages, damaged = [], []
@@ -68,6 +68,7 @@ def render(boards: Sequence[Leaderboard]) -> str:
         title=root.resolve().name,
         root=root,
         boards=boards,
+        tables={table.stage: table for table in tabulate(boards)},
         settings=sum(len(board.settings) for board in boards),
         states=count_states(runs),
         trained=_duration(sum(run.record.elapsed for run in runs if is_number(run.record.elapsed))),

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dlk.config import is_lineage
 from dlk.errors import ConfigError, Fault, did_you_mean
 from dlk.report import cautions
 from dlk.report.columns import short_path
 from dlk.report.leaderboard import UNFINISHED, Leaderboard, Setting, twin
 from dlk.report.noise import Stat, weigh
 from dlk.report.wording import counted, counts_text, stat_text, value_text
-from dlk.runs.grouping import MISSING, token
+from dlk.runs.grouping import MISSING, disagree, token
 
 _MODES = {
     "min": "loss nll error err mse rmse mae mape perplexity ppl wer cer ece fid time seconds",
@@ -25,6 +26,7 @@ _MODES = {
 class Cell:
     board: Leaderboard
     """Of its group."""
+    metric: str
     stat: Stat | None
     lack: str
     """Why the number is not final, or "" if it is."""
@@ -58,10 +60,10 @@ class Row(NamedTuple):
 
 class Table(NamedTuple):
     stage: str | None
-    metric: str
     header: list[str]
     rows: list[Row]
     caption: str
+    mixes_metrics: bool
 
     @property
     def cells(self) -> list[Cell]:
@@ -84,7 +86,13 @@ def tabulate(
     if metric is not None and metric not in metrics:
         hint = f"{did_you_mean(metric, metrics)}They report: {', '.join(metrics)}."
         raise ConfigError(Fault(f'--metric: no run reports "{metric}".', hint=hint))
-    return [_table(board, *_lay_out(board, down, across), metric, mode) for board in boards]
+    tables = []
+    for board in boards:
+        header, body = _arrange(board, *_lay_out(board, down, across), metric)
+        caption = [*_finish(board, body, mode), *_absences(board, boards)]
+        shown = {cell.metric for row in body for cell in row.cells if cell}
+        tables.append(Table(board.stage, header, body, " ".join(caption), len(shown) > 1))
+    return tables
 
 
 def _find_axis(boards: Sequence[Leaderboard], flag: str, typed: str | None) -> str | None:
@@ -126,11 +134,9 @@ def _lay_out(
     return ([axis for axis in axes if axis not in data], data) if data else (axes[:1], axes[1:])
 
 
-def _table(
-    board: Leaderboard, down: list[str], across: list[str], metric: str | None, mode: str | None
-) -> Table:
-    monitor = board.comparisons[0].monitor
-    metric = metric or (twin(monitor) if twin(monitor) in board.metrics else monitor)
+def _arrange(
+    board: Leaderboard, down: list[str], across: list[str], metric: str | None
+) -> tuple[list[str], list[Row]]:
     labels: dict[Hashable, list[str]] = {}
     titles: dict[Hashable, str] = {}
     grid: dict[tuple[Hashable, Hashable], Cell] = {}
@@ -139,30 +145,48 @@ def _table(
             tuple(token(each.group.get(a, MISSING)) for a in axes) for axes in (down, across)
         )
         labels[row] = [_label(each.group, axis) for axis in down]
-        titles[column] = ", ".join(_title(each.group, axis) for axis in across) or metric
-        grid[row, column] = _cell(each, metric)
+        monitor = each.comparisons[0].monitor
+        shown = metric or (twin(monitor) if twin(monitor) in board.metrics else monitor)
+        titles[column] = ", ".join(_title(each.group, axis) for axis in across)
+        grid[row, column] = _cell(each, shown)
     rows = [Row(labels[row], [grid.get((row, column)) for column in titles]) for row in labels]
+    return [*down, *(titles.values() if across else [_metrics(grid.values())])], rows
 
-    sizes = {cell.stat.n for cell in grid.values() if cell.stat and not cell.lack}
-    for cell in grid.values():
+
+def _finish(board: Leaderboard, rows: list[Row], mode: str | None) -> list[str]:
+    """Mark the cells, and return the sentences that explain them."""
+    columns = [list(filter(None, each)) for each in zip(*(row.cells for row in rows), strict=True)]
+    cells = [cell for column in columns for cell in column]
+    sizes = {cell.stat.n for cell in cells if cell.stat and not cell.lack}
+    for cell in cells:
         cell.shows_n = len(sizes) > 1 and not cell.lack
-    caption = _how_chosen(board, metric, sizes or {c.stat.n for c in grid.values() if c.stat})
-    if rows[1:]:
-        stacks = [[grid[row, c] for row in labels if (row, c) in grid] for c in titles]
-        caption += _embolden(board, stacks, metric, mode or _mode(board, metric))
-    if any(cell.lack for cell in grid.values()):
+    caption = _how_chosen(board, cells, sizes or {cell.stat.n for cell in cells if cell.stat})
+    for column in columns if rows[1:] else ():
+        caption += _embolden(board, [cell for cell in column if not cell.lack], mode)
+    if any(cell.lack for cell in cells):
         caption.append(
             "An incomplete cell lacks some of its runs, so it may change, and is never bold."
         )
-    if any(cell.is_stale for cell in grid.values()):
+    if any(cell.is_stale for cell in cells):
         caption.append("A stale cell rests on runs whose code has since changed.")
-    if absent := board.planned.keys() - {setting.group_key for setting in board.settings}:
-        caption.append(
-            f"The table is incomplete, with {counted(len(absent), 'group')} not started."
-        )
-    if any(None in row.cells for row in rows):
+    if len(cells) < len(rows) * len(columns):
         caption.append("A dash is a group without runs.")
-    return Table(board.stage, metric, [*down, *titles.values()], rows, " ".join(caption))
+    return list(dict.fromkeys(caption))
+
+
+def _absences(board: Leaderboard, boards: Sequence[Leaderboard]) -> Iterator[str]:
+    """What might have changed the table, and has no cell to say so."""
+    if absent := board.planned.keys() - {setting.group_key for setting in board.settings}:
+        yield f"The table is incomplete, with {counted(len(absent), 'group')} not started."
+    lineage = board.settings[0].first.record.follows
+    for earlier in boards:
+        if lineage and is_lineage(lineage) and earlier.stage == lineage[-1]["stage"]:
+            ours = [each.group for each in board.groups]
+            if left := sum(all(disagree(e.group, g) for g in ours) for e in earlier.groups):
+                yield f"It has no runs for {counted(left, 'group')} of stage {earlier.stage}."
+    losers = (s for each in board.groups if each.best for s in each.settings if s is not each.best)
+    if failed := sum(run.state == "failed" for setting in losers for run in setting.runs):
+        yield f"Among the settings that did not win, {counted(failed, 'run')} failed."
 
 
 def _label(group: dict[str, Any], axis: str) -> str:
@@ -184,28 +208,32 @@ def _cell(board: Leaderboard, metric: str) -> Cell:
     if best and stat:
         wanted = max(len(best.counted) + len(best.missing), *(s.n for s in board.ranked or [best]))
         if stat.n < wanted:
-            return Cell(board, stat, f"{stat.n} of {counted(wanted, board.replicate_noun)}")
+            return Cell(board, metric, stat, f"{stat.n} of {counted(wanted, board.replicate_noun)}")
     if unproposed > 0:
-        return Cell(board, stat, f"{counted(unproposed, 'trial')} to go")
+        return Cell(board, metric, stat, f"{counted(unproposed, 'trial')} to go")
     if unfinished or unstarted:
-        return Cell(board, stat, f"{counted(unfinished + unstarted, 'run')} to go")
+        return Cell(board, metric, stat, f"{counted(unfinished + unstarted, 'run')} to go")
     if stat:
-        return Cell(board, stat, "")
+        return Cell(board, metric, stat, "")
     if any(run.state == "done" for run in runs):
-        return Cell(board, None, f"no {metric if best else board.comparisons[0].monitor}")
-    return Cell(board, None, counts_text(runs))
+        return Cell(board, metric, None, f"no {metric if best else board.comparisons[0].monitor}")
+    return Cell(board, metric, None, counts_text(runs))
 
 
-def _how_chosen(board: Leaderboard, metric: str, sizes: set[int]) -> list[str]:
+def _metrics(cells: Iterable[Cell]) -> str:
+    return " or ".join(dict.fromkeys(cell.metric for cell in cells))
+
+
+def _how_chosen(board: Leaderboard, cells: list[Cell], sizes: set[int]) -> list[str]:
     monitors = list(dict.fromkeys(each.comparisons[0].monitor for each in board.groups))
     noun, low, high = board.replicate_noun, min(sizes, default=0), max(sizes, default=0)
     n = f"n = {counted(high, noun) if low == high else f'{low} to {high} {noun}s'}"
     sentences = [
-        f"{f'Stage {board.stage}: ' if board.stage else ''}{metric},"
+        f"{f'Stage {board.stage}: ' if board.stage else ''}{_metrics(cells)},"
         f" {'mean ± sd over' if high > 1 else 'with'} {n}.",
         f"Each cell is its group's winner, chosen by mean {' or '.join(monitors)}.",
     ]
-    if metric in monitors and any(each.ranked[1:] for each in board.groups):
+    if any(cell.metric in monitors and cell.board.ranked[1:] for cell in cells):
         sentences.append("As the metric shown also chose, it flatters the winners.")
     return sentences
 
@@ -219,33 +247,33 @@ def _mode(board: Leaderboard, metric: str) -> str | None:
     return modes[0] if modes else None
 
 
-def _embolden(
-    board: Leaderboard, columns: list[list[Cell]], metric: str, mode: str | None
-) -> list[str]:
-    """Mark the best of each column and its rivals, and return what the caption must say of it."""
-    if mode is None:
-        return [f"Nothing is bold, as dlk does not know if more {metric} is better: give --mode."]
-    sign, findings, notes = -1 if mode == "max" else 1, set(), []
-    for column in columns:
-        cells = [cell for cell in column if not cell.lack]
-        if not cells:
-            continue
-        best, *others = sorted(cells, key=lambda cell: sign * cell.stat.mean if cell.stat else 0)
-        losses = [cell.winner.losses(metric, mode) for cell in (best, *others)]
-        best.bold = True
-        for cell, lead in zip(others, weigh(losses[0], losses[1:]), strict=True):
-            cell.bold = lead.is_close
-            findings.add(lead.finding)
-        winners = [cell.winner for cell in cells]
-        notes.append(cautions.different_losses(board, winners, metric))
-        if cautions.use_different_data(winners):
-            notes.append("The rows of a column used different data, so they are not comparable.")
-    if findings & {"single", "flat"}:
-        notes.append("Noise cannot be judged from one score, or from scores that never vary.")
-    if any(cell.bold and cell.stat and cell.stat.n == 2 for column in columns for cell in column):
-        notes.append(f"Two {board.replicate_noun}s can tell only a very wide gap from noise.")
-    bold = (
-        f"Bold is the {'highest' if mode == 'max' else 'lowest'} of a column, and whatever is"
-        f" within noise of it (t-test paired by {board.replicate_noun}, Holm's correction, 95%)."
+def _embolden(board: Leaderboard, cells: list[Cell], mode: str | None) -> Iterator[str]:
+    """Mark the best of a column's complete cells and its rivals, and say what that means."""
+    if not cells:
+        return
+    metric, noun = cells[0].metric, board.replicate_noun
+    if any(cell.metric != metric for cell in cells):
+        yield "Nothing is bold in a column that mixes metrics: give --metric."
+        return
+    if not (mode := mode or _mode(cells[0].board, metric)):
+        yield f"Nothing is bold, as dlk does not know if more {metric} is better: give --mode."
+        return
+    losses = [cell.winner.losses(metric, mode) for cell in cells]
+    best, *others = sorted(range(len(cells)), key=lambda i: Stat.of([*losses[i].values()]).mean)
+    leads = weigh(losses[best], [losses[other] for other in others])
+    cells[best].bold = True
+    for other, lead in zip(others, leads, strict=True):
+        cells[other].bold = lead.is_close
+    yield (
+        "Bold is the best of a column, and whatever is within noise of it"
+        f" (t-test paired by {noun}, Holm's correction, 95%)."
     )
-    return [bold, *filter(None, dict.fromkeys(notes))]
+    if any(lead.finding in ("single", "flat") for lead in leads):
+        yield "Noise cannot be judged from one score, or from scores that never vary."
+    if any(lead.finding == "noise" and lead.pairs == 2 for lead in leads):
+        yield f"Two {noun}s can tell only a very wide gap from noise."
+    winners = [cell.winner for cell in cells]
+    if note := cautions.different_losses(board, winners, metric):
+        yield note
+    if cautions.use_different_data(winners):
+        yield "The rows of a column used different data, so they are not comparable."

@@ -88,7 +88,7 @@ def as_csv(tables: Sequence[Table]) -> str:
         [
             *[table.stage] * len(stage),
             *map(each.get, labels),
-            table.metric,
+            cell.metric,
             *(item[key] for key in ("mean", "sd", "n")),
             *(cell.bold, bool(cell.lack), cell.is_stale),
         ]
@@ -104,6 +104,7 @@ def _item(table: Table, cell: Cell) -> dict[str, Any]:
         **({"stage": table.stage} if table.stage else {}),
         "group": cell.board.group,
         "params": export.params(cell.board, best) if best else {},
+        **({"metric": cell.metric} if table.mixes_metrics else {}),
         "mean": mean,
         "sd": sd,
         "n": n,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.report import cautions, leaderboard
-from dlk.report.leaderboard import Leaderboard
+from dlk.report.leaderboard import UNFINISHED, Leaderboard
 from dlk.report.wording import counts_text, group_text
 from dlk.runs.folder import RunFolder
 from dlk.runs.store import RunStore, stages, without_descendants
@@ -15,7 +16,7 @@ _MOST_LISTED = 20
 
 
 def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> tuple[RunFolder, list[Fault]]:
-    """The winner's folder, of the last stage if there are stages, and the doubts about it.
+    """The winner's folder, of the last stage if there are stages, and what to say of it.
 
     `skip_descendants` ignores runs fine-tuned from this save_dir's own.
     """
@@ -26,8 +27,10 @@ def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> tuple[RunF
         folder, without_descendants(runs) if skip_descendants else runs, damaged
     )
     if board.winner:
-        doubts = [*cautions.doubts(board), *cautions.left_out(board)]
-        return board.winner, [Fault(doubt, place).as_warning() for doubt in doubts]
+        doubts = [*cautions.doubts(board), *_unseen(board), *cautions.left_out(board)]
+        which = [Fault(f"stands for its last stage, {folder.name}.", Place(str(save_dir)))]
+        notes = [Fault(doubt, place).as_warning() for doubt in doubts]
+        return board.winner, notes if folder == save_dir else which + notes
     if board.settings:
         message, hint = _why_none(board)
         raise ConfigError(Fault(message, place, hint), *damaged)
@@ -35,6 +38,14 @@ def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> tuple[RunF
         hint = "Finish the study, or name an earlier stage's folder."
         raise ConfigError(Fault("is the last stage, and holds no runs.", place, hint))
     raise ConfigError(*damaged or [leaderboard.no_runs(folder)])
+
+
+def _unseen(board: Leaderboard) -> Iterator[str]:
+    """What a reader of the leaderboard would have found in its state column."""
+    if board.best and board.best.is_stale:
+        yield "The winner is stale: it was trained with code that has since changed."
+    if unfinished := [run for run, _ in board.runs if run.state in UNFINISHED]:
+        yield f"The winner may yet change, as the sweep is not over ({counts_text(unfinished)})."
 
 
 def _why_none(board: Leaderboard) -> tuple[str, str]:

@@ -167,6 +167,7 @@ def test_the_page_shows_every_part_with_users_text_as_text(grid, tab):
 
     tab.send("Emulation.setEmulatedMedia", media="print")
     assert tab("all('#legend i').map((key) => getComputedStyle(key).borderTopWidth)") == ["3px"] * 5
+    assert tab("all('.commands code').every((code) => code.offsetWidth > 500)")
     tab.send("Emulation.setEmulatedMedia", media="")
 
 

@@ -142,6 +142,17 @@ def test_bold_follows_the_metrics_own_direction_or_is_left_out(sweep, cli):
     )
 
 
+def test_each_data_set_can_have_its_own_monitor(sweep, cli):
+    for variant, value in [("a", 1), ("b", 2)]:
+        sweep.cell([value], variant, "prices")
+        metrics = {"val_f1": value, "test_f1": value}
+        sweep.cell([None], variant, "labels", metrics=metrics, monitor="val_f1", mode="max")
+    assert cells(cli, sweep.path)[1:] == [["a", "9", "1"], ["b", "**8**", "**2**"]]
+    items = json.loads(cli("table", sweep.path, "--json").stdout)
+    assert [item["metric"] for item in items] == ["test_loss", "test_f1"] * 2
+    assert "mixes metrics" in cli("table", sweep.path, "--columns", "variant").stdout
+
+
 def test_a_cell_that_is_not_final_says_so_and_is_never_bold(sweep, cli):
     sweep.cell(around(1), "whole")
     sweep.cell(around(5)[:2], "unstarted")
@@ -163,6 +174,16 @@ def test_a_cell_that_is_not_final_says_so_and_is_never_bold(sweep, cli):
     items = json.loads(cli("table", sweep.path, "--json").stdout)
     assert [item.get("incomplete") for item in items] == [None, True, True, True, True, None]
     assert (items[3]["mean"], items[3]["n"], items[5]["stale"]) == (None, 0, True)
+
+
+def test_the_caption_says_what_has_no_cell_to_show_it(sweep, cli):
+    tune, confirm = sweep.stages("tune", "confirm")
+    for variant in "ab":
+        tune.cell([0.1], variant)
+    tune.cell([None], "b", lr=0.5, state="failed")
+    confirm.cell([0.1], "a", follows=[{"stage": "tune", "group": {"variant": "a"}, "setting": "x"}])
+    words = "(?s)did not win, 1 run failed.*Stage confirm.*no runs for 1 group of stage tune"
+    assert re.search(words, cli("table", sweep.path).stdout)
 
 
 @pytest.fixture

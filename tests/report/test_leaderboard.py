@@ -260,6 +260,14 @@ def test_a_winner_with_fewer_seeds_than_its_rivals_is_doubted(sweep):
     sweep.seeds([0.3, 0.1, 0.5], lr=0.1)
     sweep.add(0.2, lr=0.2, seed=1)
     assert "scored on 1 seed, and other settings on up to 3" in cautions.doubts(sweep.board())[0]
+    assert "own 1 seed, optimizer.lr=0.1 does better" in cautions.doubts(sweep.board())[1]
+
+
+def test_whoever_takes_a_sweeps_winner_hears_if_it_is_stale_or_not_final(sweep, capsys):
+    sweep.add(0.1, lr=0.1, stale=True)
+    sweep.add(lr=0.2, state="interrupted")
+    find_winner(sweep.path)
+    assert re.search("(?s)is stale.*may yet change.*1 interrupted", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

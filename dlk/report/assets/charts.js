@@ -23,7 +23,7 @@ const isContinuous = (cells, column) => data.scales[column] !== null && cells.ev
 const spansDecades = (numbers) => lowest(numbers) > 0 && highest(numbers) / lowest(numbers) > 20;
 
 // The first and an even spread of the others: thousands of marks take seconds to draw, and show no more.
-const MOST_MARKS = 600;
+const MOST_MARKS = 500;
 const thinned = (settings) => settings.filter((_, index) => index % Math.ceil(settings.length / MOST_MARKS) === 0);
 
 // Where a chart shows more, or less, than the leaderboard's rows.
@@ -33,7 +33,7 @@ function scopeNote(settings) {
   return (
     (isOneOfSeveral ? ` This is ${ranking.label} alone; choose another group above the leaderboard.` : "") +
     (hidesRuns ? " Means are over whole settings, with the runs that the filter hides." : "") +
-    (settings.length > MOST_MARKS ? ` One setting in ${Math.ceil(settings.length / MOST_MARKS)} is drawn.` : "")
+    (settings.length > MOST_MARKS ? ` Dots and lines show one setting in ${Math.ceil(settings.length / MOST_MARKS)}.` : "")
   );
 }
 
@@ -77,7 +77,7 @@ function draw(node, traces, layout) {
     hoverlabel: { bgcolor: "white", bordercolor: "#ccd3dd", font: { color: "#1b2330" } },
   };
   node.style.height = `${layout.height}px`;
-  Plotly.react(node, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true, showAxisDragHandles: canZoom });
+  Plotly.newPlot(node, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true, showAxisDragHandles: canZoom });
 }
 
 function clearCharts(parent) {

@@ -95,7 +95,8 @@ function toggleTick(setting) {
     panels.forEach((panel, index) => {
       const lines = [...ticked].reverse().flatMap(([setting, colour]) => traces(setting, colour, panel, by));
       const yaxis = valueAxis(panel.log, lines.flatMap((line) => line.y));
-      draw(figures[index].lastChild, lines, { height: 290, xaxis: axis(titled(by)), yaxis });
+      const whole = highest(lines.flatMap((line) => line.x)) < 6 ? { dtick: 1 } : {};
+      draw(figures[index].lastChild, lines, { height: 290, xaxis: axis({ ...titled(by), ...whole }), yaxis });
     });
     const key = ([setting, colour]) =>
       element("span", {}, element("i", { style: `border-color: ${colour}` }), clip(data.settings[setting].label, 160));
