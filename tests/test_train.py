@@ -314,3 +314,12 @@ def test_a_finished_run_frees_its_model(lab):
 
     Watching(lab.config, search=["seed=range(3)"]).run()
     assert len(models) == 3
+
+
+def test_a_subclass_may_use_any_private_name(lab):
+    class Timed(dlk.Train):
+        def run_oneturn(self, config, name):
+            self._start = self._project = self._job = self._current = self._options = name
+            super().run_oneturn(config, name)
+
+    assert Timed(lab.config).run()[0].state == "done"
