@@ -38,10 +38,11 @@ class Train:
         fuse: bool = False,
         restart_stale: bool = False,
         stage: str | None = None,
+        share: bool = True,
     ) -> None:
         if workers is not None and workers < 1:
             raise ConfigError(f"workers must be 1 or more, not {workers}.")
-        flags = only, restart, debug, fail_fast, fuse, restart_stale, stage
+        flags = only, restart, debug, fail_fast, fuse, restart_stale, stage, share
         project = Project(config, os.fspath(ckpt or ""), overrides, search, [*map(Path, presets)])
         self.focus, self.ckpt = project.plan.focus, project.ckpt
         self.configs: list[Config] = []

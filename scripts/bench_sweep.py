@@ -95,6 +95,30 @@ class Bench:
             f" {step[DLK] / step[BARE] - 1:+.1%} a step"
         )
 
+    def share(self) -> None:
+        """Budgets by cooldown shapes, compute-bound, against a bare loop for each run."""
+        width, epochs = (64, [2, 4]) if self.quick else (1024, [20, 40, 60, 80])
+        grid: Grid = {
+            "lr": [0.0003],
+            "hidden": [width],
+            "depth": [4],
+            "batch": [256],
+            "seed": [0, 1],
+        }
+        grid |= {"epochs": epochs, "shape": ["linear", "cosine", "sqrt"]}
+        print(f"\n{_count(grid)} runs of {epochs} epochs, the last tenth of each cooling down")
+        bare, folder = self.measure(BARE, grid), Path(tempfile.mkdtemp(dir=self.scratch))
+        seconds, _ = self._run(_command(DLK, grid), folder)
+        records = [json.loads(file.read_text()) for file in folder.glob("runs/*/run.json")]
+        whole = sum(5 * record["values"]["task.manager.config.max_epochs"] for record in records)
+        trained = whole - sum(record["shared_steps"] for record in records)
+        print(f"{BARE:28}{bare.seconds:7.1f} s; accuracy {bare.accuracy:.4f}")
+        print(f"{DLK:28}{seconds:7.1f} s; accuracy {statistics.fmean(_accuracies(folder)):.4f}")
+        print(
+            f"dlk trained {trained:,} of {whole:,} steps ({trained / whole:.1%}),"
+            f" and is {bare.seconds / seconds:.2f}x as fast"
+        )
+
     def rerun(self) -> None:
         """The same command again, over 1,000 finished runs."""
         seconds = {}
@@ -182,9 +206,13 @@ def _command(tool: str, grid: Grid) -> list[str]:
         return [sys.executable, str(PEERS / script), json.dumps(grid)]
     widths = [[width] * grid.get("depth", [1])[0] for width in grid["hidden"]]
     axes = {"optimizer.lr": grid["lr"], "model.hidden": widths, "seed": grid["seed"]}
+    budget = [f"manager.max_epochs={grid['epochs'][0]}"]
+    if "shape" in grid:
+        budget = ["scheduler=cooldown", "scheduler.share=0.1"]
+        axes |= {"manager.max_epochs": grid["epochs"], "scheduler.shape": grid["shape"]}
     return [
         *(sys.executable, "-m", "dlk", "train", str(PEERS / "dlk_sweep.hjson")),
-        f"manager.max_epochs={grid['epochs'][0]}",
+        *budget,
         f"datamodule.train_batch_size={grid.get('batch', [32])[0]}",
         *(f"--search={path}={json.dumps(values)}" for path, values in axes.items()),
         *["--fuse"] * (tool == FUSED),
@@ -221,7 +249,7 @@ def _write_splits(scratch: Path) -> Path:
 
 
 def main() -> int:
-    sections = ("peers", "loops", "large", "compute", "rerun")
+    sections = ("peers", "loops", "large", "compute", "share", "rerun")
     parser = argparse.ArgumentParser(description=__doc__)
     for section in sections:
         parser.add_argument(

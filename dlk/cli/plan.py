@@ -83,6 +83,8 @@ def _rows(sweep: Sweep) -> list[_Row]:
         print(
             f"{count:,} stored runs follow an older winner, and will be set aside.", file=sys.stderr
         )
+    if sentence := sweep.savings():
+        print(sentence, file=sys.stderr)
     stage = sweep.plan.stage
     return [_Row(job.name, job.spec.root, job.spec.params, job.action, stage) for job in sweep.jobs]
 

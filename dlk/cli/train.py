@@ -63,6 +63,9 @@ def train(
         _value("--workers", "N", "Runs side by side; by default one per core, or per GPU.", min=1),
     ] = None,
     fuse: Annotated[bool, _flag("--fuse", "Train compatible runs as one batched model.")] = False,
+    no_share: Annotated[
+        bool, _flag("--no-share", "Train each run from its first step, even if others begin alike.")
+    ] = False,
     launcher: Annotated[
         str | None, _value("--launcher", "local|ray|slurm", "Where the runs execute.")
     ] = None,
@@ -93,6 +96,7 @@ def train(
         debug=debug,
         fail_fast=fail_fast,
         fuse=fuse,
+        share=not no_share,
         restart_stale=restart_stale,
         stage=stage,
     )

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from dlk.data.batches import Batches
-from dlk.fuse.attributes import plain_attributes
 from dlk.fuse.batched import Batched, tensors_of
 from dlk.fuse.feed import moved
 from dlk.fuse.parts import Parts
 from dlk.fuse.randomness import generator_of
 from dlk.fuse.rules import Unfusable
+from dlk.managers.lightning.attributes import plain_attributes
 from dlk.managers.lightning.loader import seed_for
 from dlk.optim.optimizers import SGD
 from dlk.process.seeds import reseed

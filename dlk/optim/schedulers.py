@@ -32,10 +32,12 @@ class _Schedule(LRScheduler):
     def after_warmup(self, steps: int) -> float:
         return 1.0
 
-    def get_lr(self) -> list[float]:  # type: ignore[override]
-        step = self.last_epoch
+    def factor_at(self, step: int) -> float:
         warming = step < self.warmup
-        factor = (step + 1) / self.warmup if warming else self.after_warmup(step - self.warmup)
+        return (step + 1) / self.warmup if warming else self.after_warmup(step - self.warmup)
+
+    def get_lr(self) -> list[float]:  # type: ignore[override]
+        factor = self.factor_at(self.last_epoch)
         return [float(rate) * factor for rate in self.base_lrs]
 
 

@@ -6,12 +6,15 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlk.errors import ConfigError, did_you_mean
 from dlk.process import signals
 from dlk.runs.folder import Row, RunFolder
 from dlk.runs.record import Record
+
+if TYPE_CHECKING:
+    from dlk.share.branching import Branching
 
 
 class Diverged(ArithmeticError):
@@ -41,6 +44,9 @@ class RunContext:
         self.debug = debug
         self.should_prune = should_prune
         self._write = write
+        self.branching: Branching | None = None
+        self.budget_readers: set[str] = set()
+        """The modules whose code has asked how long the run is."""
         self.history: list[Row] = []
         self.metrics: dict[str, float] = {}
         """What becomes `metrics.json` when the run ends."""
@@ -162,7 +168,8 @@ class RunContext:
         self.record.stale = self.record.mixed = True
         self.notice(text)
 
-    def note_budget_was_read(self) -> None:
+    def note_budget_was_read(self, reader: str = "") -> None:
+        self.budget_readers.add(reader or "unknown")
         if not self.record.depends_on_budget:
             self.record.depends_on_budget = True
             self._write(self.folder, self.record)

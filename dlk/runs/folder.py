@@ -61,6 +61,11 @@ class RunFolder:
         return self.path / "start.ckpt"
 
     @property
+    def branches_dir(self) -> Path:
+        """Checkpoints from which other runs can start, where they begin as this one does."""
+        return self.path / ".branches"
+
+    @property
     def save_dir(self) -> Path:
         return self.path.parents[2 if self.path.parent.name == _FINISHED else 0]
 

@@ -41,9 +41,9 @@ def compare(stored: Record, wanted: RunSpec) -> Relation:
         return Relation.DIFFERENT
     if not changed:
         return Relation.SAME
-    larger = all(_limit(wanted.values.get(k)) >= _limit(stored.values.get(k)) for k in changed)
+    larger = all(limit(wanted.values.get(k)) >= limit(stored.values.get(k)) for k in changed)
     # A run with no limit at all, once stopped, can be given one.
-    is_endless = all(_limit(each) == math.inf for each in budget(stored))
+    is_endless = all(limit(each) == math.inf for each in budget(stored))
     if not (larger or (is_endless and stored.state != "done")) or stored.depends_on_budget:
         return Relation.DIFFERENT
     return Relation.SAME if stored.state == "pruned" else Relation.LARGER_BUDGET
@@ -96,7 +96,7 @@ def _changed_inputs(stored: Record, wanted: RunSpec) -> list[str]:
     return [name for name in _INPUTS if stored.hashes.get(name) != hashes.get(name)]
 
 
-def _limit(budget: Any) -> float:
+def limit(budget: Any) -> float:
     return budget if isinstance(budget, int) and budget >= 0 else math.inf
 
 

@@ -107,6 +107,9 @@ class Matcher:
             for name, changes in recasting.beside(self.store(example).records, specs).items():
                 self._to_recast.setdefault(save_dir / name, changes)
 
+    def sets_aside(self, folder: RunFolder) -> bool:
+        return any(each.path == folder.path for each in self._to_set_aside)
+
     def commit(self) -> None:
         """Make the changes that `match` decided on."""
         set_aside_if(self.superseded, self.supersedes)

@@ -61,6 +61,8 @@ class Record:
     """The sampler's trial, shared by the runs of one proposal."""
     threads: int = 1
     fused: bool = False
+    shared_steps: int = 0
+    """How many of its steps it took over from a run that began alike."""
     depends_on_budget: bool = False
     """A schedule read the run's total length, so a larger budget makes it another run."""
     stale: bool = False

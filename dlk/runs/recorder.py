@@ -68,7 +68,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
             folder.keep_finished()
     if stored and goes_on:
         record.threads, record.depends_on_budget = stored.threads, stored.depends_on_budget
-        record.fused = fused or stored.fused
+        record.fused, record.shared_steps = fused or stored.fused, stored.shared_steps
         record.stale = record.mixed = stored.mixed or bool(job.spec.changed_since(folder, stored))
         if stored.code is not None:  # what it imported earlier, and may not import again
             earlier = filter(None, map(job.spec.code.find, code.copies(folder, stored)))
@@ -89,6 +89,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     context = RunContext(
         folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write
     )
+    context.branching = job.branching
     context.log(f"attempt {record.attempts} at {job.name}, on {record.threads} thread(s)")
     for notice in record.notices:
         context.log(notice)

@@ -15,6 +15,7 @@ from dlk.runs.record import RULES, Objective, Record
 
 if TYPE_CHECKING:
     from dlk.runs.context import RunContext
+    from dlk.share.branching import Branching
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,7 @@ class Job:
     fused: bool = field(default=False, compare=False)
     debug: bool = field(default=False, compare=False)
     should_prune: Callable[[RunContext], bool] | None = field(default=None, compare=False)
+    branching: Branching | None = field(default=None, compare=False)
 
     @classmethod
     def new(cls, spec: RunSpec, name: str = "") -> Job:

@@ -22,6 +22,8 @@ from dlk.runs.folder import RunFolder
 from dlk.runs.grouping import token
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
+from dlk.share.families import Family, families, savings
+from dlk.sweep.branches import Branches
 from dlk.sweep.launchers.base import Launcher, Work
 from dlk.sweep.launchers.local import Inline, Local
 from dlk.sweep.loop import Loop
@@ -46,6 +48,7 @@ class Options:
     fuse: bool = False
     restart_stale: bool = False
     stage: str | None = None
+    share: bool = True
 
     def is_inline(self, plan: Plan) -> bool:
         return self.debug or (self.in_process and plan.launcher is None)
@@ -187,7 +190,12 @@ class Sweep:
         else:
             order = shuffled(self.jobs, self.pruner.seed) if self.pruner else self.jobs
             alone = [(job,) for job in order if not job.is_finished]
-            source = self._group(self, order) if self._group else Source(self.jobs, alone)
+            if self._group:
+                source = self._group(self, order)
+            elif kin := self._families():
+                source = Branches(self.jobs, order, kin)
+            else:
+                source = Source(self.jobs, alone)
         if self.pruner is None:
             return source
         if self.options.fuse and isinstance(self.pruner, Median) and not self.trials:
@@ -195,6 +203,19 @@ class Sweep:
         chosen = set(self.jobs)
         left_out = [job for job in self.every_job if job not in chosen and job.seen_attempts]
         return Pruning(source, self.pruner, left_out)
+
+    def savings(self) -> str:
+        """What shared beginnings will save, in a sentence; or nothing."""
+        with self.project.snapshot.serving():
+            return savings(self._families(), self.project.builder)
+
+    def _families(self) -> list[Family]:
+        """A pruner would miss the shared steps, and on Slurm no run can wait for another."""
+        options, builder = self.options, self.project.builder
+        is_steered = self.trials or self.pruner or builder.blueprints.replaced
+        if not options.share or options.fuse or options.debug or is_steered or self.launcher.queues:
+            return []
+        return families(self.jobs, builder, self.matcher)
 
     @property
     def _examples(self) -> list[Job]:

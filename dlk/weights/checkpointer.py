@@ -76,9 +76,12 @@ class Checkpointer:
         context = self.context
         with context.saving(step):
             self._write_best()  # it may be ahead of last, but never behind
-            last = self._slimmed(dump())
-            last["dlk"] = context.portable | {"history": context.history} | last["dlk"]
-            files.save(last, context.folder.checkpoint("last"))
+            files.save(self.as_last(dump), context.folder.checkpoint("last"))
+
+    def as_last(self, dump: Dump) -> Checkpoint:
+        last = self._slimmed(dump())
+        last["dlk"] = self.context.portable | {"history": self.context.history} | last["dlk"]
+        return last
 
     def end_training(self, parameters: Iterable[tuple[str, torch.Tensor]], dump: Dump) -> None:
         """Refuse broken weights. With nothing to choose by, the best weights are the last."""

@@ -19,6 +19,12 @@ import torch
 from digits import DEVICE, load_splits, mlp
 from torch.nn import functional as F
 
+SHAPES = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+}
+
 
 def train(config: dict[str, Any]) -> float:
     """The test accuracy of the weights with the best validation loss."""
@@ -27,8 +33,13 @@ def train(config: dict[str, Any]) -> float:
     optimizer = torch.optim.AdamW(net.parameters(), lr=config["lr"], fused=True)
     (x, y), (valid_x, valid_y), (test_x, test_y) = (SPLITS[s] for s in ("train", "valid", "test"))
     lowest, best = math.inf, None
+    size = config.get("batch", 32)
+    total, steps = config["epochs"] * math.ceil(len(x) / size), itertools.count()
     for _ in range(config["epochs"]):
-        for rows in torch.randperm(len(x), device=DEVICE).split(config.get("batch", 32)):
+        for rows in torch.randperm(len(x), device=DEVICE).split(size):
+            if "shape" in config:  # the last tenth cools down
+                progress = max(10 * next(steps) / total - 9, 0)
+                optimizer.param_groups[0]["lr"] = config["lr"] * SHAPES[config["shape"]](progress)
             optimizer.zero_grad()
             F.cross_entropy(net(x[rows]), y[rows]).backward()
             optimizer.step()

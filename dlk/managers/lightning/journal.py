@@ -40,6 +40,8 @@ class Journal:
 
     def between_steps(self) -> None:
         context, step = self.context, self.trainer.global_step
+        if context.branching:
+            context.branching.between_steps(self.trainer, context, self._both)
         due, stop = context.checkpoint_due(step, self.checkpoint_steps), context.stop_requested
         if self.is_shared:
             flags = torch.tensor([due, stop], device=self.trainer.strategy.root_device).int()
@@ -99,18 +101,23 @@ class Journal:
             dist.all_gather_object(ranks, mine)
         if not self.is_writer:
             return
+        shared = self.context.branching.to_save(self.context) if self.context.branching else {}
+        self.checkpointer.save(self.trainer.global_step, lambda: self._dump(ranks, shared))
+        if not self._has_saved:
+            self._has_saved = True
+            self._warn_if_unloadable()
+
+    def _both(self) -> tuple[Checkpoint, Checkpoint | None]:
+        last = self.checkpointer.as_last(lambda: self._dump([self.trainer.unsaved_state()], {}))
+        return last, self.checkpointer.best
+
+    def _dump(self, ranks: list[dict[str, Any]], more: dict[str, int]) -> Checkpoint:
         ours = {
             "validation_keys": sorted(self._validation_keys),
             "validated_step": self._validated_step,
             "ranks": ranks,
         }
-        self.checkpointer.save(
-            self.trainer.global_step,
-            lambda: _loadable(self.trainer.dump(weights_only=False)) | {"dlk": ours},
-        )
-        if not self._has_saved:
-            self._has_saved = True
-            self._warn_if_unloadable()
+        return _loadable(self.trainer.dump(weights_only=False)) | {"dlk": ours | more}
 
     def _warn_if_unloadable(self) -> None:
         parts = [self.trainer.lightning_module, self.trainer.datamodule, *self.trainer.callbacks]

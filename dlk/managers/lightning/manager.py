@@ -112,8 +112,14 @@ class LightningManager:
 
     def fit(self, model: pl.LightningModule, datamodule: Any = None) -> None:
         context = self.context
+        if options.why_stock(self.arguments):
+            context.branching = None
+        if context.branching:
+            context.branching.adopt(context)
         checkpointer = self._checkpointer = Checkpointer(context)
         last = checkpointer.resume()
+        if context.branching:
+            context.branching.resume(last, context)
         initialise = vars(_uncompiled(model)).pop("_dlk_after_setup", None)
         is_sharded = options.is_sharded(self.arguments)
         for sentence in self._unheeded:

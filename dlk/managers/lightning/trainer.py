@@ -154,7 +154,7 @@ class Trainer(pl.Trainer):
         reader = sys._getframe(2).f_globals.get("__name__", "")
         is_lightning = reader.startswith("pytorch_lightning.")
         if self.is_global_zero and (not is_lightning or reader.endswith("stochastic_weight_avg")):
-            self.context.note_budget_was_read()
+            self.context.note_budget_was_read(reader)
 
     @property
     def logger(self) -> Any:

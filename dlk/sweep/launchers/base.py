@@ -30,6 +30,8 @@ class Launcher(ABC):
     """Its constructor's typed parameters are the `config` of `_launcher`."""
 
     in_process: ClassVar[bool] = False
+    queues: ClassVar[bool] = False
+    """It takes all the tasks at once, so that the command can be left."""
     slots: int = 1
     """How many tasks it takes at a time; known after `open`."""
 

@@ -42,6 +42,7 @@ class Slurm(Launcher):
     again, up to `requeues` times. `sbatch` holds further options, and `setup` shell lines.
     """
 
+    queues = True
     slots = sys.maxsize  # all is queued at once, or the command could not be left
 
     def __init__(

@@ -1,0 +1,203 @@
+"""A run's part in its family: it starts from the latest point, and leaves points for others."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dlk.errors import ConfigError
+from dlk.managers.lightning.callbacks import EarlyStopping
+from dlk.process import code as snapshots
+from dlk.runs import code
+from dlk.runs.context import RunContext
+from dlk.runs.files import write_json
+from dlk.runs.folder import RunFolder
+from dlk.share.points import Status, best_point
+from dlk.share.proof import Proof
+from dlk.share.timelines import Timeline, settings_of, trunks
+from dlk.weights import files
+from dlk.weights.files import Checkpoint
+
+
+class Branching:
+    """A job's `branching`, which the lightning manager calls."""
+
+    def __init__(
+        self, name: str, family: Mapping[str, Timeline], kin: list[Any], donors: Sequence[RunFolder]
+    ) -> None:
+        """`family` has the runs that this command trains, in order; `donors` stored ones too."""
+        self.name, self.family, self.kin, self.donors = name, family, kin, donors
+        self.timeline = family[name]
+        self.waited: int | None = 0
+        """As in a `Point`; None once the run is known to be of no use to others."""
+        self._proof: Proof | None = None
+        self._due: dict[str, float] = {}
+        """The step at which each run that waits for this one parts from it."""
+        self._ends: set[float] = set()
+        self._kept: dict[str, int] = {}
+        """For each run, the step of the point that it will use unless a later one comes."""
+        self._rows = self._per_epoch = self._first = 0
+
+    def adopt(self, context: RunContext) -> None:
+        """Give a run that has not begun the checkpoints that it would have at the latest point."""
+        folder = context.folder
+        if folder.checkpoint("last").exists():
+            return
+        if not (point := best_point(self.donors, self.timeline, self.kin)):
+            return
+        try:
+            last = files.load(point.path / "last.ckpt")
+            best = files.load(point.path / "best.ckpt") if last["dlk"].pop("has_best") else None
+        except ConfigError:  # damaged, or just replaced by a later one
+            return
+        for state in last["callbacks"].values():
+            if "wait_count" in state and self.timeline.patience < math.inf:
+                state["patience"] = self.timeline.patience
+        if schedule := self.timeline.schedule(point.per_epoch):
+            theirs = settings_of(point.timeline.schedule(point.per_epoch))
+            state = {k: v for k, v in last["lr_schedulers"][0].items() if k not in theirs}
+            last["lr_schedulers"][0] = state | {k: v for k, v in settings_of(schedule).items() if k}
+        code.keep(folder, filter(None, map(snapshots.active().find, point.code)))
+        for name, checkpoint in (("best", best), ("last", last)):
+            if checkpoint:
+                checkpoint["dlk"] |= context.portable
+                files.save(checkpoint, folder.checkpoint(name))
+        context.record.shared_steps = point.step
+        context.log(f"its first {point.step} steps are those of {point.path.parents[1].name}")
+
+    def resume(self, last: Checkpoint | None, context: RunContext) -> None:
+        self.waited, self._first = (
+            (last["dlk"].get("waited"), last["global_step"]) if last else (0, 0)
+        )
+        if context.record.mixed or context.record.fused or context.record.threads != self.kin[1]:
+            self.waited = None
+
+    def to_save(self, context: RunContext) -> dict[str, int]:
+        """What a checkpoint says of the run so far, if it has been of use to others so far."""
+        proof = None if self.waited is None else self._proof
+        if proof and (why := proof.why_not_yet() or proof.why_not_now()):
+            self._give_up(context, why)
+        return {} if self.waited is None else {"waited": self.waited}
+
+    def between_steps(
+        self,
+        trainer: Any,
+        context: RunContext,
+        dump: Callable[[], tuple[Checkpoint, Checkpoint | None]],
+    ) -> None:
+        """`dump` gives what `last.ckpt` and `best.ckpt` would hold now."""
+        if not self._per_epoch:
+            self._begin(trainer, context)
+        if self.waited is None or self._proof is None:
+            return
+        if why := self._proof.why_not_yet():
+            self._give_up(context, why)
+            return
+        step, has_validated = trainer.global_step, len(context.history) != self._rows
+        if not has_validated and step not in self._ends:
+            return
+        waiting = _waiting(trainer)
+        self._rows, self.waited = len(context.history), max(self.waited, waiting)
+        due = {
+            n: self.family[n].patience for n in self._due if self.waited < self.family[n].patience
+        }
+        # The next validation may stop a run, and then it needs the state from before that.
+        takers = [
+            n for n, patience in due.items() if step == self._due[n] or waiting == patience - 1
+        ]
+        if takers or step in self._ends:
+            if why := self._proof.why_not_now():
+                self._give_up(context, why)
+                return
+            self._leave_point(context, step, takers, *dump())
+        if passed := [name for name in self._due if name not in due or step >= self._due[name]]:
+            self._due = {name: at for name, at in self._due.items() if name not in passed}
+            self._tell(context)
+
+    def _begin(self, trainer: Any, context: RunContext) -> None:
+        batches = trainer.num_training_batches
+        if not math.isfinite(batches):
+            self._per_epoch = -1
+            self._give_up(context, "the training loader has no length")
+            return
+        per_epoch = self._per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
+        names = list(self.family)
+        for name, (trunk, step) in zip(
+            names, trunks([*self.family.values()], per_epoch), strict=True
+        ):
+            is_ours = trunk is not None and names[trunk] == self.name
+            if is_ours and step > self._first:
+                self._due[name] = step
+        # For a later command, whose runs may be longer, or cool down in other ways.
+        schedule, last = self.timeline.schedule(per_epoch), self.timeline.steps(per_epoch) - 1
+        if self.timeline.scheduler == "cooldown" and schedule:
+            self._ends.add(min(schedule.start, last))
+        elif self._due and self.timeline.scheduler not in ("linear", "cosine"):
+            self._ends.add(last)
+        self._ends = {step for step in (*self._ends, *self._due.values()) if step > self._first}
+        if self.waited is None or not self._ends:
+            self._give_up(context, "")
+            return
+        self._proof = Proof(trainer, context, self.timeline, per_epoch)
+        if why := self._proof.why_not_at_all():
+            self._give_up(context, why)
+            return
+        self._rows, self.waited = len(context.history), max(self.waited, _waiting(trainer))
+        self._tell(context)
+
+    def _leave_point(
+        self,
+        context: RunContext,
+        step: int,
+        takers: list[str],
+        last: Checkpoint,
+        best: Checkpoint | None,
+    ) -> None:
+        home = context.folder.branches_dir
+        partial = home / ".partial"
+        with contextlib.suppress(OSError):  # on a full disk, the others train by themselves
+            shutil.rmtree(partial, ignore_errors=True)
+            last["dlk"] |= {"has_best": bool(best), "waited": self.waited}
+            for name, checkpoint in (("best", best), ("last", last)):
+                if checkpoint:
+                    files.save(checkpoint, partial / f"{name}.ckpt")
+            record = context.record
+            digests = (record.code or {}) | code.kept_digests(context.folder, record.code or ())
+            about: dict[str, Any] = {
+                "step": step,
+                "waited": self.waited,
+                "per_epoch": self._per_epoch,
+            }
+            about |= {"timeline": self.timeline, "kin": self.kin, "code": digests}
+            (partial / "point.json").write_text(json.dumps(about))
+            shutil.rmtree(home / str(step), ignore_errors=True)
+            partial.rename(home / str(step))
+        before = set(self._kept.values())
+        self._kept |= dict.fromkeys(takers, step)
+        for old in before - {*self._kept.values(), *self._ends}:
+            shutil.rmtree(home / str(old), ignore_errors=True)
+
+    def _give_up(self, context: RunContext, why: str) -> None:
+        if why and self._due:
+            context.notice(f"Runs that begin alike share no steps from here on, because {why}.")
+        self.waited, self._due = None, {}
+        self._tell(context)
+
+    def _tell(self, context: RunContext) -> None:
+        if len(self.family) > 1 or self.waited is not None:
+            passed = [name for name in self.family if name not in self._due]
+            status = Status(max(self._per_epoch, 0), None if self.waited is None else passed)
+            home: Path = context.folder.branches_dir
+            with contextlib.suppress(OSError):
+                home.mkdir(exist_ok=True)
+                write_json(home / "status.json", status._asdict(), sync=False)
+
+
+def _waiting(trainer: Any) -> int:
+    stoppers = (each for each in trainer.callbacks if isinstance(each, EarlyStopping))
+    return max((stopper.wait_count for stopper in stoppers), default=0)

@@ -1,0 +1,58 @@
+"""Runs that begin alike: each is held back until its trunk has passed their parting."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from dlk.runs.spec import Job, RunResult
+from dlk.share.families import Family, has_begun
+from dlk.share.points import read_status
+from dlk.sweep.launchers.base import Task
+from dlk.sweep.source import Source
+
+
+class Branches(Source):
+    def __init__(self, jobs: Sequence[Job], order: Sequence[Job], kin: Sequence[Family]) -> None:
+        from dlk.share.branching import Branching
+
+        self._families = {job: family for family in kin for job in family.jobs}
+        alone = [job for job in order if not job.is_finished and job not in self._families]
+        super().__init__(jobs, [(job,) for job in alone])
+        self._held = [
+            dataclasses.replace(job, branching=Branching(job.name, f.timelines, f.kin, f.donors))
+            for f in kin
+            for job in f.jobs
+        ]
+        self._unended = set(self._held)
+        self._started: set[Job] = set()
+
+    @property
+    def waiting(self) -> int:
+        return super().waiting + len(self._held)
+
+    def take(self) -> Task | None:
+        statuses = {job: read_status(job.folder) for job in self._started & self._unended}
+        for job in self._held:
+            family = self._families[job]
+            is_unborn = job != family.jobs[0] and family.jobs[0] not in self._started
+            trunk = None if is_unborn else family.trunk_of(job)
+            status = statuses.get(trunk) if trunk else None
+            is_passed = status and (status.passed is None or job.name in status.passed)
+            if has_begun(job) or (not is_unborn and (trunk not in self._unended or is_passed)):
+                self._held.remove(job)
+                self._started.add(job)
+                self._forget_status(job)
+                return (job,)
+        return super().take()
+
+    def tell(self, job: Job, result: RunResult) -> None:
+        self._unended.discard(job)
+        super().tell(job, result)
+
+    def _forget_status(self, job: Job) -> None:
+        """What an earlier command's attempt has passed says nothing of this command's runs."""
+        if not job.folder.is_live():
+            with contextlib.suppress(OSError):
+                (job.folder.branches_dir / "status.json").unlink()
