@@ -21,7 +21,8 @@ def as_planned(stored: Record, spec: RunSpec) -> Changes:
         path: wanted.get(path, "pooled" if path in spec.pooled else None) for path in _paths(stored)
     }
     added = {k: v for k, v in group(spec).items() if spec.paths[k] not in own}
-    return _with_roles(stored, own, spec.pooled, added, spec.paths)
+    follows = {"follows": spec.follows} if spec.follows not in ([], stored.follows) else {}
+    return _with_roles(stored, own, spec.pooled, added, spec.paths) | follows
 
 
 def beside(records: Mapping[str, Record], specs: Sequence[RunSpec]) -> dict[str, Changes]:
@@ -50,10 +51,8 @@ def saved_roles(saved: Mapping[str, Any], record: Record) -> dict[str, Any]:
         ]
         for role in ("pooled", "compared")
     }
-    return {**saved, "params": record.params, "paths": record.paths, **listed} | {
-        "labels": labels,
-        "fixed": fixed,
-    }
+    own = {"params": record.params, "paths": record.paths, "follows": record.follows}
+    return {**saved, **own, **listed, "labels": labels, "fixed": fixed}
 
 
 def _paths(run: Record | RunSpec) -> dict[str, str]:

@@ -209,7 +209,7 @@ def recast(folder: RunFolder, changes: recasting.Changes) -> None:
     with contextlib.suppress(Locked, ConfigError), folder.locked():
         if record := folder.read_record():
             record = dataclasses.replace(record, **changes)
-            if "roles" in changes and (config := folder.read_config()) and "_run" in config:
+            if (config := folder.read_config()) and "_run" in config:
                 folder.write_config(
                     config | {"_run": recasting.saved_roles(config["_run"], record)}
                 )

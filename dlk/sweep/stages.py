@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -179,10 +180,10 @@ class Stages:
                 store.folder(n) for n, r in store.records.items() if is_displaced(r, winners)
             ]
             if count := set_aside_if(folders, lambda record: is_displaced(record, winners)):
-                where = store.save_dir / ".replaced"
+                where = os.path.relpath(store.save_dir / ".replaced")
                 self._view.say(
-                    f"{stage.name} has a new winner: {count} runs that followed from the old one"
-                    f" have moved to {where}."
+                    f"{stage.name} has a new winner. What followed from the old one,"
+                    f" {count} run{'s' * (count != 1)}, is now in {where}."
                 )
 
     def _after(self, name: str) -> Iterator[RunStore]:
@@ -195,7 +196,7 @@ class Stages:
     def _announce(self, step: Step) -> None:
         stage, say = step.stage, self._view.say
         say(f"Stage {stage.name}")
-        waiting = {token(run.follows[0].group) for run in step.waiting}
+        waiting = {token(run.follows[0].group) for run in self.chosen(step)}
         going_on = {id(run.follows) for run in step.sweep.plan.runs} if step.sweep else set()
         for each in self._outcomes.get(stage.follows or "", []):
             if isinstance(each, Winner) and id(each.runs) in going_on:

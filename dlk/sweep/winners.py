@@ -111,13 +111,18 @@ def _decide(
 
 
 def is_displaced(record: Record, winners: Sequence[Winner]) -> bool:
-    """Whether a stored run followed from a setting whose group now has another winner."""
+    """Whether a stored run followed from a setting whose group now has another winner.
+
+    One from before the study had these groups is left for the group that adopts it.
+    """
     now = [winner.lineage[-1] for winner in winners]
     for then in record.follows if is_lineage(record.follows) else ():
         rivals = [
             each["setting"]
             for each in now
-            if each["stage"] == then["stage"] and not disagree(each["group"], then["group"])
+            if each["stage"] == then["stage"]
+            and each["group"].keys() <= then["group"].keys()
+            and not disagree(each["group"], then["group"])
         ]
         if rivals and then["setting"] not in rivals:
             return True

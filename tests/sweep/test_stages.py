@@ -106,6 +106,14 @@ def test_a_new_winner_sets_aside_what_followed_from_the_old_one_in_its_group(lab
     assert trails("adapt")[0] == "variant=a_x=2_seed=0 > variant=a_x=5_seed=0"
 
 
+def test_adding_variants_keeps_what_the_study_had(lab, study):
+    study(confirm=CONFIRM)
+    lab.train()
+    lab.config["_variants"] = VARIANTS
+    assert len(trained(lab.train("variant=b"))) == 6
+    assert not any(run.trained for run in lab.train("variant=a"))
+
+
 def test_a_run_is_trained_anew_once_its_own_replicate_exists(lab, study):
     search = study(adapt={"_search": {"seed": [1, 2]}})
     lab.train()
