@@ -60,7 +60,7 @@ def label(key: str, shown: Any, place: Place) -> Choice:
     return Choice(column, (), (*ROOT, "config", key), shown)
 
 
-class Variant(NamedTuple):
+class Expansion(NamedTuple):
     """One way in which a block resolves."""
 
     node: Node

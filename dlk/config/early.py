@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dlk.config.axes import Axis, Column, Variant
+from dlk.config.axes import Axis, Column, Expansion
 from dlk.config.edits import apply_edits
 from dlk.config.expand import Expander
 from dlk.config.node import Node, Steps
@@ -21,21 +21,23 @@ class EarlyEdits:
         self._others = [edit for layer in layers for edit in layer if not _is_fixed(edit)]
         self.made: list[Axis] = []
 
-    def apply(self, roots: list[Variant], axes: Sequence[Axis]) -> list[Variant]:
+    def apply(self, roots: list[Expansion], axes: Sequence[Axis]) -> list[Expansion]:
         """`roots` are the root block before its own `axes`."""
         if not any(self._fixed) or "_search" in self._body.value:
             return roots
         links = (("_link", link),) if (link := self._body.child("_link")) else ()
         place = self._body.place
-        variants = [Variant(Node({"root": node}, place, links), choices) for node, choices in roots]
-        if not all(self._commute(variant.node, axes) for variant in variants):
+        expansions = [
+            Expansion(Node({"root": node}, place, links), choices) for node, choices in roots
+        ]
+        if not all(self._commute(expansion.node, axes) for expansion in expansions):
             return roots
         edits = self._expander.edits
         for layer in self._fixed:
-            variants = apply_edits(self._expander, variants, layer, ())
+            expansions = apply_edits(self._expander, expansions, layer, ())
             self.made += layer
         self._expander.edits = edits
-        return [Variant(node.value["root"], choices) for node, choices in variants]
+        return [Expansion(node.value["root"], choices) for node, choices in expansions]
 
     def _commute(self, document: Node, axes: Sequence[Axis]) -> bool:
         top, root = Search(self._expander, (), ()), Search(self._expander, ROOT, ())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dlk.config.axes import Axis, Choice, Column, Variant
+from dlk.config.axes import Axis, Choice, Column, Expansion
 from dlk.config.expand import Expander
 from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import check_runs
@@ -39,43 +39,46 @@ def _same_path(a: Column, b: Column) -> bool:
 
 
 def apply_edits(
-    expander: Expander, variants: Sequence[Variant], edits: Sequence[Axis], later: Sequence[Axis]
-) -> list[Variant]:
-    """Apply each edit that has not already taken the place of one of a variant's own axes.
+    expander: Expander,
+    expansions: Sequence[Expansion],
+    edits: Sequence[Axis],
+    later: Sequence[Axis],
+) -> list[Expansion]:
+    """Apply each edit that has not already taken the place of one of an expansion's own axes.
 
     An axis that this adds may in turn give its place to one of the `later` edits.
     """
     if not edits:
-        return list(variants)
+        return list(expansions)
     searches: dict[tuple[Axis, ...], Search] = {}
     locator = Search(expander, (), edits)
-    results: dict[object, Variant] = {}
+    results: dict[object, Expansion] = {}
     expander.edits = ()
-    for index, variant in enumerate(variants):
-        pending = tuple(edit for edit in edits if not _is_placed(edit, variant, locator))
+    for index, expansion in enumerate(expansions):
+        pending = tuple(edit for edit in edits if not _is_placed(edit, expansion, locator))
         if not pending:
-            results[index] = variant
+            results[index] = expansion
             continue
         if pending not in searches:
             searches[pending] = Search(expander, (), pending, later)
-        old = set(map(id, variant.choices))
-        for row, edited in enumerate(searches[pending].expand([variant])):
+        old = set(map(id, expansion.choices))
+        for row, edited in enumerate(searches[pending].expand([expansion])):
             new = [choice for choice in edited.choices if id(choice) not in old]
-            # An edit that cuts into a searched value can make two of its variants alike.
-            key = canonical(edited.node.plain) if _cuts_in(variant, new) else (index, row)
-            idle = {id(choice) for choice in new if _changes_nothing(choice, variant, edited)}
+            # An edit that cuts into a searched value can make two of its expansions alike.
+            key = canonical(edited.node.plain) if _cuts_in(expansion, new) else (index, row)
+            idle = {id(choice) for choice in new if _changes_nothing(choice, expansion, edited)}
             choices = tuple(choice for choice in edited.choices if id(choice) not in idle)
-            results.setdefault(key, Variant(edited.node, choices))
+            results.setdefault(key, Expansion(edited.node, choices))
         check_runs(len(results), edits[0][0].place)
     return list(results.values())
 
 
-def _is_placed(edit: Axis, variant: Variant, locator: Search) -> bool:
+def _is_placed(edit: Axis, expansion: Expansion, locator: Search) -> bool:
     column = edit[0]
-    placed = [c for c in variant.choices if c.column.replaces and _stands_for(c.column, column)]
+    placed = [c for c in expansion.choices if c.column.replaces and _stands_for(c.column, column)]
     if len(edit) > 1 or not placed:
         return False
-    path = locator.locate(column, variant.node)
+    path = locator.locate(column, expansion.node)
     if any(outline(choice.path) != outline(path) for choice in placed):
         options = " or ".join(dotted(p) for p in (path, *(choice.path for choice in placed)))
         raise error(f"{quote(column.key)} is ambiguous.", column.place, f"Write {options}.")
@@ -87,7 +90,7 @@ def _stands_for(column: Column, edit: Column) -> bool:
     return taken is not None and (taken.order == edit.order or _stands_for(taken, edit))
 
 
-def _cuts_in(before: Variant, new: Sequence[Choice]) -> bool:
+def _cuts_in(before: Expansion, new: Sequence[Choice]) -> bool:
     paths = [choice.path for choice in new if choice.column.source in ("override", "search")]
     return any(
         within(old.path, path) or within(path, old.path)
@@ -97,7 +100,7 @@ def _cuts_in(before: Variant, new: Sequence[Choice]) -> bool:
     )
 
 
-def _changes_nothing(choice: Choice, before: Variant, after: Variant) -> bool:
+def _changes_nothing(choice: Choice, before: Expansion, after: Expansion) -> bool:
     is_typed = choice.column.is_plain_override and not choice.column.is_written
     return is_typed and _equal_at(choice.path, before.node.plain, after.node.plain)
 

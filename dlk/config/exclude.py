@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dlk.config.axes import Variant
+from dlk.config.axes import Expansion
 from dlk.config.faults import error, quote
 from dlk.config.node import MISSING, Node, Shape, Steps, value_at
 from dlk.config.paths import Ambiguous, block_of, locate_in_run, split
@@ -16,18 +16,18 @@ Conditions = list[tuple[Steps, Any]]
 
 
 def exclude(
-    variants: Sequence[Variant], kinds: frozenset[str], has_matched: dict[Node, bool]
-) -> list[Variant]:
-    """The variants that no rule matches. Each rule that is met goes into `has_matched`."""
+    expansions: Sequence[Expansion], kinds: frozenset[str], has_matched: dict[Node, bool]
+) -> list[Expansion]:
+    """The expansions that no rule matches. Each rule that is met goes into `has_matched`."""
     kept = []
-    for variant in variants:
+    for expansion in expansions:
         is_kept = True
-        for rule, conditions in _rules(variant.node.shape, kinds):
-            matches = bool(conditions) and all(_holds(variant, *pair) for pair in conditions)
+        for rule, conditions in _rules(expansion.node.shape, kinds):
+            matches = bool(conditions) and all(_holds(expansion, *pair) for pair in conditions)
             has_matched[rule] = matches or has_matched.get(rule, False)
             is_kept = is_kept and not matches
         if is_kept:
-            kept.append(variant)
+            kept.append(expansion)
     return kept
 
 
@@ -63,11 +63,11 @@ def _conditions(rule: Node, shape: Shape, base: Steps, kinds: frozenset[str]) ->
     return conditions
 
 
-def _holds(variant: Variant, path: Steps, wanted: Any) -> bool:
-    found = [value_at(variant.node.plain, path)]
+def _holds(expansion: Expansion, path: Steps, wanted: Any) -> bool:
+    found = [value_at(expansion.node.plain, path)]
     if path == block_of(path):
         found.append(value_at(found[0], ("_name",)))
-    for choice in variant.choices:
+    for choice in expansion.choices:
         if choice.path in (path, (*path, "_base")):
             found.append(choice.shown)
     return any(_equal(value, wanted) for value in found if value is not MISSING)

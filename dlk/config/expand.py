@@ -1,4 +1,4 @@
-"""Inheritance and search: a written block becomes the list of its variants."""
+"""Inheritance and search: a written block becomes the list of its expansions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dlk.config.axes import Axes, Axis, DrawKey, Variant, first_fastest
+from dlk.config.axes import Axes, Axis, DrawKey, Expansion, first_fastest
 from dlk.config.blocks import is_import_path, names_a_class, names_an_import
 from dlk.config.data import check_name, merge, resolve_data
 from dlk.config.faults import Faults, error, quote
@@ -56,21 +56,21 @@ class Expander:
     code: Code
     edits: Sequence[Axis]
     drawn: Mapping[DrawKey, float]
-    before_root_search: Callable[[list[Variant], Sequence[Axis]], list[Variant]] | None = None
+    before_root_search: Callable[[list[Expansion], Sequence[Axis]], list[Expansion]] | None = None
     _loading: list[Node] = field(default_factory=list)
     _inherited: dict[tuple[Node, Steps], Node] = field(default_factory=dict)
     _preset_uses: int = 0
 
-    def block(self, node: Node, path: Steps) -> list[Variant]:
+    def block(self, node: Node, path: Steps) -> list[Expansion]:
         """Resolve the module block or config block at `path`."""
         check_depth(len(path), node.place)
         is_module = path == block_of(path)
         if node.value == REQUIRED:
-            return [Variant(node)]
+            return [Expansion(node)]
         if isinstance(node.value, str) and is_module:
             return self._preset(node, path)
         if node.value is None and is_module and in_component((*path, "")):
-            return [Variant(node)]
+            return [Expansion(node)]
         if isinstance(node.value, list) and is_module and in_component(path) and not is_item(path):
             return self._list(node, path)
         if not node.is_object:
@@ -89,14 +89,14 @@ class Expander:
         with faults.gather():
             if is_module:
                 _check_one_origin(node, searched)
-                variants = self._module(node, path, directives)
+                expansions = self._module(node, path, directives)
             else:
-                variants = [Variant(_config(node, directives))]
+                expansions = [Expansion(_config(node, directives))]
         faults.raise_any()
         if path == ROOT and self.before_root_search and not self._loading:
             before, self.before_root_search = self.before_root_search, None
-            variants = before(variants, axes)
-        return Search(self, path, axes, self.edits).expand(variants) if axes else variants
+            expansions = before(expansions, axes)
+        return Search(self, path, axes, self.edits).expand(expansions) if axes else expansions
 
     def inherit(self, node: Node, base: Node, path: Steps) -> Node:
         """Merge the resolved block `node` over the preset that `base` names."""
@@ -115,31 +115,31 @@ class Expander:
 
     def _module(
         self, node: Node, path: Steps, directives: tuple[tuple[str, Node], ...]
-    ) -> list[Variant]:
+    ) -> list[Expansion]:
         faults = Faults()
-        children: dict[str, list[Variant]] = {}
+        children: dict[str, list[Expansion]] = {}
         for key, child in node.value.items():
             with faults.gather():
                 if key == "_name":
-                    children[key] = [Variant(check_name(child))]
+                    children[key] = [Expansion(check_name(child))]
                 elif key == "_base":
                     self._base(child, path)
                 elif key == "_partial":
-                    children[key] = [Variant(child)]
+                    children[key] = [Expansion(child)]
                 elif key not in DIRECTIVES:
                     self._check_kind(key, node, path)
                     children[key] = self.block(child, (*path, key))
         faults.raise_any()
         check_runs(math.prod(map(len, children.values())), node.place)
         base = node.child("_base")
-        variants = []
+        expansions = []
         for parts in first_fastest(list(children.values())):
             entries = {key: part.node for key, part in zip(children, parts, strict=True)}
             body = Node(entries, node.place, directives)
             choices = tuple(choice for part in parts for choice in part.choices)
             body = self.inherit(body, base, path) if base else body
-            variants.append(Variant(self.without_nulls(body, path), choices))
-        return variants
+            expansions.append(Expansion(self.without_nulls(body, path), choices))
+        return expansions
 
     def without_nulls(self, block: Node, path: Steps) -> Node:
         kept = {
@@ -151,7 +151,7 @@ class Expander:
         }
         return block if len(kept) == len(block.value) else Node(kept, block.place, block.directives)
 
-    def _list(self, node: Node, path: Steps) -> list[Variant]:
+    def _list(self, node: Node, path: Steps) -> list[Expansion]:
         """A null keeps its place in the list, so that the other items keep their paths."""
         faults = Faults()
         items = []
@@ -161,7 +161,7 @@ class Expander:
         faults.raise_any()
         check_runs(math.prod(map(len, items)), node.place)
         return [
-            Variant(
+            Expansion(
                 Node([part.node for part in parts], node.place),
                 tuple(choice for part in parts for choice in part.choices),
             )
@@ -202,7 +202,7 @@ class Expander:
             hint = hint or f"The kinds are: config, {', '.join(sorted(self.kinds))}."
         raise error(f"{quote(key)} in {dotted(path)} is no kind of block.", child.place, hint)
 
-    def _preset(self, name: Node, path: Steps) -> list[Variant]:
+    def _preset(self, name: Node, path: Steps) -> list[Expansion]:
         preset = self.presets.get(kind_at(path), name.value, name.place)
         if preset in self._loading:
             files = [node.place.file for node in self._loading[self._loading.index(preset) :]]
@@ -225,14 +225,14 @@ class Expander:
         if (name, path) not in self._inherited:
             edits, self.edits = self.edits, ()
             try:
-                variants = self._preset(name, path)
+                expansions = self._preset(name, path)
             finally:
                 self.edits = edits
-            if len(variants) > 1 or any(c.column.distribution for c in variants[0].choices):
+            if len(expansions) > 1 or any(c.column.distribution for c in expansions[0].choices):
                 message = f"preset {quote(name.value)} has a _search, so it cannot be a _base."
-                hint = f"To run its variants, write {path[-1]}: {quote(name.value)}."
+                hint = f"To run its search, write {path[-1]}: {quote(name.value)}."
                 raise error(message, name.place, hint)
-            self._inherited[name, path] = variants[0].node
+            self._inherited[name, path] = expansions[0].node
         return self._inherited[name, path]
 
 

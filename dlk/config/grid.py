@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlk.config.axes import Axes, Axis, Choice, DrawKey, Variant, label
+from dlk.config.axes import Axes, Axis, Choice, DrawKey, Expansion, label
 from dlk.config.early import EarlyEdits
 from dlk.config.edits import apply_edits
 from dlk.config.exclude import exclude
@@ -59,27 +59,27 @@ class Recipe:
     winner: Sequence[PlannedRun] = ()
     """What a later stage edits in place of the file's own runs."""
 
-    def expand(self, drawn: Mapping[DrawKey, float], warnings: list[Fault]) -> list[Variant]:
+    def expand(self, drawn: Mapping[DrawKey, float], warnings: list[Fault]) -> list[Expansion]:
         setup = self.setup
         edits = [edit for layer in self.layers for edit in layer]
         expander = Expander(self.axes, setup.presets, setup.kinds, setup.code, edits, drawn)
         early = EarlyEdits(expander, setup.body, () if self.winner else self.layers)
         expander.before_root_search = early.apply
-        variants = parents(self.winner, edits) if self.winner else expander.block(setup.body, ())
+        expansions = parents(self.winner, edits) if self.winner else expander.block(setup.body, ())
         if setup.saved and not self.winner:
-            variants = [setup.saved.restore(v, setup.kinds, warnings) for v in variants]
+            expansions = [setup.saved.restore(v, setup.kinds, warnings) for v in expansions]
         for layer in self.layers:
             edits = edits[len(layer) :]
             pending = [edit for edit in layer if edit not in early.made]
-            variants = apply_edits(expander, variants, pending, edits)
+            expansions = apply_edits(expander, expansions, pending, edits)
         for overlay in self.overlays:
-            variants = overlay.with_exclusions(variants)
-        labels = (*self.labels, *self._lost_groups(variants[0]))
+            expansions = overlay.with_exclusions(expansions)
+        labels = (*self.labels, *self._lost_groups(expansions[0]))
         if any(choice.column.key == VARIANT for choice in labels):
-            check_name_is_free(variants[0].node)
-        return [Variant(v.node, labels + v.choices) for v in variants] if labels else variants
+            check_name_is_free(expansions[0].node)
+        return [Expansion(v.node, labels + v.choices) for v in expansions] if labels else expansions
 
-    def _lost_groups(self, edited: Variant) -> Iterator[Choice]:
+    def _lost_groups(self, edited: Expansion) -> Iterator[Choice]:
         """A compared axis that a stage sets anew still tells apart the runs that follow from it."""
         kept = {(choice.path, choice.column) for choice in edited.choices}
         for run in self.winner[:1]:
@@ -97,28 +97,28 @@ class Grid:
         self._stage = stage.name if stage else None
         setup = self._setup
         self.namer = Namer(focus, setup.kinds, setup.saved, setup.fallback_name)
-        variants = recipe.expand({}, setup.warnings)
-        self._keys = param_keys(choice for variant in variants for choice in variant.choices)
+        expansions = recipe.expand({}, setup.warnings)
+        self._keys = param_keys(choice for expansion in expansions for choice in expansion.choices)
         self._draw_keys: dict[DrawKey, str] = {}
         self.distributions: dict[str, Distribution] = {}
-        self._find_distributions(variants)
+        self._find_distributions(expansions)
         if self.distributions and not is_sampled:
             key, first = next(iter(self.distributions.items()))
             hint = 'Add _sampler: {_name: "tpe", config: {trials: 40}} beside root.'
             raise error(f"the distribution for {quote(key)} needs a _sampler.", first.place, hint)
-        kept = exclude(variants, setup.kinds, {} if self.distributions else setup.has_matched)
-        self.example = variants[0].node
-        self.runs = self._runs(kept or (variants if self.distributions else []))
+        kept = exclude(expansions, setup.kinds, {} if self.distributions else setup.has_matched)
+        self.example = expansions[0].node
+        self.runs = self._runs(kept or (expansions if self.distributions else []))
 
     def trial(self, values: Mapping[str, float]) -> list[PlannedRun]:
         drawn = {draw: values[key] for draw, key in self._draw_keys.items() if key in values}
         return self._runs(exclude(self.recipe.expand(drawn, []), self._setup.kinds, {}))
 
-    def _find_distributions(self, variants: Sequence[Variant]) -> None:
+    def _find_distributions(self, expansions: Sequence[Expansion]) -> None:
         sampled = {
             choice.draw: (choice, choice.column.distribution)
-            for variant in variants
-            for choice in variant.choices
+            for expansion in expansions
+            for choice in expansion.choices
             if choice.draw and choice.column.distribution
         }
         for draw in sorted(sampled, key=lambda draw: sampled[draw][0].column.order):
@@ -129,8 +129,8 @@ class Grid:
             self._draw_keys[draw] = key
             self.distributions[key] = distribution
 
-    def _runs(self, variants: Sequence[Variant]) -> list[PlannedRun]:
-        linked = link_all(variants, self._setup.kinds, self._setup.saved)
+    def _runs(self, expansions: Sequence[Expansion]) -> list[PlannedRun]:
+        linked = link_all(expansions, self._setup.kinds, self._setup.saved)
         names = self.namer.names(linked)
         return [self._planned(*name, run) for name, run in zip(names, linked, strict=True)]
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from dlk.config.axes import Axes, Axis, Choice, Variant, label
+from dlk.config.axes import Axes, Axis, Choice, Expansion, label
 from dlk.config.edits import last_wins
 from dlk.config.faults import Faults, error, quote
 from dlk.config.names import folder_key, safe_name
@@ -47,13 +47,15 @@ class Overlay:
                 edits.append(tuple(dataclasses.replace(c, is_written=True) for c in axis))
         return last_wins(edits, faults)
 
-    def with_exclusions(self, variants: list[Variant]) -> list[Variant]:
+    def with_exclusions(self, expansions: list[Expansion]) -> list[Expansion]:
         rules = self.node.child("_exclude")
         if rules is None:
-            return variants
+            return expansions
         return [
-            Variant(Node(node.value, node.place, (*node.directives, ("_exclude", rules))), choices)
-            for node, choices in variants
+            Expansion(
+                Node(node.value, node.place, (*node.directives, ("_exclude", rules))), choices
+            )
+            for node, choices in expansions
         ]
 
     def _written(self) -> Iterator[tuple[str, Node, str]]:

@@ -1,4 +1,4 @@
-"""From variants to runs: link, check and name."""
+"""From expansions to runs: link, check and name."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dlk.config import links as linking
-from dlk.config.axes import Choice, Variant
+from dlk.config.axes import Choice, Expansion
 from dlk.config.edits import check_not_overwritten, counts_as_axis
 from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import check_plan_size
@@ -102,14 +102,14 @@ class PlannedRun:
 
 
 def link_all(
-    variants: Sequence[Variant], kinds: frozenset[str], saved: Saved | None
+    expansions: Sequence[Expansion], kinds: frozenset[str], saved: Saved | None
 ) -> list[Linked]:
     faults = Faults()
     runs: dict[str, Linked] = {}
     duplicate = None
-    for variant in variants:
+    for expansion in expansions:
         try:
-            run = _link(variant, kinds, saved, len(variants))
+            run = _link(expansion, kinds, saved, len(expansions))
         except ConfigError as problem:
             faults.add(problem)
             continue
@@ -121,20 +121,20 @@ def link_all(
     return list(runs.values())
 
 
-def _link(variant: Variant, kinds: frozenset[str], saved: Saved | None, count: int) -> Linked:
-    links = linking.links_of(variant.node, kinds)
-    document = linking.apply(links, variant.node.plain)
+def _link(expansion: Expansion, kinds: frozenset[str], saved: Saved | None, count: int) -> Linked:
+    links = linking.links_of(expansion.node, kinds)
+    document = linking.apply(links, expansion.node.plain)
     text = canonical(document)
-    check_plan_size(count, len(text), variant.node.place)
-    for choice in variant.choices:
+    check_plan_size(count, len(text), expansion.node.place)
+    for choice in expansion.choices:
         if choice.column.source in ("override", "search") or choice.column.distribution:
-            check_not_overwritten(choice, links, variant.node.plain, document)
+            check_not_overwritten(choice, links, expansion.node.plain, document)
             if saved:
                 check_variable_reaches(saved, choice, links)
-    choices = [choice for choice in variant.choices if counts_as_axis(choice, links)]
+    choices = [choice for choice in expansion.choices if counts_as_axis(choice, links)]
     choices.sort(key=lambda choice: choice.column.order)
     digest = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
-    run = Linked(document, variant.node, links, choices, digest)
+    run = Linked(document, expansion.node, links, choices, digest)
     if f'"{REQUIRED}"' in text:
         _check_filled(run)
     return run

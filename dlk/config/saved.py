@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dlk.config import links as linking
-from dlk.config.axes import Choice, Column, Variant, label
+from dlk.config.axes import Choice, Column, Expansion, label
 from dlk.config.faults import error, quote
 from dlk.config.node import MISSING, Node, Steps, canonical, from_python, value_at
 from dlk.config.paths import ROOT, block_of, dotted, full, within
@@ -52,7 +52,9 @@ class Saved(NamedTuple):
         params, keys = self.node.plain.get("params", {}), self.node.plain.get("labels", ())
         return [label(key, params[key], self.node.place) for key in keys if key in params]
 
-    def restore(self, variant: Variant, kinds: frozenset[str], warnings: list[Fault]) -> Variant:
+    def restore(
+        self, expansion: Expansion, kinds: frozenset[str], warnings: list[Fault]
+    ) -> Expansion:
         """Give the run its old params as one-value axes, and its links so that overrides spread."""
         paths, params = self.node.plain.get("paths", {}), self.node.plain.get("params", {})
         unnamed = {*self.node.plain.get("labels", ()), *self.node.plain.get("fixed", ())}
@@ -62,9 +64,11 @@ class Saved(NamedTuple):
                 path = full(paths[key])
                 column = Column(key, path, self.node.place, (-1, index), (), source="saved")
                 choices.append(Choice(column, (), path, shown))
-        searched = {choice.path for choice in variant.choices}
+        searched = {choice.path for choice in expansion.choices}
         choices = [choice for choice in choices if choice.path not in searched]
-        return Variant(self._relink(variant.node, kinds, warnings), (*choices, *variant.choices))
+        return Expansion(
+            self._relink(expansion.node, kinds, warnings), (*choices, *expansion.choices)
+        )
 
     def _relink(self, document: Node, kinds: frozenset[str], warnings: list[Fault]) -> Node:
         """Restore the links that change nothing: values edited in the file stand as they are."""

@@ -1,4 +1,4 @@
-"""One block's `_search`: putting each combination of candidates into each variant."""
+"""One block's `_search`: putting each combination of candidates into each expansion."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dlk.config.axes import Axis, Choice, Column, Variant, first_fastest, size, title
+from dlk.config.axes import Axis, Choice, Column, Expansion, first_fastest, size, title
 from dlk.config.blocks import names_a_class
 from dlk.config.data import check_name, resolve_data
 from dlk.config.faults import Faults, error, quote
@@ -48,20 +48,20 @@ class Search:
         self.edits = edits
         self._paths: dict[tuple[Shape, Column], Steps] = {}
         self._fitted: dict[tuple[Any, ...], Axis] = {}
-        self._resolved: dict[tuple[Cell, Steps], list[Variant]] = {}
+        self._resolved: dict[tuple[Cell, Steps], list[Expansion]] = {}
         self._shown: dict[Column, list[Any]] = {}
         self._as_written: dict[Column, Column] = {}
 
-    def expand(self, variants: Sequence[Variant]) -> list[Variant]:
+    def expand(self, expansions: Sequence[Expansion]) -> list[Expansion]:
         faults = Faults()
-        results: list[Variant] = []
-        for variant in variants:
-            axes = [self._fit(axis, variant.node) for axis in self.axes]
-            check_runs(len(variants) * math.prod(map(size, axes)), axes[0][0].place)
-            paths = {c: self.try_locate(c, variant.node) for axis in axes for c in axis}
+        results: list[Expansion] = []
+        for expansion in expansions:
+            axes = [self._fit(axis, expansion.node) for axis in self.axes]
+            check_runs(len(expansions) * math.prod(map(size, axes)), axes[0][0].place)
+            paths = {c: self.try_locate(c, expansion.node) for axis in axes for c in axis}
             for rows in first_fastest([range(size(axis)) for axis in axes]):
                 cells = [(c, row) for axis, row in zip(axes, rows, strict=True) for c in axis]
-                results += self._combine(variant, cells, paths, faults)
+                results += self._combine(expansion, cells, paths, faults)
                 check_runs(len(results), axes[0][0].place)
         faults.raise_any()
         return results
@@ -126,15 +126,19 @@ class Search:
         return self._fitted[key]
 
     def _combine(
-        self, variant: Variant, cells: list[Cell], paths: dict[Column, Steps | None], faults: Faults
-    ) -> list[Variant]:
+        self,
+        expansion: Expansion,
+        cells: list[Cell],
+        paths: dict[Column, Steps | None],
+        faults: Faults,
+    ) -> list[Expansion]:
         """Blocks go in first, then `_base`, then values, which may belong inside those blocks."""
         blocks = [(cell, path) for cell in cells if (path := paths[cell[0]]) and is_block(path)]
-        states = [variant]
+        states = [expansion]
         if blocks:
             states = []
             with faults.gather():
-                states = list(self._with_blocks(variant, blocks))
+                states = list(self._with_blocks(expansion, blocks))
         rest = [cell for cell in cells if all(cell is not other for other, _ in blocks)]
         rest.sort(key=lambda cell: cell[0].steps[-1] != "_base")
         is_reshaped = bool(blocks)
@@ -152,18 +156,20 @@ class Search:
                 faults.add(problem)
         return states
 
-    def _with_blocks(self, variant: Variant, blocks: list[tuple[Cell, Steps]]) -> Iterator[Variant]:
+    def _with_blocks(
+        self, expansion: Expansion, blocks: list[tuple[Cell, Steps]]
+    ) -> Iterator[Expansion]:
         options = [self._resolve(cell, path) for cell, path in blocks]
         check_runs(math.prod(map(len, options)), blocks[0][0][0].place)
         for parts in first_fastest(options):
-            state = variant
+            state = expansion
             pairs = zip(blocks, parts, strict=True)
             for (cell, path), part in sorted(pairs, key=lambda pair: len(pair[0][1])):
                 state = self._put(state, cell, path, part)
             yield state
 
-    def _resolve(self, cell: Cell, path: Steps) -> list[Variant]:
-        """The variants of one candidate, each with the choice of it."""
+    def _resolve(self, cell: Cell, path: Steps) -> list[Expansion]:
+        """The expansions of one candidate, each with the choice of it."""
         if (cell, path) not in self._resolved:
             column, row = cell
             node = column.candidates[row]
@@ -174,22 +180,24 @@ class Search:
                 node = from_python(drawn, column.distribution.place)
             shown = node.plain
             if is_block(path):
-                variants = self._block(
+                expansions = self._block(
                     node, path, is_edit=bool(column.replaces) or column.is_written
                 )
                 shown = self._titles(column)[row]
             elif path == (*block_of(path), "_name"):
-                variants = [Variant(check_name(node))]
+                expansions = [Expansion(check_name(node))]
             else:
-                variants = [Variant(node if path[-1] == "_link" else resolve_data(node))]
+                expansions = [Expansion(node if path[-1] == "_link" else resolve_data(node))]
             choice = Choice(column, self.owner, path, shown, draw)
-            self._resolved[cell, path] = [Variant(v.node, (choice, *v.choices)) for v in variants]
+            self._resolved[cell, path] = [
+                Expansion(v.node, (choice, *v.choices)) for v in expansions
+            ]
         return self._resolved[cell, path]
 
-    def _block(self, node: Node, path: Steps, *, is_edit: bool) -> list[Variant]:
+    def _block(self, node: Node, path: Steps, *, is_edit: bool) -> list[Expansion]:
         if (is_edit or node.place == COMMAND_LINE) and path == block_of(path) != ROOT:
             if node.value is None:
-                return [Variant(node)]
+                return [Expansion(node)]
             if isinstance(node.value, str) and node.value.startswith("{"):
                 hint = 'On the command line an object is JSON: {"_name": "sgd"}.'
                 raise error(f"{quote(node.value)} is not JSON.", node.place, hint)
@@ -218,7 +226,7 @@ class Search:
                 self._shown[column].append(compact(node.plain) if is_vague else name)
         return self._shown[column]
 
-    def _put(self, state: Variant, cell: Cell, path: Steps, part: Variant) -> Variant:
+    def _put(self, state: Expansion, cell: Cell, path: Steps, part: Expansion) -> Expansion:
         try:
             state = self._past_null(state, cell[0], path)
             if path[-1] in ("_base", "_link"):
@@ -230,14 +238,14 @@ class Search:
                 if part.node.value is None and path == block_of(path) and not is_item(path):
                     owner = self.expander.without_nulls(node.nearest(inside[:-1]), path[:-1])
                     node = node.put(inside[:-1], owner)
-            return carry_choices(state, Variant(node, part.choices), self.owner)
+            return carry_choices(state, Expansion(node, part.choices), self.owner)
         except LookupError as problem:
             column = cell[0]
             message = f"{quote(column.key)} leads nowhere: cannot step to {quote(problem.args[0])}."
             hint = "A step is a key of an object, or an index within a list that is written here."
             raise error(message, column.place, hint) from None
 
-    def _past_null(self, state: Variant, column: Column, path: Steps) -> Variant:
+    def _past_null(self, state: Expansion, column: Column, path: Steps) -> Expansion:
         """A null block can be given a class, and has no values to set."""
         inside = block_of(path)[len(self.owner) :]
         block = state.node.find(inside) if path != block_of(path) else None

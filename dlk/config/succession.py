@@ -6,7 +6,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dlk.config.axes import Axis, Choice, Variant
+from dlk.config.axes import Axis, Choice, Expansion
 from dlk.config.node import canonical
 from dlk.config.overrides import aims_at
 from dlk.config.runs import PlannedRun
@@ -15,14 +15,14 @@ _UNKNOWN = "best"
 _MOST_NUMBERS_TO_PROBE = 8
 
 
-def parents(winner: Sequence[PlannedRun], edits: Sequence[Axis]) -> list[Variant]:
+def parents(winner: Sequence[PlannedRun], edits: Sequence[Axis]) -> list[Expansion]:
     """The winner's replicates, ready for `edits`; of those that the edits make alike, one."""
     columns = [column for edit in edits for column in edit]
-    kept: dict[str, Variant] = {}
+    kept: dict[str, Expansion] = {}
     for run in winner:
         choices = tuple(_settled(c) for c in run.linked.choices if c.column.source != "label")
         left = [c.shown for c in choices if not any(aims_at(e, c.path) for e in columns)]
-        kept.setdefault(canonical(left), Variant(run.linked.written, choices))
+        kept.setdefault(canonical(left), Expansion(run.linked.written, choices))
     return list(kept.values())
 
 

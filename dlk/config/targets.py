@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import difflib
 
-from dlk.config.axes import Choice, Column, Variant
+from dlk.config.axes import Choice, Column, Expansion
 from dlk.config.faults import error, quote
 from dlk.config.node import Shape, Steps
 from dlk.config.overrides import outline
 from dlk.config.paths import OWN_KEYS, ROOT_KEYS, block_of, components, dotted, is_block, within
 
 
-def carry_choices(before: Variant, after: Variant, owner: Steps) -> Variant:
+def carry_choices(before: Expansion, after: Expansion, owner: Steps) -> Expansion:
     """`after`, which holds one new choice, with those of `before` that still apply."""
     node, (new, *inner) = after.node, after.choices
     is_edit = new.column.source != "file"
@@ -32,7 +32,7 @@ def carry_choices(before: Variant, after: Variant, owner: Steps) -> Variant:
             if value and block and block.is_object:
                 node = node.put(inside, value)
                 kept.append(old)
-    return Variant(node, (*kept, new, *inner))
+    return Expansion(node, (*kept, new, *inner))
 
 
 def _in_place_of(old: Choice, new: Choice) -> Choice:
