@@ -96,7 +96,9 @@ class Grid:
         self.recipe, self._setup = recipe, recipe.setup
         self._stage = stage.name if stage else None
         setup = self._setup
-        self.namer = Namer(focus, setup.kinds, setup.saved, setup.fallback_name)
+        self.namer = Namer(
+            focus, setup.kinds, setup.saved, setup.fallback_name, bool(recipe.winner)
+        )
         expansions = recipe.expand({}, setup.warnings)
         self._keys = param_keys(choice for expansion in expansions for choice in expansion.choices)
         self._draw_keys: dict[DrawKey, str] = {}

@@ -24,6 +24,8 @@ class Namer:
     kinds: frozenset[str]
     saved: Saved | None
     fallback: str
+    is_part: bool = False
+    """The runs are one group's among others, so even a single one shows its values."""
 
     def names(self, runs: Sequence[Linked]) -> list[tuple[str, str]]:
         """Each run's name, and the same before it was cut to a folder's length."""
@@ -32,7 +34,7 @@ class Namer:
             names = self._rerun_names(runs, labels, self.saved)
         elif self.focus.value:
             names = self._focus_names(runs)
-        elif len(runs) == 1 and all(map(_is_fixed, runs[0].choices)):
+        elif len(runs) == 1 and not self.is_part and all(map(_is_fixed, runs[0].choices)):
             names = [self._root_name(runs[0])]
         else:
             names = self._searched_names(runs, labels)

@@ -155,8 +155,11 @@ def _replace_column(axis: Axis, index: int, new: Column, is_module: bool) -> Axi
         return (old.taking(values, replaces=new),)
     check_runs(len(others) * len(values), new.place)
     rows = [[*row[:index], value, *row[index:]] for value in values for row in others]
+    place = new.place if new.is_written else old.place
     return tuple(
-        column.taking(cells, distribution=new.distribution, source=new.source, replaces=new)
+        column.taking(
+            cells, place=place, distribution=new.distribution, source=new.source, replaces=new
+        )
         if column is old
         else column.taking(cells)
         for column, cells in zip(axis, zip(*rows, strict=True), strict=True)

@@ -108,9 +108,7 @@ class Plan:
         self._group: str | None = None
         self._first = self._first_recipes(faults)
         self._fill(list(self._first.values()), faults)
-        if not self.runs:
-            place = next(self._grids[0].example.shape.entries("_exclude"))[1].place
-            raise error("_exclude drops every run.", place)
+        self._check_not_empty()
         self.previews: dict[str, Plan] = {}
         """The later stages, with the word "best" for each value that a winner will give."""
         self.probes: dict[str, list[PlannedRun]] = {}
@@ -118,8 +116,7 @@ class Plan:
         self.warnings: list[Fault] = []
         self._look_ahead()
         warnings += idle_rules(self._setup.has_matched)
-        if self._typed.picks is None:  # else a path may belong to a variant that was left out
-            warnings += self._roles.idle()
+        warnings += self._roles.idle(is_whole=self._typed.picks is None)
         self.warnings += dict.fromkeys([*warnings, *self._roles.warnings])
 
     @property
@@ -281,6 +278,13 @@ class Plan:
             names, linked = [run.name for run in self.runs], [run.linked for run in self.runs]
             self._grids[0].namer.check_distinct(names, linked)
 
+    def _check_not_empty(self) -> None:
+        if self._grids and not self.runs:
+            place = next(self._grids[0].example.shape.entries("_exclude"))[1].place
+            raise error(
+                f"_exclude drops every run{f' of {self.stage}' if self.stage else ''}.", place
+            )
+
     def _look_ahead(self) -> None:
         """Plan the later stages before their winners are known, to find their mistakes now."""
         if not self.stage:
@@ -297,6 +301,7 @@ class Plan:
             first, others = ahead[stage.follows]
             with faults.gather():
                 plans[stage.name] = self.previews[stage.name] = before.after(stage, first)
+                plans[stage.name]._check_not_empty()
                 others = others + self.probes.get(stage.follows, [])
                 self.probes[stage.name] = self._probe(stage, others, faults)
         faults.raise_any()

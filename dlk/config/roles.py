@@ -75,20 +75,24 @@ class Roles:
         self._values[entry].add(canonical(value))
         return value
 
-    def idle(self) -> Iterator[Fault]:
-        """Warnings for the entries that no run searches; an error if one is not even there."""
+    def idle(self, *, is_whole: bool) -> Iterator[Fault]:
+        """Warnings for the entries that no run searches; an error if one is not even there.
+
+        Unless the plan `is_whole`, an entry may be meant for a variant that was left out.
+        """
         faults = []
         for entry, role in self._listed.items():
             what = f"{quote(entry.value)} in {_SECTION[role]}"
             if entry in self._searched or len(self._values[entry]) > 1:
                 continue
-            if self._values[entry]:
-                yield Fault(f"{what} is not searched.", entry.place, "List its values in _search.")
-            else:
+            if not self._values[entry]:
                 message = f"{what} is not searched, and has no value."
                 faults.append(Fault(message, entry.place, self._hints.get(entry, "")))
-        if faults:
+            elif is_whole:
+                yield Fault(f"{what} is not searched.", entry.place, "List its values in _search.")
+        if faults and is_whole:
             raise ConfigError(*faults)
+        yield from faults
 
     def _work_out(
         self, run: Linked, choices: Mapping[str, Choice], kinds: frozenset[str], has_folds: bool

@@ -40,6 +40,8 @@ def _in_place_of(old: Choice, new: Choice) -> Choice:
     column = old.column.taking(
         (), distribution=new.column.distribution, source="search", replaces=new.column
     )
+    if new.column.is_written:
+        column = column.taking((), place=new.column.place)
     return new._replace(column=column, owner=old.owner)
 
 

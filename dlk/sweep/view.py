@@ -20,6 +20,7 @@ from rich.text import Text
 
 from dlk.errors import ConfigError
 from dlk.report.terminal import printable
+from dlk.runs.grouping import group
 from dlk.runs.spec import Job, RunResult
 from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Task
@@ -142,7 +143,8 @@ class View:
                     self._consider(job, job.folder.read_metrics())
 
     def _consider(self, job: Job, metrics: dict[str, float | None]) -> None:
-        if (value := metrics.get(job.spec.objective.monitor)) is not None:
+        # No group is better than another.
+        if (value := metrics.get(job.spec.objective.monitor)) is not None and not group(job.spec):
             score = job.spec.objective.loss(value)
             if self._best is None or score < self._best[0]:
                 self._best = score, f"best so far: {_metric(job, value)} ({job.name})"

@@ -236,6 +236,12 @@ def test_groups_stay_apart_when_a_stage_replaces_their_axis(configs):
     assert plan.runs[1].group == {"tune.data_path": "b", "data_path": "c"}
 
 
+def test_a_group_of_one_run_keeps_its_values_in_its_name(configs):
+    top = '_compare: ["data_path"], _stages: {tune: {}, again: {seed: 3}}'
+    plan = configs.plan(configs.study('_search: {data_path: ["a", "b"]}', top))
+    assert names(plan.previews["again"]) == ["data_path=a", "data_path=b"]
+
+
 def test_a_sampled_winner_is_fixed_and_a_stage_with_nothing_to_tune_has_no_sampler(configs):
     stages = STAGES.replace("[7, 8]}", '"uniform(7, 8)"}, _sampler.trials: 3')
     search = '_search: {optimizer.lr: "uniform(0, 1)"}'
@@ -270,6 +276,8 @@ def test_a_saved_config_keeps_its_name_roles_and_folder(configs):
         ('_pool: ["optimizer.lr"], _compare: ["optimizer.lr"]', "both pooled and compared"),
         ('_pool: ["variant"], _variants: {a: {}}', "both pooled and compared"),
         ('_variants: {a: {_search: {seed: "randint(0, 9)"}}}, _sampler: "tpe"', "never sampled"),
+        ("_variants: {a: {_search: {seed: [3, 3]}}}", "lists 3 twice"),
+        ("_stages: {a: {}, b: {_exclude: [{seed: 0}, {seed: 1}]}}", 'every run of the stage "b"'),
         ("_variants: []", "an entry for each variant"),
         ("_variants: {a: 1}", "an object of overrides"),
         ("_variants: {a: {}, A: {}}", "only in case"),

@@ -69,6 +69,16 @@ def test_a_sampler_and_a_pruner_work(sweep, lab):
         assert result.err.count("Submitted 1 job ") == 6  # each proposed after the last had ended
 
 
+def test_one_command_trains_stage_after_stage(sweep, lab):
+    sweep.count([0, 1])
+    lab.config["_stages"] = {"tune": {}, "again": {"_weights": False, "seed": 7}}
+    result = sweep.run()
+    assert result.code == 0, result.err
+    assert [lab.record(file.parent)["state"] for file in Path("runs").glob("*/x*/run.json")] == [
+        "done"
+    ] * 3
+
+
 @pytest.mark.parametrize("launcher", WITH_PROCESSES)
 def test_a_killed_run_fails_alone_and_each_log_is_its_own(sweep_on, launcher):
     sweep = sweep_on(launcher)
