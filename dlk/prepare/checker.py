@@ -110,7 +110,7 @@ class Checker:
         spec = self._describer.spec(run, blueprint, values, hashes, started_from)
         if edited := self._edited(spec.code):
             message = f"{some(edited)} changed after this process had imported it."
-            hint = "The runs train with what was imported. Reload it, or start Python anew."
+            hint = "The runs train with what was imported. For the edit, start Python anew."
             self.warnings[Fault(message, hint=hint)] = None
         return spec
 

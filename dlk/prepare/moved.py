@@ -44,8 +44,11 @@ class Home:
         """This project's file, or else the run's copy: never that of the project it came from."""
         if not self._folder or not target.endswith(".py"):
             return target
-        copy = self._folder.sources_dir / os.path.basename(target)
-        return next((f for f in (self._moved(target), str(copy)) if os.path.isfile(f)), target)
+        file = Path(target)  # the second of two namesakes is kept under its folder's name too
+        copies = (
+            self._folder.sources_dir / n for n in (f"{file.parent.name}-{file.name}", file.name)
+        )
+        return next((str(f) for f in (self._moved(target), *copies) if os.path.isfile(f)), target)
 
     def _moved(self, path: str) -> str:
         if not (self._folder and self._was and os.path.isabs(path)):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import sys
 import textwrap
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from dlk.process.modules import Source
+from dlk.process.outdated import gist, nested
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
@@ -23,11 +26,17 @@ def script_code(target: Any) -> tuple[Source, set[str]]:
     while pending:
         name, value = pending.pop()
         value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
-        if isinstance(value, ModuleType):
+        if isinstance(value, functools.partial):
+            pending += [(name, each) for each in (value.func, *value.args)]
+            pending += value.keywords.items()
+        elif isinstance(value, ModuleType):
             modules.add(value.__name__)
         elif _is_plain(value):
             lines.append(f"{name} = {value!r}")
-        elif not isinstance(value, type | FunctionType) or value in seen:
+        elif not isinstance(value, type | FunctionType):
+            if inspect.isfunction(inner := inspect.getattr_static(value, "__wrapped__", None)):
+                pending.append((name, inner))
+        elif value in seen:
             continue
         elif value.__module__ != "__main__":
             modules.add(value.__module__)
@@ -36,12 +45,16 @@ def script_code(target: Any) -> tuple[Source, set[str]]:
             lines.append(f"{value.__name__} = class_of{[b.__name__ for b in value.__bases__]}")
             members = [pair for pair in vars(value).items() if pair[0] not in _ABOUT_A_CLASS]
             pending += [*members, *((base.__name__, base) for base in value.__bases__)]
+        elif value.__globals__.get("__name__") != "__main__":  # a library's decorator
+            seen.add(value)
+            modules.add(value.__globals__.get("__name__", ""))
+            pending.append((name, getattr(value, "__wrapped__", None)))
         else:
             seen.add(value)
-            value = inspect.unwrap(value)
             lines.append(_text_of(value))
-            used = dict.fromkeys(n for code in _nested(value.__code__) for n in code.co_names)
+            used = dict.fromkeys(n for code in nested(value.__code__) for n in code.co_names)
             pending += [(n, value.__globals__[n]) for n in used if n in value.__globals__]
+            pending += _bound_to(value)
     file = getattr(sys.modules["__main__"], "__file__", "")
     return Source(f"__main__/{title}.py", file, "\n".join(lines).encode()), modules
 
@@ -54,17 +67,17 @@ def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) is tuple else type(value) in _PLAIN
 
 
+def _bound_to(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """What it was given when it was defined: defaults, its closure, and what it decorates."""
+    yield from (("default", each) for each in function.__defaults__ or ())
+    yield from (function.__kwdefaults__ or {}).items()
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not yet set
+            yield name, cell.cell_contents
+
+
 def _text_of(function: FunctionType) -> str:
     try:
-        return textwrap.dedent(inspect.getsource(function))
+        return textwrap.dedent(inspect.getsource(function.__code__))
     except OSError:  # typed at a prompt
-        codes = list(_nested(function.__code__))
-        constants = [each for code in codes for each in code.co_consts if _is_plain(each)]
-        return repr([[(code.co_code, code.co_names) for code in codes], constants])
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
+        return gist(function.__code__)

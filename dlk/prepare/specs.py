@@ -23,7 +23,7 @@ from dlk.prepare.script import script_code
 from dlk.prepare.values import Values
 from dlk.process import devices, scripts
 from dlk.registry.blueprint import Blueprint, Settings
-from dlk.runs.code import RunCode
+from dlk.runs.code import PLUGIN, RunCode
 from dlk.runs.grouping import DATA, SEED
 from dlk.runs.record import Objective
 from dlk.runs.spec import RunSpec
@@ -35,6 +35,7 @@ class Describer:
     def __init__(self, project: Project, origins: Origins) -> None:
         self.project, self.origins = project, origins
         self._codes: dict[object, tuple[RunCode, str]] = {}
+        self._own_module = functools.cache(self._module_in)
 
     def spec(
         self,
@@ -47,8 +48,9 @@ class Describer:
         settings, plan = blueprint.settings, self.origins.plan
         manager, hooks = blueprint.parts.get("manager"), blueprint.hooks("manager")
         arguments = manager.arguments if manager else {}
+        mentioned = {self._own_module(v) for v in found.values.values() if type(v) is str}
         code, plugins = self._code(
-            blueprint, hooks.source_modules(arguments), hooks.source_files(arguments)
+            blueprint, hooks.source_modules(arguments), hooks.source_files(arguments), mentioned
         )
         hashes = {key: digest for key, digest in (hashes | {"plugins": plugins}).items() if digest}
         values = {k: v for k, v in found.values.items() if not _is_save_dir(run, settings, k, v)}
@@ -91,18 +93,35 @@ class Describer:
         as_released = dataclasses.replace(spec, values=released, hashes=hashes)
         return dataclasses.replace(spec, as_released=as_released)
 
+    def _module_in(self, value: str) -> str:
+        """A library may have imported what a value names, as pydantic does for an ImportString."""
+        name = value.replace(":", ".").rpartition(".")[0]
+        while name and not self.project.snapshot.source_of(name):
+            name = name.rpartition(".")[0]
+        return name
+
     def _code(
-        self, blueprint: Blueprint, more: Iterable[str], run: Sequence[str] | None
+        self,
+        blueprint: Blueprint,
+        more: Iterable[str],
+        run: Sequence[str] | None,
+        mentioned: set[str],
     ) -> tuple[RunCode, str]:
         """The run's code, and one hash of the files that its config names. `run` are scripts."""
         project, snapshot = self.project, self.project.snapshot
         parts = {f"{c.kind} {c.name}": c for c in blueprint.components()}
-        key = (*parts, *(more := tuple(more)), None if run is None else tuple(run))
+        key = (
+            *parts,
+            *(more := tuple(more)),
+            None if run is None else tuple(run),
+            frozenset(mentioned),
+        )
         if key not in self._codes:
             named = {*more, *project.plugin_modules, *(c.module for c in parts.values())}
             files = {s.file: s.digest for s in map(snapshot.source_of, named) if s}
             # An import path may lead through a module that only passes the class on.
             named |= {c.name.replace(":", ".").rpartition(".")[0] for c in parts.values()}
+            named |= mentioned
             defined = [(part, c.target, c.module) for part, c in parts.items()]
             defined += [(part, step, step.__module__) for part, step in project.own_steps.items()]
             defined_in, others = {}, scripts.reached_from(run, snapshot) if run else []
@@ -115,6 +134,8 @@ class Describer:
                     named |= used
                 if source:
                     defined_in[part] = source.key
+            plugins = filter(None, map(snapshot.source_of, project.plugin_modules))
+            defined_in |= {PLUGIN + source.key: source.key for source in plugins}
             code = RunCode(frozenset(named), others, defined_in, snapshot, run is not None)
             self._codes[key] = code, hash_text(sorted(files.values())) if files else ""
         return self._codes[key]

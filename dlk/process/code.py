@@ -20,6 +20,7 @@ from dlk.process.modules import (
     Loader,
     Source,
     forget,
+    importer,
     is_own,
     is_own_module,
     is_served,
@@ -27,7 +28,9 @@ from dlk.process.modules import (
     module_name,
     named_imports,
     script_key,
+    twin_key,
 )
+from dlk.process.outdated import is_outdated
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
 """Of `read_ahead`. A module beyond them is read when it is imported, and is recorded as well."""
@@ -42,7 +45,11 @@ class _Imported(NamedTuple):
 
 _imported: dict[str, _Imported] = {}
 """The text behind each module in memory, which the file may no longer hold."""
+_brought_in: dict[str, dict[str, bool]] = {}
+"""What each was seen to import, also through a library; true if as part of its own import."""
 _active: Snapshot | None = None
+_UNKNOWN = b"\nEDITED_AFTER_IMPORT = True\n"
+"""Makes the record of a module whose text is lost differ from every version of its file."""
 
 
 def active() -> Snapshot:
@@ -137,7 +144,9 @@ class Snapshot:
             if known and known.module is module and known.spec is spec:
                 self._modules[name] = known.source
             elif module and isinstance(file, str) and is_own_module(file) and os.path.isfile(file):
-                self._modules[name] = Source(key_of(name, file), file, self._read(file))
+                text = self._read(file)
+                text += _UNKNOWN if is_outdated(module, file, text) else b""
+                self._modules[name] = Source(key_of(name, file), file, text)
                 _imported[name] = _Imported(module, spec, self._modules[name])
         return self._modules.get(name)
 
@@ -154,26 +163,44 @@ class Snapshot:
                     names += self._imported_by(name, source)
         return found
 
-    def find(self, key: str) -> Source | None:
-        """What a run would get for this key, without importing it."""
+    def certain(self, modules: Iterable[str]) -> list[Source]:
+        """The user's modules that importing these never fails to bring in."""
+        names = [*modules]
+        for name in names:
+            seen = _brought_in.get(name, {})
+            names += [each for each, is_eager in seen.items() if is_eager and each not in names]
+        return list(filter(None, map(self.source_of, names)))
+
+    def is_named(self, key: str) -> bool:
+        """Whether an import statement in the modules reached so far names this one."""
+        return any(module_name(key) in names for names in self._imports.values())
+
+    def find(self, key: str, folders: Iterable[str] = ()) -> Source | None:
+        """What a run would get for this key, without importing it. It may add `folders` itself."""
         name = module_name(key)
         known = [*self._plugins.values(), self.source_of(name)]
         if source := next((s for s in known if s and s.key == key), None):
             return source
         top, _, below = key.partition("/")
         spec = _find_elsewhere(top.removesuffix(".py"), None) if top != "__main__" else None
-        if spec is None:
-            return None
-        files = [os.path.join(each, below) for each in spec.submodule_search_locations or ()]
-        for file in files if below else [spec.origin or ""]:
+        homes = map(os.path.dirname, (spec and below and spec.submodule_search_locations) or ())
+        files = [spec.origin or ""] if spec and below in ("", "__init__.py") else []
+        files += [
+            os.path.abspath(os.path.join(home, each))
+            for home in (*homes, *folders)
+            for each in (twin_key(key), key)
+        ]
+        for file in files:
             if is_own_module(file) and (file in self._texts or os.path.isfile(file)):
                 return Source(key, file, self._read(file))
         return None
 
     def edited_since_import(self, sources: Iterable[Source]) -> list[str]:
-        """The files of modules that the caller had imported, and that have changed since."""
-        files = (s for s in sources if s.key not in self._kept and os.path.isfile(s.file))
-        return [source.file for source in files if self._read(source.file) != source.text]
+        """The files of modules that have changed since they were read."""
+        today = (s for s in sources if s.key not in self._kept and not s.key.startswith("__main__"))
+        return [
+            s.file for s in today if os.path.isfile(s.file) and Path(s.file).read_bytes() != s.text
+        ]
 
     def _read(self, file: str) -> bytes:
         if file not in self._texts:
@@ -187,7 +214,7 @@ class Snapshot:
             self._imports[name] = [*named_imports(source.text, package)]
             if b"import_module" in source.text or b"__import__" in source.text:
                 self._imports[name].append("*")
-        for imported in self._imports[name]:
+        for imported in (*self._imports[name], *_brought_in.get(name, ())):
             if imported.endswith("*"):
                 yield from (each for each in self._served() if each.startswith(imported[:-1]))
             else:
@@ -199,7 +226,7 @@ class Snapshot:
     def _drop_other_versions(self) -> None:
         """All that dlk has imported goes together, as each module may hold on to the others."""
 
-        def is_outdated(name: str) -> bool:
+        def is_another(name: str) -> bool:
             source = _imported[name].source
             wanted = self._kept.get(source.key) or self._modules.get(name)
             with contextlib.suppress(OSError):
@@ -210,7 +237,7 @@ class Snapshot:
         kept = [name for name, s in self._modules.items() if s.key in self._kept]
         callers = Snapshot()
         differs = any((s := callers.source_of(n)) and s.text != self._modules[n].text for n in kept)
-        if differs or any(map(is_outdated, served)):
+        if differs or any(map(is_another, served)):
             for name in {*served, *(kept if differs else ())}:
                 forget(name)
 
@@ -237,7 +264,10 @@ class Snapshot:
         return found
 
     def _note(self, module: ModuleType, source: Source) -> None:
-        name = module.__name__
+        name, (by, is_eager) = module.__name__, importer()
+        if name in _imported and _imported[name].source != source:
+            _brought_in.pop(name, None)
+        _brought_in.setdefault(by, {})[name] = is_eager
         self._modules[name], _imported[name] = source, _Imported(module, module.__spec__, source)
         if self.listeners:
             self._late.append(name)

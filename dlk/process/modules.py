@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
@@ -93,6 +94,20 @@ def script_key(file: str) -> str:
 
 def script_file(key: str) -> str:
     return os.path.abspath(key.replace(_PARENT, ".."))
+
+
+def twin_key(key: str) -> str:
+    """The same module as a package, or the same package as a module."""
+    is_package = key.endswith("/__init__.py")
+    return module_name(key).replace(".", "/") + (".py" if is_package else "/__init__.py")
+
+
+def importer() -> tuple[str, bool]:
+    """Whose code has led to the import in progress, and whether as part of its own import."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if isinstance(frame.f_globals.get("__loader__"), Loader):
+            return frame.f_globals["__name__"], frame.f_code.co_name == "<module>"
+    return "", False
 
 
 def module_name(key: str) -> str:

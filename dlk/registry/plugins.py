@@ -72,7 +72,7 @@ def make_importable(folder: Path) -> None:
 def _import_file(path: str) -> ModuleType:
     source = code.active().plugin(path)
     assert source
-    path, name = source.file, Path(path).stem
+    path, name = source.file, Path(source.key).stem
     make_importable(Path(path).parent)
     if name not in _ours:
         if getattr(sys.modules.get(name), "__file__", None) == path:

@@ -21,13 +21,7 @@ _SHAPES_THE_LOSS = re.compile(
 
 
 def every(board: Leaderboard) -> list[str]:
-    notes = [*_edges(board), *doubts(board)]
-    if stale := sum(bool(run.record.stale) for run, _ in board.runs):
-        notes.append(
-            f"Stale: {counted(stale, 'run')} trained with code that has since changed."
-            " --restart-stale trains those anew."
-        )
-    return notes
+    return [*_edges(board), *doubts(board)]
 
 
 def doubts(board: Leaderboard) -> list[str]:
@@ -37,6 +31,12 @@ def doubts(board: Leaderboard) -> list[str]:
         note := different_losses(board, board.ranked, board.comparisons[0].monitor)
     ):
         notes.append(f"{note} Monitor a metric that they share, such as an accuracy or an error.")
+    if stale := sum(bool(run.record.stale) for run, _ in board.runs):
+        whose = " The winner is stale." if board.best and board.best.is_stale else ""
+        notes.append(
+            f"Stale: {counted(stale, 'run')} trained with code or data that has since changed."
+            f"{whose} --restart-stale trains those anew."
+        )
     return notes
 
 

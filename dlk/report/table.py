@@ -168,7 +168,7 @@ def _finish(board: Leaderboard, rows: list[Row], mode: str | None) -> list[str]:
             "An incomplete cell lacks some of its runs, so it may change, and is never bold."
         )
     if any(cell.is_stale for cell in cells):
-        caption.append("A stale cell rests on runs whose code has since changed.")
+        caption.append("A stale cell rests on runs whose code or data has since changed.")
     if len(cells) < len(rows) * len(columns):
         caption.append("A dash is a group without runs.")
     return list(dict.fromkeys(caption))

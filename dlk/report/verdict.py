@@ -11,6 +11,7 @@ from dlk.report.wording import (
     stat_text,
     value_text,
 )
+from dlk.runs.code import version
 from dlk.runs.grouping import MISSING, token
 
 
@@ -79,6 +80,10 @@ def _margin(board: Leaderboard) -> str:
         return f"{opening}, but is within {noun} noise of {counted(close, 'setting')} further down."
     if best.missing:
         return f"{opening}, but only on the {noun}s for which it has a score."
+    runs = [*best.counted.values(), *second.counted.values()]
+    kinds = {(r.record.mixed, version(r.record)) if r.record.stale else None for r in runs}
+    if len(kinds) > 1 or any(run.record.mixed for run in runs):
+        return f"{opening}, but some of these runs are stale, which may be the cause."
     untested = sum(each.finding != "clear" for each in further)
     rest = (
         f" It could not be tested against {counted(untested, 'other setting')}." if untested else ""

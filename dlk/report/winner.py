@@ -42,8 +42,6 @@ def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> tuple[RunF
 
 def _unseen(board: Leaderboard) -> Iterator[str]:
     """What a reader of the leaderboard would have found in its state column."""
-    if board.best and board.best.is_stale:
-        yield "The winner is stale: it was trained with code that has since changed."
     if unfinished := [run for run, _ in board.runs if run.state in UNFINISHED]:
         yield f"The winner may yet change, as the sweep is not over ({counts_text(unfinished)})."
 

@@ -16,10 +16,13 @@ from typing import Any
 from dlk.hashing import hash_file, hash_text
 from dlk.process import code
 from dlk.process.code import Snapshot
-from dlk.process.modules import Source, script_file
+from dlk.process.modules import Source, script_file, twin_key
 from dlk.runs.files import write_shared
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import FINISHED, Record
+
+PLUGIN = "plugin "
+"""In `defined_in`, before its key."""
 
 _meanings: dict[str, str] = {}
 
@@ -41,11 +44,14 @@ class RunCode:
         reached = (self.snapshot or code.active()).reached_from(self.modules)
         return dict(sorted((reached | {source.key: source for source in self.others}).items()))
 
-    def find(self, key: str) -> Source | None:
+    def find(self, key: str, folders: Iterable[str] = ()) -> Source | None:
         snapshot = self.snapshot or code.active()
-        return (snapshot.script(script_file(key)) if self.has_scripts else None) or snapshot.find(
-            key
-        )
+        script = snapshot.script(script_file(key)) if self.has_scripts else None
+        return script or snapshot.find(key, folders)
+
+    def is_like(self, stored: Record) -> bool:
+        """Whether a stored run has the same components, unlike one of another study."""
+        return all(p.startswith(PLUGIN) for p in stored.defined_in.keys() ^ self.defined_in.keys())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"snapshot": None}
@@ -105,25 +111,45 @@ def changed_since(
         changed = [key for key in kept if not any(agree(kept[key], r) for r in rivals[key])]
         return changed if is_whole else changed or ["a plugin"]
     parts = {part: sources.get(key) for part, key in today.defined_in.items()}
-    return _changes(kept, stored, lambda key: parts.get(key) or sources.get(key) or today.find(key))
+
+    @functools.cache
+    def find(key: str) -> Source | None:
+        return parts.get(key) or sources.get(key) or today.find(key, stored.import_dirs)
+
+    changed = _changes(kept, stored, find)
+    if changed or not today.is_like(stored):
+        return changed
+    snapshot = today.snapshot or code.active()
+    added = [s for s in snapshot.certain(today.modules) if not {s.key, twin_key(s.key)} & {*kept}]
+    dropped = {key for part, key in stored.defined_in.items() if part not in today.defined_in}
+    gone = [key for key in kept if key in dropped or (not find(key) and snapshot.is_named(key))]
+    # A file that was only renamed is no change.
+    new = [s.key for s in added if not any(agree(s, copy) for copy in kept.values())]
+    return new + [key for key in gone if not any(agree(kept[key], s) for s in sources.values())]
 
 
 def outdated(runs: Iterable[tuple[RunFolder, Record]]) -> list[Record]:
     """Those whose code differs from that of the runs which were trained after them."""
     newest: dict[str, Copy] = {}
     verdicts: dict[object, bool] = {}
+
+    def latest(key: str) -> Copy | None:
+        return newest.get(key) or newest.get(twin_key(key))
+
     found = []
     coded = [
         run for run in runs if not run[1].stale and (run[1].code or run[1].hashes.get("plugins"))
     ]
-    for folder, record in sorted(coded, key=lambda run: (run[1].coded, run[1].started))[::-1]:
+    # A run without a result sets no standard: a typo since undone may have ended it.
+    coded.sort(key=lambda run: (run[1].state in FINISHED, run[1].coded, run[1].started))
+    for folder, record in reversed(coded):
         if (key := version(record)) not in verdicts:
             kept = copies(folder, record)
             if record.code is None:
                 rivals = ((copy, _namesakes(name, newest)) for name, copy in kept.items())
                 verdicts[key] = any(r and not any(agree(c, x) for x in r) for c, r in rivals)
             else:
-                verdicts[key] = bool(_changes(kept, record, newest.get))
+                verdicts[key] = bool(_changes(kept, record, latest))
             if not verdicts[key]:
                 parts = {
                     part: kept[file] for part, file in record.defined_in.items() if file in kept

@@ -10,12 +10,15 @@ import contextlib
 import functools
 import json
 import os
+import sys
+import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk.errors import Fault, some
 from dlk.hashing import hash_file, hash_text
+from dlk.process.modules import is_own
 from dlk.runs.files import taking_turns, write_json
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.store import stages
@@ -27,9 +30,8 @@ _CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
 class _File(NamedTuple):
     path: str
     size: int
-    changed: float
     touched: int
-    """Unlike `changed`, no tool can set it back."""
+    """When it was last written or moved, which no tool can set back."""
     is_linked: bool
     """It lies in a folder that a symlink leads to."""
 
@@ -70,44 +72,66 @@ class Inputs:
                 raise ValueError(
                     f'the input "{written}" holds save_dir, so each run would change it.'
                 )
-            files, note = self._listing(written), self._notes.get(written, {})
+            files, note = self._listing(written), self._note_on(written)
             made = note.get("made", {})
             marks = self._marks(files, [name for name in files if name in made])
             ours = {name for name in marks if marks[name] == made[name]}
             if "before" in note:  # a sweep is training, or was killed
                 before = set(note["before"])
                 new = [name for name in files if name not in before and name not in ours]
-                ours.update(name for name in new if files[name].changed <= self._trained_until)
+                ours.update(name for name in new if files[name].touched <= self._trained_until)
+            ours.update(_modules_among(files))
             self._counted[written] = [n for n in files if n not in ours and not _is_clutter(n)]
         return self._counted[written]
+
+    def _note_on(self, written: str) -> dict[str, Any]:
+        """An input that was moved, or is spelled anew, is known by the files that runs made."""
+        made = {
+            name: mark for n in self._notes.values() for name, mark in n.get("made", {}).items()
+        }
+        return dict(self._notes.get(written, {"made": made}))
 
     def holds_save_dir(self, written: str) -> bool:
         path = Path(written).expanduser()
         return os.path.isdir(path) and self.save_dir.resolve().is_relative_to(path.resolve())
 
     @contextlib.contextmanager
-    def watching(self, inputs: Collection[str], warn: Callable[[Fault], None]) -> Iterator[None]:
-        """Train inside this. Afterwards it warns of what happened to the inputs meanwhile."""
-        before = {written: (self.counted(written), self.digest(written)) for written in inputs}
-        self._note({w: {"before": names, "made": {}} for w, (names, _) in before.items()})
+    def watching(
+        self, inputs: Collection[str], warn: Callable[[Fault], None], spoil: Callable[[int], None]
+    ) -> Iterator[None]:
+        """Train inside this. Afterwards it warns of what happened to the inputs meanwhile.
+
+        `spoil` is given the time, in nanoseconds, from which the runs may have seen other data.
+        """
+        before = {w: (self.counted(w), self.digest(w), self._listing(w)) for w in inputs}
+        known = {written: self._note_on(written).get("made", {}) for written in inputs}
+        self._note({w: {"before": names, "made": {}} for w, (names, _, _) in before.items()})
+        began = time.time_ns()
         try:
             yield
         finally:
-            known, notes = self._notes, {}
+            notes = {}
             self.forget()
-            for written, (names, digest) in before.items():
-                files, had = self._listing(written), set(names)
-                made = self._marks(files, [n for n in files if n not in had and not _is_clutter(n)])
-                notes[written] = {"made": made}
-                if new := [
-                    n or written for n in made if n not in known.get(written, {}).get("made", ())
-                ]:
+            for written, (names, digest, listed) in before.items():
+                files = self._listing(written)
+                others = files.keys() - {*names, *_modules_among(files)}
+                made = self._marks(files, [n for n in files if n in others and not _is_clutter(n)])
+                notes[written], old = {"made": made}, known[written]
+                if new := [name or written for name in made if name not in old]:
                     message = f"{some(new)} appeared in {written} while the runs trained."
                     hint = "dlk takes that for their own cache. If it is new data, pass --restart."
                     warn(Fault(message, hint=hint))
+                if anew := [n for n in made.keys() - listed if old.get(n, made[n]) != made[n]]:
+                    message = (
+                        f"{some(sorted(anew))} in {written} was made anew, with other content."
+                    )
+                    hint = "If that is other data, the earlier runs differ: pass --restart."
+                    warn(Fault(message, hint=hint))
                 if self._hash(written, [name for name in names if name in files]) != digest:
                     message = f"{written} changed while the runs trained."
-                    warn(Fault(message, hint="They may not all have seen the same data."))
+                    warn(Fault(message, hint="Those that ended after that are marked as stale."))
+                    edited = (files.get(name) for name in names if files.get(name) != listed[name])
+                    spoil(min((file.touched if file else began for file in edited), default=began))
             # Runs that outlast this command, as another's or on Slurm, may write more.
             if before and not any(folder.is_live() for folder in self._folders()):
                 self._note(notes)
@@ -144,7 +168,7 @@ class Inputs:
             return float("inf")
         if not any(f.checkpoint("last").exists() or f.read_history() for f in folders):
             return float("inf")
-        return max(entry.stat().st_mtime for f in folders for entry in os.scandir(f.path))
+        return max(entry.stat().st_ctime_ns for f in folders for entry in os.scandir(f.path))
 
     def _listing(self, written: str) -> dict[str, _File]:
         if written not in self._files:
@@ -169,13 +193,22 @@ def _walk(
     """The files in a folder, through symlinks, by their names below it; a file itself has none."""
     if os.path.isfile(path):
         status = os.stat(path)
-        yield name, _File(path, status.st_size, status.st_mtime, status.st_ctime_ns, is_linked)
+        yield name, _File(path, status.st_size, status.st_ctime_ns, is_linked)
     elif os.path.isdir(path) and (real := os.path.realpath(path)) not in above:
         is_linked |= bool(name) and os.path.islink(path)
         with contextlib.suppress(PermissionError):  # as in lost+found, which no run can read either
             for inner in os.listdir(path):
                 below = f"{name}/{inner}" if name else inner
                 yield from _walk(os.path.join(path, inner), below, above | {real}, is_linked)
+
+
+def _modules_among(files: dict[str, _File]) -> list[str]:
+    """A folder such as `data/` may hold imported code too, which the run's code accounts for."""
+    if not (scripts := [name for name in files if name.endswith(".py")]):
+        return []
+    found = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    imported = {os.path.realpath(file) for file in found if isinstance(file, str) and is_own(file)}
+    return [name for name in scripts if os.path.realpath(files[name].path) in imported]
 
 
 def _is_clutter(name: str) -> bool:

@@ -52,7 +52,9 @@ class Record:
     code: dict[str, str] | None = None
     """The hash of each file of the user's code, by its path below `plugins/`."""
     defined_in: dict[str, str] = field(default_factory=dict)
-    """Which of those files each component came from."""
+    """Which of those files each component came from, and which are plugins."""
+    import_dirs: list[str] = field(default_factory=list)
+    """Folders that the run itself made importable, relative to the working directory."""
     coded: float = 0.0
     """When that code was read."""
     started_from: str | None = None
@@ -68,7 +70,7 @@ class Record:
     stale: bool = False
     """The user's code has changed since this run began."""
     mixed: bool = False
-    """It went on under other code than it began with, so no version of the code gives it."""
+    """Its code or its data changed on the way, so no version of them gives it."""
     diverged: bool = False
     error: str | None = None
     notices: list[str] = field(default_factory=list)

@@ -5,26 +5,28 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
-import shutil
+import functools
+import operator
 import socket
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from dlk.errors import ConfigError, describe
-from dlk.process import code as snapshots
 from dlk.process import devices, signals
 from dlk.process.seeds import seed_run
-from dlk.runs import code, identity, output, recasting
+from dlk.runs import identity, output, recasting
 from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.runs.files import link, link_or_copy, taking_turns, write_json
 from dlk.runs.folder import Locked, RunFolder
 from dlk.runs.identity import Relation
+from dlk.runs.keeper import Keeper
 from dlk.runs.record import FINISHED, RULES, Record, State
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.store import record_of
 
-_following_imports: dict[RunContext, Callable[[], None]] = {}
+_keepers: dict[RunContext, Keeper] = {}
 
 
 def write(folder: RunFolder, record: Record) -> None:
@@ -60,7 +62,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     """Mark the run as running. The caller holds its lock, and must call `end`."""
     folder, stored = job.folder, job.folder.read_record()
     record = job.new_record(host=socket.gethostname(), started=_now(), fused=fused)
-    sources, goes_on = job.spec.code.sources(), has_progress(job)
+    goes_on = has_progress(job)
     if stored:
         record.started, record.elapsed = stored.started, stored.elapsed
         record.attempts = stored.attempts
@@ -69,22 +71,15 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     if stored and goes_on:
         record.threads, record.depends_on_budget = stored.threads, stored.depends_on_budget
         record.fused, record.shared_steps = fused or stored.fused, stored.shared_steps
-        record.stale = record.mixed = stored.mixed or bool(job.spec.changed_since(folder, stored))
-        if stored.code is not None:  # what it imported earlier, and may not import again
-            earlier = filter(None, map(job.spec.code.find, code.copies(folder, stored)))
-            sources = {source.key: source for source in earlier} | sources
     elif stored and folder.checkpoint("best").exists():
         record.notices.append(f"{job.name} starts over, as its checkpoints/last.ckpt is gone.")
         folder.checkpoint("best").unlink()  # these weights must not win over the new ones
     elif stored and stored.state in FINISHED:
         record.notices.append(f"{job.name} starts over, as it has no checkpoint to go on from.")
     record.attempts += 1
-    record.code = {key: source.digest for key, source in sources.items()}
-    record.defined_in, record.coded = dict(job.spec.code.defined_in), snapshots.active().taken
-    if stored and not (goes_on and stored.code is not None):
-        shutil.rmtree(folder.sources_dir, ignore_errors=True)
+    keeper = Keeper(job, record, stored if goes_on else None)
     write(folder, record)
-    code.keep(folder, sources.values())
+    keeper.begin()
     _keep_start(job)
     context = RunContext(
         folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write
@@ -93,23 +88,13 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     context.log(f"attempt {record.attempts} at {job.name}, on {record.threads} thread(s)")
     for notice in record.notices:
         context.log(notice)
-
-    def keep_new_imports() -> None:
-        """Also in a loader's worker, so the files tell `end` of them."""
-        new = {key: each for key, each in job.spec.code.sources().items() if key not in sources}
-        sources.update(new)
-        with contextlib.suppress(OSError):
-            code.keep(folder, new.values())
-
-    _following_imports[context] = keep_new_imports
-    snapshots.active().listeners.append(keep_new_imports)
+    _keepers[context] = keeper
     return context
 
 
 def has_progress(job: Job) -> bool:
-    """dlk's own trainers go on from `last.ckpt`. Any other may use whatever it has left."""
     folder = job.folder
-    if job.spec.values.get("task.manager._name") in ("lightning", "steps"):
+    if job.spec.resumes_from_last:
         return folder.checkpoint("last").exists()
     places = (folder.output_dir, folder.checkpoint("last").parent)
     return any(any(place.glob("*")) for place in places)
@@ -131,9 +116,8 @@ def _keep_start(job: Job) -> None:
 def end(context: RunContext, error: BaseException | None) -> None:
     """Record how the attempt ended."""
     record, folder = context.record, context.folder
-    with contextlib.suppress(KeyError, ValueError):
-        snapshots.active().listeners.remove(_following_imports.pop(context))
-    record.code = (record.code or {}) | code.kept_digests(folder, besides=record.code or ())
+    if keeper := _keepers.pop(context, None):
+        keeper.end(has_result=error is None or isinstance(error, Pruned))
     if error is None or isinstance(error, Pruned):
         # State goes last: a kill between the two leaves a run to retry, never one that is
         # called done and has no metrics.
@@ -196,12 +180,33 @@ def amend(folder: RunFolder, spec: RunSpec | None, *, stale: bool) -> None:
             amended = dataclasses.replace(record, stale=stale or record.mixed)
             if spec and identity.compare(record, spec) is not Relation.DIFFERENT:
                 budget = {p: v for p, v in record.values.items() if p in identity.BUDGET_PATHS}
-                amended.values, amended.rules = spec.values | budget, RULES
+                dropped = _as_written(folder, spec.values.keys() - record.values.keys())
+                amended.values, amended.rules = spec.values | dropped | budget, RULES
                 amended.hashes = record.hashes | {
                     k: v for k, v in spec.hashes.items() if k == "data"
                 }
             if amended != record:
                 write(folder, amended)
+
+
+def _as_written(folder: RunFolder, paths: Iterable[str]) -> dict[str, Any]:
+    """The numbers at these paths in its config.json, which older rules left out of the record."""
+    found: dict[str, Any] = {}
+    root: Any = (folder.read_config() or {}).get("root")
+    for path in paths:
+        with contextlib.suppress(LookupError, TypeError):
+            if isinstance(value := functools.reduce(operator.getitem, path.split("."), root), int):
+                found[path] = value
+    return found
+
+
+def spoil(folder: RunFolder, since: int) -> None:
+    """Mark a run as stale for good, if it was still training at this time, in nanoseconds."""
+    with contextlib.suppress(Locked, ConfigError, OSError):
+        if (folder.path / "run.json").stat().st_mtime_ns >= since:
+            with folder.locked():
+                if record := folder.read_record():
+                    write(folder, dataclasses.replace(record, stale=True, mixed=True))
 
 
 def recast(folder: RunFolder, changes: recasting.Changes) -> None:

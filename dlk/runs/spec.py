@@ -62,6 +62,11 @@ class RunSpec:
         """Whether it has weights from `--ckpt`, and so may share a save_dir with their source."""
         return bool(self.started_from) and not self.follows
 
+    @property
+    def resumes_from_last(self) -> bool:
+        """dlk's own trainers go on from `last.ckpt`. Any other may use whatever it has left."""
+        return self.values.get("task.manager._name") in ("lightning", "steps")
+
     def place(self, *path: str) -> Place | None:
         """Where a path under `root` was written. Only the command's process knows."""
         return self.locate(path) if self.locate else None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from dlk.errors import Fault, some
 from dlk.runs import recorder
-from dlk.runs.code import version
+from dlk.runs.code import copies, version
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import FINISHED, RULES, Record
 from dlk.runs.spec import Job, RunSpec
@@ -19,6 +21,8 @@ class _Finding(NamedTuple):
     """None for a run that is not one of this command's."""
     changed: list[str]
     is_mixed: bool = False
+    unknown: Sequence[str] = ()
+    """Files that have been saved since, and that the first release kept no copy of."""
 
 
 class Staleness:
@@ -30,8 +34,11 @@ class Staleness:
     def survey(self, store: RunStore, example: RunSpec) -> None:
         """Runs that this command does not name will be ranked beside its own all the same."""
         for name, stored in store.records.items():
-            is_open = stored.code and not stored.stale and stored.state in FINISHED
-            if is_open and (changed := self._changed(store.folder(name), stored, example)):
+            if not stored.code or stored.mixed or stored.state not in FINISHED:
+                continue
+            changed = self._changed(store.folder(name), stored, example)
+            is_cleared = stored.stale and not changed and example.code.is_like(stored)
+            if is_cleared or (changed and not stored.stale):
                 self._found[store.save_dir / name] = _Finding(None, changed)
 
     def check(self, job: Job, stored: Record) -> bool:
@@ -42,8 +49,9 @@ class Staleness:
             return False
         changed = self._changed(folder, stored, job.spec)
         is_dated = stored.rules != RULES or job.spec.values.keys() - stored.values.keys()
-        if changed or stored.stale or is_dated:
-            self._found[folder.path] = _Finding(job.spec, changed, stored.mixed)
+        unknown = _unrecorded(job, stored) if stored.code is None and not changed else ()
+        if changed or stored.stale or is_dated or unknown:
+            self._found[folder.path] = _Finding(job.spec, changed, stored.mixed, unknown)
         return bool(changed or stored.mixed)
 
     def dismiss(self, *folders: RunFolder) -> None:
@@ -55,15 +63,24 @@ class Staleness:
         new = {path: each for path, each in self._found.items() if path not in self._told}
         self._told.update(new)
         hint = "The results are kept, and marked as stale. --restart-stale trains them anew."
-        faults = []
+        faults, usual = [], hint
         if names := [path.name for path, each in new.items() if each.changed]:
             files = list(dict.fromkeys(key for each in new.values() for key in each.changed))
             has = "has" if len(files) == 1 else "have"
+            if not any(each.spec for each in new.values() if each.changed):
+                hint = "They are kept, and marked as stale. They are not runs of this command."
             faults.append(
                 Fault(f"{some(files)} {has} changed since {some(names)} trained.", hint=hint)
             )
         if names := [path.name for path, each in new.items() if each.is_mixed and not each.changed]:
-            faults.append(Fault(f"{some(names)} trained partly with other code.", hint=hint))
+            faults.append(
+                Fault(f"{some(names)} trained partly with other code or data.", hint=usual)
+            )
+        if names := [path.name for path, each in new.items() if each.unknown]:
+            files = list(dict.fromkeys(key for each in new.values() for key in each.unknown))
+            message = f"{some(files)} may have changed since {some(names)} trained."
+            hint = "An earlier dlk trained them, and kept no copy. If so, pass --restart."
+            faults.append(Fault(message, hint=hint))
         return faults
 
     def commit(self) -> None:
@@ -75,3 +92,10 @@ class Staleness:
         if (key := (version(stored), spec.code)) not in self._changes:
             self._changes[key] = spec.changed_since(folder, stored)
         return self._changes[key]
+
+
+def _unrecorded(job: Job, stored: Record) -> list[str]:
+    began = os.path.getmtime(job.folder.config_file) if job.folder.config_file.exists() else 0
+    kept = copies(job.folder, stored)
+    others = (s for s in job.spec.code.sources().values() if os.path.basename(s.key) not in kept)
+    return [s.key for s in others if os.path.isfile(s.file) and os.path.getmtime(s.file) > began]

@@ -27,7 +27,7 @@ STATES = ("done", "pruned", "running", "interrupted", "diverged", "failed")
 _STAGES = ".stages.json"
 _SHAPE: dict[str, Any] = {
     **dict.fromkeys(("params", "paths", "roles", "values", "hashes", "defined_in"), dict),
-    "pooled": list,
+    **dict.fromkeys(("pooled", "import_dirs"), list),
     "code": dict | None,
     "coded": float | int,
     **dict.fromkeys(("state", "monitor", "mode", "started"), str),

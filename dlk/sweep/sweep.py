@@ -17,7 +17,7 @@ from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
 from dlk.registry.resolver import Resolver
-from dlk.runs import outline
+from dlk.runs import outline, recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.grouping import token
 from dlk.runs.matching import Matcher
@@ -226,12 +226,18 @@ class Sweep:
         watched: dict[Path, set[str]] = {}
         for job in self._examples:
             watched.setdefault(job.spec.save_dir, set()).update(job.spec.inputs)
+
+        def warn(fault: Fault) -> None:
+            self.view.say(str(fault.as_warning()))
+
+        def spoil(since: int) -> None:
+            for job in (job for job in self.every_job if not job.is_finished):
+                recorder.spoil(job.folder, since)
+
         with contextlib.ExitStack() as stack:
             for save_dir, paths in watched.items():
                 inputs = self.project.builder.inputs(save_dir)
-                stack.enter_context(
-                    inputs.watching(paths, lambda f: self.view.say(str(f.as_warning())))
-                )
+                stack.enter_context(inputs.watching(paths, warn, spoil))
             yield
 
     def _precompute(self) -> None:

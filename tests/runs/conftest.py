@@ -80,7 +80,8 @@ class Climb:
 
     def forget_modules(self):
         """As a new process would not know them."""
-        for name in [name for name in sys.modules if name.split(".")[0] in ("climber", "gear")]:
+        ours = ("climber", "gear", "extra")
+        for name in [name for name in sys.modules if name.split(".")[0] in ours]:
             del sys.modules[name]
 
     @staticmethod

@@ -123,6 +123,84 @@ def test_a_failed_run_that_saved_nothing_is_fresh_after_the_fix(climb):
     assert climb.heights() == {"climb": 6}
 
 
+def test_an_attempt_that_an_edit_ends_before_it_saves_leaves_no_mark(climb):
+    climb.train()
+    Path("gear/late.py").write_text("def bonus():\n    return typo\n")
+    climb.train("manager.max_steps=3", code=1)
+    climb.bonus(0)
+
+    assert "warning" not in climb.train("manager.max_steps=3").err
+    assert climb.heights() == {"climb": 3}
+
+
+def test_undoing_an_edit_clears_runs_that_the_command_does_not_name(climb):
+    climb.train("seed=0")
+    Path("gear/late.py").write_text("def bonus():\n    return typo\n")
+    assert "not runs of this command" in climb.train("seed=1", code=1).err
+    climb.bonus(0)
+    climb.train("seed=2")
+
+    assert climb.heights() == {"seed=0": 2, "seed=2": 2}
+
+
+OPTIONAL = "try:\n    from extra import LENGTH\nexcept ImportError:\n    LENGTH = 1\n"
+ELSEWHERE = """def bonus():
+    import sys
+    sys.path.append("vendor")
+    import extra
+    return extra.LENGTH - 1
+"""
+ROUTES = {
+    "a library imports it": (
+        {"gear/stride.py": "import pydoc\nLENGTH = pydoc.locate('extra.LENGTH')", "extra.py": 1},
+        {"extra.py": 5},
+    ),
+    "an optional import appears": ({"gear/stride.py": OPTIONAL}, {"extra.py": 5}),
+    "an optional import goes": (
+        {"gear/stride.py": OPTIONAL.replace("= 1", "= 5"), "extra.py": 1},
+        {"extra.py": None},
+    ),
+    "a module becomes a package": (
+        {},
+        {"gear/late.py": None, "gear/late/__init__.py": "def bonus(): return 4"},
+    ),
+    "the run adds its folder": (
+        {"gear/late.py": ELSEWHERE, "vendor/extra.py": 1},
+        {"vendor/extra.py": 5},
+    ),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_change_counts_however_the_module_comes_in(climb, route):
+    seen = []
+    for files in ROUTES[route]:
+        for file, text in ((Path(name), text) for name, text in files.items()):
+            file.parent.mkdir(exist_ok=True)
+            content = f"LENGTH = {text}" if isinstance(text, int) else text
+            file.write_text(content) if content else file.unlink()
+        for _ in range(2):
+            climb.forget_modules()
+            climb.train()
+        seen.append(climb.heights())
+
+    assert seen == [{"climb": 2}, {"climb": [2]}]
+
+
+def test_each_plugin_counts_even_beside_a_namesake(climb):
+    def restarts(*plugins):
+        climb.lab.config["_plugins"] = [f"{folder}/setup.py" for folder in plugins]
+        climb.train("--restart-stale")
+        return len(list(Path("runs").glob(".replaced/*/*")))
+
+    for folder in "ab":
+        Path(folder).mkdir()
+        Path(folder, "setup.py").write_text(f"NAME = '{folder}'")
+    assert [restarts("a"), restarts("a", "b"), restarts("a", "b")] == [0, 1, 1]
+    Path("a/setup.py").write_text("NAME = 'c'")
+    assert [restarts("a", "b"), restarts("a")] == [2, 3]
+
+
 def test_runs_share_one_copy_of_each_file(climb):
     climb.train(*SEEDS)
     assert Path("runs/seed=0/plugins/climber.py").samefile("runs/seed=1/plugins/climber.py")
@@ -209,10 +287,42 @@ def test_a_module_that_the_caller_imported_before_an_edit_is_recorded_as_it_runs
     assert Path("runs/seed=1/plugins/gear/stride.py").read_text() == "LENGTH = 1\n"
 
 
+@pytest.mark.parametrize("edit", ["stride", "bonus"])
+def test_an_edit_between_the_callers_import_and_its_first_run_is_noticed(climb, capsys, edit):
+    sys.path.insert(0, os.getcwd())
+    try:
+        importlib.import_module("climber"), importlib.import_module("gear.late")
+        getattr(climb, edit)(5)
+        climb.lab.train()
+    finally:
+        sys.path.remove(os.getcwd())
+    assert "changed after this process had imported it" in capsys.readouterr().err
+
+    climb.forget_modules()
+    climb.train()
+    assert climb.heights() == {"climb": [2]}
+
+
+def test_running_a_train_object_again_says_that_it_has_the_old_code(climb, capsys):
+    train = dlk.Train(climb.lab.write(), workers=1)
+    train.run()
+    climb.stride(5)
+    train.run()
+
+    assert "stride.py changed after this process had imported it" in capsys.readouterr().err
+
+
 SCRIPT = """
+import functools
+
 import dlk
 
 SCORE = {score}
+
+
+@functools.cache
+def score(value=SCORE):
+    return value
 
 
 @dlk.register("manager", "here")
@@ -220,7 +330,7 @@ class Here:
     def fit(self, model, datamodule): ...
 
     def test(self, model, datamodule):
-        return {{"val_loss": -SCORE}}
+        return {{"val_loss": -score()}}
 
 
 task = {{"manager": {{"_name": "here"}}}}
@@ -231,7 +341,8 @@ dlk.Train({{"root": {{"task": task}}}}, search=["seed={seeds}"]).run()
 def test_a_script_counts_by_what_its_components_use(climb):
     def run(score, seeds):
         Path("script.py").write_text(SCRIPT.format(score=score, seeds=seeds))
-        subprocess.run([sys.executable, "script.py"], check=True, capture_output=True)
+        done = subprocess.run([sys.executable, "script.py"], check=True, capture_output=True)
+        assert b"had imported" not in done.stderr
         return climb.heights()
 
     run(1, [0])

@@ -107,6 +107,44 @@ def test_a_download_is_the_same_data_until_it_is_edited(own):
         own.train()
 
 
+def test_a_download_that_comes_out_differently_is_named(own, capsys):
+    own.task["datamodule"]["config"] = {"folder": "downloads", "writes": "part.bin"}
+    own.train("seed=0")
+    os.remove("downloads/part.bin")
+    own.train("seed=1")
+
+    assert "part.bin in downloads was made anew" in capsys.readouterr().err
+
+
+def test_the_cache_stays_no_data_when_its_folder_is_moved(own):
+    own.task["datamodule"]["config"]["writes"] = "cache.bin"
+    own.train()
+    os.rename("data", "moved")
+    own.task["datamodule"]["config"]["folder"] = "./moved"
+
+    assert is_skipped(own) and is_skipped(own)
+
+
+def test_runs_that_end_after_their_data_was_edited_are_stale(climb):
+    Path("data").mkdir()
+    Path("data/a.txt").write_text("0")
+    climb.root["config"]["data_path"] = "data"
+    climb.train("seed=0")
+    climb.at_next_step("Path('data/a.txt').write_text('4')")
+
+    assert "data changed while" in climb.train("--search", "seed=[0, 1]").err
+    assert climb.heights() == {"seed=0": 2, "seed=1": [6]}
+
+
+def test_a_module_in_the_data_folder_is_code(own):
+    Path("data/reader.py").write_text("WIDTH = 1\n")
+    own.config["_plugins"] = [*own.config["_plugins"], "data/reader.py"]
+    own.train()
+    Path("data/reader.py").write_text("WIDTH = 1  # in cells\n")
+
+    assert is_skipped(own)
+
+
 def test_after_a_kill_the_cache_is_no_data_and_a_later_file_is(own):
     own.task["datamodule"]["config"]["writes"] = "cache.bin"
     Path("kill").touch()
@@ -114,6 +152,7 @@ def test_after_a_kill_the_cache_is_no_data_and_a_later_file_is(own):
     assert own.dlk("train", own.write(), "--dry-run").code == 0
 
     Path("data/b.txt").write_text("2")
+    os.utime("data/b.txt", (0, 0))  # as when it is unpacked
     with pytest.raises(dlk.ConfigError, match="has changed"):
         own.train()
     os.remove("data/b.txt")

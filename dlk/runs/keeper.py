@@ -1,0 +1,73 @@
+"""Keeps the code of one attempt at a run, in its folder and in its record."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+
+from dlk.process import code as snapshots
+from dlk.process.modules import Source
+from dlk.runs import code
+from dlk.runs.record import Record
+from dlk.runs.spec import Job
+
+_OF_CODE = ("code", "defined_in", "coded", "hashes", "stale", "mixed")
+
+
+class Keeper:
+    def __init__(self, job: Job, record: Record, earlier: Record | None) -> None:
+        """Fills in the record. `earlier` is that of the progress that it goes on from."""
+        self._job, self._record, self._earlier = job, record, earlier
+        self._sources, self._import_path = job.spec.code.sources(), set(sys.path)
+        self._replaced: list[Source] = []
+        if earlier:
+            copies = code.copies(job.folder, earlier)
+            changed = job.spec.changed_since(job.folder, earlier)
+            record.stale = record.mixed = earlier.mixed or bool(changed)
+            record.import_dirs = earlier.import_dirs
+            if earlier.code is not None:  # what it imported then, and may not import again
+                found = filter(None, (job.spec.code.find(k, earlier.import_dirs) for k in copies))
+                self._sources = {source.key: source for source in found} | self._sources
+            if changed and job.spec.resumes_from_last:
+                self._replaced = [
+                    Source(k, "", c.text) for k, c in copies.items() if c.text is not None
+                ]
+        self._saved = self._checkpoints() if self._replaced else None
+        record.code = {key: source.digest for key, source in self._sources.items()}
+        record.defined_in, record.coded = dict(job.spec.code.defined_in), snapshots.active().taken
+
+    def begin(self) -> None:
+        if not self._earlier or self._earlier.code is None:
+            shutil.rmtree(self._job.folder.sources_dir, ignore_errors=True)
+        code.keep(self._job.folder, self._sources.values())
+        snapshots.active().listeners.append(self._keep_new_imports)
+
+    def end(self, *, has_result: bool) -> None:
+        with contextlib.suppress(ValueError):
+            snapshots.active().listeners.remove(self._keep_new_imports)
+        folder, record = self._job.folder, self._record
+        if self._replaced and not has_result and self._checkpoints() == self._saved:
+            # Nothing of the edited code was saved, as when a typo ended the attempt at once.
+            with contextlib.suppress(OSError):
+                shutil.rmtree(folder.sources_dir)
+                code.keep(folder, self._replaced)
+                vars(record).update({key: getattr(self._earlier, key) for key in _OF_CODE})
+                record.code = None if record.code is None else {}
+        if record.code is not None:
+            record.code = record.code | code.kept_digests(folder, besides=record.code)
+
+    def _keep_new_imports(self) -> None:
+        """Also in a loader's worker, so the files tell `end` of them."""
+        new = [s for key, s in self._job.spec.code.sources().items() if key not in self._sources]
+        self._sources |= {source.key: source for source in new}
+        homes = {source.file.removesuffix(os.sep + os.path.normpath(source.key)) for source in new}
+        added = map(os.path.relpath, homes - set(map(os.path.abspath, self._import_path)))
+        self._record.import_dirs = sorted({*self._record.import_dirs, *added})
+        with contextlib.suppress(OSError):
+            code.keep(self._job.folder, new)
+
+    def _checkpoints(self) -> set[tuple[str, int]]:
+        files = self._job.folder.checkpoint("last").parent.glob("*.ckpt")
+        return {(file.name, file.stat().st_mtime_ns) for file in files}
