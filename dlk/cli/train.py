@@ -125,7 +125,7 @@ def train(
 def _show_results(results: "list[RunResult]", *, is_staged: bool) -> None:
     from rich.console import Console
 
-    from dlk.report import leaderboard, terminal
+    from dlk.report import leaderboard, table, terminal, typeset
     from dlk.runs.folder import RunFolder
 
     names: dict[Path, set[str]] = {}
@@ -137,9 +137,16 @@ def _show_results(results: "list[RunResult]", *, is_staged: bool) -> None:
             replace(board, stage=path.name) for path, board in boards.items() if board.settings
         ]
         terminal.print_leaderboards(staged, Console(), per_run=True, limit=30)
-        return
-    for board in boards.values():
-        terminal.print_leaderboards([board], Console(), per_run=True, limit=30)
+        last = staged[-1:]
+    else:
+        last = list(boards.values())
+        for board in last:
+            terminal.print_leaderboards([board], Console(), per_run=True, limit=30)
+    for board in (board for board in last if board.groups[1:]):
+        # As `dlk table` has it: a cell's other runs count, although this command left them out.
+        whole = replace(leaderboard.load(board.save_dir), stage=board.stage)
+        print()
+        typeset.print_tables(table.tabulate([whole]), Console())
 
 
 def _short(path: Path) -> Path:

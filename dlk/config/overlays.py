@@ -10,7 +10,7 @@ from dlk.config.axes import Axes, Axis, Choice, Expansion, label
 from dlk.config.edits import last_wins
 from dlk.config.faults import Faults, error, quote
 from dlk.config.names import folder_key, safe_name
-from dlk.config.node import Node
+from dlk.config.node import REQUIRED, Node
 from dlk.config.overrides import parse_value
 from dlk.config.paths import ROOT, VARIANT
 from dlk.config.sections import STAGE_SECTIONS, TOP_KEYS, is_stage_section
@@ -71,6 +71,12 @@ class Stage(Overlay):
     follows: str | None = None
     """The stage that it goes on from; None for the first."""
     takes_weights: bool = False
+
+    @property
+    def only_reseeds(self) -> bool:
+        """Whether it sets nothing but the seed, and says nothing of its weights."""
+        keys = [key.rpartition(".")[2] for key, _, _ in self._written()]
+        return keys == ["seed"] and self.node.child("_weights") is None
 
     @property
     def sections(self) -> list[tuple[str, Node]]:
@@ -158,6 +164,9 @@ def _check_keys(entry: Node, kind: str, own: Collection[str], faults: Faults) ->
             hint = "Put it beside root." if head in TOP_KEYS else did_you_mean(key, allowed)
             hint = hint or f"Besides paths, a {kind} takes: {', '.join(allowed)}."
             faults.add(error(f"{quote(key)} cannot sit in a {kind}.", node.place, hint))
+        elif key == "seed" and isinstance(node.value, list | str) and node.value != REQUIRED:
+            hint = f"For a run with each, write _search: {{seed: {quote(node.plain)}}}."
+            faults.add(error("seed takes one number.", node.place, hint))
         elif key in ("from", "weights", "search"):
             message = f"{quote(key)} is no path."
             faults.add(error(message, node.place, f'Did you mean "_{key}"?'))

@@ -302,6 +302,8 @@ class Plan:
             with faults.gather():
                 plans[stage.name] = self.previews[stage.name] = before.after(stage, first)
                 plans[stage.name]._check_not_empty()
+                if stage.picks and self._typed.picks is None:
+                    self._check_picks(stage, before)
                 others = others + self.probes.get(stage.follows, [])
                 self.probes[stage.name] = self._probe(stage, others, faults)
         faults.raise_any()
@@ -312,6 +314,14 @@ class Plan:
                 hint = "Each stage gets a folder of its own in it."
                 place = stray.place(("config", "save_dir"))
                 raise error("with _stages, all runs share one save_dir.", place, hint)
+
+    def _check_picks(self, stage: Stage, before: Plan) -> None:
+        there = {run.params[VARIANT] for run in before.runs}
+        for variant in pick(self._variants, stage.picks):
+            if variant.name not in there:
+                assert stage.picks
+                message = f"{stage} goes on from {before.stage}, which has no runs of {variant}."
+                raise error(message, stage.picks.place, "Name another stage in _from.")
 
     def _probe(self, stage: Stage, winners: list[PlannedRun], faults: Faults) -> list[PlannedRun]:
         runs = []

@@ -15,7 +15,7 @@ from dlk.errors import ConfigError, Fault, some
 from dlk.execute.build import Start, build_datamodule
 from dlk.execute.data import data_key
 from dlk.hashing import hash_object
-from dlk.prepare import rehearsal
+from dlk.prepare import protocol, rehearsal
 from dlk.prepare.findings import Findings, placed
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
@@ -70,7 +70,10 @@ class Checker:
             specs = [self._spec(*pair) for pair in zip(runs, blueprints, strict=True)]
         if self._found.faults:
             raise ConfigError(*self._found.in_order(), *map(Fault.as_warning, self.warnings))
-        return [spec for spec in specs if spec]
+        sound = [spec for spec in specs if spec]
+        if not self.plan.stage or not self.plan.stage.follows:
+            self.warnings |= dict.fromkeys(protocol.idle_variants(runs, sound))
+        return sound
 
     def _start(self, run: PlannedRun) -> Start | None:
         try:
@@ -106,6 +109,7 @@ class Checker:
             hashes["data"] = self._check_data(run, blueprint, broken, start)
         if found.faults:
             return None
+        self.warnings |= dict.fromkeys(protocol.leaks(run, self.origins.sources(run)))
         hashes["weights"] = start.digest if start else ""
         spec = self._describer.spec(run, blueprint, values, hashes, started_from)
         if edited := self._edited(spec.code):

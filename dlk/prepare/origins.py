@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Hashable
 from typing import Any
 
 from dlk.config import Plan, PlannedRun
+from dlk.errors import ConfigError
 from dlk.execute import build
 from dlk.execute.build import Start
 from dlk.prepare import rehearsal
@@ -14,6 +16,7 @@ from dlk.prepare.project import Project
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS
+from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
 
 
@@ -25,6 +28,19 @@ class Origins:
 
     def start(self, run: PlannedRun) -> Start | None:
         return self.project.start
+
+    def sources(self, run: PlannedRun) -> list[dict[str, Any]]:
+        """The roots of the runs that its starting weights may come from, where dlk knows them."""
+        if self.plan.stage and self.plan.stage.takes_weights:
+            return [parent.root for parent in run.follows]
+        return self._ckpt_sources
+
+    @functools.cached_property
+    def _ckpt_sources(self) -> list[dict[str, Any]]:
+        with contextlib.suppress(ConfigError, KeyError):
+            if start := self.project.start:
+                return [(RunFolder(start.path.parent.parent).read_config() or {})["root"]]
+        return []
 
     def follows(self, run: PlannedRun) -> list[dict[str, Any]]:
         """Its record's `follows`. A run's config.json keeps them while it keeps its weights."""

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dlk.config import is_lineage
 from dlk.errors import ConfigError, Fault, did_you_mean
 from dlk.report import cautions
 from dlk.report.columns import short_path
-from dlk.report.leaderboard import UNFINISHED, Leaderboard, Setting, twin
+from dlk.report.leaderboard import UNFINISHED, Leaderboard, Setting, load, twin
 from dlk.report.noise import Stat, weigh
 from dlk.report.wording import counted, counts_text, stat_text, value_text
 from dlk.runs.grouping import MISSING, disagree, token
+from dlk.runs.store import study_dir
 
 _MODES = {
     "min": "loss nll error err mse rmse mae mape perplexity ppl wer cer ece fid time seconds",
@@ -89,10 +91,22 @@ def tabulate(
     tables = []
     for board in boards:
         header, body = _arrange(board, *_lay_out(board, down, across), metric)
-        caption = [*_finish(board, body, mode), *_absences(board, boards)]
+        earlier = _earlier(board, boards)
+        caption = [*_finish(board, earlier, body, mode), *_absences(board, earlier)]
         shown = {cell.metric for row in body for cell in row.cells if cell}
         tables.append(Table(board.stage, header, body, " ".join(caption), len(shown) > 1))
     return tables
+
+
+def _earlier(board: Leaderboard, boards: Sequence[Leaderboard]) -> list[Leaderboard]:
+    """The stages that it went on from, the nearest first, also if only its own folder was named."""
+    lineage, study = board.settings[0].first.record.follows, study_dir(board.save_dir)
+    if not is_lineage(lineage) or study == board.save_dir:
+        return []
+    known = {each.stage: each for each in boards}
+    names = [each["stage"] for each in reversed(lineage)]
+    found = (known.get(name) or replace(load(study / name), stage=name) for name in names)
+    return list(itertools.takewhile(lambda each: each.settings, found))
 
 
 def _find_axis(boards: Sequence[Leaderboard], flag: str, typed: str | None) -> str | None:
@@ -153,16 +167,19 @@ def _arrange(
     return [*down, *(titles.values() if across else [_metrics(grid.values())])], rows
 
 
-def _finish(board: Leaderboard, rows: list[Row], mode: str | None) -> list[str]:
+def _finish(
+    board: Leaderboard, earlier: list[Leaderboard], rows: list[Row], mode: str | None
+) -> list[str]:
     """Mark the cells, and return the sentences that explain them."""
     columns = [list(filter(None, each)) for each in zip(*(row.cells for row in rows), strict=True)]
     cells = [cell for column in columns for cell in column]
     sizes = {cell.stat.n for cell in cells if cell.stat and not cell.lack}
     for cell in cells:
         cell.shows_n = len(sizes) > 1 and not cell.lack
-    caption = _how_chosen(board, cells, sizes or {cell.stat.n for cell in cells if cell.stat})
+    sizes = sizes or {cell.stat.n for cell in cells if cell.stat}
+    caption = _how_chosen(board, earlier, cells, sizes)
     for column in columns if rows[1:] else ():
-        caption += _embolden(board, [cell for cell in column if not cell.lack], mode)
+        caption += _embolden(board, column, mode)
     if any(cell.lack for cell in cells):
         caption.append(
             "An incomplete cell lacks some of its runs, so it may change, and is never bold."
@@ -174,16 +191,24 @@ def _finish(board: Leaderboard, rows: list[Row], mode: str | None) -> list[str]:
     return list(dict.fromkeys(caption))
 
 
-def _absences(board: Leaderboard, boards: Sequence[Leaderboard]) -> Iterator[str]:
+def _absences(board: Leaderboard, earlier: list[Leaderboard]) -> Iterator[str]:
     """What might have changed the table, and has no cell to say so."""
     if absent := board.planned.keys() - {setting.group_key for setting in board.settings}:
         yield f"The table is incomplete, with {counted(len(absent), 'group')} not started."
-    lineage = board.settings[0].first.record.follows
-    for earlier in boards:
-        if lineage and is_lineage(lineage) and earlier.stage == lineage[-1]["stage"]:
-            ours = [each.group for each in board.groups]
-            if left := sum(all(disagree(e.group, g) for g in ours) for e in earlier.groups):
-                yield f"It has no runs for {counted(left, 'group')} of stage {earlier.stage}."
+    lineages = (each.settings[0].first.record.follows for each in board.groups)
+    origins = [origin for each in lineages if is_lineage(each) for origin in each]
+    for before in earlier:
+        ours = [origin["group"] for origin in origins if origin["stage"] == before.stage]
+        followed = [e for e in before.groups if not all(disagree(e.group, g) for g in ours)]
+        if before is earlier[0] and (left := len(before.groups) - len(followed)):
+            yield f"It has no runs for {counted(left, 'group')} of stage {before.stage}."
+        if count := sum(
+            _cell(e, e.comparisons[0].monitor).lack.endswith("to go") for e in followed
+        ):
+            yield (
+                f"The table may change, as stage {before.stage} has runs to go in"
+                f" {counted(count, 'group')}."
+            )
     losers = (s for each in board.groups if each.best for s in each.settings if s is not each.best)
     if failed := sum(run.state == "failed" for setting in losers for run in setting.runs):
         yield f"Among the settings that did not win, {counted(failed, 'run')} failed."
@@ -224,14 +249,20 @@ def _metrics(cells: Iterable[Cell]) -> str:
     return " or ".join(dict.fromkeys(cell.metric for cell in cells))
 
 
-def _how_chosen(board: Leaderboard, cells: list[Cell], sizes: set[int]) -> list[str]:
-    monitors = list(dict.fromkeys(each.comparisons[0].monitor for each in board.groups))
+def _how_chosen(
+    board: Leaderboard, earlier: list[Leaderboard], cells: list[Cell], sizes: set[int]
+) -> list[str]:
+    chooser = next((b for b in (board, *earlier) if len(b.settings) > len(b.groups)), board)
+    monitors = list(dict.fromkeys(each.comparisons[0].monitor for each in chooser.groups))
+    winner = "is its group's winner"
+    if chooser is not board:
+        winner = f"goes on from its group's winner in stage {chooser.stage}"
     noun, low, high = board.replicate_noun, min(sizes, default=0), max(sizes, default=0)
     n = f"n = {counted(high, noun) if low == high else f'{low} to {high} {noun}s'}"
     sentences = [
         f"{f'Stage {board.stage}: ' if board.stage else ''}{_metrics(cells)},"
         f" {'mean ± sd over' if high > 1 else 'with'} {n}.",
-        f"Each cell is its group's winner, chosen by mean {' or '.join(monitors)}.",
+        f"Each cell {winner}, chosen by mean {' or '.join(monitors)}.",
     ]
     if any(cell.metric in monitors and cell.board.ranked[1:] for cell in cells):
         sentences.append("As the metric shown also chose, it flatters the winners.")
@@ -247,8 +278,9 @@ def _mode(board: Leaderboard, metric: str) -> str | None:
     return modes[0] if modes else None
 
 
-def _embolden(board: Leaderboard, cells: list[Cell], mode: str | None) -> Iterator[str]:
+def _embolden(board: Leaderboard, column: list[Cell], mode: str | None) -> Iterator[str]:
     """Mark the best of a column's complete cells and its rivals, and say what that means."""
+    cells = [cell for cell in column if not cell.lack]
     if not cells:
         return
     metric, noun = cells[0].metric, board.replicate_noun
@@ -257,6 +289,12 @@ def _embolden(board: Leaderboard, cells: list[Cell], mode: str | None) -> Iterat
         return
     if not (mode := mode or _mode(cells[0].board, metric)):
         yield f"Nothing is bold, as dlk does not know if more {metric} is better: give --mode."
+        return
+    means = [
+        (cell.stat.mean, bool(cell.lack)) for cell in column if cell.stat and cell.metric == metric
+    ]
+    if min((-mean if mode == "max" else mean, lacks) for mean, lacks in means)[1]:
+        yield "Nothing is bold in a column that an incomplete cell leads."
         return
     losses = [cell.winner.losses(metric, mode) for cell in cells]
     best, *others = sorted(range(len(cells)), key=lambda i: Stat.of([*losses[i].values()]).mean)

@@ -122,14 +122,23 @@ class Stages:
             except ConfigError as error:
                 if new := [fault for fault in error.faults if fault not in faults]:
                     faults += [*new, Fault(f"That is in {stage}.", stage.node.place)]
-            parents = (run.follows[0] for run in preview.runs if stage.takes_weights)
-            if not faults and not all(has_weights(self.project, run) for run in parents):
-                message = f"{stage} takes only values, unless its manager leaves a checkpoint."
-                warning = Fault(message, stage.node.place, "To say so, add _weights: false.")
+            if not faults and (warning := self._doubt_about_weights(stage, preview.runs)):
                 self._warnings[str(warning.as_warning())] = None
         if faults:
             raise ConfigError(*faults)
         return Step(first, sweep, [])
+
+    def _doubt_about_weights(self, stage: Stage, runs: Sequence[PlannedRun]) -> Fault | None:
+        if not stage.takes_weights:
+            return None
+        if not all(has_weights(self.project, run.follows[0]) for run in runs):
+            message = f"{stage} takes only values, unless its manager leaves a checkpoint."
+            return Fault(message, stage.node.place, "To say so, add _weights: false.")
+        if stage.only_reseeds:
+            message = f"{stage} only sets the seed, but its runs start from the winner's weights."
+            hint = "To confirm on fresh runs, add _weights: false; to train on, _weights: true."
+            return Fault(message, stage.node.place, hint)
+        return None
 
     def _step(self, stage: Stage) -> Step:
         assert stage.follows
@@ -195,20 +204,31 @@ class Stages:
 
     def _announce(self, step: Step) -> None:
         stage, say = step.stage, self._view.say
-        say(f"Stage {stage.name}")
         waiting = {token(run.follows[0].group) for run in self.chosen(step)}
-        going_on = {id(run.follows) for run in step.sweep.plan.runs} if step.sweep else set()
+        planned = step.sweep.plan.runs if step.sweep and stage.follows else []
+        going_on = {token(run.follows[0].group) for run in planned}
+        previews = self._plan.previews[stage.name].runs if stage.follows else []
+        expected = {token(run.follows[0].group) for run in previews}
+        if self.options.only is not None and not (waiting or (step.sweep and step.sweep.jobs)):
+            return
+        say(f"Stage {stage.name}")
         for each in self._outcomes.get(stage.follows or "", []):
-            if isinstance(each, Winner) and id(each.runs) in going_on:
+            if isinstance(each, Winner):
+                key, name = token(each.runs[0].group), f"{stage.follows}/{each.finished[0].name}"
                 other = f", although {each.outdone_by} is better" if each.outdone_by else ""
-                say(f"  goes on from {stage.follows}/{each.finished[0].name}{other}")
-            elif isinstance(each, Undecided) and token(each.group) in waiting:
+                if key in going_on:
+                    say(f"  goes on from {name}{other}")
+                elif key in expected:
+                    say(f"  _exclude drops every run that would go on from {name}.")
+            elif token(each.group) in waiting:
                 which = ", ".join(f"{key}={value}" for key, value in each.group.items())
                 text = f"waits for a winner of {stage.follows}{f' with {which}' if which else ''}"
                 say(f"  {text}: {each.reason}.")
                 if each.is_fault:
                     self._faults.append(f"{stage.name} {text}")
-        if stage.follows and stage.follows not in self._outcomes:
+        if stage.follows and not expected:
+            say("  has no runs for these variants.")
+        elif stage.follows and stage.follows not in self._outcomes:
             say(f"  waits for {stage.follows}.")
 
     def _train(self, step: Step) -> list[RunResult]:

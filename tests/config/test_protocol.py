@@ -278,6 +278,11 @@ def test_a_saved_config_keeps_its_name_roles_and_folder(configs):
         ('_variants: {a: {_search: {seed: "randint(0, 9)"}}}, _sampler: "tpe"', "never sampled"),
         ("_variants: {a: {_search: {seed: [3, 3]}}}", "lists 3 twice"),
         ("_stages: {a: {}, b: {_exclude: [{seed: 0}, {seed: 1}]}}", 'every run of the stage "b"'),
+        ('_stages: {a: {}, b: {seed: "range(3)"}}', '_search: {seed: "range(3)"}'),
+        (
+            '_variants: {v: {}, w: {}}, _stages: {a: {variant: "v"}, b: {variant: "w"}}',
+            "no runs of",
+        ),
         ("_variants: []", "an entry for each variant"),
         ("_variants: {a: 1}", "an object of overrides"),
         ("_variants: {a: {}, A: {}}", "only in case"),

@@ -155,25 +155,26 @@ def test_each_data_set_can_have_its_own_monitor(sweep, cli):
 
 def test_a_cell_that_is_not_final_says_so_and_is_never_bold(sweep, cli):
     sweep.cell(around(1), "whole")
-    sweep.cell(around(5)[:2], "unstarted")
-    sweep.cell(around(5), "tuning")
+    sweep.cell(around(0)[:2], "unstarted")
+    sweep.cell(around(0), "tuning")
     sweep.cell([None], "tuning", lr=0.5, state="interrupted")
     sweep.cell([None] * 3, "dead", state="failed")
-    *_, last = sweep.cell(around(5), "lucky")
+    *_, last = sweep.cell(around(0), "lucky")
     last.write_metrics({"val_loss": None})
     sweep.cell([1, 1.01], "short", stale=True)
     sweep.plan({"group": {"variant": "whole"}}, {"group": {"variant": "unstarted"}, "runs": ["x"]})
     assert cells(cli, sweep.path)[1:] == [
         ["whole", "**9.0000 ± 0.0100 (n=3)**"],
-        ["unstarted", "*5.0050 ± 0.0071 (incomplete: 1 run to go)*"],
-        ["tuning", "*5.0000 ± 0.0100 (incomplete: 1 run to go)*"],
+        ["unstarted", "*10.0050 ± 0.0071 (incomplete: 1 run to go)*"],
+        ["tuning", "*10.0000 ± 0.0100 (incomplete: 1 run to go)*"],
         ["dead", "*incomplete: 3 failed*"],
-        ["lucky", "*5.0050 ± 0.0071 (incomplete: 2 of 3 seeds)*"],
+        ["lucky", "*10.0050 ± 0.0071 (incomplete: 2 of 3 seeds)*"],
         ["short", "**8.9950 ± 0.0071 (n=2; stale)**"],
     ]
     items = json.loads(cli("table", sweep.path, "--json").stdout)
     assert [item.get("incomplete") for item in items] == [None, True, True, True, True, None]
     assert (items[3]["mean"], items[3]["n"], items[5]["stale"]) == (None, 0, True)
+    assert "**" not in cli("table", sweep.path, "--markdown", "--mode", "max").stdout
 
 
 def test_the_caption_says_what_has_no_cell_to_show_it(sweep, cli):
@@ -184,6 +185,9 @@ def test_the_caption_says_what_has_no_cell_to_show_it(sweep, cli):
     confirm.cell([0.1], "a", follows=[{"stage": "tune", "group": {"variant": "a"}, "setting": "x"}])
     words = "(?s)did not win, 1 run failed.*Stage confirm.*no runs for 1 group of stage tune"
     assert re.search(words, cli("table", sweep.path).stdout)
+    tune.cell([None], "a", lr=0.5, state="interrupted")
+    words = "winner in stage tune, chosen by mean val_loss.*stage tune has runs to go in 1 group"
+    assert re.search(words, cli("table", confirm.path).stdout)
 
 
 @pytest.fixture
@@ -222,7 +226,7 @@ def test_a_real_sampler_records_its_range_and_its_trials(study, cli):
     shutil.rmtree(zebra.winner.path)
     assert cells(cli, "runs")[1:] == [
         ["zebra", "*0.0000 (incomplete: 1 trial to go)*"],
-        ["aardvark", "**1.0000**"],
+        ["aardvark", "1.0000"],
     ]
 
 

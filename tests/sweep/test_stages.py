@@ -144,6 +144,58 @@ def test_an_edited_late_stage_is_refused_before_an_earlier_one_trains(lab, study
     ]
 
 
+def test_each_stage_says_what_it_goes_on_from_and_the_table_ends_the_study(lab, study):
+    study(variants=VARIANTS, confirm=CONFIRM | {"_exclude": [{"variant": "a", "manager.x": 1}]})
+    lab.train(stage="tune")
+    result = lab.dlk("train", lab.write(), "--workers", "1")
+    assert "goes on from tune/variant=b_x=0_seed=0" in result.err
+    assert "_exclude drops every run that would go on from tune/variant=a_x=1_seed=0" in result.err
+    del lab.config["_stages"]["confirm"]["_exclude"]
+    last = lab.dlk("train", lab.write(), "--workers", "1").out.splitlines()[-5:]
+    assert last[:3] == lab.dlk("table", "runs/confirm").out.splitlines()[:3]
+
+
+def test_a_stage_that_only_changes_a_compared_value_leaves_no_group_behind(lab, study):
+    study(far={"_search": {"manager.goal": [5, 6]}})
+    lab.config["root"]["task"]["manager"]["config"] = {"goal": 2}
+    lab.train("_compare=manager.goal")
+    assert "no runs for" not in lab.dlk("table", "runs").out
+
+
+@pytest.mark.parametrize(
+    ("stage", "words"),
+    [
+        ({"_search": {"seed": [7, 8]}}, "only sets the seed"),
+        ({"_search": {"seed": [7, 8]}, "_weights": True}, None),
+        ({"_search": {"datamodule.fold": [1, 2]}}, "rows that these runs validate on"),
+        ({"_search": {"datamodule.fold": [1, 2]}, "_weights": False}, None),
+        ({"datamodule.folds": None, "datamodule.fold": 0}, "rows that these runs validate on"),
+        ({"datamodule.fold": 1}, None),
+    ],
+)
+def test_weights_that_would_flatter_a_stage_are_pointed_out(lab, stage, words):
+    lab.task["datamodule"] = {"_name": "basic", "config": {"folds": 3}}
+    lab.config["root"]["_search"] = {"datamodule.fold": [0, 1]}
+    lab.config["_stages"] = {"tune": {}, "next": stage}
+    result = lab.dlk("train", lab.write(), "--dry-run")
+    assert result.code == 0, result.err
+    assert words in result.err if words else "warning" not in result.err
+
+
+def test_a_checkpoint_from_another_fold_is_pointed_out(lab):
+    lab.task["datamodule"] = {"_name": "basic", "config": {"folds": 3}}
+    (run,) = lab.train()
+    for fold in (0, 1):
+        words = f"datamodule.fold={fold}", "--ckpt", run.path, "--dry-run"
+        assert ("validate on" in lab.dlk("train", lab.write(), *words).err) == bool(fold)
+
+
+def test_a_variant_that_changes_nothing_is_pointed_out(lab, study):
+    study(variants=VARIANTS | {"c": {"manager.goal": 2}})
+    said = lab.dlk("train", lab.write(), "--dry-run").err
+    assert said.count("trains the same runs") == 1 and '"c" trains the same runs as "a"' in said
+
+
 def test_a_stopped_study_goes_on_where_it_was(lab, study):
     study(confirm=CONFIRM)
     fate(**{"x=1_seed=0": "stop"})
