@@ -40,4 +40,8 @@ def init(
         ) from None
     check = " Check its monitor and metrics against what the script prints." * bool(script)
     print(f"Wrote {' and '.join(names)}.{check} Next:")
-    print(f"  cd {shlex.quote(str(folder))}\n  dlk-train study.hjson")
+    # A script that lies elsewhere finds its files from where it is run now.
+    if folder.samefile(".") or (script and not script.resolve().is_relative_to(folder.resolve())):
+        print(f"  dlk-train {shlex.quote(str(folder / _FILES[0]))}")
+    else:
+        print(f"  cd {shlex.quote(str(folder))}\n  dlk-train study.hjson")
