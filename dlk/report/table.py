@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -313,5 +314,18 @@ def _embolden(board: Leaderboard, column: list[Cell], mode: str | None) -> Itera
     winners = [cell.winner for cell in cells]
     if note := cautions.different_losses(board, winners, metric):
         yield note
-    if cautions.use_different_data(winners):
+    if _use_different_data(winners):
         yield "The rows of a column used different data, so they are not comparable."
+
+
+def _use_different_data(winners: Sequence[Setting]) -> bool:
+    """Each datamodule hashes a file in its own way, so between two of them its path decides."""
+    by_reader: dict[object, list[Setting]] = {}
+    for winner in winners:
+        reader = winner.first.record.values.get("task.datamodule._name")
+        by_reader.setdefault(reader, []).append(winner)
+    paths = set()
+    for winner, *_ in by_reader.values():
+        with contextlib.suppress(ConfigError, KeyError):
+            paths.add((winner.first.folder.read_config() or {})["root"]["config"]["data_path"])
+    return len(paths - {None}) > 1 or any(map(cautions.use_different_data, by_reader.values()))
