@@ -2,7 +2,9 @@
 
 import os
 import re
+import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import hjson
@@ -48,6 +50,23 @@ def test_the_readmes_day(lab):
         assert result.code == 0, (line, result.err)
     assert len(dlk.results("runs/study", per_run=True)) == 8 + 4 + 2
     assert Path("runs/study/report.html").exists()
+
+
+def test_the_tutorial_prints_what_it_shows(lab, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    checker = runpy.run_path(str(REPOSITORY / "scripts/follow_tutorial.py"))
+
+    def run(command):
+        program, *arguments = shlex.split(command)
+        if not program.startswith("dlk"):
+            return checker["in_shell"](command)
+        result = lab.dlk(*["train"] * (program == "dlk-train"), *arguments)
+        return result.code, result.err + result.out
+
+    assert checker["follow"](run) == 15
+    agrees = checker["agrees"]
+    assert agrees("...\nloss 0.1332\n", "a\nb\nloss 0.1333\n")
+    assert not any(agrees("loss 0.1332\n", each) for each in ("loss 0.1336\n", "lost 0.1332\n"))
 
 
 def test_the_component_examples_train_together(lab):
