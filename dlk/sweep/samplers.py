@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
@@ -95,10 +96,13 @@ class TPE(Sampler):
     def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
         import optuna
 
-        # The constant liar steers away from the trials that other workers have in hand.
-        return optuna.samplers.TPESampler(
-            seed=seed, n_startup_trials=self.startup, multivariate=True, constant_liar=True
-        )
+        # The constant liar steers away from the trials that other workers have in hand. Before
+        # Optuna 5, it and `multivariate` warn that they are experimental.
+        experimental = optuna.exceptions.ExperimentalWarning
+        with warnings.catch_warnings(action="ignore", category=experimental):
+            return optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=self.startup, multivariate=True, constant_liar=True
+            )
 
 
 def _study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
