@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -55,6 +56,45 @@ def test_a_driver_that_started_behind_torchs_back_rules_out_forks(driver):
     assert devices.can_fork(threads=1)
     driver.status = 0
     assert not devices.can_fork(threads=1)
+
+
+def test_a_driver_that_started_behind_torchs_back_rules_out_ranks_on_gpus(driver):
+    from dlk.managers.lightning.ranks import run_ranks
+
+    driver.status = 0
+    with pytest.raises(RuntimeError, match="workers=None"):
+        run_ranks(print, 2, "nccl")
+
+
+@pytest.mark.parametrize(
+    ("fail", "cause"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError on rank 1"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "rank 1: .* SIGKILL"),
+    ],
+)
+@pytest.mark.parametrize("is_awaited", [True, False])
+def test_a_rank_that_fails_ends_the_run_with_its_cause(monkeypatch, fail, cause, is_awaited):
+    import torch.distributed as dist
+
+    from dlk.managers.lightning.ranks import run_ranks
+
+    aborted = threading.Event()
+    assert callable(dist.distributed_c10d._abort_process_group)
+    monkeypatch.setattr(dist.distributed_c10d, "_abort_process_group", aborted.set)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    for name in ("init_process_group", "destroy_process_group"):
+        monkeypatch.setattr(dist, name, lambda *args, **kwargs: None)
+
+    def work(rank):
+        if rank:
+            fail()
+        elif is_awaited and aborted.wait(120):  # as NCCL does, which sees no closed connection
+            raise ValueError("Default process group has not been initialized")
+
+    with pytest.raises(RuntimeError, match=cause):
+        run_ranks(work, 2, "nccl")
+    assert aborted.is_set() or not is_awaited
 
 
 def test_counting_mig_slices_names_them_and_rules_out_forks(driver, monkeypatch):

@@ -7,14 +7,17 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
-from dlk.process import signals
+from dlk.process import devices, signals
+from dlk.process.isolation import how_it_ended
 
 
 class Rank(LightningEnvironment):
@@ -59,7 +62,7 @@ def group_of_one(backend: str) -> Iterator[None]:
 
 def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
     """Call `work(rank)` in this process as rank 0, and in a fork of it for each other rank."""
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized() or (backend == "nccl" and devices.cuda_has_started()):
         raise RuntimeError("this process has used CUDA and cannot fork ranks: pass workers=None")
 
     def join_and_work(rank: int) -> None:
@@ -74,8 +77,15 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
         except signals.Interrupted:
             pass  # rank 0 saves and reports
         except Exception as error:
-            Path(meeting, "error").write_text(f"{type(error).__name__} on rank {rank}: {error}")
+            with contextlib.suppress(FileExistsError), open(Path(meeting, "error"), "x") as first:
+                first.write(f"{type(error).__name__} on rank {rank}: {error}")
             raise
+
+    def failure() -> str:
+        with contextlib.suppress(FileNotFoundError):
+            return Path(meeting, "error").read_text()
+        ends = [(rank, process.exitcode) for rank, process in enumerate(others, 1)]
+        return next((f"rank {rank}: {how_it_ended(code)}" for rank, code in ends if code), "")
 
     _keep_gloo_local()
     threads = torch.get_num_threads()
@@ -86,13 +96,17 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
         try:
             for process in others:
                 process.start()
-            join_and_work(0)
+            with _watching(others) if backend == "nccl" else contextlib.nullcontext():
+                join_and_work(0)
             for process in others:
                 process.join()
         except RuntimeError as error:  # rank 0 itself sees only a closed connection
-            if Path(meeting, "error").exists():
-                raise RuntimeError(Path(meeting, "error").read_text()) from error
+            if cause := failure():
+                raise RuntimeError(cause) from error
             raise
+        else:
+            if cause := failure():
+                raise RuntimeError(cause)
         finally:
             for process in others:
                 if process.is_alive():
@@ -101,6 +115,31 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
             if dist.is_initialized():
                 dist.destroy_process_group()
             torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def _watching(others: Sequence[BaseProcess]) -> Iterator[None]:
+    """NCCL would wait for a dead rank until its timeout, so abort the group when one fails."""
+    is_over, was_aborted = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(0.2):
+            if dist.is_initialized() and any(process.exitcode for process in others):
+                was_aborted.set()
+                dist.distributed_c10d._abort_process_group()
+                return
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    except Exception as error:
+        if was_aborted.is_set():
+            raise RuntimeError("another rank failed") from error
+        raise
+    finally:
+        is_over.set()
+        watcher.join()
 
 
 def _keep_gloo_local() -> None:
