@@ -29,6 +29,13 @@ Child = Component | list[Component] | None
 _BROKEN = Component("", "", (), object)
 """Stands for a block whose problems are already noted, so that its owner does not miss it too."""
 
+_AS_A_BLOCK = {
+    "is_instance_of": '{_name: "a.class_or_function", config: {...}}',
+    "is_subclass_of": '{_name: "a.Class", _partial: true}',
+    "callable_type": '{_name: "a.function", _partial: true}',
+}
+"""By pydantic's name for what a plain value failed to be."""
+
 
 class Resolver:
     """Turns blocks into components, and gathers their problems instead of stopping at one."""
@@ -49,6 +56,8 @@ class Resolver:
         if not isinstance(name, str):
             known = ", ".join(catalog.names(kind))
             hint = f"There are: {known}." if known else "Plain data goes inside config: {...}."
+            if children and kind not in catalog.kinds() and "config" not in block:
+                hint = f'For a dict of these blocks, add _name: "builtins.dict". {hint}'
             self.problems.append(Problem(path, f'the block "{_key(path)}" needs a _name.', hint))
             return None
         try:
@@ -232,6 +241,8 @@ class Resolver:
             items = value if isinstance(value, list) else [value]
             if any(isinstance(item, dict) and "_name" in item for item in items):
                 hint = "A block goes beside config, not inside it."
+            elif how := _AS_A_BLOCK.get(details[0]["type"]):
+                hint += f" Give it as a block beside config: {parameter.name}: {how}."
             self._add((*component.path, "config", parameter.name), component, message, hint)
 
     def _unknown(self, path: Steps, component: Component, parameters: Mapping[str, Any]) -> None:

@@ -76,9 +76,21 @@ class Parameter:
         try:
             return self._validate(literal)
         except pydantic.ValidationError:
+            if type(literal) is type(self.default) and self._default_defies_annotation:
+                return literal
             if literal == value:
                 raise
             return self._validate(value)
+
+    @property
+    def _default_defies_annotation(self) -> bool:
+        """As in `lr: int = 1e-3` or `device: torch.device = "cpu"`, which Python lets pass."""
+        try:
+            self._validate(self.default)
+        except pydantic.ValidationError as error:
+            if any(each["type"] == "is_instance_of" for each in error.errors()):
+                return True
+        return self.annotation is int and type(self.default) is float
 
     def _validate(self, value: Any) -> Any:
         result = self._adapter.validate_python(value)

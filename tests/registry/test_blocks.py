@@ -150,6 +150,8 @@ def test_every_change_to_a_nested_block_makes_another_run(lab, imodel):
         ({"net": {"_name": "owned.Dense", "_partial": "yes"}}, "_partial", "not true or false"),
         ({"net": block("torch.nn.Dropout", p=2)}, '"net"', "between 0 and 1"),
         ({"nett": block("owned.Dense")}, '"nett"', 'Did you mean "net"'),
+        ({"net": None, "config": {"net": "owned.Dense"}}, '"net"', "Give it as a block"),
+        ({"net": {"left": block("owned.Dense")}}, '"net"', "builtins.dict"),
         ({"nett": None}, '"nett"', "no place"),
         ({"count": block("owned.Dense")}, '"count"', "not a block"),
         ({"transforms": block("owned.Dense") | {"_name": "torch.nn.Tanh"}}, '"transforms"', "one"),
@@ -173,6 +175,17 @@ def test_a_mistake_in_a_nested_block_is_refused_on_its_line(lab, imodel, change,
     assert message in f"{fault.message} {fault.hint}"
     assert on_line in "".join(lines[fault.place.line - 1 : fault.place.line + 1])
     assert not Path("runs").exists()
+
+
+def test_an_annotation_gives_way_to_its_own_default(lab):
+    def loose(dropout: int = 0.0, device: torch.device = "cpu", width: int = 2):
+        return dropout, device
+
+    assert build(loose, config={"dropout": 0.1, "device": "cuda"}) == (0.1, "cuda")
+    for wrong in ({"dropout": "high"}, {"device": 0.5}, {"width": 0.5}):
+        resolver = Resolver(variables=())
+        resolver.resolve(("task", "imodel", "model"), block("probe", **wrong))
+        assert "cannot take" in resolver.problems[0].message
 
 
 def test_a_block_inside_config_gets_a_warning(lab, imodel):
