@@ -75,8 +75,13 @@ class Checkpointer:
         """Write `last.ckpt`. What `dump` has under "dlk" is joined by the history."""
         context = self.context
         with context.saving(step):
-            self._write_best()  # it may be ahead of last, but never behind
+            self.write_best()  # it may be ahead of last, but never behind
             files.save(self.as_last(dump), context.folder.checkpoint("last"))
+
+    def write_best(self) -> None:
+        if self._unwritten and self.best:
+            files.save(self.best, self.path)
+            self._unwritten = False
 
     def as_last(self, dump: Dump) -> Checkpoint:
         last = self._slimmed(dump())
@@ -93,7 +98,7 @@ class Checkpointer:
 
     def conclude(self) -> None:
         """The best weights and their metrics become the run's result."""
-        self._write_best()
+        self.write_best()
         if self._displaced.exists():
             with contextlib.suppress(ConfigError, OSError):  # not every file system has links
                 self._share_one_file()
@@ -118,11 +123,6 @@ class Checkpointer:
 
     def _slimmed(self, checkpoint: Checkpoint) -> Checkpoint:
         return self.base.leave_out(checkpoint) if self.base else checkpoint
-
-    def _write_best(self) -> None:
-        if self._unwritten and self.best:
-            files.save(self.best, self.path)
-            self._unwritten = False
 
     def _keep(self, dumped: Checkpoint, metrics: Mapping[str, float], closing: bool) -> None:
         dumped = self._slimmed(dumped)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import filelock
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.loggers.logger import DummyLogger
@@ -166,6 +167,10 @@ class Trainer(pl.Trainer):
     def logger(self, logger: Any) -> None:
         self.loggers = [logger] if logger else []
 
+    @property
+    def checkpoint_callback(self) -> Any:
+        return super().checkpoint_callback or _OwnCheckpoints(self)
+
 
 def _precede(owner: object, method: str, first: Callable[[], None]) -> None:
     second = getattr(owner, method)
@@ -196,6 +201,42 @@ class _NoLogger:
             "Give the manager a logger block, or `logger: true` for Lightning's default."
         )
         return getattr(DummyLogger(), name)
+
+
+class _OwnCheckpoints:
+    """Such code counts on a default ModelCheckpoint too. This tells of dlk's, and is false."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._folder = trainer, trainer.context.folder
+        self.monitor, self.mode = trainer.context.record.monitor, trainer.context.record.mode
+
+    def __bool__(self) -> bool:
+        return False
+
+    @property
+    def dirpath(self) -> str:
+        self._folder.output_dir.mkdir(exist_ok=True)
+        return str(self._folder.output_dir)
+
+    @property
+    def best_model_path(self) -> str:
+        if journal := getattr(self._trainer, "journal", None):
+            journal.checkpointer.write_best()
+        return self._path("best")
+
+    @property
+    def last_model_path(self) -> str:
+        return self._path("last")
+
+    @property
+    def best_model_score(self) -> torch.Tensor | None:
+        journal = getattr(self._trainer, "journal", None)
+        score = journal.checkpointer.metrics.get(self.monitor) if journal else None
+        return None if score is None else torch.tensor(score)
+
+    def _path(self, name: str) -> str:
+        path = self._folder.checkpoint(name)
+        return str(path) if path.exists() else ""
 
 
 class OwnCallback(pl.Callback):

@@ -133,6 +133,24 @@ class OwnOptimizerStep(Plain):
         optimizer.step(closure=optimizer_closure)
 
 
+class HookBeforeStep(Plain):
+    def configure_optimizers(self):
+        def decay(optimizer, arguments, keywords):
+            self.head.weight.data.mul_(0.9)
+
+        optimizer = super().configure_optimizers()
+        optimizer.register_step_pre_hook(decay)
+        return optimizer
+
+
+class StepReplaced(Plain):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        step = optimizer.step
+        optimizer.step = lambda closure: [step(closure), step(closure)]
+        return optimizer
+
+
 class SkippedBatches(Plain):
     def training_step(self, batch, batch_idx):
         return None if batch_idx == 1 else {"loss": self.loss(batch), "size": len(batch[0])}

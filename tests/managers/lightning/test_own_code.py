@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import pytorch_lightning as pl
 import torch
+import torch.utils.checkpoint
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
 import dlk
@@ -133,6 +134,19 @@ def test_a_modules_own_checkpoints_keep_clear_of_dlks(lab, study):
     lab.assert_same_bits(study.train().path, broken.path)
 
 
+def test_code_that_counts_on_the_default_checkpoint_callback_is_told_of_dlks(study):
+    class Exporting(Hopping):
+        def on_validation_start(self):
+            kept = self.trainer.checkpoint_callback
+            best = kept.best_model_path and torch.load(kept.best_model_path)["global_step"]
+            with Path(kept.dirpath, "seen.txt").open("a") as file:
+                print(best, kept.best_model_score, file=file)
+
+    study.use(Exporting, limit_train_batches=1)
+    seen = (study.train().path / "output/seen.txt").read_text()
+    assert seen.splitlines() == [" None", "1 tensor(0.6000)", "2 tensor(0.2000)"]
+
+
 def test_a_progress_bar_can_be_listed(study):
     study.use(Plain, callback=pl.callbacks.RichProgressBar)
     assert "test_loss" in study.train().metrics
@@ -249,3 +263,16 @@ def test_code_written_for_ranks_counts_each_row_once(study, module, arguments):
     study.use(module, max_epochs=1, **arguments)
     sums = [value for key, value in study.train().metrics.items() if "_sum" in key]
     assert set(sums) == {sum(range(16))}
+
+
+class Recomputing(Plain):
+    """DDP cannot look for unused parameters in this."""
+
+    def forward(self, x):
+        hidden = self.backbone(x).tanh()
+        return torch.utils.checkpoint.checkpoint(self.head, hidden, use_reentrant=True)
+
+
+def test_ddp_can_be_told_not_to_look_for_unused_parameters(study):
+    study.use(Recomputing, devices=2, max_epochs=1, strategy="ddp_find_unused_parameters_false")
+    assert "test_loss" in study.train().metrics

@@ -58,8 +58,7 @@ class LeanStep:
             and type(trainer.precision_plugin) is Precision
             and type(trainer.profiler) is PassThroughProfiler  # type: ignore[attr-defined]
             and type(trainer.fit_loop._data_fetcher) is _PrefetchDataFetcher
-            and type(trainer.optimizers[0]).__module__.startswith(("torch.optim.", "dlk."))
-            and not isinstance(trainer.optimizers[0], torch.optim.LBFGS)
+            and _needs_no_closure(trainer.optimizers[0])
             and not any(
                 hook in vars(listener) or getattr(type(listener), hook) is not getattr(base, hook)
                 for listener, base in listeners
@@ -124,6 +123,17 @@ class LeanStep:
             module.clip_gradients(self.optimizer, *clipping)
         self.step()
         counter.increment_completed()
+
+
+def _needs_no_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Lightning runs the forward pass inside `step`, and so after whatever is hooked before it."""
+    own_step = vars(optimizer).get("step")
+    return (
+        type(optimizer).__module__.startswith(("torch.optim.", "dlk."))
+        and not isinstance(optimizer, torch.optim.LBFGS)
+        and not optimizer._optimizer_step_pre_hooks
+        and (own_step is None or hasattr(own_step, "_wrapped_by_lr_sched"))
+    )
 
 
 class Results(_ResultCollection):
