@@ -16,19 +16,19 @@ class Column(NamedTuple):
     searched: bool = False
 
 
-def fill_columns(entries: list[StoredRun], grouping: Grouping) -> list[Column]:
-    """Choose the columns, searched ones first and the seed last, and fill each entry's cells."""
+def fill_columns(runs: list[StoredRun], grouping: Grouping) -> list[Column]:
+    """Choose the columns, searched ones first and the seed last, and fill each run's cells."""
     varying, seeds = grouping.varying, grouping.pooled
     labels: dict[str, str] = {}
     written: dict[str, list[Any]] = {}
-    for index, entry in enumerate(entries):
-        for key, value in entry.record.params.items():
-            path = str(entry.record.paths.get(key, SEED if key == "seed" else key))
+    for index, run in enumerate(runs):
+        for key, value in run.record.params.items():
+            path = str(run.record.paths.get(key, SEED if key == "seed" else key))
             if path not in labels:
                 labels[path] = path if key in labels.values() else key
-                written[path] = [MISSING] * len(entries)
+                written[path] = [MISSING] * len(runs)
             written[path][index] = value
-    table = {path: _completed(path, cells, entries, varying) for path, cells in written.items()}
+    table = {path: _completed(path, cells, runs, varying) for path, cells in written.items()}
     tokens = {path: [token(cell) for cell in cells] for path, cells in table.items()}
 
     # What can imply other values comes before them: variables, then names, outermost first.
@@ -36,7 +36,7 @@ def fill_columns(entries: list[StoredRun], grouping: Grouping) -> list[Column]:
         return not path.startswith("config."), not path.endswith("._name"), path.count(".")
 
     for path in sorted((p for p in varying if p not in table), key=precedence):
-        cells = [entry.record.values.get(path, MISSING) for entry in entries]
+        cells = [run.record.values.get(path, MISSING) for run in runs]
         marks = [token(cell) for cell in cells]
         if path == SEED or not (path in seeds or _is_implied(path, marks, tokens, written)):
             table[path], tokens[path] = cells, marks
@@ -47,37 +47,35 @@ def fill_columns(entries: list[StoredRun], grouping: Grouping) -> list[Column]:
         taken = any(short_path(p) == short for p in table if p != path) or short in labels.values()
         columns.append(Column(path if taken else short, path))
     for column in columns:
-        for entry, cell in zip(entries, table[column.path], strict=True):
+        for run, cell in zip(runs, table[column.path], strict=True):
             if cell is not MISSING:
-                entry.cells[column.label] = cell
-    columns += _hash_columns(entries, columns)
+                run.cells[column.label] = cell
+    columns += _hash_columns(runs, columns)
     return sorted(columns, key=lambda column: column.path == SEED)
 
 
-def _completed(
-    path: str, cells: list[Any], entries: list[StoredRun], varying: list[str]
-) -> list[Any]:
+def _completed(path: str, cells: list[Any], runs: list[StoredRun], varying: list[str]) -> list[Any]:
     """Give the runs that did not search `path` the value that they had there."""
     if not any(cell is MISSING for cell in cells):
         return cells
     block = _block(path) or path
     inside = [p for p in varying if p.startswith(f"{block}.")]
-    is_block = any(p.startswith(f"{block}.") for e in entries[:1] for p in e.record.values)
+    is_block = any(p.startswith(f"{block}.") for run in runs[:1] for p in run.record.values)
 
-    def content(entry: StoredRun) -> Hashable:
-        return tuple(token(entry.record.values.get(p, MISSING)) for p in inside)
+    def content(run: StoredRun) -> Hashable:
+        return tuple(token(run.record.values.get(p, MISSING)) for p in inside)
 
-    pairs = list(zip(entries, cells, strict=True))
-    spelling = {content(e): cell for e, cell in pairs if cell is not MISSING}
+    pairs = list(zip(runs, cells, strict=True))
+    spelling = {content(run): cell for run, cell in pairs if cell is not MISSING}
 
-    def find(entry: StoredRun) -> Any:
-        values = entry.record.values
+    def find(run: StoredRun) -> Any:
+        values = run.record.values
         value = _look_up(values, path)
         if value is MISSING and (inside or is_block):
-            return spelling.get(content(entry), values.get(f"{block}._name", MISSING))
+            return spelling.get(content(run), values.get(f"{block}._name", MISSING))
         return value
 
-    return [find(entry) if cell is MISSING else cell for entry, cell in pairs]
+    return [find(run) if cell is MISSING else cell for run, cell in pairs]
 
 
 def _look_up(values: Mapping[str, Any], path: str) -> Any:
@@ -126,24 +124,26 @@ def short_path(path: str) -> str:
     return ".".join(step for step in steps[max(start - 1, 0) :] if step != "config") or path
 
 
-def _hash_columns(entries: list[StoredRun], columns: list[Column]) -> list[Column]:
+def _hash_columns(runs: list[StoredRun], columns: list[Column]) -> list[Column]:
     added = []
     taken = {column.label for column in columns}
 
     def add(label: str, cells: Iterable[str]) -> None:
         added.append(Column(f"({label})" if label in taken else label, ""))
-        for entry, cell in zip(entries, cells, strict=True):
-            entry.cells[added[-1].label] = cell
+        for run, cell in zip(runs, cells, strict=True):
+            run.cells[added[-1].label] = cell
 
-    data = [str(entry.record.hashes.get("data", "none")) for entry in entries]
+    data = [str(run.record.hashes.get("data", "none")) for run in runs]
     by_path = next((c.label for c in columns if c.path == "config.data_path"), "")
-    paths = [token(entry.cells.get(by_path)) for entry in entries]
+    paths = [token(run.cells.get(by_path)) for run in runs]
     if len(set(zip(paths, data, strict=True))) > len(set(paths)):
         add("data", (digest[:8] for digest in data))
     # In a later stage each replicate has its own weights, and the group says whose they were.
-    weights = ["" if e.record.follows else str(e.record.hashes.get("weights", "")) for e in entries]
+    weights = [
+        "" if run.record.follows else str(run.record.hashes.get("weights", "")) for run in runs
+    ]
     if len(set(weights)) > 1:
-        pairs = list(zip((entry.origin for entry in entries), weights, strict=True))
+        pairs = list(zip((run.origin for run in runs), weights, strict=True))
         alike = len(set(pairs)) > len({name for name, _ in pairs})
         add("started_from", (f"{name} {sha[:8]}".strip() if alike else name for name, sha in pairs))
     return added

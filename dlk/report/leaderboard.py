@@ -16,6 +16,7 @@ from dlk.report.noise import Lead, Losses, Stat, weigh
 from dlk.runs import outline
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.grouping import MISSING, SEED, Comparison, Grouping, group, group_key, token
+from dlk.runs.record import Objective
 from dlk.runs.store import STATES, RunStore, StoredRun, is_number, stages
 
 UNFINISHED = ("running", "interrupted")
@@ -63,7 +64,8 @@ class Setting:
         return {replicate: value for replicate, value in pairs if is_number(value)}
 
     def losses(self, metric: str, mode: str) -> Losses:
-        return {key: -x if mode == "max" else x for key, x in self.values(metric).items()}
+        loss = Objective(metric, mode).loss
+        return {replicate: loss(value) for replicate, value in self.values(metric).items()}
 
     def stat(self, metric: str) -> Stat | None:
         values = [x for run in self.counted.values() if is_number(x := run.metrics.get(metric))]

@@ -55,7 +55,8 @@ def _ranking(group: Leaderboard, comparison: Comparison) -> dict[str, str]:
     words = [wording.group_text(group.group)] if group.compared else []
     if group.comparisons[1:] or not words:
         words.append(wording.comparison_text(comparison))
-    return {"label": ": ".join(words), "monitor": comparison.monitor, "mode": comparison.mode}
+    better = "higher" if comparison.loss(1) < comparison.loss(0) else "lower"
+    return {"label": ": ".join(words), "monitor": comparison.monitor, "better": better}
 
 
 def _setting(group: Leaderboard, setting: Setting, metrics: list[str]) -> dict[str, Any]:

@@ -70,9 +70,9 @@
   }
 
   function note(settings, scored) {
-    const { monitor, mode } = selection.ranking;
+    const { monitor, better } = selection.ranking;
     return (
-      `A dot is a finished setting's mean ${monitor} (${mode === "max" ? "higher" : "lower"} is better),` +
+      `A dot is a finished setting's mean ${monitor} (${better} is better),` +
       " and the best is green." +
       (scored.some((setting) => !setting.rank) ? " A cross is a pruned setting where it stopped." : "") +
       " A bar is the median over the other parameters. The parameter that explains most of the ranking comes first" +
