@@ -26,8 +26,15 @@ def page_data(board: Leaderboard) -> dict[str, Any]:
         )
     indices = {setting: index for index, setting in enumerate(board.settings)}
     winners = {group.best_run for group in board.groups}
+    # What is searched but is no value of a run: its variant, and where its data lies.
+    apart = {
+        column.path: column.label
+        for column in board.columns
+        if column.searched
+        and not any(f"{path}.".startswith(f"{column.path}.") for path in board.grouping.varying)
+    }
     runs = [
-        _run(board, run) | {"setting": indices[setting], "wins": run in winners}
+        _run(board, run, apart) | {"setting": indices[setting], "wins": run in winners}
         for run, setting in board.runs
     ]
     sampled = any(run.record.trial is not None for run, _ in board.runs)
@@ -41,13 +48,15 @@ def page_data(board: Leaderboard) -> dict[str, Any]:
         "runColumns": [column.label for column in board.columns],
         "sampled": sampled,
         "metrics": board.metrics,
-        "paths": board.grouping.varying,
+        "paths": [*apart, *board.grouping.varying],
         "settings": settings,
         "runs": runs,
     }
 
 
 def exact(value: Any) -> str:
+    if type(value) is float and float(short := wording.value_text(value)) == value:
+        return short
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -81,15 +90,17 @@ def _setting(group: Leaderboard, setting: Setting, metrics: list[str]) -> dict[s
     }
 
 
-def _run(board: Leaderboard, run: StoredRun) -> dict[str, Any]:
-    values = run.record.values
+def _run(board: Leaderboard, run: StoredRun, apart: dict[str, str]) -> dict[str, Any]:
+    values = {path: run.cells[label] for path, label in apart.items() if label in run.cells}
+    values |= run.record.values
+    paths = [*apart, *board.grouping.varying]
     return {
         "name": run.name,
         "state": run.state,
         "states": wording.states_text([run]),
         "cells": _cells(run.cells, board.columns),
         "metrics": [_cell(wording.number_text(x), x) for x in map(run.metrics.get, board.metrics)],
-        "values": [exact(values[p]) if p in values else None for p in board.grouping.varying],
+        "values": [exact(values[p]) if p in values else None for p in paths],
         "facts": _facts(run),
     }
 

@@ -162,6 +162,9 @@ def test_the_page_shows_every_part_with_users_text_as_text(grid, tab):
     lr = "task.imodel.optimizer.config.lr"
     assert tab.texts("#difference .differs td") == [lr, "0.001", "0.1", "config.seed", "0", "1"]
 
+    tab.choose("right", "<b>")
+    assert "1e12" in tab.texts("#difference .differs td")
+
     tab.choose("heat-x", "<i>note")
     assert tab.texts("#heat option:checked") == ["optimizer.lr", "<i>note"]
 
@@ -261,6 +264,18 @@ def test_pruned_trials_count_for_the_parameter_that_matters(sweep, tab):
     assert tab("$('heat').hidden")
 
 
+def test_a_terrible_score_does_not_flatten_the_others_and_a_wide_chart_fits_on_paper(sweep, tab):
+    for lr, loss in enumerate([*range(-9, 0), 1e6]):
+        sweep.add(loss, lr=lr)
+    tab.open(sweep.boards())
+    chart = "all('#effect-charts .js-plotly-plot')[0]"
+    assert tab(f"{chart}.data[1].y") == list(range(-9, 0))
+    assert "Too far from the rest to draw: 1 setting." in tab.texts("#effect-note")[0]
+    tab.send("Emulation.setEmulatedMedia", media="print")
+    assert tab(f"{chart}.querySelector('svg').getBoundingClientRect().width") < 610
+    tab.send("Emulation.setEmulatedMedia", media="")
+
+
 def test_a_running_sweep_with_stale_runs_and_a_damaged_folder(sweep, tab):
     sweep.add(0.1, lr=0.1, stale=True)
     (sweep.add(0.0, lr=0.2, name="broken").path / "run.json").write_text("{")
@@ -284,10 +299,13 @@ def test_groups_and_stages_open_with_their_tables(sweep, tab):
             tune.cell([loss + lr], variant, lr=lr)
         confirm.cell([loss, loss + 0.01, loss + 0.02], variant, lr=0.1)
     tab.open(sweep.boards())
-    assert tab.texts(".answer h2") == ["Stage tune", "Stage confirm", "Stage adapt"]
+    stages = ["Stage tune", "Stage confirm", "Stage adapt"]
+    assert tab.texts(".answer h2") == ["The table of stage confirm", *stages]
     assert tab.texts(".paper tbody th") == ["ours", TEXT] * 2
-    assert tab.texts(".paper b") == ["7.9000", "7.9900 ± 0.0100"]
+    assert tab.texts(".paper b") == ["7.9900 ± 0.0100", "7.9000"]
     assert tab.column("n") == ["3", "3"]
+    assert "choose an earlier one" in tab.texts("#effect-note")[0]
+    assert tab.texts("#difference .differs td")[1:] == ['"ours"', json.dumps(TEXT)]
     tab.choose("stage", "tune")
     assert tab.column("#") == ["1", "2", "1", "2"]
     assert "variant=ours alone" in tab.texts("#effect-note")[0]

@@ -29,6 +29,9 @@ const thinned = (settings) => settings.filter((_, index) => index % Math.ceil(se
 // Where a chart shows more, or less, than the leaderboard's rows.
 function scopeNote(settings) {
   const { comparable, ranking, hidesRuns } = selection;
+  if (data.settings.length === data.rankings.length && state.stage > 0) {
+    return " This stage tunes nothing; choose an earlier one above the leaderboard.";
+  }
   const isOneOfSeveral = comparable.length < selection.settings.length;
   return (
     (isOneOfSeveral ? ` This is ${ranking.label} alone; choose another group above the leaderboard.` : "") +
@@ -70,6 +73,8 @@ const titled = (text) => ({ title: { text: plain(text), standoff: 8 } });
 // On a phone a drag must scroll the page, so there it does not zoom.
 const canZoom = !matchMedia("(pointer: coarse), (max-width: 600px)").matches;
 
+const SHEET_WIDTH = 600;
+
 function draw(node, traces, layout) {
   const look = {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#4a5565" },
@@ -77,6 +82,8 @@ function draw(node, traces, layout) {
     hoverlabel: { bgcolor: "white", bordercolor: "#ccd3dd", font: { color: "#1b2330" } },
   };
   node.style.height = `${layout.height}px`;
+  // Plotly does not redraw for printing, so a chart that is wider than a sheet is shrunk.
+  node.style.setProperty("--on-paper", Math.min(1, SHEET_WIDTH / node.clientWidth));
   Plotly.newPlot(node, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true, showAxisDragHandles: canZoom });
 }
 

@@ -16,7 +16,7 @@
       ...values.map(line("differs")),
       ...(facts.length ? [heading("Circumstances"), ...facts.map(line("differs"))] : []),
       heading("Outcome"),
-      ...[["state", a.states, b.states], ...metrics].map(line("")),
+      ...[["run", a.name, b.name], ["state", a.states, b.states], ...metrics].map(line("")),
     );
   }
 

@@ -1,5 +1,7 @@
 // Learning curves of the ticked settings: the mean over replicates, in a band of one standard deviation.
 
+const COLOURS = [GREEN, BLUE, "#d9730d", "#9a4cc4", "#d23b5b", "#0e9bb5", "#8a6d1f", "#56606e"];
+
 // A setting's place in this list gives its colour, so an unticked one leaves a null behind.
 function tickedSettings() {
   if (state.ticked) return state.ticked;
@@ -7,7 +9,8 @@ function tickedSettings() {
   const sound = selection.settings.filter((setting) => setting.state !== "diverged");
   const place = (setting) => setting.rank ?? Number.MAX_SAFE_INTEGER;
   const leaders = [...(sound.length ? sound : selection.settings)].sort((a, b) => place(a) - place(b));
-  return leaders.slice(0, 5).map((setting) => setting.setting);
+  const winners = leaders.filter((setting) => setting.wins).length;
+  return leaders.slice(0, Math.max(5, Math.min(winners, COLOURS.length))).map((setting) => setting.setting);
 }
 
 function toggleTick(setting) {
@@ -18,7 +21,6 @@ function toggleTick(setting) {
 }
 
 (() => {
-  const COLOURS = [GREEN, BLUE, "#d9730d", "#9a4cc4", "#d23b5b", "#0e9bb5", "#8a6d1f", "#56606e"];
   const curveOf = (setting, name) => (Object.hasOwn(data.curves[setting], name) ? data.curves[setting][name] : null);
 
   function traces(setting, colour, { name, log }, by) {

@@ -40,6 +40,14 @@
 
   const hasScore = (setting) => score(setting) !== undefined;
 
+  // A few terrible scores would flatten all the others, unless a log axis can hold them.
+  function withinReach(scored) {
+    if (scored.length < 8 || spansDecades(scored.map(score))) return scored;
+    const gap = (setting) => Math.abs(score(setting) - score(scored[0]));
+    const usual = scored.map(gap).sort((a, b) => a - b)[Math.floor(0.8 * scored.length)];
+    return scored.filter((setting) => !usual || gap(setting) <= 10 * usual);
+  }
+
   function drawEffect(chart, scored, { column, cells, continuous, x, bins }) {
     const shown = thinned(scored);
     // The golden ratio spreads the dots evenly, and the same way each time.
@@ -69,7 +77,7 @@
     });
   }
 
-  function note(settings, scored) {
+  function note(settings, scored, drawn) {
     const { monitor, better } = selection.ranking;
     return (
       `A dot is a finished setting's mean ${monitor} (${better} is better),` +
@@ -77,7 +85,8 @@
       (scored.some((setting) => !setting.rank) ? " A cross is a pruned setting where it stopped." : "") +
       " A bar is the median over the other parameters. The parameter that explains most of the ranking comes first" +
       (settings.some((setting) => !setting.rank) ? "; pruned and diverged settings rank last." : ".") +
-      scopeNote(scored)
+      (drawn.length < scored.length ? ` Too far from the rest to draw: ${counted(scored.length - drawn.length, "setting")}.` : "") +
+      scopeNote(drawn)
     );
   }
 
@@ -85,6 +94,7 @@
     const counts = (s) => s.rank || (s.state === "pruned" && hasScore(s)) || s.state === "diverged";
     const settings = selection.comparable.filter(counts);
     const scored = settings.filter(hasScore);
+    const drawn = withinReach(scored);
     const places = placesOf(settings);
     const effects = (scored.length > 1 ? variedColumns(settings) : []).map((column) => effect(settings, places, column));
     effects.sort((a, b) => b.share - a.share);
@@ -96,7 +106,7 @@
     clearCharts($("effect-charts"));
     // Every figure is in place before any is drawn, so that each knows its width.
     $("effect-charts").append(...figures);
-    effects.forEach((each, index) => drawEffect(figures[index].lastChild, scored, each));
-    $("effect-note").textContent = effects.length ? note(settings, scored) : `This needs two scored settings or more.${scopeNote([])}`;
+    effects.forEach((each, index) => drawEffect(figures[index].lastChild, drawn, each));
+    $("effect-note").textContent = effects.length ? note(settings, scored, drawn) : `This needs two scored settings or more.${scopeNote([])}`;
   });
 })();
