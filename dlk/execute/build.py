@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -36,7 +36,7 @@ class ManagersStart:
     digest: str
     facts = None
 
-    def load_into(self, module: Any, reinit: Any) -> None:
+    def load_into(self, module: Any, reinit: Any, anew: Any) -> None:
         raise ConfigError(f"--ckpt: {self.path} holds no weights for an imodel.")
 
 
@@ -211,11 +211,20 @@ def initialise(imodel: Any, blueprint: Blueprint, start: Start | None) -> None:
     """Load the starting weights, and freeze what the config says."""
     frozen = blueprint.settings.patterns("freeze")
 
+    def anew(seed: int) -> Any:
+        from pytorch_lightning.utilities.seed import isolate_rng
+
+        if seed == blueprint.settings.seed or "imodel" not in blueprint.parts:
+            return imodel
+        seeded = replace(blueprint, settings=replace(blueprint.settings, seed=seed))
+        with isolate_rng(include_cuda=False):
+            return build_imodel(seeded, lambda: facts_of(start))
+
     def apply(module: Any) -> None:
         from dlk.weights.start import freeze
 
         if start:
-            start.load_into(module, blueprint.settings.patterns("reinit"))
+            start.load_into(module, blueprint.settings.patterns("reinit"), anew)
         if frozen:
             freeze(module, frozen)
 

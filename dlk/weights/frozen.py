@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,12 @@ class Base:
 
     def __init__(self, module: nn.Module, dtype: torch.dtype | None, starts: list[str]) -> None:
         """`starts` are the places of its starting weights, from the folder of its checkpoints."""
+        kept = getattr(module, "_dlk_kept", ())
         frozen = {
             name: parameter.data.to(dtype if dtype and parameter.is_floating_point() else None)
             for name, parameter in module.named_parameters(remove_duplicate=False)
             if not parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+            if tensors.uncompiled(name) not in kept
         }
         self.weights = tensors.copied(frozen)
         self._digests = tensors.digests(self.weights)
@@ -41,6 +43,11 @@ class Base:
                 del weights[name]
                 left_out[name] = self._digests[name]
         return checkpoint | {"state_dict": weights, "left_out": left_out, "starts": self._starts}
+
+
+def keep(module: nn.Module, names: Iterable[str]) -> None:
+    """Never leave these out: neither this run's model nor its starting weights hold them."""
+    vars(module).setdefault("_dlk_kept", set()).update(map(tensors.uncompiled, names))
 
 
 def whole(checkpoint: Checkpoint, path: Path, built: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,9 @@ from dlk.facts import Facts
 from dlk.patterns import describe_unmatched, matches
 from dlk.weights import files, frozen, tensors
 
+BuildAnew = Callable[[int], nn.Module]
+"""Builds the imodel as this seed would."""
+
 _MOST_LISTED = 20
 _EXPORT_HINT = (
     "If it is whole and you trust it, keep its weights alone: "
@@ -39,14 +42,21 @@ class StartingWeights:
             message = "this file is neither a Lightning checkpoint nor a state dict."
             hint = f"Its keys are: {', '.join(map(str, list(checkpoint)[:_MOST_LISTED]))}."
             raise ConfigError(Fault(message, Place(str(path)), hint))
-        facts = None if is_bare else checkpoint.get("dlk", {}).get("facts")
-        self.facts = Facts(**facts) if facts else None
+        ours = {} if is_bare else checkpoint.get("dlk", {})
+        self.facts = Facts(**ours["facts"]) if ours.get("facts") else None
+        self._seed = ours.get("root", {}).get("config", {}).get("seed", 0)
         self.digest = self._hash()
 
-    def load_into(self, module: nn.Module, reinit: Sequence[str]) -> None:
+    def load_into(self, module: nn.Module, reinit: Sequence[str], anew: BuildAnew) -> None:
         """Load every tensor that `reinit` does not name, or list those that do not fit."""
         wanted = module.state_dict()
-        given = tensors.renamed(self._whole(wanted, reinit), wanted)
+        try:
+            whole = self._whole(wanted, reinit)
+        except ConfigError:  # its seed may have drawn what it leaves out, as for a PEFT head
+            drawn = anew(int(self._seed)).state_dict()
+            whole = self._whole(drawn, reinit)
+            frozen.keep(module, [k for k in drawn if not tensors.same(drawn[k], wanted.get(k))])
+        given = tensors.renamed(whole, wanted)
         if problem := describe_unmatched(reinit, list(wanted | given)):
             raise ConfigError(Fault(f"reinit: {problem}", key="config.reinit"))
         misfits = []
@@ -97,11 +107,11 @@ class UntrainedWeights(StartingWeights):
     ) -> None:
         self.path, self.digest, self.facts, self._make = path, digest, facts, make
 
-    def load_into(self, module: nn.Module, reinit: Sequence[str]) -> None:
+    def load_into(self, module: nn.Module, reinit: Sequence[str], anew: BuildAnew) -> None:
         weights = self._make() or {}
         if weights and not any(map(nn.parameter.is_lazy, weights.values())):
             self.tensors, self._parts = weights, {}
-            super().load_into(module, reinit)
+            super().load_into(module, reinit, anew)
             del self.tensors
 
 

@@ -137,6 +137,15 @@ def test_frozen_starting_weights_are_found_again_for_predicting_and_fine_tuning(
         dlk.Predict(slim.path)
 
 
+def test_frozen_weights_that_its_seed_drew_are_found_for_fine_tuning_under_another(lab):
+    """As in a PEFT classifier, which keeps a frozen copy of its new head."""
+    slimming = ['freeze=["layers"]', "manager.checkpoint_frozen=false"]
+    [slim] = lab.train(*slimming, "seed=3")
+    [tuned] = lab.train(*slimming, "save_dir=tuned", "optimizer.lr=0", "seed=4", ckpt=slim.path)
+    before, after = (dlk.load(run.path).state_dict() for run in (slim, tuned))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
 def test_a_frozen_norm_keeps_its_statistics(lab, study):
     class Eager(Normed):
         def on_train_epoch_start(self):
