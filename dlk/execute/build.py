@@ -14,6 +14,7 @@ from dlk.data.splits import Splits
 from dlk.errors import ConfigError, Fault
 from dlk.execute.data import data_key, load_data
 from dlk.facts import Facts
+from dlk.loggers.base import Foreign, Logger
 from dlk.process import devices
 from dlk.process.isolation import isolated
 from dlk.process.seeds import reseed
@@ -104,7 +105,14 @@ class Builder:
             "name": lambda: folder.name,
             "run_name": lambda: folder.name,
         }
-        return blueprint.parts["manager"].build(supplies)
+        manager = blueprint.parts["manager"]
+        # Not in output/, which a script may want empty, and which shows whether it has saved.
+        apart = {**supplies, "dirpath": lambda: str(folder.path / "logs")}
+        for logger in (each.build(apart) for each in manager.loggers if not context.debug):
+            context.loggers.append(
+                logger if isinstance(logger, Logger) else Foreign(context, logger)
+            )
+        return manager.build(supplies)
 
     def imodel(
         self, root: Mapping[str, Any], data: Any, datamodule: Callable[[], Any], start: Start | None

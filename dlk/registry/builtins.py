@@ -69,7 +69,8 @@ BUILTINS: dict[str, dict[str, str]] = {
         "median": "dlk.sweep.pruners:Median",
     },
     "logger": {
-        "mlflow": "dlk.managers.lightning.loggers:MLflow",
-        "tensorboard": "dlk.managers.lightning.loggers:TensorBoard",
+        "mlflow": "dlk.loggers.mlflow:MLflow",
+        "tensorboard": "dlk.loggers.tensorboard:TensorBoard",
+        "wandb": "dlk.loggers.wandb:WandB",
     },
 }

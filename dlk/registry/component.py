@@ -56,6 +56,8 @@ class Component:
     supplied: dict[str, str] = field(default_factory=dict)
     """Parameters that the run fills, each with its key in `Supplies`."""
     children: dict[str, Component | list[Component]] = field(default_factory=dict)
+    loggers: list[Component] = field(default_factory=list)
+    """Of a manager that takes none. The run feeds them its history."""
     partial: bool = False
     """Its owner gets a factory for it."""
 
@@ -73,7 +75,7 @@ class Component:
 
     def walk(self) -> Iterator[Component]:
         yield self
-        for child in self.children.values():
+        for child in (*self.children.values(), self.loggers):
             for each in child if isinstance(child, list) else [child]:
                 yield from each.walk()
 

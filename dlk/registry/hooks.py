@@ -57,6 +57,8 @@ class Hooks:
     # Of a logger.
     needs: str | None = None
     """A package that must be installed."""
+    for_lightning: str | None = None
+    """The import path of the class to build instead, for an owner with a parameter for loggers."""
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import pkgutil
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ from dlk.registry.schema import REQUIRED, Parameter, Schema, schema_of
 Child = Component | list[Component] | None
 """What a key beside `config` holds; None is a null block."""
 
+_LOGGERS = ("logger", "loggers")
 _BROKEN = Component("", "", (), object)
 """Stands for a block whose problems are already noted, so that its owner does not miss it too."""
 
@@ -123,7 +125,9 @@ class Resolver:
         parameters = open_parameters(component.kind, schema, component.partial)
         filled, nulls = set(), set()
         for key, child in children.items():
-            if child is not None:
+            if component.kind == "manager" and kind_of(key) in _LOGGERS and not _slot(schema, key):
+                component.loggers += [each for each in _listed(child) if each is not _BROKEN]
+            elif child is not None:
                 filled.add(self._adopt(component, schema, key, child))
             elif name := _slot(schema, key):
                 nulls.add(name)
@@ -174,6 +178,9 @@ class Resolver:
             return ""
         if child is _BROKEN:
             return name
+        for each in _listed(child):
+            if twin := each.hooks.for_lightning:
+                each.target = pkgutil.resolve_name(twin)
         self._check_fit(owner, schema.parameters.get(name) or Parameter(name), key, child)
         if isinstance(child, list) and isinstance(earlier, list):
             child = earlier + child
@@ -194,7 +201,7 @@ class Resolver:
             self._add(path, owner, f"{wanted}, not a block.", "A value goes inside config: {...}.")
         elif is_list and not parameter.takes_a_list and parameter.name == kind_of(key):
             self._add(path, owner, f"{wanted}, not a list of blocks.")
-        for each in child if isinstance(child, list) else [child]:
+        for each in _listed(child):
             if not isinstance(each.target, type):
                 continue
             if not is_list and parameter.takes_only_a_list and not hasattr(each.target, "__iter__"):
@@ -255,6 +262,10 @@ class Resolver:
     def _add(self, path: Steps, component: Component, message: str, hint: str = "") -> None:
         subject = f'{component.kind} "{component.name}"' if component.kind else component.name
         self.problems.append(Problem(path, f"{subject} {message}", hint))
+
+
+def _listed(child: Child) -> list[Component]:
+    return child if isinstance(child, list) else [child] if child else []
 
 
 def _slot(schema: Schema, key: str) -> str:

@@ -6,9 +6,9 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from dlk.errors import ConfigError, did_you_mean
+from dlk.errors import ConfigError, describe, did_you_mean
 from dlk.process import signals
 from dlk.runs.folder import Row, RunFolder
 from dlk.runs.record import Record
@@ -23,6 +23,12 @@ class Diverged(ArithmeticError):
 
 class Pruned(BaseException):
     """The pruner has ended this run. Not an Exception, so that users' code lets it by."""
+
+
+class Follower(Protocol):
+    def add(self, row: Row) -> None: ...
+
+    def end(self, state: str) -> None: ...
 
 
 class RunContext:
@@ -53,7 +59,8 @@ class RunContext:
         self._validated: dict[str, float] | None = None
         self.portable: dict[str, Any] = {}
         """What each checkpoint carries so that it can be used alone: the config and the facts."""
-        self._saved_step = 0
+        self.loggers: list[Follower] = []
+        self._saved_step = self.resumed_step = 0
         self.began = self._saved_at = self._shown_at = time.monotonic()
         self._save_every = save_interval(0)
 
@@ -67,7 +74,7 @@ class RunContext:
 
     def resume(self, step: int, history: list[Row]) -> None:
         """Go back to a checkpoint, or to the start: rows written after it will be written again."""
-        self._saved_step = step
+        self._saved_step = self.resumed_step = step
         self.history = list(history)
         self.folder.write_history(self.history)
         if step:
@@ -81,8 +88,20 @@ class RunContext:
         self.history.append(row)
         self.folder.append_history(row)
         self.log("  ".join(f"{key}={value:.6g}" for key, value in row.items()))
+        self._tell_loggers(lambda logger: logger.add(row))
         if key := self.divergent(metrics):
             raise Diverged(f"diverged: {key} is {metrics[key]} at step {step}")
+
+    def end_loggers(self) -> None:
+        self._tell_loggers(lambda logger: logger.end(self.record.state))
+        self.loggers = []
+
+    def _tell_loggers(self, tell: Callable[[Follower], None]) -> None:
+        for logger in self.loggers:
+            try:
+                tell(logger)
+            except Exception as error:  # a dashboard's trouble must not cost the run
+                self.notice(f"A logger failed, so its entries are incomplete: {describe(error)}")
 
     def divergent(self, metrics: Mapping[str, float]) -> str | None:
         """The name of a loss, or of the monitor, that is not finite."""

@@ -96,6 +96,13 @@ class RunFolder:
             (self.finished.path / "run.json").unlink(missing_ok=True)
             shutil.rmtree(self.path / _FINISHED)
 
+    def lasting_id(self) -> str:
+        """The run's name in a dashboard: the same in each attempt, and another after --restart."""
+        if not (file := self.path / ".id").exists():
+            with replacing(file) as new:
+                new.write(os.urandom(8).hex().encode())
+        return file.read_text()
+
     def is_run(self) -> bool:
         return (self.path / "run.json").is_file()
 

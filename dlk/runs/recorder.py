@@ -134,6 +134,7 @@ def end(context: RunContext, error: BaseException | None) -> None:
         record.error = describe(error)
     record.elapsed = round(record.elapsed + time.monotonic() - context.began, 3)
     with contextlib.suppress(OSError):  # on a full disk, the state matters more than the log
+        context.end_loggers()
         if record.state == "failed":
             context.log("".join(traceback.format_exception(error)).rstrip())
         context.log(f"{record.state} after {record.elapsed:.1f} s: {context.metrics}")

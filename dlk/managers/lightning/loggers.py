@@ -1,30 +1,51 @@
-"""Lightning's loggers for TensorBoard and MLflow, with their packages checked up front."""
+"""The built-in loggers as Lightning's own, so that a module's `self.logger` is what it expects.
+
+Each takes the parameters of its namesake in `dlk/loggers/`.
+"""
 
 from __future__ import annotations
 
-import re
-import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import filelock
+from lightning_fabric.utilities.logger import _convert_params, _flatten_dict
 from pytorch_lightning import loggers
 from pytorch_lightning.utilities import rank_zero_only
 
+from dlk.loggers import mlflow, tensorboard, wandb
 from dlk.runs.context import RunContext
+from dlk.runs.folder import Row
+
+
+@dataclass
+class _Closer:
+    """Lightning writes the rows, but calls every early end a failure, and ends after each stage."""
+
+    end: Callable[[str], None]
+
+    def add(self, row: Row) -> None:
+        pass
 
 
 class TensorBoard(loggers.TensorBoardLogger):
-    """Writes to the run's `output` folder, unless `save_dir` names one for the whole sweep."""
-
     needs = "tensorboard"
 
-    def __init__(self, save_dir: str, name: str = "") -> None:
+    def __init__(self, context: RunContext, save_dir: str, name: str = "") -> None:
         super().__init__(save_dir, name, version="", default_hp_metric=False)
+        self._context = context
+
+    @property
+    def experiment(self) -> Any:
+        if self._experiment is not None or rank_zero_only.rank:
+            return super().experiment
+        self._kwargs["purge_step"] = self._context.resumed_step
+        writer: Any = super().experiment
+        writer.file_writer.add_summary(tensorboard.searched_values(self._context))
+        return writer
 
 
 class MLflow(loggers.MLFlowLogger):
-    """One MLflow run for each attempt. `tracking_uri` defaults to MLflow's own setting."""
-
     needs = "mlflow"
 
     def __init__(
@@ -34,23 +55,56 @@ class MLflow(loggers.MLFlowLogger):
         tracking_uri: str | None = None,
         run_name: str = "",
     ) -> None:
-        import mlflow
+        self._entry = mlflow.MLflow(context, experiment_name, tracking_uri, run_name)
+        super().__init__(experiment_name, run_name or None, self._entry.uri)
 
-        self._values = context.record.values
-        uri = tracking_uri or mlflow.get_tracking_uri()
-        # Workers that create the store's tables, or the experiment, together fail each other.
-        with filelock.FileLock(context.folder.path.parent / ".mlflow.lock"):
-            super().__init__(experiment_name, run_name or None, uri)
-            if self._mlflow_client.get_experiment_by_name(experiment_name) is None:
-                self._mlflow_client.create_experiment(experiment_name)
-
-    @rank_zero_only
-    def log_graph(self, *args: Any, **kwargs: Any) -> None:
-        """Lightning calls this as training starts, whether or not the model has hyperparameters."""
-        self.log_hyperparams({re.sub(r"[^\w. -]", "_", k): v for k, v in self._values.items()})
+    @property
+    def experiment(self) -> Any:
+        if self._run_id is None and not rank_zero_only.rank:
+            self._entry.open(())
+            self._run_id = self._entry.run_id
+            self._entry.context.loggers.append(_Closer(self._entry.close))
+        return super().experiment
 
     @rank_zero_only
+    def log_hyperparams(self, params: Any) -> None:
+        if self.experiment:
+            self._entry.write_params(_flatten_dict(_convert_params(params)))
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self.experiment:
+            self._entry.write(metrics, step or 0)
+
     def finalize(self, status: str = "success") -> None:
-        # Lightning calls every early end a failure, a pruner's and a signal's too.
-        was_stopped = status == "failed" and not isinstance(sys.exception(), Exception | None)
-        super().finalize("KILLED" if was_stopped else status)
+        pass
+
+
+class WandB(loggers.WandbLogger):
+    """Each attempt is a folder, under the run's one id: a module may have logged media there."""
+
+    needs = "wandb"
+
+    def __init__(
+        self,
+        context: RunContext,
+        save_dir: str,
+        name: str = "",
+        project: str = "dlk",
+        entity: str | None = None,
+    ) -> None:
+        self._entry = wandb.WandB(context, save_dir, name, project, entity)
+        super().__init__(name, save_dir, project=project)
+
+    @property
+    def experiment(self) -> Any:
+        if self._experiment is None and not rank_zero_only.rank:
+            self._experiment = self._entry.start()
+            self._entry.context.loggers.append(_Closer(self._entry.close))
+        return super().experiment
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self.experiment:
+            position = {} if step is None else {"trainer/global_step": step}
+            self._entry.write({**metrics, **position}, step or 0)
