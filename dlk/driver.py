@@ -113,6 +113,7 @@ class Driver:
             yield run
             return
         job = self._job(config, name)
+        job.folder.forget_stop()
         with (
             self.project.snapshot.serving(),
             job.folder.locked(),

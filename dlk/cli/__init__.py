@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import typer
 
+from dlk.cli.care import clean, status, stop
 from dlk.cli.eval import evaluate
 from dlk.cli.init import init
 from dlk.cli.listing import list_components
@@ -34,7 +35,7 @@ def _new_app() -> typer.Typer:
 
 app, train_app = _new_app(), _new_app()
 train_app.command()(train)
-for command in (init, train, results, table, report, predict):
+for command in (init, train, status, stop, clean, results, table, report, predict):
     app.command()(command)
 app.command("eval")(evaluate)
 app.command("list")(list_components)

@@ -108,7 +108,10 @@ class Group:
         for member in members:
             with self._minding(member):
                 member.context.show_progress(member.step, member.fraction_done)
-                if is_due and not member.checkpoint_steps:
+                if member.context.stop_requested:
+                    member.save()
+                    self._leave(member, signals.Interrupted())
+                elif is_due and not member.checkpoint_steps:
                     member.save()
         if is_due:
             self._pace(time.monotonic() - began)

@@ -16,6 +16,9 @@ from dlk.runs.record import Record
 if TYPE_CHECKING:
     from dlk.share.branching import Branching
 
+_ASK_SECONDS = 0.25
+"""Between looks for a `dlk stop`."""
+
 
 class Diverged(ArithmeticError):
     """The loss or the monitor is no longer a finite number."""
@@ -61,13 +64,17 @@ class RunContext:
         """What each checkpoint carries so that it can be used alone: the config and the facts."""
         self.loggers: list[Follower] = []
         self._saved_step = self.resumed_step = 0
-        self.began = self._saved_at = self._shown_at = time.monotonic()
+        self.began = self._saved_at = self._shown_at = self._asked_at = time.monotonic()
+        self._is_stopped = False
+        self._first_shown: tuple[float, float] | None = None
         self._save_every = save_interval(0)
 
     @property
     def stop_requested(self) -> bool:
         """When true, save and raise `dlk.Interrupted`."""
-        return bool(signals.received())
+        if not self._is_stopped and time.monotonic() - self._asked_at > _ASK_SECONDS:
+            self._asked_at, self._is_stopped = time.monotonic(), self.folder.is_stopped
+        return self._is_stopped or bool(signals.received())
 
     def log(self, text: str) -> None:
         self.folder.log(text)
@@ -173,7 +180,13 @@ class RunContext:
         self._shown_at = time.monotonic()
         monitor = self.record.monitor
         latest = next((row[monitor] for row in reversed(self.history) if monitor in row), None)
-        progress = {"step": step, "fraction": fraction(), "metric": latest}
+        done = fraction()
+        progress = {"step": step, "fraction": done, "metric": latest}
+        if done is not None:
+            since, before = self._first_shown = self._first_shown or (self._shown_at, done)
+            if done > before:
+                pace = (self._shown_at - since) / (done - before)
+                progress["seconds_left"] = round(pace * max(1 - done, 0), 1)
         self.folder.write_progress(progress | {"notices": self.record.notices})
 
     def notice(self, text: str) -> None:

@@ -48,8 +48,12 @@ class RunFolder:
         """Where a trainer that is not dlk's may write what it likes."""
         return self.path / "output"
 
+    @property
+    def checkpoints_dir(self) -> Path:
+        return self.path / "checkpoints"
+
     def checkpoint(self, name: str) -> Path:
-        return self.path / "checkpoints" / f"{name}.ckpt"
+        return self.checkpoints_dir / f"{name}.ckpt"
 
     @property
     def sources_dir(self) -> Path:
@@ -95,6 +99,30 @@ class RunFolder:
         if (self.path / _FINISHED).exists():
             (self.finished.path / "run.json").unlink(missing_ok=True)
             shutil.rmtree(self.path / _FINISHED)
+
+    @property
+    def _stop_file(self) -> Path:
+        """Not in the folder, which a queued run lacks."""
+        return self.path.parent / ".stopped" / self.name
+
+    @property
+    def is_stopped(self) -> bool:
+        """By `dlk stop`: the run saves and ends, or does not start, until the next command."""
+        return os.path.exists(self._stop_file)
+
+    def request_stop(self) -> None:
+        self._stop_file.parent.mkdir(exist_ok=True)
+        self._stop_file.touch()
+
+    def forget_stop(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stop_file.unlink()
+
+    def why_no_checkpoint(self) -> str | None:
+        """If `dlk clean` has dropped them."""
+        record = self.read_record()
+        when = record and record.cleaned[:10]
+        return f"`dlk clean` dropped the checkpoints of {self.name} on {when}" if when else None
 
     def lasting_id(self) -> str:
         """The run's name in a dashboard: the same in each attempt, and another after --restart."""
@@ -209,8 +237,8 @@ class RunFolder:
                 return False
         except Locked:
             return True
-        except OSError:  # a read-only copy
-            return False
+        except OSError:  # a colleague's folder, or a read-only copy
+            return _is_held(self.path / ".lock")
 
     def _read_json(self, name: str) -> dict[str, Any] | None:
         path = os.path.join(self.path, name)
@@ -225,6 +253,18 @@ class RunFolder:
             hint = "Restore it, move the folder away, or train the run anew with --restart."
             raise ConfigError(Fault(f"cannot be read: {error}.", Place(path), hint)) from None
         return value
+
+
+def _is_held(lock_file: Path) -> bool:
+    """Without the right to write to it."""
+    with contextlib.suppress(OSError, ImportError), open(lock_file, "rb") as file:
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def list_folders(save_dir: Path) -> list[RunFolder]:

@@ -71,6 +71,8 @@ class Record:
     """The user's code has changed since this run began."""
     mixed: bool = False
     """Its code or its data changed on the way, so no version of them gives it."""
+    cleaned: str = ""
+    """When `dlk clean` dropped its checkpoints."""
     diverged: bool = False
     error: str | None = None
     notices: list[str] = field(default_factory=list)

@@ -39,7 +39,7 @@ def claim(job: Job) -> Iterator[bool]:
     with contextlib.ExitStack() as lock:
         is_ours = False
         with contextlib.suppress(Locked):
-            if not signals.received():
+            if not signals.received() and not job.folder.is_stopped:
                 lock.enter_context(job.folder.locked())
                 is_ours = _is_still_wanted(job)
         if not is_ours:
@@ -71,6 +71,9 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     if stored and goes_on:
         record.threads, record.depends_on_budget = stored.threads, stored.depends_on_budget
         record.fused, record.shared_steps = fused or stored.fused, stored.shared_steps
+    elif stored and (why := folder.why_no_checkpoint()):
+        record.notices.append(f"{job.name} starts over, as {why}.")
+        shutil.rmtree(folder.checkpoints_dir, ignore_errors=True)  # if that was cut short
     elif stored and folder.checkpoint("best").exists():
         record.notices.append(f"{job.name} starts over, as its checkpoints/last.ckpt is gone.")
         folder.checkpoint("best").unlink()  # these weights must not win over the new ones
@@ -220,6 +223,17 @@ def recast(folder: RunFolder, changes: recasting.Changes) -> None:
                     config | {"_run": recasting.saved_roles(config["_run"], record)}
                 )
             write(folder, record)
+
+
+def clean(folder: RunFolder, judged: Record) -> bool:
+    """Drop a finished run's checkpoints, unless it has been taken up since it was judged."""
+    with contextlib.suppress(Locked), folder.locked():
+        record = folder.read_record()
+        if record and record.state in FINISHED and record.attempts == judged.attempts:
+            write(folder, dataclasses.replace(record, cleaned=_now()))
+            shutil.rmtree(folder.checkpoints_dir)
+            return True
+    return False
 
 
 def abandon(job: Job, cause: str) -> Record | None:

@@ -12,6 +12,7 @@ from dlk.process import signals
 from dlk.runs import recorder
 from dlk.runs.folder import Locked
 from dlk.runs.record import FINISHED
+from dlk.runs.roster import Announcer
 from dlk.runs.spec import Job, RunResult
 from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Launcher, Task
@@ -28,10 +29,11 @@ class Loop:
         self._running: set[Task] = set()
         self._results: dict[Job, RunResult] = {}
         self._halted = False
+        self._announcer = Announcer(type(launcher).__name__.lower())
 
     def run(self) -> list[RunResult]:
         """Raises KeyboardInterrupt or SystemExit(143), after the runs have saved, on a signal."""
-        with signals.catching(repeat_raises=True), self.view.showing(self.source):
+        with signals.catching(repeat_raises=True), self.view.showing(self.source), self._announcer:
             try:
                 self._loop()
             except signals.Interrupted:
@@ -40,7 +42,10 @@ class Loop:
                 self.launcher.close()
             for task in self._running:
                 self._settle(task, "")
-            signum = signals.received()
+            is_cut = any(r.state in ("interrupted", "waiting") for r in self._results.values())
+            signum = signals.received() or signal.SIGINT * is_cut  # by `dlk stop --only`
+            if not signum and not self._halted:
+                self._announcer.withdraw()
         if signum:
             self.view.say("Stopped. The same command goes on from here.")
             raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(128 + signum)
@@ -49,6 +54,8 @@ class Loop:
     def _loop(self) -> None:
         is_stopping = False
         while True:
+            if self._announcer.stop_requested:
+                signals.request(signal.SIGINT)
             if signals.received() and not is_stopping:
                 is_stopping = self._halted = True
                 self.launcher.interrupt(signals.received())
@@ -76,6 +83,8 @@ class Loop:
             tasks.append(task)
             self._running.add(task)
             self.view.started(task)
+        in_hand = len(self._results) + sum(map(len, self._running))
+        self._announcer.update(self.source.jobs, in_hand + self.source.waiting)
         if tasks:
             self.launcher.submit(tasks)
 
@@ -98,11 +107,14 @@ def _outcome(job: Job, cause: str) -> tuple[RunResult, list[str]]:
         return _result(job, "running"), []
     except (OSError, ConfigError) as error:
         return _result(job, "failed", cause or str(error)), []
+    if job.folder.is_stopped and (record is None or record.attempts <= job.seen_attempts):
+        return _result(job, "waiting"), []
     if record is None:
         if signals.received():
             return _result(job, "waiting"), []
         return _result(job, "failed", cause or "a different run took this name meanwhile"), []
-    if record.state == "interrupted" and not signals.received():  # as when Slurm cancels its job
+    is_asked = signals.received() or job.folder.is_stopped
+    if record.state == "interrupted" and not is_asked:  # as when Slurm cancels its job
         return _result(job, "failed", cause or "a signal stopped its process"), record.notices
     return _result(job, record.state, record.error, metrics), record.notices
 

@@ -19,6 +19,7 @@ from dlk.runs.grouping import SEED, disagree, group, seed_of, setting_digest, to
 from dlk.runs.record import Record
 from dlk.runs.store import StoredRun
 from dlk.sweep.sweep import Entrants
+from dlk.weights.locate import refuse_if_cleaned
 
 _ENDED = ("done", "pruned", "failed", "diverged")
 
@@ -169,6 +170,7 @@ class Succession(Origins):
             return None
         file = winner.source(run).folder.checkpoint("best")
         if not file.exists() and has_weights(self.project, winner.runs[0]):
+            refuse_if_cleaned(file)
             message = f"{self.stage} starts from {file}, which is not there."
             hint = "Train that run anew with --only and --restart, or add _weights: false."
             raise ConfigError(Fault(message, self.stage.node.place, hint))

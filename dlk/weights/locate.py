@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -33,9 +34,19 @@ def find_checkpoint(source: str | os.PathLike[str], *, for_training: bool = Fals
         run = find_run(path, for_training=for_training)
         path = (run.finished if run.finished.is_run() else run).checkpoint("best")
     if not path.is_file():
+        refuse_if_cleaned(path)
         hint = "Name a checkpoint file, a trained run's folder, or a sweep's save_dir."
         raise ConfigError(Fault("there is no such checkpoint.", Place(str(path)), hint))
     return path
+
+
+def refuse_if_cleaned(file: Path) -> None:
+    """For a checkpoint that is not there."""
+    run = RunFolder(file.absolute().parent.parent)
+    if why := run.why_no_checkpoint():
+        again = shlex.join(["dlk-train", os.path.relpath(run.config_file), "--restart"])
+        hint = f"Its results are kept. To get the weights back, train it anew: {again}"
+        raise ConfigError(Fault(f"{why}.", Place(str(file)), hint))
 
 
 def find_config(source: str | os.PathLike[str], *, with_ckpt: bool = False) -> Path:

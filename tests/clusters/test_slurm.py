@@ -145,3 +145,18 @@ def test_a_job_that_slurm_would_refuse_is_refused_before_anything_is_written(swe
     assert result.code == 2
     assert "invalid partition" in result.err.lower()
     assert not Path("runs").exists()
+
+
+def test_jobs_that_outlived_their_command_are_seen_and_stopped(sweep, lab):
+    sweep.count([0, 1, 2])
+    Path("hold").touch()
+    command = sweep.start("--workers=1")
+    sweep.await_held(command)
+    command.terminate()
+    command.wait()
+    status = lab.dlk("status", "runs").out
+    assert "1 running, 2 queued" in status and status.count(" job ") == 3
+
+    assert "Stopped" in lab.dlk("stop", "runs").out
+    lab.wait_for(lambda: not queue())
+    assert "1 interrupted, 2 waiting" in lab.dlk("status", "runs").out

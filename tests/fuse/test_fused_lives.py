@@ -37,6 +37,20 @@ def interrupt(lab, monkeypatch, step, *overrides):
         lab.train(*overrides, fuse=True)
 
 
+def test_one_run_of_a_group_is_stopped_and_the_others_go_on(intricate, monkeypatch):
+    unbroken = intricate.train("save_dir=unbroken", fuse=True)
+    monkeypatch.setattr("dlk.fuse.group._TICK_SECONDS", 0)
+    monkeypatch.setattr("dlk.runs.context._ASK_SECONDS", 0)
+    real, stopped = Stack.step, RunFolder(Path("runs", unbroken[0].name))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Stack, "step", lambda stack: stopped.request_stop() or real(stack))
+        intricate.train(fuse=True)
+    assert intricate.checkpoint(stopped.path)["global_step"] == 1
+    resumed = intricate.train(fuse=True)
+    assert [run.name for run in resumed if run.trained] == [stopped.name]
+    intricate.assert_same_bits(stopped.path, unbroken[0].path)
+
+
 def test_runs_stopped_at_different_steps_resume_to_the_same_bits(intricate, monkeypatch):
     unbroken = intricate.train("save_dir=unbroken", fuse=True)
     for run, step in zip(unbroken, (3, 4, 9), strict=False):

@@ -343,3 +343,10 @@ def test_init_for_a_hydra_script(lab, script):
     config["optimizer"]["lr"] = 0.25
     assert json.loads((run.path / "output/args.json").read_text()) == config
     assert run.metrics == {"val_loss": 0.25} and "=" in run.name
+
+
+def test_a_later_stage_takes_the_winners_values(lab, script):
+    script("import sys; print('val loss', sys.argv[2])")
+    search(lab, x=[2, 1])
+    lab.config["_stages"] = {"tune": {}, "confirm": {"_search": {"seed": [5]}}}
+    assert [run.metrics["val_loss"] for run in lab.train()] == [2, 1, 1]

@@ -1,5 +1,6 @@
 """What every launcher promises. Ray and Slurm take part under scripts/test-clusters."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -206,3 +207,30 @@ def test_a_script_runs_with_its_local_imports(sweep, lab):
     assert sweep.run().code == 0
     assert sweep.of_each("val_loss", "metrics.json") == {"x=1": 0.5, "x=3": 1.5}
     assert [[*code] for code in sweep.of_each("code").values()] == [["half.py", "train.py"]] * 2
+
+
+def states(lab):
+    runs = json.loads(lab.dlk("status", "runs", "--json").out)["runs"]
+    return {run["name"]: run["state"] for run in runs}
+
+
+def test_another_shell_sees_the_sweep_and_stops_some_runs_and_then_all(sweep, lab):
+    sweep.count([0, 1, 2, 3])
+    Path("hold").touch()
+    command = sweep.start("--workers=1")
+    assert sweep.await_held(command) == ["x0"]
+    assert states(lab) == {"x0": "running", "x1": "queued", "x2": "queued", "x3": "queued"}
+
+    assert lab.dlk("stop", "runs", "--only", "x[01]").code == 0
+    assert sweep.await_held(command, 2) == ["x0", "x2"]
+    assert states(lab) == {"x0": "interrupted", "x1": "waiting", "x2": "running", "x3": "queued"}
+
+    assert "Stopped" in lab.dlk("stop", "runs").out
+    stopped = sweep.finish(command)
+    assert stopped.code == 130 and "failed" not in stopped.err
+    assert [*states(lab).values()] == ["interrupted", "waiting", "interrupted", "waiting"]
+
+    Path("hold").unlink()
+    assert sweep.run().code == 0
+    assert set(states(lab).values()) == {"done"}
+    assert "resuming from step 2" in Path("runs/x2/log.txt").read_text()

@@ -104,7 +104,8 @@ def run_job(array: Array, index: int, requeues: int) -> None:
         while not (causes := host.collect(0.2, stop=bool(signals))):
             pass
         # Slurm signals a job's processes one by one, so the run may know before this one does.
-        if signals or (not causes[0] and "interrupted" in map(state_of, task)):
+        unasked = (job for job in task if not job.folder.is_stopped)
+        if signals or (not causes[0] and "interrupted" in map(state_of, unasked)):
             break
         ended |= {job.name: causes[0] for job in task}
         array.write_ended(index, ended)

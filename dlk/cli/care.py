@@ -1,0 +1,183 @@
+"""`dlk status`, `dlk stop` and `dlk clean`."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dlk.cli.results import SaveDir, echo_notes, echo_text
+from dlk.errors import ConfigError, Fault, Place, did_you_mean, some
+
+if TYPE_CHECKING:
+    from dlk.sweep.status import RunStatus, Status
+
+_MOST_ROWS = 10
+"""Of each state but running."""
+_PATIENCE_SECONDS = 60
+
+
+def status(
+    save_dir: SaveDir,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every run.")] = False,
+) -> None:
+    """Show what is running, where, how far, and the time left."""
+    from dlk.runs.files import to_json
+    from dlk.sweep.status import read_or_refuse
+
+    found = read_or_refuse(save_dir)
+    if as_json:
+        echo_text(f"{to_json(_as_json(found), indent=2)}\n")
+    else:
+        _echo([line for each in found for line in _lines(each)])
+    echo_notes(str(fault.as_warning()) for each in found for fault in each.faults)
+
+
+def stop(
+    save_dir: SaveDir,
+    only: Annotated[
+        str | None, typer.Option("--only", metavar="GLOB", help="Stop these runs, by name.")
+    ] = None,
+) -> None:
+    """Stop a sweep as Ctrl-C would: its runs save, and the same command goes on from there."""
+    from dlk.report.wording import counted
+    from dlk.sweep import status
+
+    found = status.read_or_refuse(save_dir)
+    try:
+        asked = status.stop(found, only)
+    except OSError as error:
+        raise ConfigError(f"{error.filename}: cannot be written: {error.strerror}.") from None
+    commands = [command for each in found for command in each.commands if only is None]
+    if not asked and only is not None:
+        names = [run.name for _, run in status.active(found, None)]
+        hint = f"{did_you_mean(only, names[:1000])}Those are: {some(names) or 'none'}."
+        message = f'--only "{only}" matches no run that is running or queued.'
+        raise ConfigError(Fault(message, Place("command line"), hint))
+    if not asked and not commands:
+        _echo(["Nothing is running."])
+        return
+    running = [each.folder(run) for each, run in asked if run.state == "running"]
+    _echo(
+        [f"Stopping {counted(len(running), 'run')}; {len(asked) - len(running):,} will not start."]
+    )
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        if any(command.folder.is_live() for command in commands):
+            status.stop(status.read_or_refuse(save_dir), None)  # one may have just begun
+        elif not any(folder.is_live() for folder in running):
+            _echo(["Stopped. The study's command goes on from here."])
+            return
+        time.sleep(0.2)
+    _echo(["Not all have saved yet. They stop when they can, which `dlk status` shows."])
+
+
+def clean(
+    save_dir: SaveDir,
+    keep: Annotated[
+        int, typer.Option("--keep", metavar="N", min=0, help="Spare each group's N best settings.")
+    ] = 1,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete; without it, only list.")] = False,
+) -> None:
+    """Drop the checkpoints of finished runs that did not win. Every result stays."""
+    from rich.filesize import decimal
+
+    from dlk.report.wording import counted
+    from dlk.runs import recorder
+    from dlk.runs.folder import RunFolder
+    from dlk.sweep import cleaning
+
+    if RunFolder(save_dir).is_run():
+        hint = "Give its save_dir: what can go depends on the other runs."
+        raise ConfigError(Fault("is one run.", Place(str(save_dir)), hint))
+    by_reason: dict[str, list[cleaning.Verdict]] = defaultdict(list)
+    for verdict in cleaning.verdicts(save_dir, keep):
+        by_reason[verdict.kept_for].append(verdict)
+    chosen = by_reason.pop("", [])
+
+    def name(verdict: cleaning.Verdict) -> str:
+        return os.path.relpath(verdict.run.folder.path, save_dir)
+
+    _echo(_table([[name(v), decimal(sum(f.st_size for f in v.files))] for v in chosen]))
+    _echo([f"Kept, as {why}: {some([*map(name, kept)])}." for why, kept in by_reason.items()])
+    if yes:
+        try:
+            chosen = [each for each in chosen if recorder.clean(each.run.folder, each.run.record)]
+        except OSError as error:
+            raise ConfigError(f"{error.filename}: cannot be deleted: {error.strerror}.") from None
+    what = f"the checkpoints of {counted(len(chosen), 'run')}, {decimal(cleaning.size(chosen))}"
+    if not chosen:
+        _echo(["Nothing to drop."])
+    else:
+        _echo([f"Dropped {what}." if yes else f"--yes drops {what}. Nothing has been deleted."])
+
+
+def _as_json(found: Sequence[Status]) -> dict[str, object]:
+    counts: dict[str, int] = defaultdict(int)
+    for state, count in (pair for each in found for pair in each.counts.items()):
+        counts[state] += count
+    return {
+        "counts": counts,
+        "seconds_left": next((s.seconds_left for s in found if s.seconds_left is not None), None),
+        "commands": [
+            {"host": c.host, "pid": c.pid, "launcher": c.launcher, "stage": each.stage}
+            for each in found
+            for c in each.commands
+        ],
+        "runs": [vars(run) for each in found for run in each.runs],
+    }
+
+
+def _lines(status: Status) -> Iterator[str]:
+    counts = status.counts
+    summary = ", ".join(f"{count:,} {state}" for state, count in counts.items()) or "not begun"
+    left = "" if status.seconds_left is None else f"; about {_clock(status.seconds_left)} left"
+    yield f"{f'Stage {status.stage}: ' if status.stage else ''}{summary}{left}"
+    for command in status.commands:
+        yield f"  dlk-train is process {command.pid} on {command.host} ({command.launcher})"
+    rows = []
+    for state in (state for state in counts if state not in ("done", "pruned")):
+        runs = [run for run in status.runs if run.state == state]
+        shown = runs if state == "running" else runs[:_MOST_ROWS]
+        rows += map(_cells, shown)
+        if more := counts[state] - len(shown):
+            rows.append([f"and {more:,} more" if shown else f"{more:,} to be proposed", state])
+    yield from (f"  {line}" for line in _table(rows))
+    if counts.keys() & {"dead", "interrupted", "waiting"}:
+        dead = "A dead run's process was killed. " * ("dead" in counts)
+        yield f"  {dead}The study's command takes up the unfinished runs."
+
+
+def _cells(run: RunStatus) -> list[str]:
+    where = " ".join(filter(None, (run.host, run.job and f"job {run.job}")))
+    how_far = [f"step {run.step}"] * (run.step is not None)
+    how_far += [f"{run.fraction:.0%}"] if run.fraction is not None else []
+    metric = "" if run.metric is None else f"{run.monitor} {run.metric:.4g}"
+    times = [f"for {_clock(run.seconds)}"] if run.state == "running" and run.seconds else []
+    times += [] if run.seconds_left is None else [f"{_clock(run.seconds_left)} left"]
+    last = ", ".join(times) or (run.error or "").partition("\n")[0][:80]
+    return [run.name, run.state, where, ", ".join(how_far), metric, last]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths: dict[int, int] = defaultdict(int)
+    for index, cell in (pair for row in rows for pair in enumerate(row)):
+        widths[index] = max(widths[index], len(cell))
+    padded = ([c.ljust(widths[i]) for i, c in enumerate(row) if widths[i]] for row in rows)
+    return ["  ".join(cells).rstrip() for cells in padded]
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def _echo(lines: Sequence[str]) -> None:
+    from dlk.report.terminal import printable
+
+    for line in lines:
+        typer.echo(printable(line))

@@ -1,0 +1,158 @@
+"""`dlk status`, `dlk stop` and `dlk clean`. What they do on each launcher is in its tests."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from dlk.runs.folder import RunFolder
+from dlk.sweep import status
+
+TRAINER = """
+import os, time
+
+class Level:
+    def __init__(self, hyperparameters):
+        self.level = hyperparameters["level"]
+    def __call__(self):
+        if os.path.exists(f"raise-{self.level}"):
+            raise OSError("it broke")
+        if os.path.exists(f"slow-{self.level}"):
+            time.sleep(0.1)
+        return {"val_loss": self.level}
+    def state_dict(self):
+        return {}
+    def load_state_dict(self, state):
+        pass
+"""
+
+
+@pytest.fixture
+def study(lab):
+    Path("levels.py").write_text(TRAINER)
+    config = {"trainer": "levels.Level", "hyperparameters": {"level": 0}, "max_steps": 2}
+    lab.config["root"] = {
+        "_search": {"manager.hyperparameters.level": [1, 2, 3]},
+        "config": {"save_dir": "runs"},
+        "task": {"manager": {"_name": "steps", "config": config}},
+    }
+    return lab
+
+
+def with_weights(folder="runs"):
+    return sorted(file.parent.parent.name for file in Path(folder).glob("*/checkpoints/best.ckpt"))
+
+
+def test_status_tells_running_from_queued_and_from_dead(study):
+    Path("slow-2").touch()
+    command = study.spawn("train", study.write(), "--workers=1", "manager.max_steps=1000")
+    study.wait_for(lambda: RunFolder(Path("runs/level=2")).read_progress().get("seconds_left"))
+    now = json.loads(study.dlk("status", "runs", "--json").out)
+    _, running, _ = now["runs"]
+    assert now["counts"] == {"running": 1, "queued": 1, "done": 1}
+    assert now["commands"][0]["pid"] == command.pid and running["host"]
+    assert running["fraction"] == running["step"] / 1000 and running["metric"] == 2
+    assert now["seconds_left"] >= running["seconds_left"] > 90
+    assert "1 running, 1 queued, 1 done; about 0:" in study.dlk("status", "runs").out
+    assert "Nothing to drop" in study.dlk("clean", "runs", "--keep", 1, "--yes").out
+    refusal = study.dlk("stop", "runs", "--only", "level=1")
+    assert refusal.code == 2 and "level=2, level=3" in refusal.err
+
+    command.kill()
+    study.wait_for(lambda: "1 dead, 1 waiting, 1 done" in study.dlk("status", "runs").out)
+    assert study.dlk("stop", "runs").out == "Nothing is running.\n"
+
+
+def test_a_samplers_trials_to_come_are_queued_and_one_can_be_stopped(study):
+    study.config["_sampler"] = {"_name": "random", "config": {"trials": 3}}
+    study.config["root"]["task"]["manager"]["config"]["max_steps"] = 1000
+    slow = [Path(f"slow-{level}") for level in (1, 2, 3)]
+    for file in slow:
+        file.touch()
+    seen = []
+
+    def from_another_shell():
+        study.wait_for(lambda: any(Path("runs").glob("*/history.jsonl")))
+        seen.append(now := status.read(Path("runs")))
+        status.stop([now], now.runs[0].name)
+        study.wait_for(lambda: not now.folder(now.runs[0]).is_live())
+        for file in slow:
+            file.unlink()
+
+    threading.Thread(target=from_another_shell, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        study.train()
+    assert seen[0].counts == {"running": 1, "queued": 2}
+    assert status.read(Path("runs")).counts == {"interrupted": 1, "done": 2}
+    assert [run.state for run in study.train()] == ["done"] * 3
+
+
+def test_a_shell_that_cannot_write_still_sees_that_a_run_is_live(tmp_path, monkeypatch):
+    def refuse(self, patience):
+        raise PermissionError
+
+    folder = RunFolder(tmp_path)
+    with folder.locked():
+        monkeypatch.setattr(RunFolder, "locked", refuse)
+        assert folder.is_live()
+    assert not folder.is_live()
+
+
+@pytest.mark.parametrize("command", ["status", "stop", "clean"])
+def test_a_folder_without_runs_is_refused(lab, command):
+    result = lab.dlk(command, "absent")
+    assert result.code == 2 and "absent: does not exist" in result.err
+
+
+def test_clean_lists_first_and_keeps_every_result_and_each_groups_best(study):
+    study.config["root"]["_search"] |= {"manager.hyperparameters.size": [1, 2], "seed": [0, 1]}
+    study.config["_compare"] = ["manager.hyperparameters.size"]
+    study.train()
+    before = study.dlk("results", "runs", "--json").out
+    listed = study.dlk("clean", "runs", "--keep", 2).out
+    assert listed.count("level=3") == 4 and "4 runs" in listed and len(with_weights()) == 12
+
+    assert "Dropped the checkpoints of 8 runs" in study.dlk("clean", "runs", "--yes").out
+    assert len(with_weights()) == 4 and all("level=1" in name for name in with_weights())
+    assert study.dlk("results", "runs", "--json").out == before
+    assert not any(run.trained for run in study.train())
+
+
+def test_what_needs_cleaned_weights_says_what_happened_to_them(study):
+    study.train()
+    study.dlk("clean", "runs", "--yes")
+    for arguments in (["predict"], ["eval"], ["train", study.write(), "--ckpt"]):
+        result = study.dlk(*arguments, "runs/level=2")
+        assert result.code == 2 and "`dlk clean` dropped the checkpoints of level=2" in result.err
+    assert study.dlk("train", "runs/level=2/config.json", "--restart").code == 0
+    assert with_weights() == ["level=1", "level=2"]
+    longer = study.dlk("train", study.write(), "manager.max_steps=3")
+    assert "level=3 starts over, as `dlk clean` dropped" in longer.err
+    assert len(study.history("runs/level=3")) == 3 and not study.record("runs/level=3")["cleaned"]
+
+
+def test_clean_spares_what_is_unfinished_and_what_a_fine_tune_started_from(study):
+    study.config["root"]["_search"]["manager.hyperparameters.level"] += [4, 5]
+    study.train()
+    for name, more in (("level=2", []), ("level=3", ["save_dir=elsewhere"])):
+        tuned = study.dlk("train", f"runs/{name}", "--ckpt", f"runs/{name}", *more)
+        assert tuned.code == 0, tuned.err
+    Path("raise-4").touch()
+    assert study.dlk("train", study.write(), "--only=level=4", "manager.max_steps=3").code == 1
+    shutil.move("runs", "moved")
+    study.dlk("clean", "moved", "--keep", 0, "--yes")
+    assert with_weights("moved") == ["level=2", "level=3", "level=4"]
+
+
+def test_clean_spares_what_a_later_stage_needs(study):
+    study.config["_stages"] = {"tune": {}, "confirm": {"_search": {"seed": [5]}}}
+    assert study.dlk("train", study.write(), "--stage", "tune").code == 0
+    shown = study.dlk("status", "runs").out
+    assert "Stage tune: 3 done" in shown and "Stage confirm: not begun" in shown
+    assert "a later stage" in study.dlk("clean", "runs/tune", "--keep", 0, "--yes").out
+    assert study.dlk("train", study.write()).code == 0
+    study.dlk("clean", "runs", "--keep", 0, "--yes")
+    assert (with_weights("runs/tune"), with_weights("runs/confirm")) == (["level=1"], [])
+    assert study.dlk("train", study.write()).code == 0
