@@ -88,18 +88,7 @@ def test_the_subclass_example_trains_on_half_the_data(lab):
 def test_the_public_page_lists_every_name_and_flag(lab):
     page = (REPOSITORY / "docs/public.md").read_text()
     assert all(f"`dlk.{name}" in page and getattr(dlk, name) for name in dlk.__all__)
-    for command in (
-        "train",
-        "status",
-        "stop",
-        "clean",
-        "results",
-        "table",
-        "report",
-        "predict",
-        "eval",
-        "list",
-        "init",
-    ):
+    commands = "train status stop clean results table report predict eval list init"
+    for command in commands.split():
         flags = re.findall(r"^  (-[-\w]+)", lab.dlk(command, "--help").out, re.MULTILINE)
         assert [flag for flag in flags if flag not in page and flag != "-h"] == []

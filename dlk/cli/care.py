@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -88,41 +88,48 @@ def clean(
     from rich.filesize import decimal
 
     from dlk.report.wording import counted
-    from dlk.runs import recorder
-    from dlk.runs.folder import RunFolder
+    from dlk.runs.folder import REPLACED, RunFolder
+    from dlk.runs.store import stages
     from dlk.sweep import cleaning
 
     if RunFolder(save_dir).is_run():
         hint = "Give its save_dir: what can go depends on the other runs."
         raise ConfigError(Fault("is one run.", Place(str(save_dir)), hint))
-    by_reason: dict[str, list[cleaning.Verdict]] = defaultdict(list)
-    for verdict in cleaning.verdicts(save_dir, keep):
-        by_reason[verdict.kept_for].append(verdict)
+    by_reason: dict[str, list[cleaning.Lot]] = defaultdict(list)
+    for lot in cleaning.lots(save_dir, keep):
+        by_reason[lot.kept_for].append(lot)
     chosen = by_reason.pop("", [])
 
-    def name(verdict: cleaning.Verdict) -> str:
-        return os.path.relpath(verdict.run.folder.path, save_dir)
+    def name(lot: cleaning.Lot) -> str:
+        return os.path.relpath(lot.run.folder.path, save_dir)
 
-    _echo(_table([[name(v), decimal(sum(f.st_size for f in v.files))] for v in chosen]))
+    def row(lot: cleaning.Lot) -> list[str]:
+        inside = [str(place.relative_to(lot.run.folder.path)) for place in lot.places]
+        return [name(lot), decimal(cleaning.size_of(lot.places)), some(inside)]
+
+    _echo(_table([*map(row, chosen)]))
     _echo([f"Kept, as {why}: {some([*map(name, kept)])}." for why, kept in by_reason.items()])
-    if yes:
-        try:
-            chosen = [each for each in chosen if recorder.clean(each.run.folder, each.run.record)]
-        except OSError as error:
-            raise ConfigError(f"{error.filename}: cannot be deleted: {error.strerror}.") from None
-    what = f"the checkpoints of {counted(len(chosen), 'run')}, {decimal(cleaning.size(chosen))}"
+    for aside in (folder / REPLACED for folder in (save_dir, *stages(save_dir))):
+        if held := cleaning.size_of([aside]):
+            _echo([f"Kept, for you to delete: {decimal(held)} of runs set aside in {aside}."])
+    freed = decimal(cleaning.size(chosen))
+    try:
+        chosen = cleaning.drop(chosen) if yes else chosen
+    except OSError as error:
+        raise ConfigError(f"{error.filename}: cannot be deleted: {error.strerror}.") from None
+    counts = Counter("checkpoints" if lot.is_own else "branch points" for lot in chosen)
+    what = " and ".join(f"the {kind} of {counted(n, 'run')}" for kind, n in counts.items())
     if not chosen:
         _echo(["Nothing to drop."])
+    elif yes:
+        _echo([f"Dropped {what}, {freed}."])
     else:
-        _echo([f"Dropped {what}." if yes else f"--yes drops {what}. Nothing has been deleted."])
+        _echo([f"--yes drops {what}, {freed}. Nothing has been deleted."])
 
 
 def _as_json(found: Sequence[Status]) -> dict[str, object]:
-    counts: dict[str, int] = defaultdict(int)
-    for state, count in (pair for each in found for pair in each.counts.items()):
-        counts[state] += count
     return {
-        "counts": counts,
+        "counts": sum((Counter(each.counts) for each in found), Counter()),
         "seconds_left": next((s.seconds_left for s in found if s.seconds_left is not None), None),
         "commands": [
             {"host": c.host, "pid": c.pid, "launcher": c.launcher, "stage": each.stage}

@@ -21,7 +21,7 @@ from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprints
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.runs.folder import RunFolder
-from dlk.weights.locate import find_checkpoint, find_config
+from dlk.weights.locate import find_checkpoint, find_config, refuse_if_cleaned
 
 
 class Project:
@@ -112,6 +112,8 @@ class Project:
         for start in (self.builder.start(f, self._first_root) for f in files if f.is_file()):
             if start.digest == self._expected_weights:
                 return start
+        if not files[-1].exists():
+            refuse_if_cleaned(files[-1])
         message = "these starting weights are gone, or have changed, since this config was written."
         hint = "Restore the file, or name the weights to start from with --ckpt."
         raise ConfigError(Fault(message, Place(self.ckpt), hint))

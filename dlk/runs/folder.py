@@ -18,7 +18,7 @@ from dlk.runs.record import FINISHED, FORMAT, Record
 
 Row = dict[str, Any]
 
-_FINISHED = ".finished"
+REPLACED, _FINISHED = ".replaced", ".finished"
 
 
 class Locked(Exception):
@@ -77,13 +77,22 @@ class RunFolder:
     def shared_dir(self) -> Path:
         return self.save_dir / ".shared"
 
+    def shared_start(self, record: Record) -> Path:
+        """The save_dir's one copy of starting weights that came from another disk."""
+        return self.shared_dir / record.hashes["weights"]
+
     @property
     def finished(self) -> RunFolder:
         """The run as it was at a smaller budget, for as long as the larger one is unfinished."""
         return RunFolder(self.path / _FINISHED / self.name)
 
+    @property
+    def finished_copies(self) -> tuple[Path, Path]:
+        """Where that lies, and where it is made. A kill can leave either in a finished run."""
+        return self.path / _FINISHED, self.path / f"{_FINISHED}.partial"
+
     def keep_finished(self) -> None:
-        partial = self.path / f"{_FINISHED}.partial"
+        _, partial = self.finished_copies
         shutil.rmtree(partial, ignore_errors=True)
         self.drop_finished()
         for entry in (e for e in self.path.iterdir() if not e.name.startswith(".")):
@@ -281,6 +290,6 @@ def set_aside(folders: Iterable[RunFolder]) -> None:
     """Move runs to `save_dir/.replaced/<time>/`, where nothing counts them."""
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     for folder in folders:
-        aside = folder.path.parent / ".replaced" / stamp
+        aside = folder.path.parent / REPLACED / stamp
         aside.mkdir(parents=True, exist_ok=True)
         folder.path.rename(aside / folder.name)

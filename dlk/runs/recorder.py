@@ -10,7 +10,8 @@ import operator
 import socket
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from dlk.errors import ConfigError, describe
@@ -26,6 +27,7 @@ from dlk.runs.record import FINISHED, RULES, Record, State
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.store import record_of
 
+_SHARED_LOCK = ".shared.lock"
 _keepers: dict[RunContext, Keeper] = {}
 
 
@@ -83,7 +85,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     keeper = Keeper(job, record, stored if goes_on else None)
     write(folder, record)
     keeper.begin()
-    _keep_start(job)
+    _keep_start(job, record)
     context = RunContext(
         folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write
     )
@@ -103,17 +105,17 @@ def has_progress(job: Job) -> bool:
     return any(any(place.glob("*")) for place in places)
 
 
-def _keep_start(job: Job) -> None:
+def _keep_start(job: Job, record: Record) -> None:
     source, target = job.spec.start_file, job.folder.start_file
     if source and source.exists() and not target.exists():
         try:
             link(source, target)
         except OSError:  # from another disk, which costs one copy for all the runs
-            with taking_turns(job.folder.save_dir / ".shared.lock"):
-                if not (shared := job.folder.shared_dir / job.spec.hashes["weights"]).exists():
+            with taking_turns(job.folder.save_dir / _SHARED_LOCK):
+                if not (shared := job.folder.shared_start(record)).exists():
                     shared.parent.mkdir(exist_ok=True)
                     link_or_copy(source, shared)
-            link_or_copy(shared, target)
+                link_or_copy(shared, target)
 
 
 def end(context: RunContext, error: BaseException | None) -> None:
@@ -225,14 +227,21 @@ def recast(folder: RunFolder, changes: recasting.Changes) -> None:
             write(folder, record)
 
 
-def clean(folder: RunFolder, judged: Record) -> bool:
-    """Drop a finished run's checkpoints, unless it has been taken up since it was judged."""
+def clean(folder: RunFolder, judged: Record, places: Sequence[Path], *, is_own: bool) -> bool:
+    """Drop a finished run's weights, unless it has been taken up since it was judged."""
     with contextlib.suppress(Locked), folder.locked():
         record = folder.read_record()
-        if record and record.state in FINISHED and record.attempts == judged.attempts:
+        if not (record and record.state in FINISHED and record.attempts == judged.attempts):
+            return False
+        if is_own:
             write(folder, dataclasses.replace(record, cleaned=_now()))
-            shutil.rmtree(folder.checkpoints_dir)
-            return True
+        for place in places:
+            (shutil.rmtree if place.is_dir() and not place.is_symlink() else Path.unlink)(place)
+        if folder.start_file in places and (shared := folder.shared_start(record)).exists():
+            with taking_turns(folder.save_dir / _SHARED_LOCK):
+                if shared.stat().st_nlink == 1:
+                    shared.unlink()
+        return True
     return False
 
 

@@ -98,6 +98,8 @@ class Announcer:
         self._locks.close()
         for roster in self._rosters.values():
             shutil.rmtree(roster.folder.path, ignore_errors=True)
+            with contextlib.suppress(OSError):  # another command's is there
+                roster.folder.path.parent.rmdir()
 
     def _roster(self, save_dir: Path) -> Roster:
         if save_dir not in self._rosters:

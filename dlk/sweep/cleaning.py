@@ -2,69 +2,93 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from dlk.report import leaderboard
 from dlk.report.leaderboard import Leaderboard, Setting
-from dlk.runs.folder import RunFolder
+from dlk.runs import recorder
+from dlk.runs.folder import REPLACED
 from dlk.runs.record import FINISHED
-from dlk.runs.store import StoredRun, stages
+from dlk.runs.store import StoredRun, stages, study_dir
+from dlk.share.timelines import split
 from dlk.sweep import status
 
-_File = tuple[int, int]
-"""Its device and inode, which its hard links share."""
+_SAYS_CHECKPOINT = re.compile(
+    r".*\.ckpt|.*(ckpt|checkpoint).*\.(pt|pth|pth\.tar|bin|safetensors)", re.IGNORECASE
+)
+"""Of a path in `output/`, where any other file may be a result."""
 
 
 @dataclass
-class Verdict:
+class Lot:
+    """Files and folders of one run, that go or stay together."""
+
     run: StoredRun
-    files: list[os.stat_result]
+    places: list[Path]
     kept_for: str = ""
-    """Why its checkpoints stay, if they do."""
+    """Why they stay, if they do."""
+    is_own: bool = True
+    """Its own checkpoints, rather than the points from which others branch."""
 
 
-def verdicts(path: Path, keep: int) -> list[Verdict]:
-    """For each finished run with checkpoints below a save_dir, or a stage's folder."""
+def lots(path: Path, keep: int) -> list[Lot]:
+    """All the weights below a save_dir, or in a stage's folder."""
     boards = leaderboard.load_or_refuse(path)
-    home = path.resolve()
     # A stage's folder alone does not show what the later ones need.
-    chain = stages(home.parent) if home in stages(home.parent) else stages(home)
+    chain = stages(study_dir(path.resolve()))
     ours = {board.save_dir.resolve() for board in boards}
-    others = [leaderboard.load(folder) for folder in chain if folder not in ours]
-    every = [run for board in (*boards, *others) for run, _ in board.runs]
-    sources = {source for run in every for source in _sources(run)}
-    found = [
-        each
-        for b in boards
-        for each in _judge(b, keep, sources, b.save_dir.resolve() in chain[:-1])
-    ]
+    every = [*boards, *(leaderboard.load(folder) for folder in chain if folder not in ours)]
+    sources = {source for board in every for run, _ in board.runs for source in _sources(run)}
+    found = [lot for b in boards for lot in _judge(b, keep, b.save_dir.resolve() in chain[:-1])]
     # A fine-tune in any save_dir holds a hard link to its starting weights.
-    links = Counter(_identity(file) for run in every for file in _files(run.folder))
-    for each in (each for each in found if not each.kept_for):
-        best = each.run.folder.checkpoint("best")
-        if best.exists() and best.stat().st_nlink > links[_identity(best.stat())]:
-            each.kept_for = "a fine-tune started from it, or something else links to it"
+    dormant = _files(board.save_dir / REPLACED for board in every)
+    for lot in (lot for lot in found if lot.is_own and not lot.kept_for):
+        folder = lot.run.folder
+        own = [place for place in lot.places if place != folder.start_file]
+        if (folder.save_dir.resolve().name, folder.name) in sources:
+            lot.kept_for = "another run started from it"
+        elif _linked_elsewhere(_files(own), dormant):
+            lot.kept_for = "a fine-tune started from it, or something else links to it"
     return found
 
 
-def size(chosen: Collection[Verdict]) -> int:
+def drop(chosen: Iterable[Lot]) -> list[Lot]:
+    """Returns those that have gone: a command may have taken a run up meanwhile."""
+    return [
+        lot
+        for lot in chosen
+        if recorder.clean(lot.run.folder, lot.run.record, lot.places, is_own=lot.is_own)
+    ]
+
+
+def size(chosen: Collection[Lot]) -> int:
     """The bytes that dropping these frees."""
-    files = [file for each in chosen for file in each.files]
-    links = Counter(map(_identity, files))
-    return sum(
-        {_identity(f): f.st_size for f in files if links[_identity(f)] >= f.st_nlink}.values()
-    )
+    places = {place for lot in chosen for place in lot.places}
+    starters = (lot.run for lot in chosen if lot.run.folder.start_file in lot.places)
+    places |= {run.folder.shared_start(run.record) for run in starters}
+    files = _files(places)
+    return sum(each.size for each, links in files.items() if links >= each.links)
 
 
-def _judge(
-    board: Leaderboard, keep: int, sources: Collection[tuple[str, str]], is_followed: bool
-) -> Iterator[Verdict]:
+def size_of(places: Iterable[Path]) -> int:
+    return sum(each.size for each in _files(places))
+
+
+def _judge(board: Leaderboard, keep: int, is_followed: bool) -> Iterator[Lot]:
     now = status.read(board.save_dir)
     pending = {run.name for run in now.runs if run.state in (*status.ACTIVE, "waiting")}
+    stored = [run for run, _ in board.runs if run.folder.path.parent == board.save_dir]
+    unbegun = {
+        split(run.record)[0]
+        for run in stored
+        if run.state not in FINISHED and not run.folder.checkpoint("last").exists()
+    }
     for group in board.groups:
         most = max((len(setting.runs) for setting in group.settings), default=0)
         for setting in group.settings:
@@ -73,11 +97,14 @@ def _judge(
             )
             is_open |= bool(pending) and len(setting.runs) < most
             reason = _reason(setting, keep, is_open, is_followed)
-            for run in setting.runs:
-                is_own = run.folder.path.parent == board.save_dir  # not the copy in `.finished`
-                if run.state in FINISHED and is_own and (files := _files(run.folder)):
-                    is_source = (board.save_dir.resolve().name, run.name) in sources
-                    yield Verdict(run, files, reason or "another run started from it" * is_source)
+            for run in (r for r in setting.runs if r.folder.path.parent == board.save_dir):
+                is_finished, points = run.state in FINISHED, run.folder.branches_dir
+                if places := _weights(run):
+                    yield Lot(run, places, reason if is_finished else "unfinished")
+                if is_finished and any(points.glob("*/*.ckpt")):
+                    is_needed = pending or split(run.record)[0] in unbegun
+                    why = "unfinished runs may branch from it" if is_needed else ""
+                    yield Lot(run, [points], why, is_own=False)
 
 
 def _reason(setting: Setting, keep: int, is_open: bool, is_followed: bool) -> str:
@@ -90,17 +117,48 @@ def _reason(setting: Setting, keep: int, is_open: bool, is_followed: bool) -> st
     return "it has no score to be ranked by" if setting.state == "done" and not setting.rank else ""
 
 
+def _weights(run: StoredRun) -> list[Path]:
+    folder, output = run.folder, run.folder.output_dir
+    places = [folder.checkpoints_dir, *folder.finished_copies]
+    if os.path.isfile(run.record.started_from or ""):  # or nothing could bring its start back
+        places.append(folder.start_file)
+    places += [
+        file
+        for file in sorted(output.rglob("*"))
+        if _SAYS_CHECKPOINT.fullmatch(str(file.relative_to(output))) and file.is_file()
+    ]
+    return [place for place in places if _files([place])]
+
+
 def _sources(run: StoredRun) -> Iterator[tuple[str, str]]:
     """The save_dir's name and the name of the run that it started from. That may have moved."""
     if run.source:
         yield run.folder.save_dir.resolve().name, run.source
-        parents = Path(str(run.record.started_from)).parents
-        yield from ((up.parent.name, run.source) for up in parents if up.name == run.source)
+    for up in Path(run.record.started_from or "").parents:
+        yield up.parent.name, up.name
 
 
-def _files(folder: RunFolder) -> list[os.stat_result]:
-    return [file.lstat() for file in folder.checkpoints_dir.rglob("*") if not file.is_dir()]
+@dataclass(frozen=True)
+class _File:
+    """The same for all its hard links."""
+
+    device: int
+    inode: int
+    size: int
+    links: int
 
 
-def _identity(file: os.stat_result) -> _File:
-    return file.st_dev, file.st_ino
+def _files(places: Iterable[Path]) -> Counter[_File]:
+    """Each, with how many of its names lie in these places."""
+    found: Counter[_File] = Counter()
+    for place in places:
+        below = (os.path.join(top, name) for top, _, names in os.walk(place) for name in names)
+        for file in below if place.is_dir() and not place.is_symlink() else [place]:
+            with contextlib.suppress(FileNotFoundError):  # a live run replaces its files
+                stat = os.lstat(file)
+                found[_File(stat.st_dev, stat.st_ino, stat.st_size, stat.st_nlink)] += 1
+    return found
+
+
+def _linked_elsewhere(files: Counter[_File], harmless: Counter[_File]) -> bool:
+    return any(file.links > names + harmless[file] for file, names in files.items())

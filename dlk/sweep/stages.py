@@ -15,6 +15,7 @@ from dlk.errors import ConfigError, Fault, SweepFailed
 from dlk.prepare.origins import Origins, StandIns
 from dlk.prepare.project import Project
 from dlk.runs import outline
+from dlk.runs.folder import REPLACED
 from dlk.runs.grouping import token
 from dlk.runs.matching import set_aside_if
 from dlk.runs.outline import PlannedGroup
@@ -189,7 +190,7 @@ class Stages:
                 store.folder(n) for n, r in store.records.items() if is_displaced(r, winners)
             ]
             if count := set_aside_if(folders, lambda record: is_displaced(record, winners)):
-                where = os.path.relpath(store.save_dir / ".replaced")
+                where = os.path.relpath(store.save_dir / REPLACED)
                 self._view.say(
                     f"{stage.name} has a new winner. What followed from the old one,"
                     f" {count} run{'s' * (count != 1)}, is now in {where}."

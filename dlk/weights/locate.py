@@ -42,8 +42,8 @@ def find_checkpoint(source: str | os.PathLike[str], *, for_training: bool = Fals
 
 def refuse_if_cleaned(file: Path) -> None:
     """For a checkpoint that is not there."""
-    run = RunFolder(file.absolute().parent.parent)
-    if why := run.why_no_checkpoint():
+    run = next((run for run in map(RunFolder, file.absolute().parents) if run.is_run()), None)
+    if run and (why := run.why_no_checkpoint()):
         again = shlex.join(["dlk-train", os.path.relpath(run.config_file), "--restart"])
         hint = f"Its results are kept. To get the weights back, train it anew: {again}"
         raise ConfigError(Fault(f"{why}.", Place(str(file)), hint))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from dlk.runs import files, recorder
 from dlk.runs.folder import RunFolder
 from dlk.sweep import status
 
@@ -26,6 +27,15 @@ class Level:
         return {}
     def load_state_dict(self, state):
         pass
+"""
+BREAKS_AT_ONE_EPOCH = """
+import os, dlk, pytorch_lightning as pl
+
+@dlk.register("callback", "breaks")
+class Breaks(pl.Callback):
+    def on_test_start(self, trainer, module):
+        if trainer.max_epochs == 1 and os.path.exists("break"):
+            raise OSError("it broke")
 """
 
 
@@ -156,3 +166,49 @@ def test_clean_spares_what_a_later_stage_needs(study):
     study.dlk("clean", "runs", "--keep", 0, "--yes")
     assert (with_weights("runs/tune"), with_weights("runs/confirm")) == (["level=1"], [])
     assert study.dlk("train", study.write()).code == 0
+
+
+def test_clean_drops_branch_points_once_no_run_waits_for_them(lab):
+    lab.config["root"]["_search"] = {"manager.max_epochs": [1, 2, 3]}
+    lab.plugin(BREAKS_AT_ONE_EPOCH)
+    lab.task["manager"]["callback"] = {"_name": "breaks"}
+    Path("break").touch()
+    assert lab.dlk("train", lab.write(), "--workers=1").code == 1
+    shutil.rmtree("runs/max_epochs=1/checkpoints")
+    points = Path("runs/max_epochs=3/.branches")
+    assert "may branch from it" in lab.dlk("clean", "runs", "--yes").out and points.exists()
+
+    Path("break").unlink()
+    assert lab.record(lab.train()[0].path)["shared_steps"]
+    assert ".branches" in lab.dlk("clean", "runs", "--keep", 3).out and points.exists()
+    assert "Dropped the branch points" in lab.dlk("clean", "runs", "--keep", 3, "--yes").out
+    assert not points.exists() and not lab.record(points.parent)["cleaned"]
+    assert len(with_weights()) == 3
+
+
+def test_clean_drops_starting_weights_and_the_checkpoints_in_output(study, monkeypatch):
+    def link(source, target, real=files.link):
+        if "pretrained" in str(source):
+            raise OSError("another disk")
+        real(source, target)
+
+    study.train("save_dir=pretrained")
+    for module in (files, recorder):
+        monkeypatch.setattr(module, "link", link)
+    study.config["root"]["_search"] = {"seed": [0, 1]}
+    study.config["root"]["task"]["manager"]["config"]["hyperparameters"]["level"] = 1
+    first, _ = study.train(ckpt="pretrained/level=1")
+    going = ["ckpt.pt", "checkpoint-5/model.safetensors", "epoch=1.ckpt"]
+    staying = ["checkpoint-5/state.json", "predictions.pt"]
+    for file in (first.path / "output" / name for name in going + staying):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("x" * 10_000)
+    shared = RunFolder(first.path).shared_start(RunFolder(first.path).read_record())
+    assert shared.exists() and "output/ckpt.pt" in study.dlk("clean", "runs", "--keep", 0).out
+
+    study.dlk("clean", "runs", "--keep", 0, "--yes")
+    assert not shared.exists() and not any(Path("runs").rglob("*.ckpt"))
+    left = [file for file in (first.path / "output").rglob("*") if file.is_file()]
+    assert sorted(left) == [first.path / "output" / name for name in staying]
+    assert study.dlk("train", first.path / "config.json", "--restart").code == 0
+    assert "set aside in runs/.replaced" in study.dlk("clean", "runs").out
