@@ -105,7 +105,7 @@ def clean(
 
     def row(lot: cleaning.Lot) -> list[str]:
         inside = [str(place.relative_to(lot.run.folder.path)) for place in lot.places]
-        return [name(lot), decimal(cleaning.size_of(lot.places)), some(inside)]
+        return [name(lot), decimal(cleaning.size_of(lot.places)), ", ".join(inside)]
 
     _echo(_table([*map(row, chosen)]))
     _echo([f"Kept, as {why}: {some([*map(name, kept)])}." for why, kept in by_reason.items()])

@@ -126,6 +126,7 @@ class RunFolder:
     def forget_stop(self) -> None:
         with contextlib.suppress(OSError):
             self._stop_file.unlink()
+            self._stop_file.parent.rmdir()
 
     def why_no_checkpoint(self) -> str | None:
         """If `dlk clean` has dropped them."""

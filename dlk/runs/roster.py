@@ -1,6 +1,7 @@
 """What a command has yet to train, for other shells: a run that is queued has no folder yet.
 
-Each command holds the lock of a folder in `save_dir/.commands/`. Nothing trains by these files.
+Each command holds the lock of a folder in `save_dir/.commands/`. If it ends with runs unstarted,
+that folder moves into one of its runs', as a plain save_dir holds only runs. Nothing trains by it.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ class Roster:
 def read(save_dir: Path) -> list[Roster]:
     """Of the commands that are training, and of the last one if that left runs unstarted."""
     rosters = []
-    for folder in list_folders(save_dir / _HOME):
+    for folder in [*list_folders(save_dir / _HOME), *map(RunFolder, save_dir.glob(f"*/{_HOME}"))]:
         with contextlib.suppress(OSError, ValueError, TypeError):
             rosters.append(Roster(folder, **json.loads((folder.path / _FILE).read_bytes())))
     return rosters
@@ -93,13 +94,17 @@ class Announcer:
                 roster.write()
             self._written_at, self._is_behind = time.monotonic(), False
 
-    def withdraw(self) -> None:
-        """Nothing is left unstarted."""
+    def withdraw(self, *, is_complete: bool) -> None:
         self._locks.close()
-        for roster in self._rosters.values():
+        for save_dir, roster in self._rosters.items():
+            hosts = (save_dir / name for name in roster.runs if (save_dir / name).is_dir())
+            with contextlib.suppress(OSError):
+                if not is_complete and (host := next(hosts, None)):
+                    roster.write()
+                    roster.folder.path.rename(host / _HOME)
             shutil.rmtree(roster.folder.path, ignore_errors=True)
             with contextlib.suppress(OSError):  # another command's is there
-                roster.folder.path.parent.rmdir()
+                (save_dir / _HOME).rmdir()
 
     def _roster(self, save_dir: Path) -> Roster:
         if save_dir not in self._rosters:

@@ -44,8 +44,7 @@ class Loop:
                 self._settle(task, "")
             is_cut = any(r.state in ("interrupted", "waiting") for r in self._results.values())
             signum = signals.received() or signal.SIGINT * is_cut  # by `dlk stop --only`
-            if not signum and not self._halted:
-                self._announcer.withdraw()
+            self._announcer.withdraw(is_complete=not signum and not self._halted)
         if signum:
             self.view.say("Stopped. The same command goes on from here.")
             raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(128 + signum)
