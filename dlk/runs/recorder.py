@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import functools
 import operator
+import shutil
 import socket
 import time
 import traceback

@@ -1,5 +1,6 @@
 """`dlk status`, `dlk stop` and `dlk clean`. What they do on each launcher is in its tests."""
 
+import dataclasses
 import json
 import shutil
 import threading
@@ -27,15 +28,6 @@ class Level:
         return {}
     def load_state_dict(self, state):
         pass
-"""
-BREAKS_AT_ONE_EPOCH = """
-import os, dlk, pytorch_lightning as pl
-
-@dlk.register("callback", "breaks")
-class Breaks(pl.Callback):
-    def on_test_start(self, trainer, module):
-        if trainer.max_epochs == 1 and os.path.exists("break"):
-            raise OSError("it broke")
 """
 
 
@@ -170,15 +162,12 @@ def test_clean_spares_what_a_later_stage_needs(study):
 
 def test_clean_drops_branch_points_once_no_run_waits_for_them(lab):
     lab.config["root"]["_search"] = {"manager.max_epochs": [1, 2, 3]}
-    lab.plugin(BREAKS_AT_ONE_EPOCH)
-    lab.task["manager"]["callback"] = {"_name": "breaks"}
-    Path("break").touch()
-    assert lab.dlk("train", lab.write(), "--workers=1").code == 1
-    shutil.rmtree("runs/max_epochs=1/checkpoints")
+    short = RunFolder(lab.train()[0].path)
+    shutil.rmtree(short.checkpoints_dir)
+    recorder.write(short, dataclasses.replace(short.read_record(), state="interrupted"))
     points = Path("runs/max_epochs=3/.branches")
-    assert "may branch from it" in lab.dlk("clean", "runs", "--yes").out and points.exists()
+    assert "may branch from it" in lab.dlk("clean", "runs", "--keep", 3, "--yes").out
 
-    Path("break").unlink()
     assert lab.record(lab.train()[0].path)["shared_steps"]
     assert ".branches" in lab.dlk("clean", "runs", "--keep", 3).out and points.exists()
     assert "Dropped the branch points" in lab.dlk("clean", "runs", "--keep", 3, "--yes").out
