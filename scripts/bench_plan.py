@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Time dlk-train before anything trains: --help, a small dry run, and a plan of 10,000 runs."""
+"""Time dlk-train before anything trains: --help, a small dry run, and plans of 10,000 runs.
+
+Fails if variants and stages make a plan cost over 1.5 times as much CPU time.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 DRY_RUN = ["--dry-run", "--no-check"]
+MOST_FOR_A_PROTOCOL = 1.5
 
 
 class Cost(NamedTuple):
@@ -50,6 +54,22 @@ def study(values_per_axis: int) -> dict[str, Any]:
     }
 
 
+def protocol(*, rates: int, seeds: int) -> dict[str, Any]:
+    """The same blocks in 100 groups. Each tunes `rates` on 5 seeds, and confirms on `seeds`."""
+    document = study(10)
+    document["root"]["_search"] = {
+        "optimizer.lr": f"logspace(-5, -1, {rates})",
+        "width": "range(1, 11)",
+        "seed": "range(5)",
+    }
+    confirm = {"_weights": False, "_search": {"seed": f"range(100, {100 + seeds})"}}
+    return document | {
+        "_compare": ["width"],
+        "_variants": {f"v{index}": {"encoder.dropout": index / 10} for index in range(10)},
+        "_stages": {"tune": {}, "confirm": confirm},
+    }
+
+
 def measure(command: list[str], output: Path) -> Cost:
     start = time.perf_counter()
     with output.open("wb") as file, output.with_suffix(".err").open("wb") as errors:
@@ -67,15 +87,24 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many is shown")
     repeats = parser.parse_args().repeats
     program = str(Path(sys.executable).with_name("dlk-train"))
+    plain = "dry run, 10,000 runs, as a table"
+    staged = {
+        "the same with variants, 10% in a later stage": ["tuned.hjson", *DRY_RUN],
+        "the same with variants, 50% in a later stage": ["confirmed.hjson", *DRY_RUN],
+    }
     cases = {
         "--help": ["--help"],
         "dry run, 16 runs": ["small.hjson", *DRY_RUN],
-        "dry run, 10,000 runs, as a table": ["large.hjson", *DRY_RUN],
+        plain: ["large.hjson", *DRY_RUN],
+        **staged,
         "dry run, 10,000 runs, as JSON": ["large.hjson", *DRY_RUN, "--json"],
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "small.hjson").write_text(json.dumps(study(2)))
         size = Path(folder, "large.hjson").write_text(json.dumps(study(10)))
+        Path(folder, "tuned.hjson").write_text(json.dumps(protocol(rates=18, seeds=10)))
+        Path(folder, "confirmed.hjson").write_text(json.dumps(protocol(rates=10, seeds=50)))
+        cpu_seconds = {}
         output = Path(folder, "output.txt")
         print(f"A config of {size:,} bytes; the median of {repeats}.\n")
         print("| dlk-train | wall s | CPU s | peak MB |\n|---|---|---|---|")
@@ -83,8 +112,14 @@ def main() -> None:
             costs = [measure([program, *arguments], output) for _ in range(repeats)]
             wall, cpu, memory = map(statistics.median, zip(*costs, strict=True))
             print(f"| {title} | {wall:.2f} | {cpu:.2f} | {memory:.0f} |", flush=True)
+            cpu_seconds[title] = cpu
+            if title in staged and not output.read_text().endswith("\n10,000 runs\n"):
+                sys.exit("A plan with stages does not hold 10,000 runs.")
         if len(json.loads(output.read_bytes())) != 10_000:
             sys.exit("The large plan does not hold 10,000 runs.")
+    ratio = max(cpu_seconds[title] for title in staged) / cpu_seconds[plain]
+    print(f"\nVariants and stages take up to {ratio:.2f} times the CPU time.")
+    sys.exit(ratio > MOST_FOR_A_PROTOCOL)
 
 
 if __name__ == "__main__":
