@@ -19,7 +19,7 @@ from dlk.config.links import with_value
 from dlk.config.naming import Namer
 from dlk.config.node import Node
 from dlk.config.overlays import Overlay, Stage, check_name_is_free
-from dlk.config.paths import ROOT, VARIANT, dotted
+from dlk.config.paths import ROOT, VARIANT, dotted, within
 from dlk.config.presets import Presets
 from dlk.config.roles import Roles
 from dlk.config.runs import Linked, PlannedRun, link_all, save_dir_of
@@ -171,6 +171,6 @@ class Grid:
         config = root.get("config", {})
         if not isinstance(written := config.get("save_dir", folder), str) or not written:
             raise error("save_dir must be a folder's path.", run.place(_SAVE_DIR))
-        if not run.links.copies:
+        if not any(within(_SAVE_DIR, p) for link in run.links.copies for p in link[:2]):
             return dict(root, config=config | {"save_dir": folder})
         return dict(with_value(run.document, run.links.reach_of(_SAVE_DIR), folder)["root"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 
 from dlk.config.axes import Choice, Column, Expansion
 from dlk.config.faults import error, quote
@@ -36,13 +37,14 @@ def carry_choices(before: Expansion, after: Expansion, owner: Steps) -> Expansio
 
 
 def _in_place_of(old: Choice, new: Choice) -> Choice:
+    return new._replace(column=_replacement(old.column, new.column), owner=old.owner)
+
+
+@functools.lru_cache(maxsize=64)
+def _replacement(old: Column, new: Column) -> Column:
     """The earlier column keeps its spelling and its place in the name."""
-    column = old.column.taking(
-        (), distribution=new.column.distribution, source="search", replaces=new.column
-    )
-    if new.column.is_written:
-        column = column.taking((), place=new.column.place)
-    return new._replace(column=column, owner=old.owner)
+    place = new.place if new.is_written else old.place
+    return old.taking((), place=place, distribution=new.distribution, source="search", replaces=new)
 
 
 def _outlives(choice: Choice, replaced: Steps) -> bool:

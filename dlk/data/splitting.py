@@ -84,7 +84,8 @@ class Splitting:
 
     def parts(self, data: Mapping[str, Any], folds: int | None, fold: int) -> Parts:
         if fold >= (folds or 1):
-            hint = f"The {folds} folds count from 0 to {folds - 1}." if folds else "Set `folds`."
+            hint = "Set `folds`, or set `fold` to 0."
+            hint = f"The {folds} folds count from 0 to {folds - 1}." if folds else hint
             raise bad_setting("fold", f"there is no fold {fold}.", hint)
         whole = prepare_once(data, (self, folds), lambda: self._whole(data, folds))
         if whole.folds is None:

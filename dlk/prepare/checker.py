@@ -66,10 +66,16 @@ class Checker:
         with self.project.snapshot.serving():
             blueprints = [self.blueprints.of(run.root) for run in runs]
         self.warnings |= dict.fromkeys(self.plan.warnings)
+        specs: list[RunSpec | None] = []
+        faulty: list[PlannedRun] = []
         with devices.one_thread(), self.project.snapshot.serving():
-            specs = [self._spec(*pair) for pair in zip(runs, blueprints, strict=True)]
+            for run, blueprint in zip(runs, blueprints, strict=True):
+                count = len(self._found.faults)
+                specs.append(self._spec(run, blueprint))
+                faulty += [run] if len(self._found.faults) > count else []
         if self._found.faults:
-            raise ConfigError(*self._found.in_order(), *map(Fault.as_warning, self.warnings))
+            faults = [*self._found.in_order(), *protocol.variants_at_fault(runs, faulty)]
+            raise ConfigError(*faults, *map(Fault.as_warning, self.warnings))
         sound = [spec for spec in specs if spec]
         if not self.plan.stage or not self.plan.stage.follows:
             self.warnings |= dict.fromkeys(protocol.idle_variants(runs, sound))

@@ -1,4 +1,4 @@
-"""Warnings for a study that would train without a fault, and still mislead."""
+"""What the checks say of a protocol as a whole: its variants, and its folds across stages."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dlk.config import VARIANT, PlannedRun
-from dlk.errors import Fault
+from dlk.errors import Fault, Place
 from dlk.runs.spec import RunSpec
 
 Root = Mapping[str, Any]
@@ -27,18 +27,27 @@ def leaks(run: PlannedRun, sources: Sequence[Root]) -> Iterator[Fault]:
 
 def idle_variants(runs: Sequence[PlannedRun], specs: Sequence[RunSpec]) -> Iterator[Fault]:
     """An ablation that sets a value to what it already is would show that the value is no help."""
-    by_name: dict[str, list[tuple[PlannedRun, RunSpec]]] = defaultdict(list)
+    trained: dict[tuple[str, Place], list[object]] = defaultdict(list)
     for run, spec in zip(runs, specs, strict=True):
-        if run.linked.choices and run.linked.choices[0].column.source == "label":
-            by_name[run.group.get(VARIANT, "")].append((run, spec))
-    for (first, theirs), (second, ours) in itertools.combinations(by_name.items(), 2):
-        if len(theirs) == len(ours) and all(
-            (a.values, a.hashes) == (b.values, b.hashes)
-            for (_, a), (_, b) in zip(theirs, ours, strict=True)
-        ):
+        if variant := _variant(run):
+            trained[variant].append((spec.values, spec.hashes))
+    for ((first, _), theirs), ((second, place), ours) in itertools.combinations(trained.items(), 2):
+        if theirs == ours:
             message = f'the variant "{second}" trains the same runs as "{first}".'
-            place = ours[0][0].linked.choices[0].column.place
             yield Fault(message, place, "Does it set a value to what that is already?")
+
+
+def variants_at_fault(runs: Sequence[PlannedRun], faulty: Sequence[PlannedRun]) -> list[Fault]:
+    """A line that all variants share may be wrong for only some of them."""
+    found = dict.fromkeys(filter(None, map(_variant, faulty)))
+    if len(found) == len(set(map(_variant, runs))):
+        return []
+    return [Fault(f'That is in the variant "{name}".', place) for name, place in found]
+
+
+def _variant(run: PlannedRun) -> tuple[str, Place] | None:
+    labels = (choice for choice in run.linked.choices if choice.column.source == "label")
+    return next(((c.shown, c.column.place) for c in labels if c.column.key == VARIANT), None)
 
 
 def _has_seen(source: Root, root: Root) -> bool:

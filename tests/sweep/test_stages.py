@@ -270,6 +270,14 @@ def test_a_late_mistake_is_found_before_anything_trains(lab, stage, words):
     assert not Path("runs").exists()
 
 
+def test_a_shared_line_that_is_wrong_for_one_variant_names_it(lab):
+    lab.config["root"]["_search"] = {"optimizer.betas": [[0.9, 0.99], [0.8, 0.9]]}
+    lab.config["_variants"] = {"adam": {}, "plain": {"optimizer": "sgd"}}
+    said = lab.dlk("train", lab.write()).err
+    assert 'no parameter "betas"' in said and said.count("That is in the variant") == 1
+    assert 'the variant "plain"' in said
+
+
 def test_fused_runs_start_from_the_winners_weights(lab):
     lab.config["root"]["_search"] = {"optimizer.lr": [0.001, 0.05], "seed": [0, 1]}
     still = {"optimizer.lr": 0, "_search": {"manager.max_epochs": [1, 2]}}
