@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import hashlib
+import json
 import pickle
 import sys
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,10 @@ _ITEMS_SAMPLED = 1000
 
 def hash_text(parts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(parts).encode(errors="surrogatepass")).hexdigest()
+
+
+def hash_json(value: Any) -> str:
+    return hash_text([json.dumps(value, sort_keys=True)])
 
 
 def hash_file(path: str | Path) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dlk.hashing import hash_json
 from dlk.runs.identity import BUDGET_PATHS
 from dlk.runs.record import Objective, Record
 from dlk.runs.spec import RunSpec
@@ -14,6 +14,8 @@ from dlk.runs.spec import RunSpec
 SEED = "config.seed"
 DATA = "config.data_path"
 _FOLD = "task.datamodule.config.fold"
+_CADENCE = ("check_val_every_n_epoch", "val_check_interval", "itersize", "limit_train_batches")
+"""What decides how much training lies between two validations."""
 MISSING: Any = object()
 
 Run = Record | RunSpec
@@ -105,10 +107,14 @@ def setting_digest(spec: RunSpec, *, with_budget: bool) -> str:
         for path, value in spec.values.items()
         if path not in spec.defaults and not _touches(path, left_out)
     }
-    data = None if DATA in spec.pooled else spec.hashes.get("data")
     start = spec.follows[-1]["setting"] if spec.follows else spec.hashes.get("weights")
-    text = json.dumps([values, _tuned_in_pooled(spec), data, start], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hash_json([values, _tuned_in_pooled(spec), _unpooled_data(spec), start])[:16]
+
+
+def bracket_key(spec: RunSpec) -> Hashable:
+    """Equal for runs whose scores can be compared after as many validations, as a pruner does."""
+    cadence = [spec.values.get(f"task.manager.config.{key}") for key in _CADENCE]
+    return spec.save_dir, spec.objective, group_key(spec), _unpooled_data(spec), token(cadence)
 
 
 def disagree(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
@@ -125,6 +131,10 @@ def token(value: Any) -> Hashable:
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True)
     return None if value is MISSING else repr(value)
+
+
+def _unpooled_data(spec: RunSpec) -> str | None:
+    return None if DATA in spec.pooled else spec.hashes.get("data")
 
 
 def _tuned_in_pooled(run: Run) -> list[tuple[str, Hashable]]:

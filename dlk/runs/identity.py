@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-import hashlib
 import json
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from dlk.config import BUDGET_KEYS
+from dlk.hashing import hash_json
 from dlk.runs.record import RULES, Record
 from dlk.runs.spec import RunSpec
 
@@ -31,7 +31,7 @@ def digest(record: Record | RunSpec, keys: Iterable[str]) -> str:
     """Hash these values, the budget aside, with the data and the starting weights."""
     values = {key: record.values[key] for key in keys if key not in BUDGET_PATHS}
     inputs = [record.hashes.get(name) for name in _INPUTS]
-    return hashlib.sha256(json.dumps([values, inputs], sort_keys=True).encode()).hexdigest()
+    return hash_json([values, inputs])
 
 
 def compare(stored: Record, wanted: RunSpec) -> Relation:

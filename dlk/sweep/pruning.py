@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import math
 import os
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlk.errors import ConfigError
+from dlk.hashing import hash_json
 from dlk.runs.context import RunContext
 from dlk.runs.files import taking_turns, write_json
 from dlk.runs.folder import Row, RunFolder
-from dlk.runs.grouping import DATA, Grouping, group_key, stratum
+from dlk.runs.grouping import Grouping, bracket_key, group_key, stratum
 from dlk.runs.identity import budget
 from dlk.runs.record import FINISHED, Record
 from dlk.runs.spec import Job, RunResult, RunSpec
@@ -27,11 +27,6 @@ from dlk.sweep.launchers.base import Task
 from dlk.sweep.pruners import Pruner, Rival
 from dlk.sweep.source import Source
 
-_CADENCE = [
-    f"task.manager.config.{key}"
-    for key in ("check_val_every_n_epoch", "val_check_interval", "itersize", "limit_train_batches")
-]
-"""What decides how much training lies between two validations."""
 _DECISION = ".verdict.json"
 
 
@@ -188,7 +183,7 @@ class Pruning(Source):
     def __init__(self, source: Source, pruner: Pruner, left_out: Iterable[Job] = ()) -> None:
         self.source, self.pruner = source, pruner
         self.jobs = source.jobs
-        self._brackets: dict[str, Bracket] = {}
+        self._brackets: dict[Hashable, Bracket] = {}
         self._should_prune: dict[Job, ShouldPrune] = {}
         self._entered = 0
         self._left_out = list(left_out)
@@ -217,12 +212,8 @@ class Pruning(Source):
         self.source.tell(job, result)
 
     def _bracket(self, job: Job) -> Bracket:
-        spec = job.spec
-        cadence = [spec.values.get(path) for path in _CADENCE]
-        data = None if DATA in spec.pooled else spec.hashes.get("data")
-        key = repr([spec.save_dir, spec.objective, group_key(spec), data, cadence])
-        if key not in self._brackets:
-            self._brackets[key] = Bracket(spec.save_dir, self.pruner)
+        if (key := bracket_key(job.spec)) not in self._brackets:
+            self._brackets[key] = Bracket(job.spec.save_dir, self.pruner)
         return self._brackets[key]
 
 
@@ -236,7 +227,7 @@ def shuffled(jobs: Sequence[Job], seed: int) -> list[Job]:
     for job, values in tuned.items():
         shared[group_key(job.spec)] = shared.get(group_key(job.spec), values) & values
     return sorted(
-        jobs, key=lambda job: _hash([seed, sorted(tuned[job] - shared[group_key(job.spec)])])
+        jobs, key=lambda job: hash_json([seed, sorted(tuned[job] - shared[group_key(job.spec)])])
     )
 
 
@@ -245,10 +236,6 @@ def _tuned(spec: RunSpec) -> set[tuple[str, str]]:
     return {
         (key, json.dumps(value, sort_keys=True)) for key, value in params if key not in spec.roles
     }
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _read_decision(folder: RunFolder) -> Decision:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import io
-import json
 import os
 import re
 import shlex
@@ -21,6 +19,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from dlk import extras
 from dlk.errors import ConfigError, Fault
+from dlk.hashing import hash_json
 from dlk.runs.identity import digest
 from dlk.runs.spec import Job
 from dlk.sweep.launchers import slurm_queue
@@ -279,8 +278,7 @@ class Slurm(Launcher):
 
 
 def _fingerprint(job: Job) -> str:
-    what = [digest(job.spec, job.spec.values), job.spec.values]
-    return hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()[:16]
+    return hash_json([digest(job.spec, job.spec.values), job.spec.values])[:16]
 
 
 def _held_runs(queue: Queue) -> dict[Path, tuple[tuple[Array, int], str]]:
