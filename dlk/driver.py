@@ -17,11 +17,11 @@ from dlk.config import PlannedRun
 from dlk.errors import ConfigError
 from dlk.execute.build import Start
 from dlk.execute.runner import Runner
-from dlk.facts import Facts
 from dlk.hashing import hash_text
 from dlk.prepare.checker import Checker
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
+from dlk.registry.hooks import declared_facts
 from dlk.runs import recorder
 from dlk.runs.context import RunContext
 from dlk.runs.matching import Matcher
@@ -49,8 +49,7 @@ class CurrentRun:
 
     def note_datamodule(self, datamodule: Any) -> None:
         self.datamodule = datamodule
-        facts = getattr(datamodule, "facts", None)
-        self.context.portable = self.job.portable(facts if isinstance(facts, Facts) else None)
+        self.context.portable = self.job.portable(declared_facts(datamodule))
         if steps := [s for s in self.own_steps if s != "dump_config"]:
             self.context.portable["steps"] = steps  # which `dlk eval` cannot repeat
 

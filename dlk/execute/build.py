@@ -20,6 +20,7 @@ from dlk.process.isolation import isolated
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint, Blueprints
+from dlk.registry.hooks import declared_facts, defines
 from dlk.runs.context import RunContext
 from dlk.runs.inputs import Inputs
 from dlk.runs.spec import RunSpec
@@ -192,8 +193,7 @@ def build_datamodule(blueprint: Blueprint, data: Any, fitted: Facts | None) -> A
 
 
 def facts_of(datamodule: Any) -> Facts:
-    facts = getattr(datamodule, "facts", None)
-    if not isinstance(facts, Facts):
+    if (facts := declared_facts(datamodule)) is None:
         raise ConfigError(
             "a component asks for dlk.Facts, and the datamodule gives none. "
             "Use a built-in datamodule, or set `self.facts = dlk.Facts(...)` in yours."
@@ -238,8 +238,7 @@ def initialise(imodel: Any, blueprint: Blueprint, start: Start | None) -> None:
 
     if imodel is None or not (start or frozen):
         return
-    hooks = [getattr(type(imodel), hook, None) for hook in ("setup", "configure_model")]
-    if all(hook is None or hook.__module__.startswith("pytorch_lightning.") for hook in hooks):
+    if not (defines(type(imodel), "setup") or defines(type(imodel), "configure_model")):
         apply(imodel)
         return
     # It may make its layers only in those hooks, after which the lightning manager calls this.

@@ -121,10 +121,12 @@ def try_imodel(
             raise
         return
     build.initialise(imodel, blueprint, start)
-    if group_patterns(component) and (factory := getattr(imodel, "make_optimizer", None)):
+    if group_patterns(component):
+        from dlk.imodels.base import IModel
         from dlk.optim.optimizers import NamedParameters
 
-        factory(NamedParameters(imodel))
+        if isinstance(imodel, IModel) and imodel.make_optimizer:
+            imodel.make_optimizer(NamedParameters(imodel))
 
 
 def try_alone(component: Component) -> None:

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 from dlk.config import kind_of, safe_name
 from dlk.errors import did_you_mean
 from dlk.registry.component import Component, Problem, Steps
-from dlk.registry.hooks import Hooks
+from dlk.registry.hooks import Hooks, defines
 from dlk.registry.resolver import Resolver
 from dlk.registry.schema import schema_of
 
@@ -93,7 +93,9 @@ class Blueprints:
         for part, block in blocks.items():
             self._add(blueprint, part, block)
         trains = "imodel" in blocks or "imodel" in self.replaced
-        if trains and has_data and "datamodule" not in blocks and not _has_loaders(blueprint):
+        imodel = blueprint.parts.get("imodel")
+        has_loaders = imodel and defines(imodel.target, "train_dataloader")
+        if trains and has_data and "datamodule" not in blocks and not has_loaders:
             self._add(blueprint, "datamodule", {"_name": "basic"})
         self._require_parts(blueprint, blocks, has_data)
         _inform_datamodule(blueprint)
@@ -134,12 +136,6 @@ class Blueprints:
             if blueprint.lacks_data and not is_reported:
                 message = f'datamodule "{datamodule.name}" needs data_path in root.config.'
                 blueprint.problems.append(Problem(("config",), message))
-
-
-def _has_loaders(blueprint: Blueprint) -> bool:
-    imodel = blueprint.parts.get("imodel")
-    method = getattr(imodel.target, "train_dataloader", None) if imodel else None
-    return method is not None and not method.__module__.startswith("pytorch_lightning.")
 
 
 def _inform_datamodule(blueprint: Blueprint) -> None:

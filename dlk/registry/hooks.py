@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dlk.facts import Facts
+
 if TYPE_CHECKING:
     from dlk.data.splits import Splits
     from dlk.runs.folder import RunFolder
@@ -19,6 +21,9 @@ Arguments = Mapping[str, Any]
 @dataclass(frozen=True)
 class Hooks:
     """Class attributes and classmethods. To refuse a config, one raises ValueError."""
+
+    forwards_to: type | None = None
+    """The class that takes its constructor's `**kwargs`, and so says which there can be."""
 
     # Of a manager.
     needs_imodel: bool = False
@@ -65,3 +70,15 @@ class Hooks:
 def hooks_of(target: object) -> Hooks:
     names = (each.name for each in fields(Hooks))
     return Hooks(**{name: getattr(target, name) for name in names if hasattr(target, name)})
+
+
+def declared_facts(datamodule: object) -> Facts | None:
+    """The one hook of an object: what a datamodule has set as `self.facts`."""
+    facts = getattr(datamodule, "facts", None)
+    return facts if isinstance(facts, Facts) else None
+
+
+def defines(target: object, method: str) -> bool:
+    """Whether a class has this method from elsewhere than Lightning's base classes."""
+    found = getattr(target, method, None)
+    return found is not None and not found.__module__.startswith("pytorch_lightning.")

@@ -16,6 +16,7 @@ from typing import Annotated, Any
 import pydantic
 
 from dlk.registry.catalog import Target
+from dlk.registry.hooks import hooks_of
 
 REQUIRED = inspect.Parameter.empty
 
@@ -136,7 +137,6 @@ class Schema:
 
 @functools.cache
 def schema_of(target: Target) -> Schema:
-    """Read a constructor. A class whose `**kwargs` go to another names it in `forwards_to`."""
     function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
     if function is object.__init__ and inspect.isfunction(target.__new__):  # as in a NamedTuple
         function = target.__new__
@@ -158,7 +158,7 @@ def schema_of(target: Target) -> Schema:
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     }
     has_kwargs = any(p.kind is p.VAR_KEYWORD for p in declared)
-    stated = getattr(target, "forwards_to", None)
+    stated = hooks_of(target).forwards_to
     if has_kwargs and (other := stated or _next_constructor(target)):
         for name, p in schema_of(other).parameters.items():
             # What the parent requires, the subclass may well be passing itself.
