@@ -15,9 +15,7 @@ from dlk.process import devices
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS, Component, Problem
-
-_HIGHER_IS_BETTER = ("accuracy", "acc", "f1", "map", "ndcg10", "bleu")
-_LOWER_IS_BETTER = ("loss", "rmse")
+from dlk.runs.record import usual_mode
 
 
 def class_problems(blueprint: Blueprint) -> Iterator[Problem]:
@@ -70,11 +68,10 @@ def device_problems(blueprint: Blueprint) -> Iterator[Problem]:
 
 def mode_warnings(blueprint: Blueprint) -> Iterator[Problem]:
     monitor, mode = blueprint.settings.monitor, blueprint.settings.mode
-    backwards = _HIGHER_IS_BETTER if mode == "min" else _LOWER_IS_BETTER
-    if monitor.replace("/", "_").rpartition("_")[2] in backwards:
-        worst, other = ("lowest", "max") if mode == "min" else ("highest", "min")
+    if (usual := usual_mode(monitor)) not in (mode, None):
+        worst = "lowest" if mode == "min" else "highest"
         message = f'mode is "{mode}", so the {worst} {monitor} wins.'
-        yield Problem(("config", "mode"), message, f'Did you mean mode: "{other}"?')
+        yield Problem(("config", "mode"), message, f'Did you mean mode: "{usual}"?')
 
 
 def block_warnings(blueprint: Blueprint) -> Iterator[Problem]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from dlk.config import kind_of, safe_name
+from dlk.config import kind_of, save_dir_of
 from dlk.errors import did_you_mean
 from dlk.registry.component import Component, Problem, Steps
 from dlk.registry.hooks import Hooks, defines
@@ -80,8 +80,9 @@ class Blueprints:
         config = Component("", "root.config", (), Settings)
         resolver.fill(config, root.get("config", {}), {})
         settings = Settings(**config.arguments)
-        if "save_dir" not in config.arguments and isinstance(root.get("_name"), str):
-            settings = dataclasses.replace(settings, save_dir=f"runs/{safe_name(root['_name'])}")
+        if "save_dir" not in config.arguments:
+            usual = save_dir_of({"_name": root.get("_name")})
+            settings = dataclasses.replace(settings, save_dir=usual)
         task = root.get("task", {})
         _refuse_strays(resolver, (), root, ["task"])
         _refuse_strays(resolver, ("task",), task, PARTS)

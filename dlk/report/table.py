@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,12 +16,8 @@ from dlk.report.leaderboard import UNFINISHED, Leaderboard, Setting, load, twin
 from dlk.report.noise import Stat, weigh
 from dlk.report.wording import counted, counts_text, stat_text, value_text
 from dlk.runs.grouping import MISSING, disagree, token
+from dlk.runs.record import usual_mode
 from dlk.runs.store import study_dir
-
-_MODES = {
-    "min": "loss nll error err mse rmse mae mape perplexity ppl wer cer ece fid time seconds",
-    "max": "accuracy acc f1 precision recall auc auroc map mrr ndcg10 bleu rouge r2 iou reward",
-}
 
 
 @dataclass
@@ -274,9 +269,7 @@ def _mode(board: Leaderboard, metric: str) -> str | None:
     for monitor, mode, *_ in board.comparisons:
         if twin(metric) == twin(monitor):
             return mode
-    words = set(re.split("[^a-z0-9]+", metric.lower()))
-    modes = [mode for mode, names in _MODES.items() if words & {*names.split()}]
-    return modes[0] if modes else None
+    return usual_mode(metric)
 
 
 def _embolden(board: Leaderboard, column: list[Cell], mode: str | None) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,10 @@ RULES = 2
 
 State = Literal["running", "done", "failed", "interrupted", "pruned"]
 FINISHED = ("done", "pruned")
+_MODES = {
+    "min": "loss nll error err mse rmse mae mape perplexity ppl wer cer ece fid time seconds",
+    "max": "accuracy acc f1 precision recall auc auroc map mrr ndcg10 bleu rouge r2 iou reward",
+}
 
 
 class Objective(NamedTuple):
@@ -22,6 +27,12 @@ class Objective(NamedTuple):
     def loss(self, score: float | None) -> float:
         """Lower is better, whatever the mode, and no score is worst."""
         return math.inf if score is None else -score if self.mode == "max" else score
+
+
+def usual_mode(metric: str) -> str | None:
+    """Which way is better, where the metric's name tells."""
+    words = set(re.split("[^a-z0-9]+", metric.lower()))
+    return next((mode for mode, names in _MODES.items() if words & {*names.split()}), None)
 
 
 @dataclass
