@@ -85,6 +85,13 @@ def did_you_mean(word: str, valid: Iterable[str]) -> str:
     return f'Did you mean "{by_lower[nearest[0]]}"? ' if nearest else ""
 
 
+def printable(text: str) -> str:
+    """Users' text, with whatever a terminal would obey spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def some(names: Sequence[str]) -> str:
     """The first two, and how many more there are."""
     more = f" and {len(names) - 2:,} more" if len(names) > 2 else ""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlk.config import Stage, load_plan
+from dlk.report.wording import counted
 from dlk.sweep.source import needed, no_match, only_in, select
 from dlk.sweep.space import known_runs
 
@@ -110,7 +111,7 @@ def _show(rows: Sequence[_Row], *, as_json: bool) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         print("  ".join(map(str.ljust, cells, widths)).rstrip())
-    print(f"{len(rows):,} run{'s' * (len(rows) != 1)}")
+    print(counted(len(rows), "run"))
 
 
 def _cell(value: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Fault, printable
 
 SaveDir = Annotated[
     Path,
@@ -47,13 +47,13 @@ def report(
     ] = None,
 ) -> None:
     """Write a sweep's report: one HTML file that opens offline."""
-    from dlk.report import cautions, leaderboard, page, terminal
+    from dlk.report import cautions, leaderboard, page
 
     boards = leaderboard.load_or_refuse(save_dir)
     file = output or save_dir / "report.html"
     page.write_page(boards, file)
     echo_notes(note for board in boards for note in cautions.left_out(board))
-    typer.echo(terminal.printable(str(file)))
+    typer.echo(printable(str(file)))
 
 
 def choose_format(**flags: bool) -> str | None:
@@ -66,15 +66,11 @@ def choose_format(**flags: bool) -> str | None:
 
 def echo_text(text: str) -> None:
     """As UTF-8, and exactly, unless a terminal might obey it."""
-    from dlk.report.terminal import printable
-
     if sys.stdout.isatty():
         text = "\n".join(map(printable, text.split("\n")))
     typer.echo(text.encode(errors="backslashreplace"), nl=False)
 
 
 def echo_notes(notes: Iterable[str]) -> None:
-    from dlk.report.terminal import printable
-
     for note in notes:
         typer.echo(printable(note), err=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dlk.config.limits import LimitError
-from dlk.errors import ConfigError, Fault, NameCollision, Place
+from dlk.errors import ConfigError, Fault, NameCollision, Place, printable
 
 MAX_QUOTED_CHARS = 200
 MAX_FAILED_STEPS = 500
@@ -23,7 +23,7 @@ def quote(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
     if len(text) > MAX_QUOTED_CHARS:
         text = f"{text[: MAX_QUOTED_CHARS // 2]}...{text[-MAX_QUOTED_CHARS // 2 :]}"
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return printable(text)
 
 
 class Faults:

@@ -69,8 +69,7 @@ def load_plan(
         raise error("this config and its presets are nested too deeply.", place) from None
     except ConfigError as problem:
         # A warning, such as for a comment that became part of a value, often names the cause.
-        notes = [note._replace(message=f"warning: {note.message}") for note in warnings]
-        raise type(problem)(*problem.faults, *notes) from None
+        raise type(problem)(*problem.faults, *map(Fault.as_warning, warnings)) from None
 
 
 class Plan:

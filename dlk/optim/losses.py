@@ -148,18 +148,12 @@ class Focal(ClassLoss):
 class MSE(nn.Module):
     """For numbers: the mean squared error."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def forward(self, values: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(values, targets)
 
 
 class L1(nn.Module):
     """For numbers: the mean absolute error."""
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def forward(self, values: Tensor, targets: Tensor) -> Tensor:
         return F.l1_loss(values, targets)

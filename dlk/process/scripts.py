@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 from dlk.process.code import Snapshot
-from dlk.process.modules import Source, is_own
+from dlk.process.modules import ENDINGS, Source, is_own
 
 _SUFFIXES = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".js", ".lua", ".m", ".pl", ".rb")
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -72,8 +72,7 @@ def _module_files(name: str, roots: Sequence[str]) -> Iterator[str]:
     parts = name.split(".")
     for root in roots:
         stems = (os.path.join(root, *parts[: index + 1]) for index in range(len(parts)))
-        ends = (f"{os.sep}__init__.py", ".py")
-        if files := [stem + end for stem in stems for end in ends if os.path.isfile(stem + end)]:
+        if files := [stem + end for stem in stems for end in ENDINGS if os.path.isfile(stem + end)]:
             yield from files
             return
 

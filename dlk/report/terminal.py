@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
+from dlk.errors import printable
 from dlk.report import cautions, verdict
 from dlk.report.leaderboard import Comparison, Leaderboard, Setting, twin
 from dlk.report.wording import (
@@ -42,13 +43,6 @@ class _Column(NamedTuple):
 class _Row(NamedTuple):
     setting: Setting
     run: StoredRun | None
-
-
-def printable(text: str) -> str:
-    """Users' text, with whatever a terminal would obey spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def print_leaderboards(

@@ -11,9 +11,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from dlk.errors import printable
 from dlk.report import export, latex
 from dlk.report.table import Cell, Table
-from dlk.report.terminal import printable
 
 # An underscore inside a word is plain text already.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")

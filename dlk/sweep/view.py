@@ -18,8 +18,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from dlk.errors import ConfigError
-from dlk.report.terminal import printable
+from dlk.errors import ConfigError, printable
+from dlk.report.wording import counted
 from dlk.runs.grouping import group
 from dlk.runs.spec import Job, RunResult
 from dlk.runs.store import record_of
@@ -66,7 +66,7 @@ class View:
         finished = [job for job in source.jobs if job.is_finished]
         before = len(finished)
         already = f"; {before} already finished" if before else ""
-        self.say(f"{source.waiting} run{'s' * (source.waiting != 1)} to train{already}")
+        self.say(f"{counted(source.waiting, 'run')} to train{already}")
         for job in finished if source.waiting else ():
             self._recall(job)
         self._began = time.monotonic()

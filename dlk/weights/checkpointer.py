@@ -12,6 +12,7 @@ import torch
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.runs.context import Diverged, RunContext
+from dlk.runs.files import link
 from dlk.weights import files, frozen, tensors
 from dlk.weights.files import Checkpoint
 
@@ -116,10 +117,7 @@ class Checkpointer:
         last = files.load(path)
         if all(tensors.same(self.best[key], last.get(key)) for key in self.best.keys() - _PROGRESS):
             files.save(last | {"dlk": last["dlk"] | self.best["dlk"]}, path)
-            link = self.path.with_name(".best.link")
-            link.unlink(missing_ok=True)
-            os.link(path, link)
-            os.replace(link, self.path)
+            link(path, self.path)
 
     def _slimmed(self, checkpoint: Checkpoint) -> Checkpoint:
         return self.base.leave_out(checkpoint) if self.base else checkpoint

@@ -7,7 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Fault, Place, printable
 from dlk.runs.folder import RunFolder
 
 
@@ -19,7 +19,6 @@ def find_run(folder: Path, *, for_training: bool) -> RunFolder:
     """
     if (run := RunFolder(folder)).is_run():
         return run
-    from dlk.report.terminal import printable
     from dlk.report.winner import find_winner
 
     winner, doubts = find_winner(folder, skip_descendants=for_training)

@@ -20,6 +20,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from dlk import extras
 from dlk.errors import ConfigError, Fault
 from dlk.hashing import hash_json
+from dlk.report.wording import counted
 from dlk.runs.identity import digest
 from dlk.runs.spec import Job
 from dlk.sweep.launchers import slurm_queue
@@ -179,8 +180,7 @@ class Slurm(Launcher):
                 )
 
     def _unsubmitted(self) -> str:
-        count = sum(map(len, self._backlog))
-        return f"{count} run{'s' * (count != 1)}"
+        return counted(sum(map(len, self._backlog)), "run")
 
     def _submit(self, tasks: Sequence[Task]) -> None:
         import filelock
@@ -272,7 +272,7 @@ class Slurm(Launcher):
             for job in (job for task in share for job in task):
                 self._watch.assign(job, (array, index), submitted[index].job_id)
         array_id: str = submitted[0].job_id.partition("_")[0]
-        count = f"{len(shares)} job{'s' * (len(shares) != 1)}"
+        count = counted(len(shares), "job")
         print(f"Submitted {count} as {array_id}. Logging out leaves them queued.", file=sys.stderr)
         return array_id
 
