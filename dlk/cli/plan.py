@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlk.config import Stage, load_plan
 from dlk.report.wording import counted
-from dlk.sweep.source import needed, no_match, only_in, select
+from dlk.sweep.selection import needed, no_match, only_in, select
 from dlk.sweep.space import known_runs
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from dlk.runs.matching import set_aside_if
 from dlk.runs.outline import PlannedGroup
 from dlk.runs.spec import RunResult
 from dlk.runs.store import RunStore, write_stages
-from dlk.sweep.source import needed, no_match, only_in, select
+from dlk.sweep.selection import needed, no_match, only_in, select
 from dlk.sweep.sweep import Options, Sweep, check
 from dlk.sweep.view import View
 from dlk.sweep.winners import Succession, Undecided, Winner, decide, has_weights, is_displaced

@@ -30,7 +30,8 @@ from dlk.sweep.loop import Loop
 from dlk.sweep.pruners import Median
 from dlk.sweep.pruning import Pruning, shuffled
 from dlk.sweep.sampling import Sampling
-from dlk.sweep.source import Source, select
+from dlk.sweep.selection import select
+from dlk.sweep.source import Source
 from dlk.sweep.space import Space
 from dlk.sweep.trials import Trials
 from dlk.sweep.view import View

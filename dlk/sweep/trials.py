@@ -21,7 +21,7 @@ from dlk.runs.record import FINISHED, Record
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.store import state_of
 from dlk.sweep.samplers import Outcome, Sampler
-from dlk.sweep.source import select
+from dlk.sweep.selection import select
 from dlk.sweep.space import Point, Space
 
 
