@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -69,6 +70,7 @@ class Checker:
         specs: list[RunSpec | None] = []
         faulty: list[PlannedRun] = []
         with devices.one_thread(), self.project.snapshot.serving():
+            self._digests = self._hash_own_data(runs, blueprints)
             for run, blueprint in zip(runs, blueprints, strict=True):
                 count = len(self._found.faults)
                 specs.append(self._spec(run, blueprint))
@@ -80,6 +82,26 @@ class Checker:
         if not self.plan.stage or not self.plan.stage.follows:
             self.warnings |= dict.fromkeys(protocol.idle_variants(runs, sound))
         return sound
+
+    def _data(self, run: PlannedRun, blueprint: Blueprint) -> Any:
+        reseed(blueprint.settings.seed)
+        return self.get_data(json.loads(json.dumps(run.root)))
+
+    def _hash_own_data(
+        self, runs: Sequence[PlannedRun], blueprints: Sequence[Blueprint]
+    ) -> dict[str, str]:
+        """An overridden `get_data` may read any value, so each run asks it, all in one fork."""
+
+        def hashes() -> dict[str, str]:
+            found = {}
+            for run, blueprint in zip(runs, blueprints, strict=True):
+                with contextlib.suppress(Exception):  # that run asks again, and reports it
+                    found[repr(run.root)] = hash_object(self._data(run, blueprint))
+            return found
+
+        with contextlib.suppress(RuntimeError):  # likewise, if the fork is lost
+            return self.isolate(hashes) if "data" in self.blueprints.replaced else {}
+        return {}
 
     def _start(self, run: PlannedRun) -> Start | None:
         try:
@@ -165,14 +187,11 @@ class Checker:
     ) -> str:
         """Load the data, try the parts that depend on it, and return its hash."""
         found, where = self._found, ("config", "data_path")
-
-        @functools.cache
-        def data() -> Any:
-            reseed(blueprint.settings.seed)
-            return self.get_data(json.loads(json.dumps(run.root)))
-
-        if "data" in blueprint.replaced:  # their `get_data` may read any value, so each run asks it
-            digest = found.attempt(run, where, self.isolate, lambda: hash_object(data()))
+        data = functools.cache(lambda: self._data(run, blueprint))
+        if "data" in blueprint.replaced:
+            digest = self._digests.get(repr(run.root)) or found.attempt(
+                run, where, self.isolate, lambda: hash_object(data())
+            )
         else:
             digest = found.once(run, where, data_key(blueprint), lambda: data().digest)
         can_build = ("task", "datamodule") not in broken and "datamodule" not in blueprint.replaced

@@ -74,7 +74,7 @@ def test_a_model_that_kills_its_process_is_refused(telling):
         telling.train("model.dies=true", workers=2)
 
 
-def test_an_overridden_get_data_is_hashed_in_a_fork(lab):
+def test_an_overridden_get_data_is_hashed_in_one_fork(lab):
     class Half(Train):
         def get_data(self, config):
             with open("calls", "a") as file:
@@ -82,6 +82,7 @@ def test_an_overridden_get_data_is_hashed_in_a_fork(lab):
             data = super().get_data(config)
             return data | {"train": data["train"][::2]}
 
-    (forked,) = Half(lab.config, workers=2).run()
-    assert calls_here() == set()
-    assert not Half(lab.config).run()[0].trained and forked.trained
+    forked = Half(lab.config, workers=2, search=["seed=[0,1]"]).run()
+    first, second, *_ = Path("calls").read_text().splitlines()
+    assert calls_here() == set() and first == second
+    assert not Half(lab.config).run()[0].trained and forked[0].trained
