@@ -13,14 +13,17 @@ from typing import Any, NamedTuple
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.managers.base import plain_text
+from dlk.managers.command.habits import declarations
 
 _PATIENCE_SECONDS = 120
 _PARSERS = re.compile(r"\b(argparse|optparse|click|typer|hydra|tyro|fire|absl)\b|Parser\b|--help")
 _OPTION = re.compile(
-    r"^[ │|*]{1,8}(?:-\w\b[^,\n]{0,40}, )?--([\w.-]+)(.*(?:\n[ │]{9,}\S.*)*)", re.M
+    r"^[ │|*]{1,8}(?:-\w\b(?:(?!  ).){0,200}?, )?--([\w.-]+)(.*(?:\n[ │]{9,}\S.*)*)", re.M
 )
 _DEFAULT = re.compile(r"[(\[]defaults?(?::|=| to| is)? ?(\[.*?\]|\(.*?\)|.*?)[)\];](?:\W|$)", re.I)
 _OUTPUT = re.compile(r"(out|output|save|ckpt|checkpoint)([-_]?(dir|folder))|out|output")
+_NO_TEXT_TO_HYDRA = re.compile(r"\?\?\?|true|false|null|[-+]?[\d.]+(e[-+]?\d+)?", re.I)
+_CONFIGS = (".yaml", ".yml", ".toml", ".gin")
 _UNKNOWN: Any = object()
 
 
@@ -36,7 +39,9 @@ def study_for(script: Path, folder: Path) -> str:
     interpreter = {".py": ["python"], ".sh": ["bash"]}.get(script.suffix, [])
     style, flags = _flags(script, interpreter)
     path, home = script.resolve(), folder.resolve()
-    path = path.relative_to(home) if path.is_relative_to(home) else path
+    inputs = _config_files(path, flags)
+    if path.is_relative_to(home):
+        path, *inputs = (Path(os.path.relpath(each, home)) for each in (path, *inputs))
     command = [*interpreter, str(path) if interpreter else os.path.join(".", path)]
     command += ["hydra.run.dir={output}"] * (style == "key=value")
     flags = [_with_placeholder(flag) for flag in flags]
@@ -50,8 +55,21 @@ def study_for(script: Path, folder: Path) -> str:
         axes="".join(f"\n      // {axis}" for axis in axes or ["manager.args.NAME: [1, 2]"]),
         command=json.dumps(command),
         style=style,
+        inputs=json.dumps([*map(str, inputs)]),
         args="".join(f"\n            {line}" for line in _lines(flags)),
     )
+
+
+def _config_files(script: Path, flags: list[Flag]) -> list[Path]:
+    """Hydra's, and those that a flag names: an edit to one makes another run."""
+    files = [Path(flag.default) for flag in flags if isinstance(flag.default, str)]
+    found = [f.resolve() for f in files if f.suffix in _CONFIGS and os.path.isfile(f)]
+    if match := re.search(r"""config_path *= *['"](.*?)['"]""", script.read_text(errors="replace")):
+        folder = (script.parent / match[1]).resolve()
+        # The runs may come to lie in the script's own folder.
+        is_apart = folder.is_dir() and not script.is_relative_to(folder)
+        found += [folder] if is_apart else sorted(folder.glob("*.yaml"))
+    return found
 
 
 def _flags(script: Path, interpreter: list[str]) -> tuple[str, list[Flag]]:
@@ -108,16 +126,15 @@ def _default(description: str) -> Any:
 def _written_defaults(tree: ast.AST) -> dict[str, Any]:
     """argparse shows no defaults unless it is told to."""
     found: dict[str, Any] = {}
-    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-        keywords = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
-        names = [n[2:] for n in map(_literal, call.args) if isinstance(n, str) and n[:2] == "--"]
+    for names, written in declarations(tree):
+        keywords = {key: _literal(value) for key, value in written.items()}
         default = keywords.get("default", _UNKNOWN)
         if keywords.get("action") in ("store_true", "store_false"):
             default = False
-        elif isinstance(default, bool):  # `true` in args is a bare flag, which this may not take
-            default = None
+        elif keywords.get("action") in ("append", "extend", "count") or default == []:
+            default = None  # to pass that again would add to it, or be refused
         if default is not _UNKNOWN:
-            found |= dict.fromkeys(names, default)
+            found |= dict.fromkeys((name[2:].partition("/")[0].strip() for name in names), default)
     return found
 
 
@@ -129,7 +146,9 @@ def _globals(tree: ast.Module) -> list[Flag]:
             break
         if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name):
             value = _literal(node.value)
-            if isinstance(value, int | float | str) and not target.id.startswith("_"):
+            is_plain = isinstance(value, int | float | str)
+            is_computed = isinstance(node.value, ast.BinOp | ast.IfExp)
+            if (is_plain or is_computed) and not target.id.startswith("_"):
                 found[target.id] = value
     return [Flag(*item) for item in found.items()]
 
@@ -140,7 +159,8 @@ def _flattened(config: dict[str, Any], prefix: str) -> list[Flag]:
         if isinstance(value, dict):
             flags += _flattened(value, f"{prefix}{key}.")
         elif not str(key).startswith("_") and "${" not in str(value):
-            flags.append(Flag(f"{prefix}{key}", _UNKNOWN if value == "???" else _as_json(value)))
+            is_unsafe = isinstance(value, str) and _NO_TEXT_TO_HYDRA.fullmatch(value)
+            flags.append(Flag(f"{prefix}{key}", _UNKNOWN if is_unsafe else _as_json(value)))
     return flags
 
 
@@ -211,7 +231,7 @@ _STUDY = """\
           // How it prints the monitor. A JSON line or {{output}}/metrics.json needs no pattern.
           metrics: {{val_loss: "(?i)val[a-z]*[ _/]loss[ ':=]+([0-9.]+)"}}
           // Files and folders that it reads, whose content is then part of each run.
-          inputs: []
+          inputs: {inputs}
         }}
       }}
     }}

@@ -1,5 +1,6 @@
 """`dlk-train`, also known as `dlk train`."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -81,6 +82,7 @@ def train(
         show_unchecked(config, edits, search or [], presets or [], only, stage, as_json=as_json)
         return
 
+    from dlk.managers.base import TrainerFailed
     from dlk.sweep.stages import Stages
     from dlk.train import Train, make_sweep
 
@@ -113,6 +115,9 @@ def train(
     except SweepFailed as failure:
         _show_results(failure.records, is_staged=is_staged)
         raise
+    except TrainerFailed as failure:  # under --debug, where dlk's own traceback would tell nothing
+        print(f"Failed: {failure}", file=sys.stderr)
+        raise SystemExit(1) from None
     if debug:
         metrics = ", ".join(
             f"{key} {value:.4g}" for key, value in results[0].metrics.items() if value is not None

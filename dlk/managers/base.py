@@ -80,17 +80,16 @@ def plain_text(line: str) -> str:
     return _CONTROL.sub("", line)
 
 
-def filled_in(value: Any, context: RunContext) -> Any:
+def filled_in(value: Any, seed: int, output: Path) -> Any:
     """With the run's own `{output}` and `{seed}`, in strings at any depth."""
     if isinstance(value, dict):
-        return {key: filled_in(item, context) for key, item in value.items()}
+        return {key: filled_in(item, seed, output) for key, item in value.items()}
     if isinstance(value, list):
-        return [filled_in(item, context) for item in value]
+        return [filled_in(item, seed, output) for item in value]
     if value == "{seed}":
-        return context.seed
+        return seed
     if isinstance(value, str):
-        seeded = value.replace("{seed}", str(context.seed))
-        return seeded.replace("{output}", str(context.folder.output_dir))
+        return value.replace("{seed}", str(seed)).replace("{output}", str(output))
     return value
 
 

@@ -100,7 +100,8 @@ class FunctionManager:
 
     def _keywords(self, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
         supplied = {key: value for key, value in _SUPPLIED.items() if key in parameters}
-        filled = base.filled_in(supplied | copy.deepcopy(self.args), self.context)
+        seed, output = self.context.seed, self.context.folder.output_dir
+        filled = base.filled_in(supplied | copy.deepcopy(self.args), seed, output)
         return {k: parameters[k].convert(v) if k in parameters else v for k, v in filled.items()}
 
     def _follow(self, generator: Generator[Any, None, Any], reports: Reports) -> Any:

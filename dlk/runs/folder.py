@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from dlk.errors import ConfigError, Fault, Place
+from dlk.hashing import hash_text
 from dlk.runs.files import link_or_copy, replacing, to_json, write_json
 from dlk.runs.record import FINISHED, FORMAT, Record
 
@@ -47,6 +48,14 @@ class RunFolder:
     def output_dir(self) -> Path:
         """Where a trainer that is not dlk's may write what it likes."""
         return self.path / "output"
+
+    def plain_output_dir(self) -> Path:
+        """A link to it, whose path holds nothing of the run's name."""
+        link = self.path.parent / ".outputs" / hash_text([self.name])[:16]
+        link.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(Path("..", self.name, self.output_dir.name))
+        return link
 
     @property
     def checkpoints_dir(self) -> Path:

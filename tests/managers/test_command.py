@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 
 import dlk
 from dlk import ConfigError, SweepFailed
-from dlk.managers.command.lines import report_in
+from dlk.managers.command.lines import Reader
 
 RUN = Path("runs/tiny")
 PATTERN = {"val_loss": "val loss ([0-9.]+)"}
@@ -25,6 +24,8 @@ parser.add_argument("-w", "--widths", type=int, nargs="+", default=[4, 2])
 parser.add_argument("--name", default="a b", help="(default: %(default)s)")
 parser.add_argument("--fast", action="store_true")
 parser.add_argument("--data")
+parser.add_argument("-a", "--arch", choices=["a", "b"], default="b")
+parser.add_argument("--tag", action="append", default=[])
 parser.add_argument("--seed", type=int, default=7)
 parser.add_argument("--out-dir", default="out")
 args = parser.parse_args()
@@ -36,12 +37,13 @@ out_dir = "out"
 rate = 1e-2
 compile = True
 exec(open("configurator.py").read())
+open(out_dir + "/ckpt.pt", "w")
 print(f"step 0: train loss 9.0, val loss {rate * (1 + compile):.4f}")
 """
 CONFIGURATOR = """
 import ast, sys
 for word in sys.argv[1:]:
-    key, value = word[2:].split("=", 1)
+    key, value = word[2:].split("=")
     value = value if isinstance(globals()[key], str) else ast.literal_eval(value)
     assert type(value) is type(globals()[key])
     globals()[key] = value
@@ -144,8 +146,67 @@ def test_each_value_is_one_argument_whatever_it_holds(lab, script, style, words)
     ],
 )
 def test_a_pattern_reads_the_whole_number(line, value):
-    found = report_in(line, {"val_loss": re.compile(PATTERN["val_loss"])})
-    assert found == ({} if value is None else {"val_loss": value})
+    assert Reader(PATTERN, pytest.fail).report_in(line) == (
+        {} if value is None else {"val_loss": value}
+    )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line", "value", "is_doubted"),
+    [
+        ("ppl ([0-9.,]+)", "ppl 1,234.5, lr 3", 1234.5, False),
+        ("ppl ([0-9.,]+)", "ppl 0,250", 0.25, False),
+        ("ppl ([0-9.]+)", "ppl 1,234", 1, False),
+        ("(val|dev) ppl ([0-9.]+)", "dev ppl 3", 3, False),
+        ("(val|dev) ppl ([0-9.]+)", "dev ppl -3", -3, False),
+        ("ppl ([0-9.]+(e-([0-9]+))?)", "ppl 1e-2", 0.01, False),
+        ("step ([0-9]+): ppl ([0-9.]+)", "step 5: ppl 3", 5, True),
+    ],
+)
+def test_commas_and_further_groups(pattern, line, value, is_doubted):
+    notices = []
+    assert Reader({"ppl": pattern}, notices.append).report_in(line) == {"ppl": value}
+    assert bool(notices) == is_doubted
+
+
+def test_a_progress_bar_reports_each_value_once():
+    reader = Reader(PATTERN, pytest.fail)
+    drawn = [f"Epoch 1: {done}%|##  | val loss {x}" for done, x in [(10, 3), (20, 3), (30, 2)]]
+    reports = [*map(reader.report_in, [*drawn, "val loss 2"])]
+    assert reports == [{"val_loss": 3}, {}, {"val_loss": 2}, {"val_loss": 2}]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_argparse_gets_what_args_says_however_it_declares_a_flag(lab, script, is_on):
+    source = """
+import argparse, json
+parser = argparse.ArgumentParser()
+parser.add_argument("--plain", action="store_true")
+parser.add_argument("--pair", action=argparse.BooleanOptionalAction, default=True)
+parser.add_argument("--naive", type=bool, default=True)
+parser.add_argument("--word", type=lambda w: w.lower() == "true", nargs="?", const=True, default=1)
+parser.add_argument("--note")
+json.dump(vars(parser.parse_args()), open("seen.json", "w"))
+print("val loss 1")
+"""
+    args = dict.fromkeys(["plain", "pair", "naive", "word"], is_on) | {"note": "-x"}
+    script(source, args=args)
+    lab.train()
+    assert json.loads(Path("seen.json").read_text()) == args
+
+
+def test_a_search_over_a_seed_that_the_script_never_sees_is_pointed_out(lab, script):
+    config = script("print('val loss 1')")
+    lab.config["root"]["_search"] = {"seed": [0, 1]}
+    assert "is not given it" in lab.record(lab.train()[0].path)["notices"][0]
+    config["args"] = {"s": "{seed}"}
+    assert not lab.record(lab.train(restart=True)[0].path)["notices"]
+
+
+def test_debug_shows_the_scripts_traceback_and_not_dlks(lab, script):
+    script("1 / 0")
+    result = lab.dlk("train", lab.write(), "--debug")
+    assert result.code == 1 and "ZeroDivisionError" in result.err and "dlk/" not in result.err
 
 
 def test_the_result_is_the_best_report_with_what_was_printed_beside_it(lab, script):
@@ -319,7 +380,8 @@ def test_init_for_an_argparse_script(lab, script):
     run = started_from(lab, "manager.args.lr=0.2", "seed=3")
     assert run.metrics["val_loss"] == pytest.approx(0.1)
     seen = json.loads((run.path / "output/args.json").read_text())
-    assert seen.pop("out_dir") and seen.pop("seed") == 3
+    assert seen.pop("out_dir") and seen.pop("seed") == 3 and seen.pop("tag") == []
+    assert f'arch: "{seen.pop("arch")}"' in Path("study.hjson").read_text()
     assert seen == {"lr": 0.2, "widths": [4, 2], "name": "a b", "fast": False, "data": None}
     assert "// data:" in Path("study.hjson").read_text()
     assert lab.dlk("init", "--script", "absent.py", "other").code == 2
@@ -328,8 +390,9 @@ def test_init_for_an_argparse_script(lab, script):
 def test_init_for_a_script_that_overrides_its_globals(lab, script):
     script(GLOBALS)
     Path("configurator.py").write_text(CONFIGURATOR)
-    run = started_from(lab, "manager.args.compile=false")
-    assert run.metrics == {"val_loss": 0.01}
+    run = started_from(lab, "manager.args.compile=false", "manager.args.rate=2")
+    assert run.metrics == {"val_loss": 2} and "=" in run.name
+    assert (run.path / "output/ckpt.pt").exists()
     assert list(lab.record(run.path)["code"]) == ["configurator.py", "train.py"]
 
 
@@ -337,12 +400,13 @@ def test_init_for_a_hydra_script(lab, script):
     pytest.importorskip("hydra")
     script(HYDRA)
     text = "a, b='c' \\"
-    config = {"optimizer": {"lr": 0.1, "betas": [0.9, 0.99]}, "text": text, "on": True}
+    config = {"optimizer": {"lr": 0.1, "betas": [0.9, 0.99]}, "text": text, "on": True, "v": "1"}
     Path("conf.yaml").write_text(json.dumps(config))
     run = started_from(lab, "manager.args.optimizer.lr=0.25")
     config["optimizer"]["lr"] = 0.25
     assert json.loads((run.path / "output/args.json").read_text()) == config
     assert run.metrics == {"val_loss": 0.25} and "=" in run.name
+    assert 'inputs: ["conf.yaml"]' in Path("study.hjson").read_text()
 
 
 def test_a_later_stage_takes_the_winners_values(lab, script):

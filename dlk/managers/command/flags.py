@@ -8,13 +8,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from dlk.managers.command.habits import Habits
+
 Style = Literal["--key value", "--key=value", "key=value"]
 
 _BARE_FOR_HYDRA = re.compile(r"[\w/+.%*@?|:-]+", re.ASCII)
 
 
-def flags(args: Mapping[str, Any], style: Style, *, for_hydra: bool = False) -> list[str]:
-    words = []
+def flags(args: Mapping[str, Any], style: Style, habits: Habits) -> list[str]:
+    words, for_hydra = [], style == "key=value" and habits.is_hydras
     for key, value in _leaves(args, ""):
         flag = key if key.startswith("-") else f"--{key}"
         if style == "key=value":
@@ -22,9 +24,12 @@ def flags(args: Mapping[str, Any], style: Style, *, for_hydra: bool = False) -> 
         elif value is None:
             continue
         elif style == "--key=value":
-            words.append(f"{flag}={_text(value)}")
+            is_float = type(value) is int and habits.insists_on_float(key)
+            words.append(f"{flag}={_text(float(value) if is_float else value)}")
         elif isinstance(value, bool):
-            words += [flag] * value
+            words += habits.switch(flag, value)
+        elif isinstance(value, str) and value.startswith("-") and habits.uses_argparse:
+            words.append(f"{flag}={value}")  # or it would be taken for a flag
         else:
             words += [flag, *map(_word, value if isinstance(value, list) else [value])]
     return words

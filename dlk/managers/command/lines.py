@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from dlk.errors import Fault
 from dlk.managers.base import fault_in
@@ -16,6 +16,9 @@ _NUMBER = re.compile(rf"\s*([-+]?(?:{_DIGITS}|{_NO_DIGITS}))", re.IGNORECASE | r
 _UNUSUAL = re.compile(
     rf"(?<![\w.])(?:-?{_NO_DIGITS}|-{_DIGITS}|[\d.]+e[-+]?\d+)", re.IGNORECASE | re.ASCII
 )
+_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?(?!\d)")
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+")
+_PROGRESS_BAR = re.compile(r"\d%\||\dit \[")
 
 
 def pattern_faults(patterns: Mapping[str, str]) -> list[Fault]:
@@ -32,12 +35,36 @@ def pattern_faults(patterns: Mapping[str, str]) -> list[Fault]:
     return faults
 
 
-def report_in(line: str, patterns: Mapping[str, re.Pattern[str]]) -> dict[str, float]:
-    report = _json_numbers(line)
-    for name, pattern in patterns.items():
-        if (value := _number(pattern, line)) is not None:
-            report[name] = value
-    return report
+class Reader:
+    def __init__(self, patterns: Mapping[str, str], notice: Callable[[str], None]) -> None:
+        self.patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
+        self._notice = notice
+        self._drawn: dict[str, float] = {}
+        self._doubted: set[str] = set()
+
+    def report_in(self, line: str) -> dict[str, float]:
+        report = _json_numbers(line)
+        for name, pattern in self.patterns.items():
+            if (value := _number(pattern, line)) is not None:
+                report[name] = value
+                if pattern.groups > 1 and name not in self._doubted:
+                    self._doubt(name, line)
+        if report and _PROGRESS_BAR.search(line):  # which is drawn again and again
+            new = {name: value for name, value in report.items() if self._drawn.get(name) != value}
+            self._drawn |= report
+            positions = {name: report[name] for name in ("step", "epoch") if name in report}
+            return new and new | positions
+        return report
+
+    def _doubt(self, name: str, line: str) -> None:
+        self._doubted.add(name)
+        match = self.patterns[name].search(line)
+        (_, end), *others = _numbered(match) if match else [(0, 0)]
+        if any(start > end for start, _ in others):
+            self._notice(
+                f"The pattern for {name} has several groups with a number, and the first is read. "
+                "Write the others as (?:...)."
+            )
 
 
 def _json_numbers(line: str) -> dict[str, float]:
@@ -51,8 +78,7 @@ def _json_numbers(line: str) -> dict[str, float]:
 def _number(pattern: re.Pattern[str], line: str) -> float | None:
     """The whole number where the first group begins: `[0-9.]+` alone would read 3e-05 as 3."""
     if match := pattern.search(line):
-        number = _NUMBER.match(line, start) if (start := _start(match)) >= 0 else None
-        return float(number[1]) if number else None
+        return next((_read(line, *span) for span in _numbered(match)), None)
     # Nor must such a pattern pass over a loss that has become nan, or negative.
     unusual: dict[int, str] = {}
     usual = ""
@@ -61,11 +87,23 @@ def _number(pattern: re.Pattern[str], line: str) -> float | None:
             unusual[len(usual)] = piece
         usual += "1.0" if index % 2 else piece
     match = pattern.search(usual) if unusual else None
-    with contextlib.suppress(KeyError, ValueError):
-        return float(unusual[_start(match)]) if match else None
+    with contextlib.suppress(LookupError, ValueError):
+        return float(unusual[_numbered(match)[0][0]]) if match else None
     return None
 
 
-def _start(match: re.Match[str]) -> int:
-    """Of the first group that took part, as a pattern may have alternatives."""
-    return next((match.start(i) for i, g in enumerate(match.groups(), 1) if g is not None), -1)
+def _numbered(match: re.Match[str]) -> list[tuple[int, int]]:
+    """The groups at which a number begins."""
+    spans = (match.span(i) for i, group in enumerate(match.groups(), 1) if group is not None)
+    return [span for span in spans if _NUMBER.match(match.string, span[0])]
+
+
+def _read(line: str, start: int, end: int) -> float:
+    """A comma is part of the number only where the group takes it in."""
+    if number := _THOUSANDS.match(line, start, end):
+        return float(number[0].replace(",", ""))
+    if number := _DECIMAL_COMMA.match(line, start, end):
+        return float(number[0].replace(",", "."))
+    number = _NUMBER.match(line, start)
+    assert number
+    return float(number[1])

@@ -22,6 +22,7 @@ from dlk.managers.base import TrainerFailed, fault_in
 from dlk.managers.command import flags, lines
 from dlk.managers.command.code import ServedCode
 from dlk.managers.command.flags import Style
+from dlk.managers.command.habits import Habits
 from dlk.managers.command.program import Program, running
 from dlk.managers.reports import Reports, read_metrics
 from dlk.process import modules, scripts
@@ -29,10 +30,10 @@ from dlk.process.isolation import how_it_ended
 from dlk.process.signals import Interrupted
 from dlk.runs import output
 from dlk.runs.context import Pruned, RunContext
+from dlk.runs.grouping import SEED
 
 _LINES_SHOWN = 8
 _LAST_WORDS_SECONDS = 0.5
-_USES_HYDRA = re.compile(rb"\b(import|from)\s+hydra\b")
 
 
 class CommandManager:
@@ -57,7 +58,7 @@ class CommandManager:
     ) -> None:
         self.context, self.command = context, _words(command)
         self.args, self.style = args or {}, style
-        self.patterns = {name: re.compile(pattern) for name, pattern in (metrics or {}).items()}
+        self._reader = lines.Reader(metrics or {}, context.notice)
         self._last_lines: deque[str] = deque(maxlen=_LINES_SHOWN)
         self._pruned_at: float | None = None
 
@@ -68,7 +69,7 @@ class CommandManager:
         faults = [
             *_command_faults(words),
             *_placeholder_faults("command", words),
-            *_placeholder_faults("args", flags.flags(args, "key=value")),
+            *_placeholder_faults("args", flags.flags(args, "--key=value", Habits([]))),
             *lines.pattern_faults(arguments.get("metrics") or {}),
             *base.missing_inputs(("inputs", each) for each in inputs),
         ]
@@ -95,7 +96,15 @@ class CommandManager:
         metrics_file.unlink(missing_ok=True)
         reports = Reports(context)
         with ServedCode(context) as served, open(folder.log_file, "a", encoding="utf-8") as log:
-            words = self._command_line(source.text for source in served.sources.values())
+            inline = [
+                word.encode(errors="replace") for word in self.command if "-c" in self.command
+            ]
+            habits = Habits([*(source.text for source in served.sources.values()), *inline])
+            words = self._command_line(habits, folder.output_dir)
+            is_ambiguous = any(f"={folder.output_dir}" in word for word in words)
+            if is_ambiguous and "=" in folder.name and habits.splits_at_each_equals:
+                words = self._command_line(habits, folder.plain_output_dir())
+            self._mind_the_seed(words, habits)
             context.log(f"running: {shlex.join(words)}")
             ours = base.run_variables(context) | served.variables | {"PYTHONUNBUFFERED": "1"}
             with running(words, os.environ | ours, log) as program:
@@ -109,19 +118,26 @@ class CommandManager:
     def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
         return self.context.metrics
 
-    def _command_line(self, texts: Iterable[bytes]) -> list[str]:
-        # A program with none of the user's code is taken for Hydra's too, as the style says.
-        texts = [*texts, *(word.encode() for word in self.command if "-c" in self.command)]
-        for_hydra = self.style == "key=value" and (not texts or any(map(_USES_HYDRA.search, texts)))
+    def _command_line(self, habits: Habits, output: Path) -> list[str]:
+        for_hydra, seed = self.style == "key=value" and habits.is_hydras, self.context.seed
         words = []
         for word in self.command:
-            filled = str(base.filled_in(word, self.context))
+            filled = str(base.filled_in(word, seed, output))
             key, equals, value = filled.partition("=")
             if for_hydra and filled != word and re.match(r"[\w.+@/]+=[^'\"\[]", word):
                 filled = f"{key}{equals}{flags.hydra_text(value)}"
             words.append(filled)
-        args = base.filled_in(self.args, self.context)
-        return words + flags.flags(args, self.style, for_hydra=for_hydra)
+        return words + flags.flags(base.filled_in(self.args, seed, output), self.style, habits)
+
+    def _mind_the_seed(self, words: Sequence[str], habits: Habits) -> None:
+        """Copies of one run would pass for replicates that agree."""
+        is_given = "{seed}" in repr([self.command, self.args]) or habits.may_read_the_seed
+        is_linked = any(word.rpartition("=")[2] == str(self.context.seed) for word in words)
+        if SEED in self.context.record.paths.values() and not is_given and not is_linked:
+            self.context.notice(
+                "The study searches seed, and the script is not given it, so these runs may all be "
+                'the same. Add seed: "{seed}" to args, or have it read DLK_SEED.'
+            )
 
     def _follow(self, program: Program, reports: Reports, served: ServedCode) -> bool:
         """Whether it ran to its end, which with --debug it need not."""
@@ -140,7 +156,7 @@ class CommandManager:
                 context.show_progress(reports.step, lambda: None)
         except Interrupted:
             for line in program.stop():  # it may save after these, and never print them again
-                if report := lines.report_in(line, self.patterns):
+                if report := self._reader.report_in(line):
                     reports.add(report)
             raise
         except Pruned:
@@ -159,7 +175,7 @@ class CommandManager:
         if context.debug:
             with contextlib.suppress(OSError):
                 print(line, file=output.terminal())
-        report = lines.report_in(line, self.patterns)
+        report = self._reader.report_in(line)
         is_scored = context.record.monitor in report
         if is_scored and self._pruned_at:
             raise Pruned
@@ -174,7 +190,7 @@ class CommandManager:
 
     def _why_unreported(self, names: Sequence[str]) -> str:
         monitor = self.context.record.monitor
-        if pattern := self.patterns.get(monitor):
+        if pattern := self._reader.patterns.get(monitor):
             why = f'No line gave a number for the pattern "{pattern.pattern}".'
         else:
             why = (
