@@ -69,6 +69,10 @@ class DataModule(pl.LightningDataModule, ABC):
 
     def serve(self, splits: Mapping[str, Rows], notes: Iterable[str]) -> None:
         self.splits, self.notes = dict(splits), list(dict.fromkeys(notes))
+        if "valid" not in splits:
+            self.notes.append(
+                "there is no valid split, so no val_ metric can choose an epoch or a winner"
+            )
         if self.drop_last and (rows := len(splits["train"])) < self.train_batch_size:
             hint = f"Make train_batch_size {rows} or less."
             raise bad_setting("drop_last", f"it would drop all {rows} training rows.", hint)

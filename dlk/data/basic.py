@@ -17,7 +17,7 @@ from dlk.data.files import read_table
 from dlk.data.forms import as_table
 from dlk.data.labels import NAME_IT, Target, describe_label, encode_label, fit_label, label_as_text
 from dlk.data.notes import describe_columns, describe_unused, suggest_dates
-from dlk.data.repeats import note_repeated_rows
+from dlk.data.repeats import note_label_copies, note_repeated_rows
 from dlk.data.rows import Arrangement, TableRows, encode_inputs
 from dlk.data.splits import Splits, prepare_once
 from dlk.data.splitting import SETTINGS, Folds, Parts, Separator, Splitting, original_splits
@@ -156,6 +156,8 @@ def _prepare(
                 with attempt:
                     _add_label(table, facts, rows)
     inputs = [name for name, spec in specs.items() if spec["kind"] not in ("ignore", "id")]
+    if label is not None and not (facts.multilabel or holds_arrays(train.column(label))):
+        notes += note_label_copies(parts.given["train"], label, inputs)
     return facts, splits, notes + note_repeated_rows(parts, inputs)
 
 

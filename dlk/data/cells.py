@@ -10,7 +10,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dlk.data.numbers import SAMPLE, decimal_mark, filled, is_code, parse_numbers, spells
+from dlk.data.numbers import (
+    EXACT_BELOW,
+    SAMPLE,
+    decimal_mark,
+    filled,
+    is_code,
+    parse_numbers,
+    spells,
+)
 from dlk.data.table import TEXT, find_name, listing, name_key, quote
 
 _DOTTED = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
@@ -57,33 +65,38 @@ class Listed(NamedTuple):
 def find_listed_numbers(
     columns: list[tuple[str, pa.ChunkedArray]], label: str, delimiter: str
 ) -> Listed | None:
-    """The first such label, but for round ones such as 4,5 and 1,000."""
+    """The first such label. A round one, such as 4,5, could be one number in any file."""
     name = find_name(label, dict(columns))
     if name is None:
         return None
     whole = dict(columns)[name]
     cells = _series(whole.unique()).str.strip()
     cells = cells[spells(cells, r"\d+([, ]\d+)*")]
-    lists = cells[~spells(cells, r"\d+(,(0|5|00|25|50|75)|([, ]000)*)")]
-    if lists.empty:
+    parted = cells[~spells(cells, r"\d+([, ]000)*")]
+    lists = parted[~spells(parted, r"\d+,(0|5|00|25|50|75)")]
+    if parted.empty:
         return None
     others = (_series(other[:SAMPLE]) for key, other in columns if key != name)
     # A program writes each number with as many decimals, or none with a needless 0.
     decimals = cells.str.replace(r"^\d+,?", "", regex=True).str.len()
     is_regular = decimals.nunique() == 1 or not spells(lists, r".*,\d*0").any()
     mark = decimal_mark(others) or ("," if delimiter == ";" else ".")
-    cell = lists.iloc[0]
+    if lists.empty and mark == ",":
+        return None
+    cell = (parted if lists.empty else lists).iloc[0]
+    could_be_one = lists.empty or (is_regular and mark == ",")
     row = pc.index(pc.utf8_trim_whitespace(whole), cell).as_py()
-    return Listed(name, row, cell, "," if "," in cell else " ", is_regular and mark == ",")
+    return Listed(name, row, cell, "," if "," in cell else " ", could_be_one)
 
 
 def _merged(cells: pa.ChunkedArray, numbers: np.ndarray) -> list[str]:
-    """Two spellings of one fraction, such as 1.1 and 1.10, which as codes would be meant apart."""
+    """Two spellings of one float, such as 1.1 and 1.10, which as codes would be meant apart."""
     if len(cells.unique()) == len(pd.unique(numbers)):
         return []
     first: dict[float, str] = {}
-    fractions = np.flatnonzero(np.isfinite(numbers) & (numbers != numbers.round()))
-    for cell, number in zip(cells.take(fractions).to_pylist(), numbers[fractions], strict=True):
+    inexact = (numbers != numbers.round()) | (np.abs(numbers) >= EXACT_BELOW)
+    rows = np.flatnonzero(np.isfinite(numbers) & inexact)
+    for cell, number in zip(cells.take(rows).to_pylist(), numbers[rows], strict=True):
         if first.setdefault(number, cell.strip()) != cell.strip():
             return [first[number], cell.strip()]
     return []

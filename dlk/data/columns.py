@@ -160,7 +160,7 @@ def _guess_number(name: str, cells: pd.Series) -> Kind | Spec:
     if not len(values) or np.isinf(values).any() or (values != values.round()).any():
         return "number"
     if _ID_NAME.fullmatch(name):
-        distinct, surely = len(np.unique(values)), _SURELY_ID_NAME.fullmatch(name)
+        distinct, surely = cells.nunique(), _SURELY_ID_NAME.fullmatch(name)
         if surely and distinct <= min(MOST_CATEGORIES, len(values) // 2):
             return "category"
         if surely or distinct == len(values):

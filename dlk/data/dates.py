@@ -18,9 +18,11 @@ _MONTH = rf"({'|'.join(_MONTHS)})[a-z]*\.?"
 _DAY = r"\d\d?(st|nd|rd|th)?"
 _NAMED = rf"([a-z]+,? )?({_DAY}[- ]{_MONTH}|{_MONTH} {_DAY}),?[- ](\d{{4}}|\d\d)(,? \d.*)?"
 _ANY = f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}"
+_SHORT_MONTH = rf"({'|'.join(_MONTHS)})-\d\d"
+"""As a spreadsheet saves 2015-01: Jan-15."""
 _SPAN = (
     r"\d{4}[-/m](0?[1-9]|1[0-2])|(0?[1-9]|1[0-2])[-/]\d{4}"
-    rf"|{_MONTH},?[- ]\d{{4}}|\d{{4}}[- ]{_MONTH}"
+    rf"|{_MONTH},?[- ]\d{{4}}|{_SHORT_MONTH}|\d{{4}}[- ]{_MONTH}"
     r"|\d{4}[- ]?q[1-4]|q[1-4][-/ ]?\d{4}|\d{4}-?w\d\d"
 )
 _DIGITS = {4: "%Y", 6: "%Y%m", 8: "%Y%m%d"}
@@ -84,6 +86,8 @@ def seasons(days: np.ndarray) -> list[np.ndarray]:
 def _first_day(text: str) -> str:
     """Of a year, a quarter, a month or a week; or the day that digits spell, as in 20240131."""
     span = text.lower().removesuffix(".0")
+    if re.fullmatch(_SHORT_MONTH, span):
+        span = f"{span[:4]}{datetime.strptime(span[4:], '%y').year}"
     year = re.findall(r"\d{4}", span[-4:] if span[0] == "q" else span)[0]
     rest = span.replace(year, "", 1).strip("-/ ,.")
     try:

@@ -153,6 +153,7 @@ class _Cells:
         width = len(self.header)
         named = max(position for position, name in enumerate(self.header, 1) if name)
         flat: list[str] = []
+        last: list[str] = []
         faults: list[Fault] = []
         empty, joined = [], []
         for start, end, cells in records:
@@ -173,7 +174,7 @@ class _Cells:
                 faults.append(Fault("this row repeats the header.", Place(str(path), start)))
             if end > start and any(_holds_rows(cell, delimiter, width) for cell in cells):
                 joined.append(start)
-            flat += cells
+            flat += (last := cells)
             self.lines.append(start)
             if len(flat) >= CELLS_PER_CHUNK:
                 self._store(flat)
@@ -181,6 +182,8 @@ class _Cells:
             hint = f"Each row needs a cell for each column, and nothing may follow them. {QUOTING}"
             raise ConfigError(*faults[:-1], faults[-1]._replace(hint=hint))
         self._store(flat)
+        if _is_total(last):
+            self.notes.append(f"line {self.lines[-1]} looks like a total; if it is, remove it")
         if empty:
             self.notes.append(f"skipped rows of empty cells: {len(empty)}, from line {empty[0]}")
         if joined:
@@ -204,6 +207,11 @@ class _Cells:
             for position, (name, cells) in enumerate(columns)
             if name or "".join(cells.unique().to_pylist()).strip()
         ]
+
+
+def _is_total(cells: list[str]) -> bool:
+    first = next((cell for cell in cells if cell.strip()), "")
+    return name_key(first).rstrip(":") in ("total", "totals", "grand_total", "sum")
 
 
 def _holds_rows(cell: str, delimiter: str, width: int) -> bool:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlk.data.delimited import read_delimited
-from dlk.data.forms import as_table, end_to_end
+from dlk.data.forms import as_table, check_names, end_to_end
 from dlk.data.opening import opened, opened_text
 from dlk.data.table import Origin, Table, quote
 from dlk.errors import ConfigError, Fault, Place
@@ -52,6 +52,7 @@ def _read_parquet(path: Path) -> Table:
         try:
             source = pq.ParquetFile(file, pre_buffer=False)
             names = source.schema_arrow.names
+            check_names(names, Origin(str(path)))
             # One at a time and without threads: less memory, and workers are forked afterwards.
             columns = {
                 name: _exactly(source.read([name], use_threads=False).column(0))

@@ -17,7 +17,7 @@ from torch import Tensor
 from dlk.data import label_lists as lists
 from dlk.data.forms import inferred, joined
 from dlk.data.numbers import GAPS, parse_numbers
-from dlk.data.splits import UNSCORED, bad_setting
+from dlk.data.splits import FEWEST_ALIKE, PLACEHOLDER, SPLITS, UNSCORED, bad_setting
 from dlk.data.table import Table, listing, quote
 from dlk.data.values import coded, look_alikes, plain, spelling
 from dlk.errors import ConfigError, did_you_mean
@@ -112,33 +112,44 @@ def strata_of(table: Table, label: str, separator: str | None) -> pd.Series | No
     return cells if cells.dtype != object or cells.map(pd.api.types.is_scalar).all() else None
 
 
-def without_unlabelled(tables: dict[str, Table], label: str, notes: list[str]) -> dict[str, Table]:
+def without_unlabelled(
+    tables: dict[str, Table], label: str, separator: str | None, notes: list[str]
+) -> dict[str, Table]:
     """A test split may lack its labels, as a competition's does. It is then left out."""
-    train = tables["train"]
-    bare = [s for s, table in tables.items() if s != "train" and _is_bare(table, train, label)]
-    if "valid" in bare and tables["valid"].find(label) is None:
+    train, valid, test = map(tables.get, SPLITS)
+    if train is None or train.find(label) is None:
+        return tables
+    if valid and _lacks_column(valid, train, label):
         hint = "Label it, or move it out of the data and give it to `dlk predict`."
-        raise ConfigError(
-            tables["valid"].origin.fault(None, "the valid split has no labels.", hint)
-        )
-    if "test" in bare:
-        notes.append(str(tables["test"].origin.fault(None, UNSCORED)))
-    return {split: table for split, table in tables.items() if split != "test" or split not in bare}
+        raise ConfigError(valid.origin.fault(None, "the valid split has no labels.", hint))
+    if not test:
+        return tables
+    is_bare = _lacks_column(test, train, label)
+    held = _held(test, label, separator)
+    if held is not None and len(held) <= 1:
+        known, is_long = _held(train, label, separator) or set(), len(test) >= FEWEST_ALIKE
+        is_filler = held <= {*GAPS, "-1"} or (is_long and not re.fullmatch(r"[\d.]+", min(held)))
+        is_bare = is_filler and not held & known
+        if not is_bare and is_long and len(known) > 1:
+            message = f"every test row has the label {min(held)}; {PLACEHOLDER}"
+            notes.append(str(test.origin.fault(None, message)))
+    if is_bare:
+        notes.append(str(test.origin.fault(None, UNSCORED)))
+    return {split: table for split, table in tables.items() if split != "test" or not is_bare}
 
 
-def _is_bare(table: Table, train: Table, label: str) -> bool:
-    if train.find(label) is None:
-        return False
-    if table.find(label) is None:  # unless it is only misspelled
-        return not did_you_mean(label, (name for name in table.columns if not train.find(name)))
-    ours, theirs = (strata_of(each, label, None) for each in (table, train))
-    if ours is None:
-        return False
-    held = set(map(spelling, ours.dropna().unique()))
-    is_placeholder = len(held) <= 1 and held <= {*GAPS, "-1"}
-    if not is_placeholder or theirs is None:
-        return is_placeholder
-    return not (held - {""}) & set(coded(theirs)[1])
+def _lacks_column(table: Table, train: Table, label: str) -> bool:
+    """Unless it is only misspelled."""
+    others = (name for name in table.columns if not train.find(name))
+    return table.find(label) is None and not did_you_mean(label, others)
+
+
+def _held(table: Table, label: str, separator: str | None) -> set[str] | None:
+    """The labels' spellings, without gaps; None for what are no labels, such as images."""
+    if separator and table.find(label):
+        return set(itertools.chain.from_iterable(lists.read_lists(table, label, separator)))
+    cells = strata_of(table, label, None)
+    return None if cells is None else set(map(spelling, cells.dropna().unique())) - {""}
 
 
 def describe_label(facts: Facts) -> str:
@@ -150,9 +161,12 @@ def describe_label(facts: Facts) -> str:
             kind += ", one for each place in its lists" * facts.preprocessing["indicators"]
             if blank := facts.preprocessing["blank"]:
                 kind += f"; training rows with none: {blank:,}"
-        elif found := lists.find_list(facts.classes):
+        found = lists.find_list(facts.classes)
+        if found and found[1] != facts.preprocessing.get("separator"):
             kind += f"; {quote(found[0])} looks like a list, but counts as one class. "
             kind += f"{lists.SET_IT}{quote(found[1])}"
+        if gaps := [name for name in facts.classes if name in GAPS and name != "-"]:
+            kind += f"; {listing(gaps)} counts as a class, not as a missing label"
         if absent := [name for name, count in counts if not count]:
             kind += f"; no training row has {listing(absent, 6)}"
         for group in look_alikes(map(spelling, facts.classes)):
@@ -228,7 +242,8 @@ def _cells(table: Table, label: str) -> Any:
     if isinstance(cells.dtype, pd.StringDtype):
         cells = cells.str.strip()
         gaps |= cells.isin(lists.NO_VALUE)
-    table.refuse(label, gaps, "has no value.", "Give the row a label, or remove it.")
+    hint = "Give the row a label, or remove it. Rows for `dlk predict` go in a file of their own."
+    table.refuse(label, gaps, "has no value.", hint)
     return cells
 
 

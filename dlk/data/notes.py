@@ -21,6 +21,8 @@ def describe_columns(specs: Mapping[str, Spec]) -> list[str]:
         few = len(names) <= 8 or treatment.startswith("left out")
         span = f"{listing(names[:2])} ... {listing(names[-1:])} ({len(names)} columns)"
         lines.append(f"{listing(names, 100) if few else span}: {treatment}")
+    for group in look_alikes(specs):
+        lines.append(f"the columns {listing(group)} look alike but are kept apart")
     for name, spec in specs.items():
         for group in look_alikes(spec.get("values", ())):
             lines.append(f"{listing([name])}: {listing(group)} look alike but are kept apart")

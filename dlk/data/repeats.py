@@ -1,4 +1,4 @@
-"""Rows that are scored although the model has trained on their like."""
+"""Leaks: rows that are scored although their like was trained on, and copies of the label."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import pandas as pd
 
 from dlk.data.arrays import each_array, holds_arrays
 from dlk.data.forms import joined
+from dlk.data.numbers import SAMPLE
 from dlk.data.splitting import Parts
-from dlk.data.table import Table
+from dlk.data.table import Table, quote
 
 _FEW_VALUES = 20
+_FEWEST_ROWS = 30
 
 
 def note_repeated_rows(
@@ -47,6 +49,28 @@ def note_repeated_texts(texts: Mapping[str, Iterable[object]]) -> list[str]:
     trained = keys.pop("train")
     found = {split: np.isin(rows, trained) for split, rows in keys.items()}
     return [_say(split, rows, "a training row") for split, rows in found.items() if rows.any()]
+
+
+def note_label_copies(train: Table, label: str, inputs: Sequence[str]) -> list[str]:
+    """Inputs that only spell the label another way, as `label_name` or pandas' `label.1` do."""
+    head = train.select(np.arange(len(train)) < SAMPLE)
+    labels = _keys(head, [label])
+    classes = pd.factorize(labels)[0]
+    if len(head) < _FEWEST_ROWS or not classes.any():
+        return []
+
+    def is_copy(name: str) -> bool:
+        keys = _keys(head, [name])
+        if 2 * classes.max() > len(head):  # any two columns of distinct values would pair up
+            return np.array_equal(keys, labels)
+        return np.array_equal(pd.factorize(keys)[0], classes)
+
+    return [
+        f"{quote(name)} gives the label away; if new rows will lack it, the scores are too good: "
+        f'give the datamodule columns: {{{quote(name)}: "ignore"}}'
+        for name in inputs
+        if not holds_arrays(head.column(name)) and is_copy(name)
+    ]
 
 
 def _say(split: str, repeated: np.ndarray, other: str) -> str:

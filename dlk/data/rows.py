@@ -15,6 +15,7 @@ from dlk.data import dates
 from dlk.data.arrays import Ragged, encode_array, encode_sequence
 from dlk.data.columns import Spec, categories_of, numbers_of
 from dlk.data.matrix import TableBatch
+from dlk.data.numbers import EXACT_BELOW
 from dlk.data.table import Table, gathering, listing, quote
 from dlk.errors import ConfigError
 
@@ -156,6 +157,10 @@ def _encode_unscaled(table: Table, name: str, spec: Spec, rows: TableRows) -> No
         table.refuse(name, np.isnan(values), "has no value.", "A raw column's gaps are not filled.")
         if spec["dtype"] == "int64":
             table.refuse(name, values % 1 != 0, "holds {}, but in train its numbers are whole.")
+            if (cells := table.column(name)).dtype.kind == "i":
+                values = cells.to_numpy("int64")  # as floats, long ones would be rounded
+            else:
+                table.refuse(name, np.abs(values) >= EXACT_BELOW, "holds {}, which is too long.")
         rows.tensors[name] = torch.from_numpy(values.astype(spec["dtype"]))
     elif table.find(name) and (ids := table.column(name)).dtype.kind in "iu" and ids.ndim == 1:
         # No input, but the user's own model may look it up.

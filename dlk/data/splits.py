@@ -22,6 +22,9 @@ SPLIT_NAMES = {
     "test": "test",
 }
 UNSCORED = "the test split has no labels, so it is not scored; `dlk predict` takes it"
+PLACEHOLDER = "if that is a placeholder, the test scores mean nothing"
+FEWEST_ALIKE = 20
+"""From this many test rows on, one label for all of them is unlikely to be true."""
 
 
 class Splits(dict[str, Any]):

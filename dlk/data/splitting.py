@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -25,6 +26,11 @@ Separator = Annotated[str, Field(min_length=1)]
 
 SMALLEST_TABLE = 4
 _MARK_NAMES = ("split", "fold", "kfold", "is_train", "is_valid", "is_val", "is_test")
+_MARK = re.compile(
+    r"(public|private)?[ _-]?(train|test|val|valid|validation|dev|eval|hold[ _-]?out)"
+    r"(ing)?([ _-]\w+|\d)?",
+    re.IGNORECASE,
+)
 
 
 class Parts(NamedTuple):
@@ -70,16 +76,19 @@ class Splitting:
             return partition.partition(len(table), self._strata(table))
         return {SPLITS[part]: np.flatnonzero(parts == part) for part in np.unique(parts)}
 
-    def note_unused_marks(self, table: Table) -> list[str]:
-        """For a single table, before it is cut."""
+    def note_unused_marks(self, table: Table, *, is_train: bool = False) -> list[str]:
+        """For a single table before it is cut, or for a folder's train."""
+        what, how = "dlk makes its own split, 70/15/15", ""
+        if is_train:
+            what, how = "every row of this file trains", "give the file itself as data_path, and "
         return [
-            f"{table.origin.file}: column {quote(name)} seems to mark each row's split, but dlk "
-            "makes its own split, 70/15/15. To follow marks of train, valid and test, set the "
-            f"datamodule's split_column: {quote(name)}"
+            f"{table.origin.file}: column {quote(name)} seems to mark each row's split, but "
+            f"{what}. To follow marks of train, valid and test, {how}set the datamodule's "
+            f"split_column: {quote(name)}"
             for name, cells in table.columns.items()
             if not self.split_column
             and name not in (table.find(used or "") for used in (self.label, self.split_by))
-            and (name_key(name) in _MARK_NAMES or _holds_marks(cells))
+            and _holds_marks(name, cells)
         ]
 
     def parts(self, data: Mapping[str, Any], folds: int | None, fold: int) -> Parts:
@@ -108,7 +117,7 @@ class Splitting:
         if self.split_column:
             self._check_marks(given)
         if self.label:
-            given = without_unlabelled(given, self.label, notes)
+            given = without_unlabelled(given, self.label, self.label_separator, notes)
         tables = dict(given)
         if folds and "valid" in tables:
             tables["train"] = joined([tables["train"], tables.pop("valid")])
@@ -182,7 +191,8 @@ class Splitting:
         known = map(_split_named, spellings)
         parts = np.array([SPLITS.index(split) if split else -1 for split in known])[codes]
         table.refuse(name, codes == spellings.index(""), "has no value.")
-        table.refuse(name, parts < 0, "holds {}, which is not train, valid or test.")
+        hint = "Mark each row with one of those words. For parts that take turns, set `folds`."
+        table.refuse(name, parts < 0, "holds {}, which is not train, valid or test.", hint)
         return parts
 
     def _groups(self, table: Table) -> np.ndarray:
@@ -228,12 +238,14 @@ def _without(tables: Mapping[str, Table], split: str) -> dict[str, Table]:
     return {name: table for name, table in tables.items() if name != split}
 
 
-def _holds_marks(cells: pd.Series) -> bool:
-    first = cells.iloc[0]
-    if not isinstance(first, str) or _split_named(first) is None:
+def _holds_marks(name: str, cells: pd.Series) -> bool:
+    if name_key(name) in _MARK_NAMES:
+        return cells.astype(str).nunique() > 1
+    if not isinstance(first := cells.iloc[0], str) or not _MARK.fullmatch(first.strip()):
         return False
-    splits = set(map(_split_named, cells.dropna().astype(str).unique()))
-    return "train" in splits and len(splits - {None}) > 1 and len(splits) <= len(SPLITS) + 1
+    marks = {mark.strip().lower() for mark in cells.dropna().astype(str).unique()}
+    trains = {mark for mark in marks if "train" in mark}
+    return bool(trains) and len(marks) <= 8 and any(map(_MARK.fullmatch, marks - trains))
 
 
 def _split_named(mark: str) -> str | None:

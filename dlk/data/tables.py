@@ -40,7 +40,7 @@ def read_tables(
         return _split(as_table(frame, Origin(data_path)), splitting, digest)
     path = existing(data_path)
     if path.is_dir():
-        return _read_folder(path, label, text)
+        return _read_folder(path, splitting, text)
     if format_of(path) in FORMATS:
         table = read_table(path, text=text, expect=text, label=label)
         return _split(table, splitting, digest_of({"all": path}))
@@ -64,15 +64,17 @@ def _find_splits(folder: Path) -> dict[str, Path]:
     return {split: found[split] for split in SPLITS if split in found}
 
 
-def _read_folder(folder: Path, label: str, text: Collection[str]) -> Splits:
+def _read_folder(folder: Path, splitting: Splitting, text: Collection[str]) -> Splits:
     paths = _find_splits(folder)
     splits = Splits(digest=digest_of(paths))
     splits.notes = note_unread(folder, paths.values())
     expect = text
     for split, path in paths.items():
-        table = read_table(path, text=text, expect=expect, label=label)
+        table = read_table(path, text=text, expect=expect, label=splitting.label or "")
         splits[split], splits.origins[split] = table.frame(), table.origin
         if split == "train":
+            if len(table) and "valid" not in paths:
+                splits.notes += splitting.note_unused_marks(table, is_train=True)
             # A code such as 007 must stay text in a split that happens to hold only digits.
             text = [*text, *(name for name, cells in table.columns.items() if cells.dtype == TEXT)]
     return splits

@@ -64,6 +64,8 @@ class ClassLoss(nn.Module):
 
 def _weights(weight: Weight, facts: Facts) -> list[float]:
     names = [str(name) for name in facts.classes]
+    if isinstance(weight, dict) and set(names) <= {"True", "False"}:
+        weight = {name.capitalize(): value for name, value in weight.items()}
     if isinstance(weight, str):
         if "counts" not in facts.preprocessing:
             raise _bad_weight('"balanced" needs a built-in datamodule.', "Give a list.")

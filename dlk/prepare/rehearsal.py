@@ -48,6 +48,9 @@ def monitor_problems(blueprint: Blueprint) -> Iterator[Problem]:
         path = (*component.path, "config", "monitor")
         if imodel and is_builtin:
             reports = [f"val_{name}" for name in imodel.hooks.reports] + ["train_loss"]
+            data = blueprint.parts.get("datamodule")
+            if imodel.name == "classifier" and data and data.value("label_separator"):
+                reports.append("val_micro_f1")
             if monitor not in reports:
                 message = f'monitor is "{monitor}", which imodel "{imodel.name}" cannot choose by.'
                 near = next((r for r in reports if r.startswith(monitor)), monitor)

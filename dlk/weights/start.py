@@ -20,6 +20,8 @@ BuildAnew = Callable[[int], nn.Module]
 """Builds the imodel as this seed would."""
 
 _MOST_LISTED = 20
+_STATISTICS = ("running_mean", "weight_u", "_u")
+"""Buffers that move in training mode: of batch normalisation, and of both spectral ones."""
 _EXPORT_HINT = (
     "If it is whole and you trust it, keep its weights alone: "
     'torch.save(torch.load(PATH, weights_only=False)["state_dict"], "weights.pt").'
@@ -118,9 +120,10 @@ class UntrainedWeights(StartingWeights):
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
     parameters = dict(module.named_parameters())
     norms = {
-        f"{name}.running_mean": layer
+        f"{name}.{buffer}": layer
         for name, layer in module.named_modules()
-        if getattr(layer, "track_running_stats", False)
+        for buffer, _ in layer.named_buffers(recurse=False)
+        if buffer in _STATISTICS
     }
     if problem := describe_unmatched(patterns, [*parameters, *norms]):
         raise ConfigError(Fault(f"freeze: {problem}", key="config.freeze"))

@@ -61,18 +61,16 @@ def same(first: Any, second: Any) -> bool:
 def renamed(given: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
     """The given weights, under the names that they have among the wanted ones.
 
-    DDP puts a step in front of each name. A bare model's names lack the attribute, such as
-    `model.`, that the imodel gave it.
+    DDP puts the step `module` into each name of what it wraps. A bare model's names lack the
+    attribute, such as `model.`, that the imodel gave it.
     """
     known = set(map(uncompiled, wanted))
     names = list(map(uncompiled, given))
     prefixes = ["", *dict.fromkeys(f"{uncompiled(name).partition('.')[0]}." for name in wanted)]
-    options = [(wrapper, prefix) for wrapper in ("", "module.") for prefix in prefixes]
-
-    def under(option: tuple[str, str]) -> list[str]:
-        return [option[1] + name.removeprefix(option[0]) for name in names]
-
-    best = max(map(under, options), key=lambda option: sum(name in known for name in option))
+    bare = [name.removeprefix("module.") for name in names]
+    inner = [f".{name}".replace(".module.", ".", 1)[1:] for name in names]
+    options = ([p + name for name in each] for each in (names, bare, inner) for p in prefixes)
+    best = max(options, key=lambda option: sum(name in known for name in option))
     return compiled_as(dict(zip(best, given.values(), strict=True)), wanted)
 
 

@@ -158,3 +158,8 @@ def test_any_text_gives_a_table_or_a_fault(tmp_path_factory, body, name):
 def test_a_key_that_a_json_line_repeats_is_pointed_out(read):
     table = read('{"x": 1}\n\n{"x": 2, "label": "a", "label": "b"}\n', "t.jsonl")
     assert 'line 3 gives "label" more than once' in table.origin.notes[0]
+
+
+def test_a_row_of_totals_is_pointed_out(tmp_path):
+    (tmp_path / "t.csv").write_text("id,x,label\n1,2,0\n2,3,1\nTotal,5,1\n,,\n")
+    assert "line 4 looks like a total" in read_table(tmp_path / "t.csv").origin.notes[0]

@@ -136,6 +136,26 @@ def test_marks_are_followed_or_else_pointed_out(load):
     assert 'set the datamodule\'s split_column: "part"' in "".join(load(table)[0].notes)
 
 
+@pytest.mark.parametrize(
+    ("marks", "is_said"),
+    [
+        (["Training", "PublicTest"], True),
+        (["holdout", "train"], True),
+        (["train", "bus"], False),
+        (["test", "control"], False),
+    ],
+)
+def test_marks_in_other_words_are_pointed_out_also_in_a_train_file(load, marks, is_said):
+    [module] = load({"train": TABLE.assign(usage=marks * 100)})
+    assert ("every row of this file trains" in module.notes[0]) == is_said
+    assert "there is no valid split" in module.notes[-1]
+
+
+def test_an_input_that_gives_the_label_away_is_pointed_out(load):
+    [module] = load(TABLE.assign(code=(TABLE.label == "rare") * 7))
+    assert [note.split()[0] for note in module.notes if "label away" in note] == ['"code"']
+
+
 FOLDER = {"train": TABLE[:150], "valid": TABLE[150:]}
 
 

@@ -65,3 +65,9 @@ def test_several_labels_are_each_a_yes_or_a_no(loss):
 def test_weights_that_fit_no_classes_are_refused(weight, message):
     with pytest.raises(ConfigError, match=message):
         fitted(CrossEntropy(weight=weight))
+
+
+def test_boolean_classes_are_weighed_by_their_names_in_a_config():
+    loss = CrossEntropy(weight={"true": 3})
+    loss.fit(Facts(classes=[False, True]))
+    assert loss.weights.tolist() == [1, 3]

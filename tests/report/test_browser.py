@@ -156,6 +156,7 @@ def test_the_page_shows_every_part_with_users_text_as_text(grid, tab):
     assert f"{TEXT[:12]}…{TEXT[-11:]}" in tab.texts("#heat-chart .ytick")
     assert tab("[all('.js-plotly-plot').length, all('#curve-charts .js-fill').length]") == [5, 5]
     assert tab.column("optimizer.lr") == ["0.001", "0.01", "0.1", "0.001", "0.01", "0.1", "1e12"]
+    assert tab.is_in_view("#table .state")
     assert "best epoch" in tab.texts("#score-note")[0]
 
     tab.choose("right", "lr=0.1_True_seed=1")

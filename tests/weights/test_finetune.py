@@ -1,12 +1,15 @@
 import argparse
+import copy
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import dlk
+from dlk.weights.start import freeze
 
 
 @pytest.fixture
@@ -117,3 +120,12 @@ def test_a_fine_tune_grows_in_its_folder_and_a_shorter_one_gets_another(lab):
     [source] = lab.train()
     names = [lab.train(f"manager.max_epochs={n}", ckpt=source.path)[0].name for n in (2, 3, 1)]
     assert source.name != names[0] == names[1] != names[2]
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_frozen_layer_keeps_the_vectors_of_its_spectral_norm(norm):
+    model = nn.Sequential(norm(nn.Linear(9, 9)), nn.Linear(9, 1))
+    before = copy.deepcopy(model.state_dict())
+    freeze(model, ["0"])
+    model.train()(torch.ones(2, 9))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

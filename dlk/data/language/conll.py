@@ -23,6 +23,7 @@ _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")
 _WORD_HEADER = re.compile(r"(word|token)s?|form|text", re.IGNORECASE)
 _TAG_HEADER = re.compile(r"(\w+_)?(tag|label)s?|ner|u?pos|bio|iob", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
+_REMARK = re.compile(r"# |#[\w.]+ ?=|-DOCSTART-")
 _NO_WORD = re.compile(r"\d+[-.]\d+")
 """CoNLL-U numbers a contraction 2-3, before its words, and a word that is only implied 4.1."""
 _MOST_WORDS, _MOST_WORDS_ALONE = 250, 50
@@ -108,7 +109,7 @@ def _fields(line: str) -> list[str]:
 
 
 def _rows(path: Path) -> Iterator[list[str]]:
-    lines = (line for _, line in numbered_lines(path) if not line.startswith(("# ", "-DOCSTART-")))
+    lines = (line for _, line in numbered_lines(path) if not _REMARK.match(line))
     return filter(None, map(_fields, lines))
 
 
@@ -116,7 +117,7 @@ def read_conll(path: Path, word_column: int, tag_column: int | None) -> Reading:
     shapes = Counter(
         (len(fields), "\t" in line)
         for _, line in numbered_lines(path)
-        if (fields := _fields(line)) and not line.startswith(("# ", "-DOCSTART-"))
+        if (fields := _fields(line)) and not _REMARK.match(line)
     )
     width, tabbed = max(shapes, key=shapes.__getitem__, default=(0, False))
     if tag_column is None and width == 1:
@@ -139,7 +140,7 @@ def read_conll(path: Path, word_column: int, tag_column: int | None) -> Reading:
         odd = len(fields) != width or (tabbed and "\t" not in line)
         if not fields:
             inside = False
-        elif fields[0] == "-DOCSTART-" or (line.startswith("# ") and odd and not inside):
+        elif fields[0] == "-DOCSTART-" or (_REMARK.match(line) and odd and not inside):
             skipped, inside = skipped + 1, False
         elif not sentences and not odd and _is_header(fields, word_column):
             skipped += 1

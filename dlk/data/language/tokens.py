@@ -19,7 +19,7 @@ from dlk.data.language.conll import Sentence, is_conll, read_conll, read_tagged
 from dlk.data.language.lines import input_table, is_table, numbered_lines, refuse
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
 from dlk.data.repeats import note_repeated_texts
-from dlk.data.splits import Splits
+from dlk.data.splits import FEWEST_ALIKE, PLACEHOLDER, Splits
 from dlk.data.table import Origin, listing, name_key, quote
 from dlk.data.values import look_alikes
 from dlk.errors import Fault, Place
@@ -112,6 +112,9 @@ class Tokens(LanguageModule):
                     notes.append(
                         f"{split}: {long:,} sentences pass max_length; each is read in parts"
                     )
+            tested = [tag for sentence in data.get("test", ()) for tag in sentence.tags]
+            if len(tested) >= FEWEST_ALIKE and len(set(tested)) == 1 < len(tags):
+                notes.append(f"every test word has the tag {quote(tested[0])}; {PLACEHOLDER}")
             words = {split: (tuple(s.words) for s in rows) for split, rows in data.items()}
             notes += note_repeated_texts(words)
             return Prepared(facts, encoder, splits, notes)
@@ -161,6 +164,8 @@ def _note_odd(tags: list[str]) -> Iterator[str]:
     """Slips such as 0 for O or B_loc for B-loc, which would quietly lower entity F1."""
     for group in look_alikes(tags):
         yield f"the tags {listing(group)} look alike but are kept apart"
+    if any("SpaceAfter=" in tag for tag in tags):
+        yield "these tags are CoNLL-U's last column; for parts of speech, set tag_column: 3"
     bare = [tag for tag in tags if not re.fullmatch("[OBI]|[BIESLU]-.*", tag)]
     if bare and any(re.match("[BI][-_]", tag) for tag in tags):
         yield f"{listing(bare)}: without a prefix such as B-, each is an entity of one word"

@@ -78,7 +78,7 @@ def conllu(*lines):
 
 def test_conllu_ranges_and_implied_words_are_no_words(tmp_path):
     lines = [("1-2", "zum", "_"), ("1", "zu", "ADP"), ("2", "dem", "DET"), ("2.1", "ist", "AUX")]
-    (tmp_path / "train.conllu").write_text("# text = zum\n" + conllu(*lines))
+    (tmp_path / "train.conllu").write_text("#sent_id=1\n# text = zum\n" + conllu(*lines))
     settings = {"word_column": 1, "tag_column": 3}
     module = Tokens(Tokens.read(str(tmp_path), settings), **settings)
     assert module.facts.classes == ["ADP", "DET"]
@@ -86,6 +86,12 @@ def test_conllu_ranges_and_implied_words_are_no_words(tmp_path):
     (tmp_path / "dev.conllu").write_text(conllu(*lines, ("3", "Tor", "NOUN")))
     with pytest.raises(ConfigError, match=r"dev\.conllu:5: .*NOUN"):
         Tokens(Tokens.read(str(tmp_path), settings), **settings)
+
+
+def test_tags_that_are_placeholders_or_another_column_are_pointed_out(load):
+    files = {"train.txt": "a _\nb SpaceAfter=No\n", "test.txt": "c SpaceAfter=No\n\n" * 20}
+    notes = "\n".join(load(Tokens, files).notes)
+    assert "set tag_column: 3" in notes and "every test word has the tag" in notes
 
 
 def test_words_such_as_a_score_are_kept(load):

@@ -161,7 +161,9 @@ def test_a_frozen_norm_keeps_its_statistics(lab, study):
     assert scales_only["backbone.1.num_batches_tracked"] == 12
 
 
-@pytest.mark.parametrize("spelling", ["{0}._orig_mod.{1}", "_orig_mod.{0}.{1}", "module.{0}.{1}"])
+@pytest.mark.parametrize(
+    "spelling", ["{0}._orig_mod.{1}", "_orig_mod.{0}.{1}", "module.{0}.{1}", "{0}.module.{1}"]
+)
 def test_starting_weights_of_a_wrapped_model_load(lab, study, spelling):
     given = {name: value + 1 for name, value in Plain().state_dict().items()}
     torch.save({spelling.format(*name.split(".")): given[name] for name in given}, "given.pt")
