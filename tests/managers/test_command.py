@@ -156,7 +156,8 @@ def test_a_pattern_reads_the_whole_number(line, value):
     [
         ("ppl ([0-9.,]+)", "ppl 1,234.5, lr 3", 1234.5, False),
         ("ppl ([0-9.,]+)", "ppl 0,250", 0.25, False),
-        ("ppl ([0-9.]+)", "ppl 1,234", 1, False),
+        ("ppl ([0-9.]+)", "ppl 1,234", 1, True),
+        ("^([0-9]+),", "1,234.5", 1, False),
         ("(val|dev) ppl ([0-9.]+)", "dev ppl 3", 3, False),
         ("(val|dev) ppl ([0-9.]+)", "dev ppl -3", -3, False),
         ("ppl ([0-9.]+(e-([0-9]+))?)", "ppl 1e-2", 0.01, False),

@@ -47,7 +47,7 @@ class Reader:
         for name, pattern in self.patterns.items():
             if (value := _number(pattern, line)) is not None:
                 report[name] = value
-                if pattern.groups > 1 and name not in self._doubted:
+                if name not in self._doubted:
                     self._doubt(name, line)
         if report and _PROGRESS_BAR.search(line):  # which is drawn again and again
             new = {name: value for name, value in report.items() if self._drawn.get(name) != value}
@@ -57,14 +57,19 @@ class Reader:
         return report
 
     def _doubt(self, name: str, line: str) -> None:
-        self._doubted.add(name)
         match = self.patterns[name].search(line)
-        (_, end), *others = _numbered(match) if match else [(0, 0)]
-        if any(start > end for start, _ in others):
-            self._notice(
-                f"The pattern for {name} has several groups with a number, and the first is read. "
-                "Write the others as (?:...)."
-            )
+        (start, end), *others = _numbered(match) if match else [(0, 0)]
+        whole = _THOUSANDS.match(line, start)
+        if any(other > end for other, _ in others):
+            doubt = "has several groups with a number, and the first is read."
+            hint = "Write the others as (?:...)."
+        elif match and whole and end == match.end() < whole.end():
+            doubt = "stops at a comma that may mark thousands."
+            hint = "To read the whole number, let the group take it in: ([0-9.,]+)."
+        else:
+            return
+        self._doubted.add(name)
+        self._notice(f"The pattern for {name} {doubt} {hint}")
 
 
 def _json_numbers(line: str) -> dict[str, float]:
