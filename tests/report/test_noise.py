@@ -107,3 +107,10 @@ def test_no_lead_is_announced_over_a_rival_further_down_or_on_survivors(sweep):
     (lost.path / "run.json").unlink()
     sweep.seeds([0.05, 0.9, 2.0], lr=0.3)
     assert "within seed noise of 1 setting further down" in sweep.text()
+
+
+def test_no_lead_is_announced_across_versions_of_the_code(sweep):
+    sweep.seeds([0.1, 0.11, 0.12], lr=0.1)
+    sweep.seeds([0.9, 0.92, 0.91], lr=0.2, stale=True)
+
+    assert verdict.answer(sweep.board())[1].endswith("are stale, which may be the cause.")
