@@ -54,6 +54,7 @@ def apply_edits(
     locator = Search(expander, (), edits)
     results: dict[object, Expansion] = {}
     expander.edits = ()
+    may_merge = len(expansions) > 1 or not edits[0][0].is_written
     for index, expansion in enumerate(expansions):
         pending = tuple(edit for edit in edits if not _is_placed(edit, expansion, locator))
         if not pending:
@@ -65,7 +66,8 @@ def apply_edits(
         for row, edited in enumerate(searches[pending].expand([expansion])):
             new = [choice for choice in edited.choices if id(choice) not in old]
             # An edit that cuts into a searched value can make two of its expansions alike.
-            key = canonical(edited.node.plain) if _cuts_in(expansion, new) else (index, row)
+            is_cut = may_merge and _cuts_in(expansion, new)
+            key = canonical(edited.node.plain) if is_cut else (index, row)
             idle = {id(choice) for choice in new if _changes_nothing(choice, expansion, edited)}
             choices = tuple(choice for choice in edited.choices if id(choice) not in idle)
             results.setdefault(key, Expansion(edited.node, choices))
