@@ -10,7 +10,7 @@ from dlk.config.axes import Axes, Axis, Choice, Expansion, label
 from dlk.config.edits import last_wins
 from dlk.config.faults import Faults, error, quote
 from dlk.config.names import folder_key, safe_name
-from dlk.config.node import REQUIRED, Node
+from dlk.config.node import REQUIRED, Node, canonical
 from dlk.config.overrides import parse_value
 from dlk.config.paths import ROOT, VARIANT
 from dlk.config.sections import STAGE_SECTIONS, TOP_KEYS, is_stage_section
@@ -114,7 +114,8 @@ def pick(variants: Sequence[Overlay], wanted: Node | None) -> list[Overlay]:
     chosen = set()
     for item in wanted.value if isinstance(wanted.value, list) and wanted.value else [wanted]:
         # A name such as 2 or 0.50 is a number by the time that it is typed.
-        found = [name for name in names if item.plain in (name, parse_value(name).plain)]
+        typed = canonical(item.plain)
+        found = [n for n in names if n == item.plain or canonical(parse_value(n).plain) == typed]
         if not found:
             hint = f"{did_you_mean(str(item.plain), names)}The variants are: {', '.join(names)}."
             raise error(f"there is no variant {quote(item.plain)}.", item.place, hint)

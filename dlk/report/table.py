@@ -96,8 +96,8 @@ def tabulate(
 
 def _earlier(board: Leaderboard, boards: Sequence[Leaderboard]) -> list[Leaderboard]:
     """The stages that it went on from, the nearest first, also if only its own folder was named."""
-    lineage, study = board.settings[0].first.record.follows, study_dir(board.save_dir)
-    if not is_lineage(lineage) or study == board.save_dir:
+    lineage, folder = board.settings[0].first.record.follows, board.save_dir.resolve()
+    if not is_lineage(lineage) or (study := study_dir(folder)) == folder:
         return []
     known = {each.stage: each for each in boards}
     names = [each["stage"] for each in reversed(lineage)]
@@ -196,7 +196,7 @@ def _absences(board: Leaderboard, earlier: list[Leaderboard]) -> Iterator[str]:
     for before in earlier:
         ours = [origin["group"] for origin in origins if origin["stage"] == before.stage]
         followed = [e for e in before.groups if not all(disagree(e.group, g) for g in ours)]
-        if before is earlier[0] and (left := len(before.groups) - len(followed)):
+        if before is earlier[0] and (left := len(before.groups) - len(followed)) > len(absent):
             yield f"It has no runs for {counted(left, 'group')} of stage {before.stage}."
         if count := sum(
             _cell(e, e.comparisons[0].monitor).lack.endswith("to go") for e in followed

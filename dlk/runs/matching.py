@@ -57,6 +57,11 @@ class Matcher:
             store.folder(name) for store in self._stores.values() for name in sorted(store.hidden)
         ]
 
+    @property
+    def recasts(self) -> bool:
+        """Whether `commit` will change stored runs' roles, and so perhaps how they are ranked."""
+        return any(self._to_recast.values())
+
     def match(
         self, specs: Sequence[RunSpec], selected: Collection[RunSpec] | None = None
     ) -> dict[RunSpec, Job]:

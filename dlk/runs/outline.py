@@ -16,7 +16,7 @@ from typing import Any
 
 from dlk.errors import ConfigError, Fault, Place
 from dlk.runs.files import write_json
-from dlk.runs.grouping import group, group_key, token
+from dlk.runs.grouping import disagree, group, group_key, token
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.store import RunStore
 
@@ -62,7 +62,11 @@ def write(store: RunStore, planned: Sequence[PlannedGroup]) -> None:
         old = {}
     new = {each.key: each for each in planned}
     begun = set(map(group_key, store.records.values())) if old.keys() - new.keys() else set()
-    kept = {key: each for key, each in old.items() if key in new or key in begun}
+    # A group that one of the new ones takes in, or divides, is from before a change of roles.
+    others = {
+        k for k in begun & old.keys() if all(disagree(old[k].group, p.group) for p in planned)
+    }
+    kept = {key: each for key, each in old.items() if key in new or key in others}
     merged = list((kept | new if kept.keys() - new.keys() else new).values())
     if merged != list(old.values()):
         with contextlib.suppress(OSError):  # such a folder fails its runs, with the cause

@@ -210,7 +210,7 @@ class Stages:
         going_on = {token(run.follows[0].group) for run in planned}
         previews = self._plan.previews[stage.name].runs if stage.follows else []
         expected = {token(run.follows[0].group) for run in previews}
-        if self.options.only is not None and not (waiting or (step.sweep and step.sweep.jobs)):
+        if self.options.only is not None and not (waiting or step.sweep):
             return
         say(f"Stage {stage.name}")
         for each in self._outcomes.get(stage.follows or "", []):

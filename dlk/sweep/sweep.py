@@ -61,7 +61,7 @@ class Entrants(NamedTuple):
     group: dict[str, Any]
     planned: dict[Job, PlannedRun]
     pending: Collection[Job]
-    """Those that the command is about to train."""
+    """Those that the command is about to train, or to give other roles."""
     is_complete: bool = True
     """False while its sampler has trials to propose."""
 
@@ -133,10 +133,12 @@ class Sweep:
         """Whether `run` would change nothing."""
         proposes = self.options.only is None and not all(e.is_complete for e in self.entrants())
         is_idle = all(job.is_finished for job in self.jobs) and not self.matcher.superseded
-        return is_idle and not proposes
+        return is_idle and not proposes and not self.matcher.recasts
 
     def entrants(self) -> list[Entrants]:
         pending = set() if self._has_run else {job for job in self.jobs if not job.is_finished}
+        if self.matcher.recasts:
+            pending = set(self.every_job)
         if self.trials is None:
             runs = {run.name: run for run in self.plan.runs}
             groups: dict[Hashable, Entrants] = {}

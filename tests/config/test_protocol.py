@@ -120,6 +120,12 @@ def test_the_command_line_picks_variants_and_wins_over_them(configs):
     assert 'Did you mean "sgd"' in configs.faults(study, "variant=sdg")[0].hint
 
 
+def test_variants_named_by_numbers_are_told_apart(configs):
+    study = configs.study(GRID, '_variants: {"1": {}, "1.0": {}, "0.50": {}}')
+    for name in ("1", "1.0", "0.50"):
+        assert configs.plan(study, f"variant={name}").runs[0].params["variant"] == name
+
+
 def test_without_variants_the_word_is_a_variable_like_any_other(configs):
     study = configs.study('_search: {variant: ["a", "b"]}\n_link: {variant: "model.kind"}')
     (run,) = configs.plan(study, "variant=b").runs

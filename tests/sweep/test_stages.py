@@ -114,6 +114,18 @@ def test_adding_variants_keeps_what_the_study_had(lab, study):
     assert not any(run.trained for run in lab.train("variant=a"))
 
 
+def test_later_stages_follow_a_change_of_roles(lab, study):
+    study({"manager.x": [0, 1, 2], "manager.goal": [0, 2]}, confirm=CONFIRM)
+    lab.config["_variants"] = {"a": {}}
+    lab.train()
+    lab.train("_compare=manager.goal")
+    assert len(trails("confirm")) == 4
+    assert "incomplete" not in lab.dlk("table", "runs/confirm").out
+    lab.train("_pool=manager.goal")
+    assert len(trails("confirm")) == 4 and len({trail[:13] for trail in trails("confirm")}) == 1
+    assert "incomplete" not in lab.dlk("table", "runs/confirm").out
+
+
 def test_a_run_is_trained_anew_once_its_own_replicate_exists(lab, study):
     search = study(adapt={"_search": {"seed": [1, 2]}})
     lab.train()
