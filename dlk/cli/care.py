@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dlk.cli.results import SaveDir, echo_notes, echo_text
-from dlk.errors import ConfigError, Fault, Place, did_you_mean, some
+from dlk.errors import ConfigError, Fault, Place, did_you_mean, printable, some
 
 if TYPE_CHECKING:
     from dlk.sweep.status import RunStatus, Status
@@ -87,6 +87,7 @@ def clean(
     """Drop the checkpoints of finished runs that did not win. Every result stays."""
     from rich.filesize import decimal
 
+    from dlk.report.alignment import as_lines
     from dlk.report.wording import counted
     from dlk.runs.folder import REPLACED, RunFolder
     from dlk.runs.store import stages
@@ -107,7 +108,7 @@ def clean(
         inside = [str(place.relative_to(lot.run.folder.path)) for place in lot.places]
         return [name(lot), decimal(cleaning.size_of(lot.places)), ", ".join(inside)]
 
-    _echo(_table([*map(row, chosen)]))
+    _echo(as_lines([*map(row, chosen)]))
     _echo([f"Kept, as {why}: {some([*map(name, kept)])}." for why, kept in by_reason.items()])
     for aside in (folder / REPLACED for folder in (save_dir, *stages(save_dir))):
         if held := cleaning.size_of([aside]):
@@ -141,6 +142,8 @@ def _as_json(found: Sequence[Status]) -> dict[str, object]:
 
 
 def _lines(status: Status) -> Iterator[str]:
+    from dlk.report.alignment import as_lines
+
     counts = status.counts
     summary = ", ".join(f"{count:,} {state}" for state, count in counts.items()) or "not begun"
     left = "" if status.seconds_left is None else f"; about {_clock(status.seconds_left)} left"
@@ -154,7 +157,7 @@ def _lines(status: Status) -> Iterator[str]:
         rows += map(_cells, shown)
         if more := counts[state] - len(shown):
             rows.append([f"and {more:,} more" if shown else f"{more:,} to be proposed", state])
-    yield from (f"  {line}" for line in _table(rows))
+    yield from (f"  {line}" for line in as_lines(rows))
     if counts.keys() & {"dead", "interrupted", "waiting"}:
         dead = "A dead run's process was killed. " * ("dead" in counts)
         yield f"  {dead}The study's command takes up the unfinished runs."
@@ -171,20 +174,10 @@ def _cells(run: RunStatus) -> list[str]:
     return [run.name, run.state, where, ", ".join(how_far), metric, last]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths: dict[int, int] = defaultdict(int)
-    for index, cell in (pair for row in rows for pair in enumerate(row)):
-        widths[index] = max(widths[index], len(cell))
-    padded = ([c.ljust(widths[i]) for i, c in enumerate(row) if widths[i]] for row in rows)
-    return ["  ".join(cells).rstrip() for cells in padded]
-
-
 def _clock(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
 def _echo(lines: Sequence[str]) -> None:
-    from dlk.report.terminal import printable
-
     for line in lines:
         typer.echo(printable(line))

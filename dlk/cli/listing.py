@@ -50,6 +50,7 @@ def _describe(kind: str, name: str, *, in_full: bool) -> str:
     from dlk.registry import catalog
     from dlk.registry.component import block_kind, open_parameters, supply_for
     from dlk.registry.schema import REQUIRED, schema_of
+    from dlk.report.alignment import as_lines
 
     target = catalog.lookup(kind, name)
     about = inspect.cleandoc(target.__doc__ or "")
@@ -63,8 +64,7 @@ def _describe(kind: str, name: str, *, in_full: bool) -> str:
         else:
             default = "required" if p.default is REQUIRED else _as_written(p.default)
         rows.append((block or p.name, default, "a block" if block else p.type_name))
-    widths = [max((len(row[i]) for row in rows), default=0) for i in (0, 1)]
-    lines = [f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c}" for a, b, c in dict.fromkeys(rows)]
+    lines = as_lines([*dict.fromkeys(rows)])
     summary = about if in_full and target.__module__.startswith("dlk.") else about.split("\n")[0]
     return f'{kind} "{name}"\n' + _indent("\n".join([summary, *lines]))
 

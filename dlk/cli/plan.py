@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlk.config import Stage, load_plan
+from dlk.report.alignment import as_lines
 from dlk.report.wording import counted
 from dlk.sweep.selection import needed, no_match, only_in, select
 from dlk.sweep.space import known_runs
@@ -108,9 +109,7 @@ def _show(rows: Sequence[_Row], *, as_json: bool) -> None:
         table.append([name, *cells, row.action])
     if all(row.action == "train" for row in rows):
         table = [cells[:-1] for cells in table]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for cells in table:
-        print("  ".join(map(str.ljust, cells, widths)).rstrip())
+    print(*as_lines(table), sep="\n")
     print(counted(len(rows), "run"))
 
 

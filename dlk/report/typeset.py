@@ -13,6 +13,7 @@ from rich.text import Text
 
 from dlk.errors import printable
 from dlk.report import export, latex
+from dlk.report.alignment import aligned
 from dlk.report.table import Cell, Table
 
 # An underscore inside a word is plain text already.
@@ -26,7 +27,7 @@ def print_tables(tables: Sequence[Table], console: Console) -> None:
         styles = [["bold"] * len(table.header)]
         styles += [[*[""] * len(row.labels), *map(_style, row.cells)] for row in table.rows]
         lines = [Text()] if table is not tables[0] else []
-        for texts, looks in zip(_aligned(grid), styles, strict=True):
+        for texts, looks in zip(aligned(grid), styles, strict=True):
             lines.append(Text("  ").join(map(Text, texts, looks)))
             lines[-1].rstrip()
         caption = printable(table.caption.replace("Bold is", "Bold (*) is"))
@@ -40,7 +41,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
         return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
     def one(table: Table) -> str:
-        header, *rows = _aligned(_grid(table, escape, bold="**{}**", incomplete="*{}*"))
+        header, *rows = aligned(_grid(table, escape, bold="**{}**", incomplete="*{}*"))
         rule = ["-" * max(3, cell_len(title)) for title in header]
         lines = [f"| {' | '.join(texts)} |" for texts in (header, rule, *rows)]
         return "\n".join([*lines, "", escape(table.caption), ""])
@@ -51,7 +52,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
 def as_latex(tables: Sequence[Table]) -> str:
     def one(table: Table) -> str:
         grid = _grid(table, latex.escape, bold=r"\textbf{{{}}}", incomplete=r"\textit{{{}}}")
-        header, *rows = (rf"    {' & '.join(texts)} \\" for texts in _aligned(grid))
+        header, *rows = (rf"    {' & '.join(texts)} \\" for texts in aligned(grid))
         labels, cells = table.rows[0]
         lines = [
             r"\begin{table}",
@@ -125,14 +126,6 @@ def _grid(
 
     rows = ([*map(escape, row.labels), *map(text, row.cells)] for row in table.rows)
     return [list(map(escape, table.header)), *rows]
-
-
-def _aligned(grid: list[list[str]]) -> list[list[str]]:
-    widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
-    return [
-        [text + " " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
-        for row in grid
-    ]
 
 
 def _style(cell: Cell | None) -> str:

@@ -14,6 +14,7 @@ from dlk.config import PlannedRun, Stage, save_dir_of
 from dlk.errors import ConfigError, Fault, SweepFailed
 from dlk.prepare.origins import Origins, StandIns
 from dlk.prepare.project import Project
+from dlk.report.wording import counted
 from dlk.runs import outline
 from dlk.runs.folder import REPLACED
 from dlk.runs.grouping import token
@@ -193,7 +194,7 @@ class Stages:
                 where = os.path.relpath(store.save_dir / REPLACED)
                 self._view.say(
                     f"{stage.name} has a new winner. What followed from the old one,"
-                    f" {count} run{'s' * (count != 1)}, is now in {where}."
+                    f" {counted(count, 'run')}, is now in {where}."
                 )
 
     def _after(self, name: str) -> Iterator[RunStore]:
