@@ -20,7 +20,7 @@ from dlk.runs.record import FINISHED
 from dlk.runs.store import RunStore, StoredRun, stages
 from dlk.sweep.launchers import slurm_queue
 from dlk.sweep.launchers.slurm_jobs import Array, arrays_in
-from dlk.sweep.source import only_in, select
+from dlk.sweep.selection import only_in, select
 
 STATES = ("running", "queued", "dead", "interrupted", "waiting", "diverged", "failed", *FINISHED)
 ACTIVE = ("running", "queued")
