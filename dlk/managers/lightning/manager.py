@@ -112,8 +112,9 @@ class LightningManager:
 
     def fit(self, model: pl.LightningModule, datamodule: Any = None) -> None:
         context = self.context
-        if options.why_stock(self.arguments):
-            context.branching = None
+        with _quiet():  # it tries out a Trainer
+            if options.why_stock(self.arguments):
+                context.branching = None
         if context.branching:
             context.branching.adopt(context)
         checkpointer = self._checkpointer = Checkpointer(context)

@@ -355,7 +355,7 @@ Watchers = with_callback(
         callbacks.ModelSummary(),
         callbacks.TQDMProgressBar(),
         callbacks.Timer(),
-        callbacks.ThroughputMonitor(lambda batch: len(batch[0])),
+        callbacks.ThroughputMonitor(lambda batch: 4),
         callbacks.SpikeDetection(warmup=99),
     ],
 )
