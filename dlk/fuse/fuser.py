@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Sequence
 
 from dlk.execute.runner import Runner
+from dlk.fuse import rules
 from dlk.fuse.group import Group
+from dlk.fuse.own import group as own
 from dlk.fuse.parts import Parts, build, device_for
 from dlk.fuse.plan import Groups, Sorting
 from dlk.fuse.rehearsal import brief, rehearse
@@ -44,7 +46,9 @@ class Fuser(Runner):
             with devices.threads(task[0].spec.threads), warnings.catch_warnings():
                 # vmap loops over the runs for an operation that it cannot batch, and says so.
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                return self._train_fused(task)
+                if rules.is_plain(self.builder.blueprints.of(task[0].spec.root)):
+                    return self._train_fused(task)
+                return self._train_own(task)
         except KeyboardInterrupt:
             signals.request(signal.SIGINT)
             return ""
@@ -59,6 +63,21 @@ class Fuser(Runner):
             self.train(job, context)
 
         return Runner(train, self.builder)(task)
+
+    def _train_own(self, task: Sequence[Job]) -> str:
+        causes = []
+
+        def live(seat: own.Seat) -> None:
+            def train(job: Job, context: RunContext) -> None:
+                job.write_config(job.spec.root, context.record)
+                manager, imodel, datamodule = seat.build(self.builder, context)
+                manager.fit(imodel, datamodule)
+                manager.test(imodel, datamodule)
+
+            causes.append(Runner(train, self.builder)([seat.job]))
+
+        own.Group(task, live).train()
+        return "; ".join(filter(None, causes))
 
     def _train_fused(self, task: Sequence[Job]) -> str:
         with contextlib.ExitStack() as everything:

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-import torch
-
 from dlk.errors import describe
+from dlk.fuse.lockstep import Lockstep
 from dlk.fuse.member import Member
 from dlk.fuse.parts import Parts
 from dlk.fuse.rehearsal import Findings
 from dlk.fuse.rules import Unfusable
-from dlk.fuse.stack import Stack
+from dlk.fuse.stack import flushing_denormals
 from dlk.process import signals
 from dlk.runs import output, recorder
-from dlk.runs.context import Pruned, RunContext, save_interval
+from dlk.runs.context import USUAL_SAVE_SECONDS, Pruned, RunContext, save_interval
 from dlk.runs.spec import Job
 
 _TICK_SECONDS = 0.25
-_USUAL_SAVE_SECONDS = 0.002
 
 
 class Group:
@@ -39,9 +36,9 @@ class Group:
         try:
             for run in runs:
                 self._admit(run, len(runs))
-            self._pace(_USUAL_SAVE_SECONDS * len(runs))
+            self._pace(USUAL_SAVE_SECONDS * len(runs))
             while self._members and not signals.received():
-                with _flushing_denormals():
+                with flushing_denormals():
                     self._advance()
             for member in list(self._members):
                 with self._minding(member):
@@ -70,7 +67,7 @@ class Group:
                     self._leave(member, None)
             return
         step, *later = sorted({member.step for member in self._members})
-        stack = Stack([member for member in self._members if member.step == step], self.findings)
+        stack = Lockstep([member for member in self._members if member.step == step], self.findings)
         output.redirect_to(stack.members[0].context.folder)
         meeting, goes_on, ticked = later[0] if later else math.inf, True, time.monotonic()
         while goes_on and step < meeting and not signals.received():
@@ -159,15 +156,3 @@ def _verdict(member: Member) -> BaseException | None:
     except (Exception, Pruned) as verdict:
         return verdict
     return None
-
-
-@contextlib.contextmanager
-def _flushing_denormals() -> Iterator[None]:
-    """A confident model's gradients hold numbers below 1e-38, on which a CPU is very slow."""
-    was_flushing = sys.float_info.min / 2 == 0
-    # The setting belongs to a thread, and those of torch's pool would inherit it for good.
-    torch.set_flush_denormal(was_flushing or torch.get_num_threads() == 1)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(was_flushing)

@@ -59,11 +59,16 @@ def build(builder: Builder, job: Job, device: torch.device) -> Parts:
     return Parts(job, builder, builder.blueprints.of(root), datamodule, imodel, device)
 
 
-def device_for(blueprint: Blueprint) -> torch.device:
-    """The device that Lightning would give the run. On a GPU, this starts CUDA."""
+def check_device(blueprint: Blueprint) -> str:
     accelerator = blueprint.parts["manager"].value("accelerator") or "auto"
     if accelerator in ("auto", "gpu", "mps") and torch.backends.mps.is_available():
         raise Unfusable('it would train on mps; give the manager accelerator: "cpu"')
+    return str(accelerator)
+
+
+def device_for(blueprint: Blueprint) -> torch.device:
+    """The device that Lightning would give the run. On a GPU, this starts CUDA."""
+    accelerator = check_device(blueprint)
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     torch.cuda.init()

@@ -14,7 +14,8 @@ import torch
 from dlk.execute.build import Builder
 from dlk.fuse import rules
 from dlk.fuse.feed import can_stack
-from dlk.fuse.parts import build
+from dlk.fuse.own import trial
+from dlk.fuse.parts import build, check_device
 from dlk.fuse.rehearsal import brief, rehearse, weight_bytes
 from dlk.fuse.rules import Unfusable
 from dlk.process import devices
@@ -70,7 +71,8 @@ class Sorting:
                     self._consider(kin)
 
     def _key(self, job: Job) -> str:
-        return rules.family(job, self.builder.blueprints.of(job.spec.root))
+        blueprint = self.builder.blueprints.of(job.spec.root)
+        return (rules.family if rules.is_plain(blueprint) else rules.kin)(job, blueprint)
 
     def _split(self, jobs: Sequence[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
         found = defaultdict(list)
@@ -94,6 +96,10 @@ class Sorting:
     def _adopt(self, kin: list[Job]) -> None:
         if len(kin) == 1:
             raise Unfusable("no other run differs only in its seed, optimizer or budget")
+        if not rules.is_plain(blueprint := self.builder.blueprints.of(kin[0].spec.root)):
+            check_device(blueprint)
+            self._adopt_own(kin)
+            return
         by_seed = self._split(kin, lambda job: job.spec.seed)
         mixes_seeds, bytes_each = self.isolate(lambda: self._try(by_seed))
         kinds = [kin] if mixes_seeds else by_seed
@@ -102,6 +108,14 @@ class Sorting:
                 self._refuse(some, "padded batches differ by seed, and no other run has this one")
             elif unfinished := [job for job in some if not job.is_finished]:
                 self.families.append(Family(unfinished, bytes_each))
+
+    def _adopt_own(self, kin: list[Job]) -> None:
+        for rows, outcome in self.isolate(lambda: trial.families(self.builder, kin)):
+            some = [kin[row] for row in rows]
+            if outcome.refusal or 2 * outcome.bytes_each > MOST_BYTES:
+                self._refuse(some, outcome.refusal or _TOO_LARGE)
+            elif unfinished := [job for job in some if not job.is_finished]:
+                self.families.append(Family(unfinished, outcome.bytes_each))
 
     def _try(self, by_seed: list[list[Job]]) -> tuple[bool, int]:
         """Whether runs of different seeds can share a group, and the memory that each takes."""

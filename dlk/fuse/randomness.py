@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,6 +23,12 @@ _NOISE = {torch.rand, torch.randn, torch.randint, torch.randperm}
 def generator_of(device: torch.device) -> torch.Generator:
     is_gpu = device.type == "cuda"
     return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
+
+
+def random_state(device: torch.device) -> Any:
+    _, keys, position, *_ = np.random.get_state()
+    ours = generator_of(device).get_state().numpy().tobytes()
+    return random.getstate(), np.asarray(keys).tobytes(), position, ours
 
 
 class PerRunRandom(TorchFunctionMode):

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import random
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +16,7 @@ from dlk.data.batches import Batches
 from dlk.fuse.batched import Batched, tensors_of
 from dlk.fuse.feed import moved
 from dlk.fuse.parts import Parts
-from dlk.fuse.randomness import generator_of
+from dlk.fuse.randomness import random_state
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.attributes import plain_attributes
 from dlk.managers.lightning.loader import seed_for
@@ -93,24 +91,24 @@ def _rehearse(runs: Sequence[Parts]) -> Findings:
     leaves = [stacked[name].requires_grad_() for name in trained]
     batched = Batched(runs)
     batch = batched.feed.batch(0, 0)
-    before = _random_state(first)
+    before = random_state(first.device)
     losses, _ = batched.losses(stacked, batch, 0, 0)
-    if before != _random_state(first):
+    if before != random_state(first.device):
         raise Unfusable("the model draws random numbers that cannot be drawn for each run apart")
     gradients = torch.autograd.grad(losses.sum(), leaves)
     for index, step in enumerate(alone):
         ours = [losses], gradients, [stacked[name] for name in step.changed]
         theirs = [step.loss], list(step.gradients.values()), list(step.changed.values())
         for batched_values, values in zip(ours, theirs, strict=True):
-            if not _agree([value[index] for value in batched_values], values):
+            if not agree([value[index] for value in batched_values], values):
                 raise Unfusable("a trial step under vmap gave other numbers than the run alone")
     is_sgd = any(each.target is SGD for each in first.blueprint.parts["imodel"].walk())
     if alone[0].changed and not is_sgd:
-        _refuse_noise(alone[0].gradients, [gradient[0] for gradient in gradients])
+        refuse_noise(alone[0].gradients, [gradient[0] for gradient in gradients])
     return Findings(trained, weight_bytes(first.imodel) + 2 * alone[0].bytes_kept)
 
 
-def _refuse_noise(alone: dict[str, Tensor], batched: Sequence[Tensor]) -> None:
+def refuse_noise(alone: dict[str, Tensor], batched: Sequence[Tensor]) -> None:
     """Adam takes full steps along rounding errors, and running means carry them to the metrics."""
     for (name, theirs), ours in zip(alone.items(), batched, strict=True):
         if (ours - theirs).norm() > 0.1 * theirs.norm():
@@ -157,13 +155,7 @@ def _undoing(imodel: nn.Module) -> Iterator[dict[str, Tensor]]:
             tensor.detach().copy_(before[name])
 
 
-def _random_state(run: Parts) -> Any:
-    _, keys, position, *_ = np.random.get_state()
-    state = generator_of(run.device).get_state().tolist()
-    return random.getstate(), np.asarray(keys).tobytes(), position, state
-
-
-def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+def agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
     """Up to rounding, on the scale of the largest: a gradient that should be 0 is all rounding."""
     if not theirs:
         return True

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from typing import Any
+
+from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 from dlk.imodels.base import IModel
+from dlk.managers.lightning.arguments import why_stock
 from dlk.managers.lightning.callbacks import EarlyStopping
 from dlk.managers.lightning.manager import LightningManager
 from dlk.optim.optimizers import SGD, Adam, AdamW
@@ -25,25 +29,40 @@ _OBEYED = {
     "accelerator",
     "log_every_n_steps",  # it paces loggers, and a fused run has none
 }
+_OF_THE_PROCESS = ("devices", "strategy", "deterministic", "benchmark", "detect_anomaly")
+_LOCAL_LOGGERS = (CSVLogger, TensorBoardLogger)
 _HOOK = re.compile(
     r"on_.*|configure_.*|optimizer_.*|.*_dataloader|(training|validation|test|lr_scheduler)_step"
     r"|backward|setup|teardown|prepare_data|transfer_batch_to_device|clip_gradients"
 )
-_HOOKS = sorted(filter(_HOOK.fullmatch, dir(IModel)), key=lambda name: name != "training_step")
+_HOOKS = list(filter(_HOOK.fullmatch, dir(IModel)))
 
 
 class Unfusable(Exception):
     """Says why, in words that follow "because"."""
 
 
+def is_plain(blueprint: Blueprint) -> bool:
+    """Whether all of a run is so well known that it can train without a Trainer."""
+    manager, imodel, datamodule = map(blueprint.parts.get, ("manager", "imodel", "datamodule"))
+    if not (manager and imodel and datamodule and manager.target is LightningManager):
+        return False
+    target = imodel.target
+    return (
+        catalog.is_builtin("datamodule", datamodule.name)
+        and _settings(manager).keys() <= _OBEYED
+        and all(each is manager or each.target is EarlyStopping for each in manager.walk())
+        and isinstance(target, type)
+        and issubclass(target, IModel)
+        and all(getattr(target, hook) is getattr(IModel, hook) for hook in _HOOKS)
+        and all(c.target in (AdamW, Adam, SGD) for c in imodel.walk() if c.kind == "optimizer")
+    )
+
+
 def family(job: Job, blueprint: Blueprint) -> str:
-    """Equal for the runs that can share a batched model. Raises `Unfusable`."""
+    """Equal for the plain runs that can share a batched model."""
     parts = blueprint.parts
-    _check_manager(parts["manager"])
-    _check_imodel(parts["imodel"])
-    datamodule = parts.get("datamodule")
-    if not datamodule or not catalog.is_builtin("datamodule", datamodule.name):
-        raise Unfusable("the datamodule is not a built-in one")
+    datamodule = parts["datamodule"]
     imodel, settings = parts["imodel"], blueprint.settings
     optimizers = [each.name for each in imodel.walk() if each.kind == "optimizer"]
     return json.dumps(
@@ -55,26 +74,35 @@ def family(job: Job, blueprint: Blueprint) -> str:
     )
 
 
-def _check_manager(manager: Component) -> None:
+def kin(job: Job, blueprint: Blueprint) -> str:
+    """Equal for the other runs that are worth a trial together. Raises `Unfusable`."""
+    manager, *others = (blueprint.parts.get(part) for part in ("manager", "imodel", "datamodule"))
+    assert manager
     if manager.target is not LightningManager:
         raise Unfusable(f'the manager is "{manager.name}"')
-    parameters = schema_of(manager.target).parameters
-    for name, value in manager.arguments.items():
-        is_default = name in parameters and repr(value) == repr(parameters[name].default)
-        if name not in _OBEYED and not is_default:
+    settings = _settings(manager)
+    for name in _OF_THE_PROCESS:
+        if settings.get(name) not in (None, False, "auto"):
             raise Unfusable(f"the manager sets {name}")
-    for child in manager.walk():
-        if child is not manager and child.target is not EarlyStopping:
-            raise Unfusable(f'the manager has the {child.kind} "{child.name}"')
+    if why := why_stock(settings):
+        raise Unfusable(why)
+    for each in manager.walk():
+        is_local = isinstance(each.target, type) and issubclass(each.target, _LOCAL_LOGGERS)
+        if each.kind == "logger" and not is_local:
+            raise Unfusable(f'the logger "{each.name}" may keep one run for the whole process')
+    parts = [each for part in (manager, *others) if part for each in part.walk()]
+    names = [(each.path, each.name) for each in parts if each.kind != "scheduler"]
+    unusual = {name: value for name, value in settings.items() if name not in _OBEYED}
+    hashes = [job.spec.hashes.get(key) for key in ("data", "weights")]
+    accelerator = manager.value("accelerator")
+    return json.dumps([names, unusual, hashes, job.spec.threads, accelerator], default=str)
 
 
-def _check_imodel(imodel: Component) -> None:
-    target = imodel.target
-    if not (isinstance(target, type) and issubclass(target, IModel)):
-        raise Unfusable(f'imodel "{imodel.name}" has its own training_step')
-    for hook in _HOOKS:
-        if getattr(target, hook) is not getattr(IModel, hook):
-            raise Unfusable(f'imodel "{imodel.name}" has its own {hook}')
-    for each in imodel.walk():
-        if each.kind == "optimizer" and each.target not in (AdamW, Adam, SGD):
-            raise Unfusable(f'optimizer "{each.name}" is not adamw, adam or sgd')
+def _settings(manager: Component) -> dict[str, Any]:
+    """Those of its arguments that are not at their defaults."""
+    parameters = schema_of(manager.target).parameters
+    return {
+        name: value
+        for name, value in manager.arguments.items()
+        if name not in parameters or repr(value) != repr(parameters[name].default)
+    }

@@ -32,6 +32,14 @@ def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None, **settings:
     return vectors.where(ids[..., None] != padding_idx % len(weight), vectors.detach())
 
 
+def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A stack may keep a weight in another order than the run's own model does."""
+    try:
+        return tensor.view(*args, **kwargs)
+    except RuntimeError:
+        return tensor.reshape(*args, **kwargs)
+
+
 _PLAIN = {
     "weight": None,
     "size_average": None,
@@ -43,4 +51,5 @@ SHORTCUTS: dict[Any, Callable[..., Tensor]] = {
     F.linear: _linear,
     F.cross_entropy: _cross_entropy,
     F.embedding: _embedding,
+    Tensor.view: _view,
 }

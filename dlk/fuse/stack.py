@@ -1,115 +1,145 @@
-"""The members' weights side by side, and one training step for them all."""
+"""The weights of like runs side by side, and one optimizer step for them all."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+import operator
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from dlk.fuse.batched import Batched, tensors_of
-from dlk.fuse.member import Member
-from dlk.fuse.rehearsal import Findings
+from dlk.fuse.rules import Unfusable
 
 _ALIGNMENT = 16
 """In numbers. A kernel's rounding can depend on where in a cache line its input starts."""
 
+Tensors = Mapping[str, Tensor]
+
+
+def linear_weights(model: nn.Module) -> set[str]:
+    """Kept transposed, as their gradients arrive, they are spared a slow copy at each step."""
+    return {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+
 
 class Stack:
-    """A member's trained weights are one row of a matrix, as are its gradients and its moments.
+    """A run's trained weights are one row of a matrix, as are its gradients and its moments."""
 
-    Its own modules and optimizer are left holding views of those rows. So it validates and saves
-    by itself, and the next stack takes over from it when the group changes.
-    """
-
-    def __init__(self, members: Sequence[Member], findings: Findings) -> None:
-        self.members, first = list(members), members[0]
-        self._batched = Batched([each.parts for each in members])
-        self._own = [tensors_of(each.imodel) for each in members]
-        # Others' code may rely on a weight's memory layout, as `view` does.
-        packages = {type(module).__module__.partition(".")[0] for module in first.imodel.modules()}
-        self._transposed = {
-            f"{name}.weight"
-            for name, module in first.imodel.named_modules()
-            if isinstance(module, nn.Linear) and packages <= {"dlk", "torch"}
-        }
-        self._starts, self._spans = self._lay_out(findings.trained)
-        sample = self._own[0][findings.trained[0]]
-        self._weights = sample.new_zeros(len(members), max(s.stop for s in self._spans.values()))
+    def __init__(
+        self,
+        own: Tensors,
+        optimizer: Optimizer,
+        size: int,
+        reached: Collection[str],
+        transposed: Collection[str],
+    ) -> None:
+        """Like this run's, for `size` runs. `reached` names the tensors that get a gradient."""
+        self._transposed = transposed
+        self._shapes = {name: tensor.shape for name, tensor in own.items()}
+        self._starts, self._spans = _lay_out(own, optimizer, reached)
+        self.trained = list(self._starts)
+        sample = own[self.trained[0]]
+        self._weights = sample.new_zeros(size, max(span.stop for span in self._spans.values()))
         self._gradients = torch.zeros_like(self._weights)
-        is_sgd = isinstance(first.optimizer, torch.optim.SGD)
-        keys = ("momentum_buffer",) if is_sgd else ("exp_avg", "exp_avg_sq")
+        self._is_sgd = isinstance(optimizer, torch.optim.SGD)
+        keys = ("momentum_buffer",) if self._is_sgd else ("exp_avg", "exp_avg_sq")
         self._moments = {key: torch.zeros_like(self._weights) for key in keys}
-        self._count = torch.tensor(float(first.step), device=sample.device)
-        self._tensors = {name: self._adopt(name) for name in self._own[0]}
-        self._leaves = [self._tensors[name].requires_grad_() for name in self._starts]
-        self._gradient_views = [self._view(self._gradients, name) for name in self._starts]
+        self._count = torch.zeros((), dtype=torch.float32, device=sample.device)
+        self.tensors = {
+            name: self._view(self._weights, name).detach().requires_grad_()
+            if name in self._starts
+            else tensor.new_empty(size, *tensor.shape)
+            for name, tensor in own.items()
+        }
+        self._rows = {name: tensor.detach().unbind() for name, tensor in self.tensors.items()}
+        self._moment_rows = {
+            name: {key: self._view(matrix, name).unbind() for key, matrix in self._moments.items()}
+            for name in self.trained
+        }
+        self._gradient_views = [self._view(self._gradients, name) for name in self.trained]
         matrices = [self._weights, self._gradients, *self._moments.values()]
         self._pieces = [
-            (member.optimizer.param_groups[group], [matrix[row, span] for matrix in matrices])
-            for row, member in enumerate(members)
+            (row, group, [matrix[row, span] for matrix in matrices])
+            for row in range(size)
             for group, span in self._spans.items()
         ]
-        self._update = self._sgd if is_sgd else self._adam
-        self._loss_totals = torch.stack([each.loss_total for each in members])
-        for member, total in zip(members, self._loss_totals, strict=True):
-            member.loss_total = total
-        self._limits = {
-            how: sample.new_tensor([[each.clipping.get(how, math.inf)] for each in members])
-            for how in {how for each in members for how in each.clipping}
-        }
-
-    def step(self) -> int:
-        """Train every member on its next batch, and return how many items that held."""
-        epoch, index = self.members[0].epoch, self.members[0].batch
-        batch = self._batched.feed.batch(epoch, index)
-        losses, size = self._batched.losses(self._tensors, batch, epoch, index)
-        gradients = torch.autograd.grad(losses.sum(), self._leaves)
-        with torch.no_grad():
-            self._loss_totals.add_(losses, alpha=size)
-            torch._foreach_copy_(self._gradient_views, gradients)
-            self._clip()
-            self._count += 1
-            self._update()
-        return size
-
-    def _lay_out(self, trained: Sequence[str]) -> tuple[dict[str, int], dict[int, slice]]:
-        """Where in a row each parameter starts, and what each of the optimizer's groups spans."""
-        names = {id(self._own[0][name]): name for name in trained}
-        starts, spans, end = {}, {}, 0
-        for index, group in enumerate(self.members[0].optimizer.param_groups):
-            begin = end
-            for parameter in group["params"]:
-                if id(parameter) in names:
-                    starts[names[id(parameter)]] = end
-                    end += math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT
-            if end > begin:
-                spans[index] = slice(begin, end)
-        return starts, spans
-
-    def _view(self, matrix: Tensor, name: str) -> Tensor:
-        shape, start = self._own[0][name].shape, self._starts[name]
-        columns = matrix[:, start : start + shape.numel()]
-        if name in self._transposed:  # as its gradient arrives, which spares a slow copy
-            return columns.view(-1, *reversed(shape)).mT
-        return columns.view(-1, *shape)
 
     @torch.no_grad()
-    def _adopt(self, name: str) -> Tensor:
-        """Stack this tensor and its moments, and leave each member a view in place of its own."""
-        owned = [own[name] for own in self._own]
-        stacked = torch.stack(owned)
-        if name in self._starts:
-            stacked = self._view(self._weights, name).copy_(stacked).detach()
-            states = [m.optimizer.state[p] for m, p in zip(self.members, owned, strict=True)]
-            for key, matrix in self._moments.items():
-                for state, row in zip(states, self._view(matrix, name), strict=True):
-                    state[key] = row if state.get(key) is None else row.copy_(state[key])
-        for tensor, row in zip(owned, stacked, strict=True):
-            tensor.data = row
-        return stacked
+    def gather(self, owns: Sequence[Tensors], optimizers: Sequence[Optimizer]) -> None:
+        """Copy in the runs' tensors and their optimizers' states."""
+        self._owns, self._optimizers, counts = owns, optimizers, set()
+        for name, rows in self._rows.items():
+            torch._foreach_copy_(rows, [own[name] for own in owns])
+        for name, moments in self._moment_rows.items():
+            states = [each.state.get(own[name], {}) for own, each in self._runs()]
+            counts |= {float(state.get("step", 0)) for state in states}
+            for key, rows in moments.items():
+                zero = self._count.new_zeros(())
+                found = [zero if (each := state.get(key)) is None else each for state in states]
+                torch._foreach_copy_(rows, found)
+        if len(counts) > 1:
+            raise Unfusable("its parameters have not all been trained for as many steps")
+        self._count.fill_(counts.pop())
+
+    def lend(self, step: int) -> None:
+        """Leave the runs views in place of their tensors, so that they are always up to date."""
+        self._count.fill_(step)
+        for row, (own, optimizer) in enumerate(self._runs()):
+            for name, tensor in own.items():
+                tensor.data = self._rows[name][row]
+            for name, moments in self._moment_rows.items():
+                optimizer.state[own[name]] = {key: rows[row] for key, rows in moments.items()}
+
+    @torch.no_grad()
+    def scatter(self) -> None:
+        """Leave the runs' own tensors, and their optimizers, as if those had taken the steps."""
+        count = float(self._count)
+        for name, rows in self._rows.items():
+            torch._foreach_copy_([own[name] for own in self._owns], rows)
+        for name, view in zip(self.trained, self._gradient_views, strict=True):
+            group = next(n for n, span in self._spans.items() if self._starts[name] < span.stop)
+            for row, ((own, optimizer), grad) in enumerate(zip(self._runs(), view, strict=True)):
+                parameter, settings = own[name], optimizer.param_groups[group]
+                parameter.grad = grad
+                if self._is_sgd and not settings["momentum"]:
+                    continue
+                state = optimizer.state[parameter]
+                if not self._is_sgd:
+                    place = parameter.device if settings["fused"] else "cpu"
+                    state["step"] = torch.full((), count, device=place)
+                for key, rows in self._moment_rows[name].items():
+                    if state.get(key) is None:
+                        state[key] = torch.empty_like(parameter)
+                    state[key].copy_(rows[row])
+
+    def clip_by(self, clippings: Sequence[Mapping[str, float]]) -> None:
+        """Each run's limit, by "norm" or "value"."""
+        self._limits = {
+            how: self._weights.new_tensor([[each.get(how, math.inf)] for each in clippings])
+            for how in {how for each in clippings for how in each}
+        }
+
+    @torch.no_grad()
+    def descend(self, gradients: Sequence[Tensor]) -> None:
+        """One optimizer step, by the gradients of those that are `trained`."""
+        torch._foreach_copy_(self._gradient_views, gradients)
+        self._clip()
+        self._count += 1
+        self._sgd() if self._is_sgd else self._adam()
+
+    def _runs(self) -> Iterator[tuple[Tensors, Optimizer]]:
+        return zip(self._owns, self._optimizers, strict=True)
+
+    def _view(self, matrix: Tensor, name: str) -> Tensor:
+        shape, start = self._shapes[name], self._starts[name]
+        columns = matrix[:, start : start + shape.numel()]
+        if name in self._transposed:
+            return columns.view(len(matrix), *reversed(shape)).mT
+        return columns.view(len(matrix), *shape)
 
     def _clip(self) -> None:
         if (limit := self._limits.get("norm")) is not None:
@@ -122,21 +152,24 @@ class Stack:
     def _alike(self, *keys: str) -> list[tuple[Any, list[Any]]]:
         """The pieces that share these values, as a list of each of their tensors."""
         found: dict[Any, list[list[Tensor]]] = {}
-        for group, tensors in self._pieces:
-            found.setdefault(tuple(map(group.__getitem__, keys)), []).append(tensors)
+        values_of = operator.itemgetter(*keys)
+        for row, group, tensors in self._pieces:
+            values = values_of(self._optimizers[row].param_groups[group])
+            key = values if self._is_sgd else (*values[0], *values[1:])  # betas may be a list
+            found.setdefault(key, []).append(tensors)
         return [(values, list(zip(*some, strict=True))) for values, some in found.items()]
 
     # These call the kernels of torch's own fused optimizers, whose Python costs more than they do.
 
     def _adam(self) -> None:
-        keys = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay")
-        for (lr, betas, eps, decay, is_decoupled), tensors in self._alike(*keys):
+        keys = ("betas", "lr", "eps", "weight_decay", "decoupled_weight_decay")
+        for (beta1, beta2, lr, eps, decay, is_decoupled), tensors in self._alike(*keys):
             weights, gradients, means, squares = tensors
             (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
                 *(weights, gradients, means, squares, [], [self._count] * len(weights)),
                 lr=lr,
-                beta1=betas[0],
-                beta2=betas[1],
+                beta1=beta1,
+                beta2=beta2,
                 weight_decay=decay,
                 eps=eps,
                 amsgrad=False,
@@ -156,3 +189,32 @@ class Stack:
                 maximize=False,
                 is_first_step=False,  # a velocity of zero gives the same
             )
+
+
+def _lay_out(
+    own: Tensors, optimizer: Optimizer, reached: Collection[str]
+) -> tuple[dict[str, int], dict[int, slice]]:
+    """Where in a row each parameter starts, and what each of the optimizer's groups spans."""
+    names = {id(own[name]): name for name in reached}
+    starts, spans, end = {}, {}, 0
+    for index, group in enumerate(optimizer.param_groups):
+        begin = end
+        for parameter in group["params"]:
+            if id(parameter) in names:
+                starts[names[id(parameter)]] = end
+                end += math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT
+        if end > begin:
+            spans[index] = slice(begin, end)
+    return starts, spans
+
+
+@contextlib.contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """A confident model's gradients hold numbers below 1e-38, on which a CPU is very slow."""
+    was_flushing = sys.float_info.min / 2 == 0
+    # The setting belongs to a thread, and those of torch's pool would inherit it for good.
+    torch.set_flush_denormal(was_flushing or torch.get_num_threads() == 1)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)

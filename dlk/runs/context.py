@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _ASK_SECONDS = 0.25
 """Between looks for a `dlk stop`."""
+USUAL_SAVE_SECONDS = 0.002
 
 
 class Diverged(ArithmeticError):
@@ -54,6 +55,10 @@ class RunContext:
         self.should_prune = should_prune
         self._write = write
         self.branching: Branching | None = None
+        self.fusion: Callable[[Any], bool] | None = None
+        """Under `--fuse`: offers some batches to the run's group, and says whether it took them."""
+        self.savers = 1
+        """How many runs take turns in this process, and so share its time for checkpoints."""
         self.budget_readers: set[str] = set()
         """The modules whose code has asked how long the run is."""
         self.history: list[Row] = []
@@ -171,7 +176,7 @@ class RunContext:
         self.folder.checkpoint("last").parent.mkdir(parents=True, exist_ok=True)
         yield
         self._saved_step, self._saved_at = step, time.monotonic()
-        self._save_every = save_interval(self._saved_at - began)
+        self._save_every = save_interval((self._saved_at - began) * self.savers)
 
     def show_progress(self, step: int, fraction: Callable[[], float | None]) -> None:
         """Cheap enough for every step: it writes at most once a second."""
@@ -199,6 +204,14 @@ class RunContext:
         """It has run other code than its folder keeps, and so is stale for good."""
         self.record.stale = self.record.mixed = True
         self.notice(text)
+
+    def note_fused(self, size: int) -> None:
+        """Call whenever a group of this size has taken steps for it."""
+        if self.savers != size:
+            self.savers, self._save_every = size, save_interval(USUAL_SAVE_SECONDS * size)
+            self.record.fused = True
+            self.log(f"fused, in a group of {size}")
+            self._write(self.folder, self.record)
 
     def note_budget_was_read(self, reader: str = "") -> None:
         self.budget_readers.add(reader or "unknown")

@@ -7,10 +7,14 @@ import faulthandler
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 from dlk.runs.folder import RunFolder
+
+SHARED_PROCESS = "dlk-run"
+"""The name of each run's thread, where several take turns in one process."""
 
 _terminal: TextIO | None = None
 
@@ -41,6 +45,11 @@ def capturing_logs(folder: RunFolder) -> Iterator[None]:
     """Send what users' code logs, with loguru or with `logging`, to this run's log."""
     handler = logging.FileHandler(folder.log_file, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    if (
+        threading.current_thread().name == SHARED_PROCESS
+    ):  # other runs have their own logs, and their own threads
+        thread = threading.get_ident()
+        handler.addFilter(lambda _: threading.get_ident() == thread)
     with contextlib.closing(handler), contextlib.ExitStack() as stack:
         # A sink costs milliseconds. A worker that imports loguru later has its log as stderr.
         if _terminal is None or "loguru" in sys.modules:

@@ -10,7 +10,7 @@ from cloudpickle import dumps, loads
 from dlk.errors import SweepFailed
 from dlk.fuse import plan
 from dlk.fuse.fuser import Fuser
-from dlk.fuse.stack import Stack
+from dlk.fuse.lockstep import Lockstep
 from dlk.process import signals
 from dlk.runs.context import RunContext
 from dlk.runs.folder import RunFolder
@@ -25,7 +25,7 @@ def intricate(family):
 
 
 def interrupt(lab, monkeypatch, step, *overrides):
-    real = Stack.step
+    real = Lockstep.step
 
     def signalling(stack):
         if stack.members[0].step + 1 == step:
@@ -33,7 +33,7 @@ def interrupt(lab, monkeypatch, step, *overrides):
         return real(stack)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Stack, "step", signalling)
+        patch.setattr(Lockstep, "step", signalling)
         lab.train(*overrides, fuse=True)
 
 

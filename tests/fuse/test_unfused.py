@@ -32,9 +32,9 @@ from dlk.imodels.classifier import Classifier
 
 @dlk.register("imodel", "odd")
 class Odd(Classifier):
-    def {method}(self, batch):
+    def batch_loss(self, batch):
         self.log("seen", 1.0, batch_size=1)
-        return super().{method}(batch)
+        return super().batch_loss(batch)
 """
 
 
@@ -91,13 +91,10 @@ def test_a_step_that_fails_later_goes_on_alone_from_the_last_checkpoint(lab, rea
     assert "resuming from step 2" in (lab.path / "runs/seed=1/log.txt").read_text()
 
 
-@pytest.mark.parametrize(
-    ("method", "words"), [("training_step", "its own training_step"), ("batch_loss", "logs")]
-)
-def test_an_imodel_that_needs_its_trainer(lab, reason, method, words):
-    lab.plugin(IMODEL.format(method=method))
+def test_an_imodel_that_logs_where_no_trainer_is(lab, reason):
+    lab.plugin(IMODEL)
     lab.task["imodel"]["_name"] = "odd"
-    assert words in reason()
+    assert "logs" in reason()
 
 
 def test_an_overridden_driver_step(reason):
@@ -115,7 +112,7 @@ def test_another_trainer_argument(lab, reason):
 
 def test_another_callback(lab, reason):
     lab.task["manager"]["callback"] = {"_name": "weight_averaging"}
-    assert 'callback "weight_averaging"' in reason()
+    assert "WeightAveraging has the hook on_train_batch_end" in reason()
 
 
 def test_another_optimizer(lab, reason):

@@ -88,6 +88,11 @@ class Replayed:
         assert self._epoch is not None
         return seed_for(purpose, self.seed, self._epoch, position, self.rank)
 
+    def batches_from(self, epoch: int, position: int) -> Iterator[Any]:
+        """The rest of an epoch, for a caller that seeds the steps itself."""
+        self.enter(epoch, position)
+        return self._batches(epoch, 0, position)
+
     def _batches(self, epoch: int, first: int, skip: int) -> Iterator[Any]:
         self._seed_order(epoch, first)
         batches = iter(self.loader)

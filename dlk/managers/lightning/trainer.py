@@ -17,6 +17,7 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins.io import CheckpointIO, TorchCheckpointIO
 from pytorch_lightning.utilities.model_helpers import is_overridden
+from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
 from dlk.process.signals import Interrupted
 from dlk.runs.context import RunContext
@@ -40,6 +41,7 @@ class Trainer(pl.Trainer):
     def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
         self.context, self.itersize = context, itersize
         self.batches_per_iteration: float | None = None
+        self._takes_index: dict[Any, bool] = {}
         self.has_default_logging = arguments.get("logger") is None
         arguments["logger"] = arguments.get("logger") or False
         arguments["callbacks"] = [_Defaults(context), *arguments["callbacks"]]
@@ -96,6 +98,12 @@ class Trainer(pl.Trainer):
         """Whether the module, or a callback other than dlk's, has this hook."""
         listeners = [self.lightning_module, *self.callbacks]
         return any(is_overridden(hook, x) for x in listeners if not isinstance(x, OwnCallback))
+
+    def takes_index(self, hook: str) -> bool:
+        """Whether this step of the module has a parameter for the batch's index."""
+        if (step := getattr(self.lightning_module, hook)) not in self._takes_index:
+            self._takes_index[step] = is_param_in_hook_signature(step, "batch_idx", min_args=2)
+        return self._takes_index[step]
 
     def fraction_done(self) -> float | None:
         spent = (

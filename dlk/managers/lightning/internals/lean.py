@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pytorch_lightning as pl
@@ -19,12 +18,11 @@ from pytorch_lightning.trainer.connectors.logger_connector.result import (
 )
 from pytorch_lightning.utilities import move_data_to_device
 
-from dlk.managers.lightning.trainer import Trainer
+from dlk.managers.lightning.trainer import OwnCallback, Trainer
 
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _BATCH_HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
+    *TRANSFER_HOOKS,
     "on_train_batch_start",
     "on_before_zero_grad",
     "optimizer_zero_grad",
@@ -38,6 +36,19 @@ _BATCH_HOOKS = (
 )
 
 
+def listener(trainer: Trainer, hooks: Iterable[str]) -> str:
+    """Who has one of these hooks, in words that follow "because"; or ""."""
+    owners: list[tuple[Any, type]] = [(trainer.lightning_module, pl.LightningModule)]
+    owners += [(trainer.datamodule, pl.LightningDataModule)] * (trainer.datamodule is not None)
+    owners += [(c, pl.Callback) for c in trainer.callbacks if not isinstance(c, OwnCallback)]
+    for owner, base in owners:
+        for hook in hooks:
+            stock = getattr(base, hook, None)
+            if stock and (hook in vars(owner) or getattr(type(owner), hook) is not stock):
+                return f"{type(owner).__name__} has the hook {hook}"
+    return ""
+
+
 class LeanStep:
     """Lightning's training step, without the two dozen hook calls that nobody listens to.
 
@@ -45,27 +56,25 @@ class LeanStep:
     """
 
     @staticmethod
-    def suffices(trainer: Trainer) -> bool:
-        module = trainer.lightning_module
-        listeners: list[tuple[Any, type]] = [(module, pl.LightningModule)]
-        listeners += [(trainer.datamodule, pl.LightningDataModule)]
-        listeners += [(callback, pl.Callback) for callback in trainer.callbacks]
-        return (
-            module.automatic_optimization
-            and torch.is_grad_enabled()
-            and not trainer.fit_loop._skip_backward
-            and type(trainer.strategy) is SingleDeviceStrategy
-            and type(trainer.precision_plugin) is Precision
-            and type(trainer.profiler) is PassThroughProfiler  # type: ignore[attr-defined]
-            and type(trainer.fit_loop._data_fetcher) is _PrefetchDataFetcher
-            and _needs_no_closure(trainer.optimizers[0])
-            and not any(
-                hook in vars(listener) or getattr(type(listener), hook) is not getattr(base, hook)
-                for listener, base in listeners
-                for hook in _BATCH_HOOKS
-                if listener is not None and hasattr(base, hook)
-            )
-        )
+    def obstacle(trainer: Trainer) -> str:
+        """Why Lightning's own step is needed, in words that follow "because"; or ""."""
+        if not trainer.lightning_module.automatic_optimization:
+            return "it optimises by hand"
+        optimizer = type(trainer.optimizers[0])
+        is_known = optimizer.__module__.startswith(("torch.optim.", "dlk."))
+        if not is_known or issubclass(optimizer, torch.optim.LBFGS):
+            return f"the optimizer is {optimizer.__name__}"
+        if not torch.is_grad_enabled() or trainer.fit_loop._skip_backward:
+            return "it takes no gradients"
+        for part, plain in (
+            (trainer.strategy, SingleDeviceStrategy),
+            (trainer.precision_plugin, Precision),
+            (trainer.profiler, PassThroughProfiler),  # type: ignore[attr-defined]
+            (trainer.fit_loop._data_fetcher, _PrefetchDataFetcher),
+        ):
+            if type(part) is not plain:
+                return f"it trains with Lightning's {type(part).__name__}"
+        return listener(trainer, _BATCH_HOOKS)
 
     def __init__(self, trainer: Trainer, *, moves_batches: bool) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
@@ -73,7 +82,7 @@ class LeanStep:
         self.step = getattr(self.optimizer, "quick_step", self.optimizer.step)
         self.device = trainer.strategy.root_device
         self.moves_batches = moves_batches or self.device.type != "cpu"
-        self.takes_index = "batch_idx" in self.steps._build_kwargs(OrderedDict(), None, 0)
+        self.takes_index = trainer.takes_index("training_step")
 
     def __call__(self, fetcher: Any) -> None:
         steps, connector = self.steps, self.trainer._logger_connector

@@ -20,7 +20,7 @@ from pytorch_lightning.trainer.call import _call_callback_hooks, _call_lightning
 from torch.utils.data import DataLoader
 
 from dlk.data.batches import Batches
-from dlk.managers.lightning.internals import sharing, state
+from dlk.managers.lightning.internals import sharing, state, stints
 from dlk.managers.lightning.internals.lean import LeanStep, Results
 from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import (
@@ -166,11 +166,10 @@ class ExactLoop(_FitLoop):
         entered_at = progress.ready
         for loader in self.loaders:
             _set_sampler_epoch(loader, trainer.current_epoch)
-            loader.enter(trainer.current_epoch, entered_at)
-        iter(fetcher)
-        fetcher.fetched += entered_at
+        self._enter_loaders()
+        fusion = trainer.context.fusion
         advance: Callable[[Any], None] = steps.advance
-        if LeanStep.suffices(trainer):
+        if not LeanStep.obstacle(trainer):
             are_ours = all(isinstance(each.loader, Batches) for each in self.loaders)
             advance = LeanStep(trainer, moves_batches=not are_ours)
         else:
@@ -182,11 +181,23 @@ class ExactLoop(_FitLoop):
                 if progress.ready % trainer.accumulate_grad_batches == 0:
                     trainer.journal.between_steps()
             try:
-                advance(fetcher)
+                if fusion and not fusion(stints.Training(trainer)):
+                    fusion = None
+                    self._enter_loaders()
+                if not fusion:
+                    advance(fetcher)
                 steps.on_advance_end(fetcher)
             except StopIteration:
                 return False
         return not steps._num_ready_batches_reached() and not trainer.should_stop
+
+    def _enter_loaders(self) -> None:
+        fetcher, position = self._data_fetcher, self.epoch_loop.batch_progress.current.ready
+        assert fetcher is not None
+        for loader in self.loaders:
+            loader.enter(self.trainer.current_epoch, position)
+        iter(fetcher)
+        fetcher.fetched += position
 
     def _end(self) -> None:
         """`on_train_end` may put other weights in the model, such as their average."""
@@ -224,6 +235,7 @@ class ExactLoop(_FitLoop):
         def start() -> None:
             reseed(seed)  # again, as only the first iterator of persistent workers draws a number
             on_run_start()
+            trainer.offer(loop)
 
         reseed(seed)
         shared = sharing.validating(trainer) if trainer.world_size > 1 else contextlib.nullcontext()

@@ -10,8 +10,9 @@ from pytorch_lightning.plugins import DoublePrecision
 from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from pytorch_lightning.trainer.states import TrainerFn
 
-from dlk.managers.lightning.internals import state
+from dlk.managers.lightning.internals import state, stints
 from dlk.managers.lightning.internals.loop import ExactLoop
+from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import Replayed
 from dlk.managers.lightning.trainer import Trainer
 from dlk.runs.context import RunContext
@@ -56,10 +57,22 @@ class ExactTrainer(Trainer):
         epoch = self.current_epoch
         return apply_to_collection(super().train_dataloader, Replayed, Replayed.for_users, epoch)
 
+    def offer(self, loop: Any) -> None:
+        """Under `--fuse`, the group may take the batches of this evaluation, which has begun."""
+        if self.context.fusion:
+            self.context.fusion(stints.Evaluation(self, loop))
+
     def _run_stage(self) -> Any:
         self._checkpoint_connector.restore_postponed()
         self.fit_loop.is_due = self.training
-        return super()._run_stage()
+        loop, on_run_start = self.test_loop, self.test_loop.on_run_start
+
+        def start() -> None:
+            on_run_start()
+            self.offer(loop)
+
+        with patched(loop, on_run_start=start):
+            return super()._run_stage()
 
 
 class _Restorer(_CheckpointConnector):

@@ -1,0 +1,42 @@
+"""One training step for members that stand at the same place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from dlk.fuse.batched import Batched, tensors_of
+from dlk.fuse.member import Member
+from dlk.fuse.rehearsal import Findings
+from dlk.fuse.stack import Stack, linear_weights
+
+
+class Lockstep:
+    """The members are left holding views of the stack, so they save by themselves, and the next
+    stack takes over from them when the group changes."""
+
+    def __init__(self, members: Sequence[Member], findings: Findings) -> None:
+        self.members, first = list(members), members[0]
+        self._batched = Batched([each.parts for each in members])
+        owns = [tensors_of(each.imodel) for each in members]
+        # Others' code may rely on the memory layout of the views that they are lent.
+        packages = {type(module).__module__.partition(".")[0] for module in first.imodel.modules()}
+        transposed = linear_weights(first.imodel) if packages <= {"dlk", "torch"} else ()
+        stack = Stack(owns[0], first.optimizer, len(members), findings.trained, transposed)
+        stack.gather(owns, [each.optimizer for each in members])
+        stack.lend(first.step)
+        stack.clip_by([each.clipping for each in members])
+        self._stack, self._leaves = stack, [stack.tensors[name] for name in stack.trained]
+        self._loss_totals = torch.stack([each.loss_total for each in members])
+        for member, total in zip(members, self._loss_totals, strict=True):
+            member.loss_total = total
+
+    def step(self) -> int:
+        """Train every member on its next batch, and return how many items that held."""
+        epoch, index = self.members[0].epoch, self.members[0].batch
+        batch = self._batched.feed.batch(epoch, index)
+        losses, size = self._batched.losses(self._stack.tensors, batch, epoch, index)
+        self._stack.descend(torch.autograd.grad(losses.sum(), self._leaves))
+        self._loss_totals.add_(losses.detach(), alpha=size)
+        return size

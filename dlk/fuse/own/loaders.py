@@ -1,0 +1,108 @@
+"""The batches of a cohort's runs. Loaders that would give the same are read once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from dlk.fuse.own.fingerprint import Print, fingerprint, is_scalar
+from dlk.fuse.own.standin import Differ
+from dlk.fuse.rules import Unfusable
+from dlk.managers.lightning.internals.stints import Evaluation, Stint, Training
+
+
+class Batch(NamedTuple):
+    """Its tensors have a row for each run. The rest is the same for all."""
+
+    tensors: list[Tensor]
+    leaves: list[Any]
+    structure: Any
+
+    def of(self, tensors: Sequence[Tensor]) -> Any:
+        """The batch as the loader gave it, with one run's tensors."""
+        own = iter(tensors)
+        return self.structure.unflatten([next(own) if x is Tensor else x for x in self.leaves])
+
+
+class Loaders:
+    def __init__(self, sources: dict[Iterator[Any], list[int]], device: torch.device) -> None:
+        """Each source comes with the runs that it feeds."""
+        self._sources, self._device = list(sources), device
+        self.readers = [rows[0] for rows in sources.values()]
+        slots = {row: slot for slot, rows in enumerate(sources.values()) for row in rows}
+        self._slots = torch.tensor([slots[row] for row in sorted(slots)], device=device)
+
+    @classmethod
+    def for_training(cls, stints: Sequence[Training]) -> Loaders:
+        """For the rest of the epoch."""
+        kinds: dict[Any, list[int]] = {}
+        for row, stint in enumerate(stints):
+            found = _print(stint)
+            kinds.setdefault((stint.seed, found, found.is_sure or row), []).append(row)
+        sources: dict[Iterator[Any], list[int]] = {}
+        for (_, found, _), rows in kinds.items():
+            batches = stints[rows[0]].batches()
+            batches = itertools.chain([next(batches)], batches)
+            if len(rows) > 1 and _print(stints[rows[0]]) != found:  # reading changes it
+                sources |= {stints[row].batches(): [row] for row in rows[1:]}
+                rows = rows[:1]
+            sources[batches] = rows
+        return cls(sources, stints[0].device)
+
+    @classmethod
+    def for_evaluation(cls, stints: Sequence[Evaluation]) -> Loaders:
+        """The caller sees to it that they draw no random number."""
+        kinds: dict[Print, list[int]] = {}
+        for row, stint in enumerate(stints):
+            kinds.setdefault(_print(stint), []).append(row)
+        if not all(found.is_sure for found in kinds):
+            raise Unfusable("its loader holds chance, or cannot be compared between runs")
+        sources = {_stateless(stints[rows[0]], found): rows for found, rows in kinds.items()}
+        return cls(sources, stints[0].device)
+
+    def __next__(self) -> Batch:
+        flat = [pytree.tree_flatten(next(source)) for source in self._sources]
+        kinds = [[*map(_kind, leaves), structure] for leaves, structure in flat]
+        if kinds.count(kinds[0]) < len(kinds):
+            which = [kinds.index(kinds[slot]) for slot in self._slots.tolist()]
+            raise Differ("the shapes of its batches, or the texts in them, are its own", which)
+        tensors = [
+            torch.stack(column).to(self._device).index_select(0, self._slots)
+            for column in zip(*(leaves for leaves, _ in flat), strict=True)
+            if isinstance(column[0], Tensor)
+        ]
+        leaves, structure = flat[0]
+        return Batch(tensors, [Tensor if isinstance(x, Tensor) else x for x in leaves], structure)
+
+
+def _print(stint: Stint) -> Print:
+    found = fingerprint(stint.loader)
+    if found.holds_model:
+        raise Unfusable("its loader holds the module, or its weights")
+    return found
+
+
+def _stateless(stint: Evaluation, before: Print) -> Iterator[Any]:
+    batches = iter(stint.loader)  # now, since that draws a number
+
+    def each() -> Iterator[Any]:
+        first = next(batches)
+        if _print(stint) != before:
+            raise Unfusable("reading its loader changes that")
+        yield first
+        yield from batches
+
+    return each()
+
+
+def _kind(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype
+    if not is_scalar(leaf):
+        raise Unfusable(f"a batch holds a {type(leaf).__name__}")
+    return repr(leaf)

@@ -1,0 +1,239 @@
+"""A copy of the runs' module that has nothing until the step asks, and then only what all share.
+
+So the step can neither read one run's value for another's, nor leave anything behind in a run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from lightning_fabric.utilities.data import AttributeDict
+from torch import Tensor, nn
+
+from dlk.fuse.batched import tensors_of
+from dlk.fuse.own.fingerprint import fingerprint, is_scalar
+from dlk.fuse.own.tape import METRICS, Recorder, Step
+from dlk.fuse.rules import Unfusable
+from dlk.managers.lightning.internals.stints import Stint
+
+_ABSENT = type("Absent", (), {})
+_HOMES = ("_parameters", "_buffers")
+_IN_STEP = {"current_epoch", "global_step"}
+_OF_TRAINER = {
+    *("training", "validating", "testing", "predicting", "sanity_checking", "fast_dev_run"),
+    *("max_epochs", "max_steps", "estimated_stepping_batches", "num_training_batches"),
+    *("world_size", "global_rank", "local_rank", "is_global_zero", "num_devices"),
+}
+
+
+class Differ(BaseException):
+    """The runs cannot all share this step. Not an Exception, so that users' code lets it by."""
+
+    def __init__(self, what: str, kinds: Sequence[Any]) -> None:
+        """Runs with equal `kinds` may yet share it."""
+        super().__init__(what)
+        self.kinds = kinds
+
+
+class Anatomy:
+    """A run's module, as it stands when the run offers a stint."""
+
+    def __init__(self, stint: Stint) -> None:
+        self.stint = stint
+        self.modules: dict[str, nn.Module] = dict(stint.module.named_modules())
+        self.tensors = tensors_of(stint.module)
+        self.places = {id(module): place for place, module in enumerate(self.modules.values())}
+        self.numbers = {id(tensor): number for number, tensor in enumerate(self.tensors.values())}
+
+    def shape(self) -> tuple[Any, ...]:
+        """Equal for modules with the same classes and tensors, tied in the same way."""
+        tensors = [(t.shape, t.dtype, t.requires_grad, t.device) for t in self.tensors.values()]
+        parts: list[Any] = [*self.modules, *self.tensors, *tensors]
+        for module in self.modules.values():
+            own = vars(module)
+            parts += [type(module), *map(self.places.get, map(id, own["_modules"].values()))]
+            for home in _HOMES:
+                parts += map(self.numbers.get, map(id, own[home].values()))
+            parts += () if isinstance(module, METRICS) else own
+        return tuple(parts)
+
+
+@contextlib.contextmanager
+def standing_in() -> Iterator[None]:
+    """Stand-ins keep their classes, as code may ask for those, so the hook sits in their base."""
+    stock = nn.Module.__getattr__
+
+    def fetch(module: nn.Module, name: str) -> Any:
+        own = vars(module)
+        if name in own.get("_dlk_absent", ()):
+            return own["_dlk_fetch"](name)
+        return stock(module, name)
+
+    nn.Module.__getattr__ = fetch  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        nn.Module.__getattr__ = stock  # type: ignore[method-assign]
+
+
+class StandIn:
+    """For runs of one `shape`. Use it inside `standing_in`."""
+
+    step: Step
+
+    def __init__(self, runs: Sequence[Anatomy]) -> None:
+        self.runs, first = runs, runs[0]
+        self.hook = first.stint.hook
+        self._copies: dict[int, Any] = {
+            id(module): Recorder(path, lambda: self.step)
+            if isinstance(module, METRICS)
+            else object.__new__(type(module))
+            for path, module in first.modules.items()
+        }
+        self._places = {id(self._copies[key]): place for key, place in first.places.items()}
+        self._homes: list[tuple[dict[str, Any], str, int]] = []
+        self._expected: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
+        self._mutable: list[tuple[str, Any, Any]] = []
+        self._empty: list[tuple[str, Any]] = []
+        self.module = self._copies[id(first.stint.module)]
+        for path, module in first.modules.items():
+            if not isinstance(module, METRICS):
+                self._furnish(path, module)
+
+    def __call__(self, step: Step, tensors: Sequence[Tensor], batch: Any, index: int) -> Any:
+        """Call the step's hook with these weights, in the order of `Anatomy.tensors`."""
+        self.step = step
+        for home, key, number in self._homes:
+            home[key] = tensors[number]
+        output = getattr(self.module, self.hook)(
+            *(batch, index)[: 1 + self.runs[0].stint.takes_index]
+        )
+        for home, key, number in self._homes:
+            if home.get(key) is not tensors[number]:
+                raise Unfusable(f"the model assigns to {key}, where it could change it in place")
+        return output
+
+    def check_unchanged(self) -> None:
+        changed = [name for name, value in self._empty if value]
+        changed += [n for n, value, was in self._mutable if fingerprint(value, self._places) != was]
+        for prefix, own, was in self._expected:
+            if len(own) != len(was) or not all(map(operator.is_, own.values(), was.values())):
+                names = own.keys() | was.keys()
+                changed += [prefix + n for n in names if own.get(n, _ABSENT) is not was.get(n)]
+        if changed:
+            raise Unfusable(f"its {self.hook} keeps state in self.{changed[0]}")
+
+    def _furnish(self, path: str, module: nn.Module) -> None:
+        first, theirs, own = self.runs[0], vars(module), vars(self._copies[id(module)])
+        prefix, expected = f"{path}." if path else "", {}
+
+        def fetch(name: str) -> Any:
+            values = [vars(run.modules[path]).get(name, _ABSENT) for run in self.runs]
+            if name == "_trainer":
+                value = _Trainer(self)
+            elif name == "_hparams" and all(type(each) is AttributeDict for each in values):
+                value = _Hparams(
+                    lambda key, each: self.shared(f"{prefix}hparams.{key}", each), values
+                )
+            elif name.endswith("_hooks") and values[0]:  # by numbers that differ between runs
+                hooks = self.shared(prefix + name, [list(each.values()) for each in values])
+                value = dict(zip(values[0], hooks, strict=True))
+            else:
+                value = self.shared(prefix + name, values)
+            own[name] = expected[name] = value
+            return value
+
+        own["_modules"] = {k: self._copies.get(id(v)) for k, v in theirs["_modules"].items()}
+        self._expected.append((prefix, own["_modules"], dict(own["_modules"])))
+        for home in _HOMES:
+            own[home] = dict.fromkeys(theirs[home])
+            numbers = {key: first.numbers.get(id(each)) for key, each in theirs[home].items()}
+            self._homes += [(own[home], key, n) for key, n in numbers.items() if n is not None]
+        own |= {"_dlk_absent": theirs, "_dlk_fetch": fetch}
+        if not path:
+            own["log"] = lambda *args, **kwargs: self.step.log(*args, **kwargs)
+            own["log_dict"] = lambda *args, **kwargs: self.step.log_dict(*args, **kwargs)
+        expected.update(own)
+        self._expected.append((prefix, own, expected))
+        for name in theirs.keys() - own.keys():
+            if hasattr(type(module), name):  # the class's would be found first
+                fetch(name)
+
+    def shared(self, name: str, values: list[Any]) -> Any:
+        """A copy of a value that all the runs have. Raises `Differ`."""
+        value = values[0]
+        if all(map(is_scalar, values)):
+            self._agree(name, [*map(repr, values)])
+            return value
+        is_container = isinstance(value, dict | list | set)
+        if is_container and all(type(each) is type(value) and not each for each in values):
+            self._empty.append((name, value := copy.copy(value)))
+            return value
+        prints = [
+            fingerprint(each, run.places) for each, run in zip(values, self.runs, strict=True)
+        ]
+        if any(each.holds_model for each in prints) or self._is_alias(value):
+            raise Unfusable(f"its {self.hook} reaches weights through self.{name}")
+        if not all(each.is_sure for each in prints):
+            raise Unfusable(f"self.{name} holds chance, or cannot be compared between runs")
+        self._agree(name, [each.digest for each in prints])
+        value = copy.deepcopy(value, dict(self._copies))
+        self._mutable.append((name, value, fingerprint(value, self._places)))
+        return value
+
+    def _is_alias(self, value: Any) -> bool:
+        items = value.values() if isinstance(value, dict) else value
+        found = items if isinstance(value, dict | list | tuple) else [value]
+        storages = {each.untyped_storage().data_ptr() for each in found if isinstance(each, Tensor)}
+        owned = self.runs[0].tensors.values() if storages else ()
+        return any(tensor.untyped_storage().data_ptr() in storages for tensor in owned)
+
+    def _agree(self, name: str, kinds: list[Any]) -> None:
+        if len(set(kinds)) > 1:
+            raise Differ(f"its {self.hook} reads self.{name}", kinds)
+
+
+class _Hparams(Mapping[str, Any]):
+    """Key by key, since the runs differ in some: in the rate, if nothing else."""
+
+    __slots__ = ("_all", "_known", "_shared")
+
+    def __init__(self, shared: Callable[[str, list[Any]], Any], every: list[Any]) -> None:
+        self._shared, self._all, self._known = shared, every, {}  # type: ignore[var-annotated]
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._known:
+            self._known[key] = self._shared(key, [each.get(key, _ABSENT) for each in self._all])
+        if self._known[key] is _ABSENT:
+            raise KeyError(key)
+        return self._known[key]
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(key)
+        return self[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shared("keys()", [list(each) for each in self._all]))
+
+    def __len__(self) -> int:
+        return len(list(self.__iter__()))
+
+
+class _Trainer:
+    def __init__(self, standin: StandIn) -> None:
+        self._standin = standin
+
+    def __getattr__(self, name: str) -> Any:
+        standin = self._standin
+        if name in _IN_STEP:
+            return getattr(standin.runs[0].stint.trainer, name)
+        if name not in _OF_TRAINER:
+            raise Unfusable(f"its {standin.hook} uses self.trainer.{name}")
+        values = [getattr(run.stint.trainer, name) for run in standin.runs]
+        vars(self)[name] = standin.shared(f"trainer.{name}", values)
+        return vars(self)[name]

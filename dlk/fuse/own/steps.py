@@ -1,0 +1,154 @@
+"""The runs' own step under vmap, held against the step alone whenever it takes a new course."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._functorch import is_batchedtensor
+
+from dlk.fuse.own.loaders import Batch
+from dlk.fuse.own.standin import Anatomy, StandIn
+from dlk.fuse.own.tape import Item, Step
+from dlk.fuse.randomness import PerRunRandom, random_state
+from dlk.fuse.rehearsal import agree, refuse_noise
+from dlk.fuse.rules import Unfusable
+from dlk.managers.lightning.internals.stints import Training, batch_size
+from dlk.managers.lightning.loader import seed_for
+from dlk.process.seeds import reseed
+
+_CHANCE = "it draws random numbers that cannot be drawn for each run apart"
+
+
+class Taken(NamedTuple):
+    step: Step
+    loss: Tensor | None
+    gradients: dict[str, Tensor]
+    tensors: Mapping[str, Tensor]
+    """The weights and buffers, as the forward pass left them."""
+    bytes_kept: int = 0
+
+
+class Steps:
+    """One stint of like runs."""
+
+    def __init__(self, runs: Sequence[Anatomy], proven: set[Any]) -> None:
+        """`proven` holds the courses that have passed, as the torch functions that they call."""
+        self.runs, self._proven, self._standin = runs, proven, StandIn(runs)
+        stint, seeds = runs[0].stint, [run.stint.seed for run in runs]
+        self._device, self._epoch = (
+            stint.device,
+            stint.epoch if isinstance(stint, Training) else None,
+        )
+        self._seeds = sorted(set(seeds))
+        self._slots = torch.tensor([*map(self._seeds.index, seeds)], device=self._device)
+
+    def together(
+        self, tensors: Mapping[str, Tensor], before: Mapping[str, Tensor], batch: Batch, index: int
+    ) -> Taken:
+        """`before` has a copy of each of the `tensors` that the step may write to."""
+        courses, step, chance = [], Step(0), random_state(self._device)
+        versions = [each._version for name, each in tensors.items() if name not in before]
+
+        def take(slot: Tensor, *own: Tensor) -> list[Tensor]:
+            rows = batch.of(own[len(tensors) :])
+            step.size = batch_size(rows)
+            with _Watching(self._seeds, slot, self._epoch, index) as watching:
+                output = self._standin(step, own, rows, index)
+            courses.append(tuple(watching.course))
+            return [slot if self._epoch is None else _loss_in(output), *step.tensors]
+
+        # "same" only lets `PerRunRandom` draw unbatched; any other draw is refused below.
+        batched = torch.vmap(take, randomness="same")
+        losses, *step.tensors = batched(self._slots, *tensors.values(), *batch.tensors)
+        self._standin.check_unchanged()
+        if chance != random_state(self._device):
+            raise Unfusable(_CHANCE)
+        if versions != [each._version for name, each in tensors.items() if name not in before]:
+            raise Unfusable("its step writes to the weights")
+        loss = None if self._epoch is None else losses
+        taken = Taken(step, loss, _gradients(loss, tensors), tensors)
+        if courses[0] not in self._proven:
+            for row in {0, len(self.runs) - 1}:
+                self._compare(taken, self.alone(row, {**tensors, **before}, batch, index), row)
+            self._proven.add(courses[0])
+        return taken
+
+    def alone(self, row: int, tensors: Mapping[str, Any], batch: Batch, index: int) -> Taken:
+        """One run's step without vmap, on copies."""
+        run, kept = self.runs[row], []
+        own = {name: each[row].detach().contiguous().clone() for name, each in tensors.items()}
+        rows = batch.of([each[row].clone() for each in batch.tensors])
+        step, standin = Step(batch_size(rows)), StandIn([run])
+
+        def note(tensor: Tensor) -> Tensor:
+            kept.append(tensor.nbytes)
+            return tensor.detach()
+
+        if self._epoch is not None:
+            for name, each in own.items():
+                each.requires_grad_(run.tensors[name].requires_grad)
+            reseed(seed_for("step", run.stint.seed, self._epoch, index))
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = standin(step, [*own.values()], rows, index)
+        standin.check_unchanged()
+        loss = None if self._epoch is None else _loss_in(output)
+        return Taken(step, loss, _gradients(loss, own), own, sum(kept))
+
+    def _compare(self, taken: Taken, alone: Taken, row: int) -> None:
+        names = [name for name, each in alone.tensors.items() if not each.requires_grad]
+        gradients = [gradient[row] for gradient in taken.gradients.values()]
+        ours, theirs = taken.step.numbers(row), alone.step.numbers(None)
+        is_same = (
+            [call[:2] for call in taken.step.calls] == [call[:2] for call in alone.step.calls]
+            and list(taken.gradients) == list(alone.gradients)
+            and [each.shape for each in ours] == [each.shape for each in theirs]
+            and all(
+                agree([one.cpu()], [other.cpu()]) for one, other in zip(ours, theirs, strict=True)
+            )
+            and (taken.loss is None or agree([taken.loss[row]], [alone.loss]))  # type: ignore[list-item]
+            and agree(gradients, [*alone.gradients.values()])
+            and all(agree([taken.tensors[name][row]], [alone.tensors[name]]) for name in names)
+        )
+        if not is_same:
+            raise Unfusable("a trial step under vmap gave other numbers than the run alone")
+        stint = self.runs[row].stint
+        is_adam = isinstance(stint, Training) and isinstance(stint.optimizer, torch.optim.Adam)
+        if is_adam and any(name.endswith("running_mean") for name in names):
+            refuse_noise(alone.gradients, gradients)
+
+
+class _Watching(PerRunRandom):
+    def __init__(self, seeds: Sequence[int], slot: Tensor, epoch: int | None, index: int) -> None:
+        """Without an `epoch` it is an evaluation, in which chance is refused."""
+        super().__init__(seeds, slot, epoch or 0, index)
+        self._may_draw = epoch is not None
+        self.course: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.course.append(func)
+        if func is Tensor.item and is_batchedtensor(args[0]):
+            return Item(args[0])
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _draw(self, draw: Callable[[], Tensor]) -> Tensor:
+        if not self._may_draw:
+            raise Unfusable(_CHANCE)
+        return super()._draw(draw)
+
+
+def _loss_in(output: Any) -> Tensor:
+    loss = output["loss"] if isinstance(output, Mapping) else output
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise Unfusable("its training_step returns no loss, or that of a torchmetrics object")
+    return loss
+
+
+def _gradients(loss: Tensor | None, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if loss is None:
+        return {}
+    leaves = {name: each for name, each in tensors.items() if each.requires_grad}
+    found = torch.autograd.grad(loss.sum(), [*leaves.values()], allow_unused=True)
+    return {name: each for name, each in zip(leaves, found, strict=True) if each is not None}

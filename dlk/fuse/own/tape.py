@@ -1,0 +1,326 @@
+"""What a shared step logs and tells its metrics, kept so that each run can repeat it for itself."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import numbers
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
+
+from dlk.fuse.rules import Unfusable
+from dlk.managers.lightning.internals.stints import Stint
+
+METRICS = (Metric, MetricCollection)
+_OPTIONS = {
+    name: list(inspect.signature(getattr(pl.LightningModule, name)).parameters)[skipped:]
+    for name, skipped in (("log", 3), ("log_dict", 2))
+}
+
+
+class _Output(NamedTuple):
+    """One of the step's `tensors`."""
+
+    number: int
+    is_item: bool = False
+
+
+class _Module(NamedTuple):
+    path: str
+
+
+class _Result(NamedTuple):
+    """What an earlier call returned."""
+
+    number: int
+
+
+class Call(NamedTuple):
+    path: str
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Step:
+    """One step's calls. After vmap, each of its `tensors` has a row for each run."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.calls: list[Call] = []
+        self.tensors: list[Tensor] = []
+
+    def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        self.record(
+            "", "log", (name, value), dict(zip(_OPTIONS["log"], args, strict=False)) | options
+        )
+
+    def log_dict(self, dictionary: Any, *args: Any, **options: Any) -> None:
+        options |= dict(zip(_OPTIONS["log_dict"], args, strict=False))
+        if isinstance(dictionary, Recorder | Pending):
+            self.record("", "log_dict", (dictionary,), options)
+        else:
+            for name, value in dictionary.items():
+                self.log(name, value, **options)
+
+    def record(self, path: str, method: str, args: Any, kwargs: dict[str, Any]) -> Pending:
+        kept = {key: self._keep(value) for key, value in kwargs.items()}
+        self.calls.append(Call(path, method, tuple(map(self._keep, args)), kept))
+        return Pending(self, len(self.calls) - 1)
+
+    def _keep(self, value: Any) -> Any:
+        if isinstance(value, Tensor | Item):
+            is_item = isinstance(value, Item)
+            self.tensors.append((value.tensor if is_item else value).detach().clone())
+            return _Output(len(self.tensors) - 1, is_item)
+        if isinstance(value, Recorder):
+            return _Module(value.path)
+        if isinstance(value, Pending) and value.step is self:
+            return _Result(value.number)
+        if isinstance(value, numbers.Number | str | None) or inspect.isbuiltin(value):
+            return value
+        raise Unfusable(f"its step logs, or gives a metric, a {type(value).__name__}")
+
+    def outline(self) -> list[Any]:
+        """Equal for steps that make the same calls, whatever the numbers in them."""
+        return [
+            (path, method, [*map(_blank, args)], kwargs | {"batch_size": None})
+            for path, method, args, kwargs in self.calls
+        ]
+
+    def numbers(self, row: int | None) -> list[Tensor]:
+        """All the values in its calls, for one run or from a step that was not batched."""
+        found = []
+        for call in self.calls:
+            for value in (*call.args, *call.kwargs.values()):
+                if isinstance(value, _Output):
+                    tensor = self.tensors[value.number]
+                    found.append(tensor if row is None else tensor[row])
+                elif isinstance(value, numbers.Number):
+                    found.append(torch.tensor(value))
+        return found
+
+
+def _blank(value: Any) -> Any:
+    return numbers.Number if isinstance(value, numbers.Number) else (type(value), value)
+
+
+def _refuse(*args: Any) -> Any:
+    raise Unfusable("its step uses a metric's value, or that of .item(), for more than logging")
+
+
+class _Opaque:
+    """A value that differs by run, and that Python must therefore not look at."""
+
+    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
+    __float__ = __int__ = __index__ = __getitem__ = __format__ = __neg__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("__") else _refuse()
+
+
+class Pending(_Opaque):
+    """What a metric will return."""
+
+    def __init__(self, step: Step, number: int) -> None:
+        self.step, self.number = step, number
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+
+
+def _arithmetic(operation: Callable[[Any, Any], Tensor]) -> tuple[Any, Any]:
+    def forward(self: Item, other: Any) -> Any:
+        return Item(operation(self.tensor.double(), _operand(other)))
+
+    def reflected(self: Item, other: Any) -> Any:
+        return Item(operation(_operand(other), self.tensor.double()))
+
+    return forward, reflected
+
+
+def _operand(value: Any) -> Any:
+    if isinstance(value, Item):
+        return value.tensor
+    return value if isinstance(value, int | float) else _refuse()
+
+
+class Item(_Opaque):
+    """What `.item()` gives: each run's number, as in `log("acc", hits.item() / len(y))`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor.detach().reshape(())
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+
+
+class Recorder(nn.Module):
+    """In the place of a torchmetrics object."""
+
+    def __init__(self, path: str, step: Callable[[], Step]) -> None:
+        super().__init__()
+        self.path, self._step = path, step
+
+    def forward(self, *args: Any, **kwargs: Any) -> Pending:
+        return self._step().record(self.path, "__call__", args, kwargs)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self._step().record(self.path, "update", args, kwargs)
+
+    def compute(self) -> Pending:
+        return self._step().record(self.path, "compute", (), {})
+
+    def __getitem__(self, name: str) -> Recorder:
+        return Recorder(f"{self.path}/{name}", self._step)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise Unfusable(f"its step asks the metric {self.path} for {name}")
+
+
+class Tape:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._stretches = [
+            _Stretch([*alike]) for _, alike in itertools.groupby(steps, Step.outline)
+        ]
+
+    def play(self, stint: Stint, row: int) -> None:
+        """Leave this run's logs and metrics as the steps would have."""
+        for stretch in self._stretches:
+            stretch.play(stint, row)
+
+
+class _Stretch:
+    """Steps with one outline. Between the first and the last, only their sums matter."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.steps, self.middle, calls = steps, steps[1:-1], steps[0].calls
+        values = [value for call in calls for value in (*call.args, *call.kwargs.values())]
+        self.awaited = {value.number for value in values if isinstance(value, _Result)}
+        self.uses = Counter(map(_target, calls))
+        self.sums: dict[int, tuple[Any, Any]] = {}
+        for number, call in enumerate(calls if self.middle else ()):
+            is_plain = not any(isinstance(each, _Output) for each in call.kwargs.values())
+            is_number = call.method == "log" and not isinstance(call.args[1], _Module | _Result)
+            if is_number and is_plain and self.uses[_target(call)] == 1:
+                self.sums[number] = self._values_and_sizes(number)
+
+    def _values_and_sizes(self, number: int) -> tuple[Any, Any]:
+        """As `log` would convert them; by step, and then by run unless all runs share them."""
+        calls, dtype = [step.calls[number] for step in self.middle], torch.get_default_dtype()
+        if isinstance(value := calls[0].args[1], _Output):
+            values = torch.stack([step.tensors[value.number].flatten() for step in self.middle])
+            dtype = torch.double if values.dtype is torch.double and not value.is_item else dtype
+        else:
+            values = torch.tensor([call.args[1] for call in calls], dtype=dtype)
+        given = [call.kwargs.get("batch_size") for call in calls]
+        sizes = [s.size if n is None else n for s, n in zip(self.middle, given, strict=True)]
+        return values.to(dtype).numpy(force=True), np.array(sizes)
+
+    def play(self, stint: Stint, row: int) -> None:
+        first = self.steps[0]
+        self._repeat(first, dict(enumerate(first.calls)), stint, row)
+        if self.middle:
+            methods = {
+                number: method
+                for number, call in enumerate(first.calls)
+                if (method := self._shorten(number, call, stint, row))
+            }
+            for step in self.middle if methods else ():
+                calls = {n: step.calls[n]._replace(method=how) for n, how in methods.items()}
+                self._repeat(step, calls, stint, row)
+        if len(self.steps) > 1:
+            self._repeat(self.steps[-1], dict(enumerate(self.steps[-1].calls)), stint, row)
+
+    def _shorten(self, number: int, call: Call, stint: Stint, row: int) -> str | None:
+        """Make this call for all of the middle at once, or name the method to call at each step."""
+        if number in self.sums:
+            values, sizes = self.sums[number]
+            stint.accumulate(call.args[0], values[:, row] if values.ndim > 1 else values, sizes)
+            return None
+        if not call.path:
+            return None if isinstance(call.args[-1], _Module) else call.method
+        metric = _find(stint.module, call.path)
+        if number in self.awaited or call.method == "compute" or not _only_adds_up(metric):
+            return call.method
+        if self.uses[_target(call)] > 1 or not _only_counts(metric, call):
+            return "update"
+        columns = [[step.tensors[each.number][row] for step in self.middle] for each in call.args]
+        if len({tensor.shape[1:] for tensor in columns[0]}) > 1 or not _are_alike(columns[0]):
+            return "update"
+        metric.update(*map(torch.cat, columns))
+        return None
+
+    @staticmethod
+    def _repeat(step: Step, calls: dict[int, Call], stint: Stint, row: int) -> None:
+        results: dict[int, Any] = {}
+
+        def real(value: Any) -> Any:
+            if isinstance(value, _Output):
+                tensor = step.tensors[value.number][row]
+                return tensor.item() if value.is_item else tensor.clone()
+            if isinstance(value, _Module):
+                return _find(stint.module, value.path)
+            return results[value.number] if isinstance(value, _Result) else value
+
+        def call_all() -> None:
+            for number, (path, method, args, kwargs) in calls.items():
+                function = getattr(_find(stint.module, path), method)
+                results[number] = function(*map(real, args), **{k: real(kwargs[k]) for k in kwargs})
+
+        is_silent = len(calls) < len(step.calls) and all(call.path for call in calls.values())
+        with contextlib.nullcontext() if is_silent else stint.logging(step.size):
+            call_all()
+
+
+def _target(call: Call) -> Any:
+    """What the call adds to: a logged name, or a metric with all that is in it."""
+    return call.path.partition("/")[0] or (call.method, call.args[0])
+
+
+def _find(module: nn.Module, path: str) -> Any:
+    attribute, *keys = path.split("/", 1)
+    found: Any = module.get_submodule(attribute)
+    return found[keys[0]] if keys else found
+
+
+def _only_adds_up(metric: Any) -> bool:
+    """Whether `update` leaves the state that a call would, without the batch's own value."""
+    joins = (dim_zero_sum, dim_zero_cat, dim_zero_max, dim_zero_min)
+    return type(metric).__module__.startswith(
+        ("torchmetrics.classification", "torchmetrics.aggregation")
+    ) and all(join in joins for join in metric._reductions.values())
+
+
+def _only_counts(metric: Metric, call: Call) -> bool:
+    """Whether one update with many batches gives the bits of one with each."""
+    states = metric.metric_state.values()
+    return (
+        type(metric).__module__.startswith("torchmetrics.classification")
+        and all(isinstance(each, Tensor) and each.dtype is torch.long for each in states)
+        and not call.kwargs
+        and len(call.args) == 2
+        and all(isinstance(each, _Output) and not each.is_item for each in call.args)
+    )
+
+
+def _are_alike(predictions: list[Tensor]) -> bool:
+    """torchmetrics takes a batch for probabilities if it lies in [0, 1], and else for logits."""
+    if not predictions[0].is_floating_point():
+        return predictions[0].ndim > 0
+    return predictions[0].ndim > 0 and (
+        len({bool(low >= 0 and high <= 1) for low, high in map(torch.aminmax, predictions)}) == 1
+    )
