@@ -24,8 +24,8 @@ class Lockstep:
         packages = {type(module).__module__.partition(".")[0] for module in first.imodel.modules()}
         transposed = linear_weights(first.imodel) if packages <= {"dlk", "torch"} else ()
         stack = Stack(owns[0], first.optimizer, len(members), findings.trained, transposed)
-        stack.gather(owns, [each.optimizer for each in members])
-        stack.lend(first.step)
+        stack.gather(owns, [each.optimizer for each in members], first.step)
+        stack.lend()
         stack.clip_by([each.clipping for each in members])
         self._stack, self._leaves = stack, [stack.tensors[name] for name in stack.trained]
         self._loss_totals = torch.stack([each.loss_total for each in members])

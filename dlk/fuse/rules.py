@@ -9,6 +9,7 @@ from typing import Any
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 from dlk.imodels.base import IModel
+from dlk.loggers.tensorboard import TensorBoard
 from dlk.managers.lightning.arguments import why_stock
 from dlk.managers.lightning.callbacks import EarlyStopping
 from dlk.managers.lightning.manager import LightningManager
@@ -30,7 +31,7 @@ _OBEYED = {
     "log_every_n_steps",  # it paces loggers, and a fused run has none
 }
 _OF_THE_PROCESS = ("devices", "strategy", "deterministic", "benchmark", "detect_anomaly")
-_LOCAL_LOGGERS = (CSVLogger, TensorBoardLogger)
+_LOCAL_LOGGERS = (CSVLogger, TensorBoardLogger, TensorBoard)
 _HOOK = re.compile(
     r"on_.*|configure_.*|optimizer_.*|.*_dataloader|(training|validation|test|lr_scheduler)_step"
     r"|backward|setup|teardown|prepare_data|transfer_batch_to_device|clip_gradients"

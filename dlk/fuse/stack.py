@@ -69,8 +69,10 @@ class Stack:
         ]
 
     @torch.no_grad()
-    def gather(self, owns: Sequence[Tensors], optimizers: Sequence[Optimizer]) -> None:
-        """Copy in the runs' tensors and their optimizers' states."""
+    def gather(
+        self, owns: Sequence[Tensors], optimizers: Sequence[Optimizer], step: int | None = None
+    ) -> None:
+        """Copy in the runs' tensors and their optimizers' states. Those hold the `step`, if not given."""
         self._owns, self._optimizers, counts = owns, optimizers, set()
         for name, rows in self._rows.items():
             torch._foreach_copy_(rows, [own[name] for own in owns])
@@ -81,13 +83,12 @@ class Stack:
                 zero = self._count.new_zeros(())
                 found = [zero if (each := state.get(key)) is None else each for state in states]
                 torch._foreach_copy_(rows, found)
-        if len(counts) > 1:
+        if step is None and len(counts) > 1:
             raise Unfusable("its parameters have not all been trained for as many steps")
-        self._count.fill_(counts.pop())
+        self._count.fill_(counts.pop() if step is None else step)
 
-    def lend(self, step: int) -> None:
+    def lend(self) -> None:
         """Leave the runs views in place of their tensors, so that they are always up to date."""
-        self._count.fill_(step)
         for row, (own, optimizer) in enumerate(self._runs()):
             for name, tensor in own.items():
                 tensor.data = self._rows[name][row]

@@ -41,9 +41,9 @@ def test_one_run_of_a_group_is_stopped_and_the_others_go_on(intricate, monkeypat
     unbroken = intricate.train("save_dir=unbroken", fuse=True)
     monkeypatch.setattr("dlk.fuse.group._TICK_SECONDS", 0)
     monkeypatch.setattr("dlk.runs.context._ASK_SECONDS", 0)
-    real, stopped = Stack.step, RunFolder(Path("runs", unbroken[0].name))
+    real, stopped = Lockstep.step, RunFolder(Path("runs", unbroken[0].name))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Stack, "step", lambda stack: stopped.request_stop() or real(stack))
+        patch.setattr(Lockstep, "step", lambda stack: stopped.request_stop() or real(stack))
         intricate.train(fuse=True)
     assert intricate.checkpoint(stopped.path)["global_step"] == 1
     resumed = intricate.train(fuse=True)

@@ -10,6 +10,7 @@ import pytest
 from dlk import Train
 from dlk.errors import SweepFailed
 from dlk.fuse.stack import Stack
+from dlk.optim.quick import has_torchs_bits
 from dlk.process import signals
 
 MODULE = """
@@ -168,6 +169,11 @@ DERIVED = """
 
     def loss(self, x, y):
         return self.criterion(self.net(self.gain(x)), y)
+"""
+
+SUBSET = """
+    def train_dataloader(self):
+        return DataLoader(torch.utils.data.random_split(rows(50, 0), [44, 6])[0], 8, shuffle=True)
 """
 
 LOADER = """
@@ -345,3 +351,14 @@ def test_pruned_and_diverged_runs_leave_the_others(own):
     assert sorted(run.state for run in runs) == ["done"] * 2 + ["failed"] + ["pruned"] * 4
     assert (runs[0].state, runs[-1].state) == ("failed", "done")
     assert all(lab.record(run.path)["fused"] for run in runs)
+
+
+@pytest.mark.parametrize("body", [LOGS, TEMPLATE], ids=["logs", "template"])
+def test_the_unfused_shortcuts_give_lightnings_own_bits(own, monkeypatch, body):
+    lab = own(SUBSET + body)
+    del lab.config["root"]["_search"]
+    (quick,) = lab.train("save_dir=quick")
+    assert has_torchs_bits()
+    monkeypatch.setattr("dlk.managers.lightning.loader.holds_tensors", lambda loader: False)
+    (stock,) = lab.train("save_dir=stock", "manager.profiler=simple")
+    lab.assert_same_bits(quick.path, stock.path)

@@ -14,6 +14,7 @@ from dlk.fuse.own.fingerprint import Print, fingerprint, is_scalar
 from dlk.fuse.own.standin import Differ
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.internals.stints import Evaluation, Stint, Training
+from dlk.managers.lightning.loader import batch_of, holds_tensors
 
 
 class Batch(NamedTuple):
@@ -88,7 +89,10 @@ def _print(stint: Stint) -> Print:
 
 
 def _stateless(stint: Evaluation, before: Print) -> Iterator[Any]:
-    batches = iter(stint.loader)  # now, since that draws a number
+    loader = stint.loader
+    if holds_tensors(loader):
+        return (batch_of(loader, indices) for indices in loader.batch_sampler)
+    batches = iter(loader)  # now, since that draws a number
 
     def each() -> Iterator[Any]:
         first = next(batches)

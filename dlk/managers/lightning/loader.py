@@ -6,8 +6,18 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from dlk.data.batches import Batches
 from dlk.process.seeds import derive_seed, reseed
@@ -55,6 +65,30 @@ def is_whole(loader: Any) -> bool:
     )
     is_split = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
     return not is_split and not isinstance(loader.dataset, IterableDataset)
+
+
+def holds_tensors(loader: Any) -> bool:
+    """Whether its batches are just rows of some tensors."""
+    if type(loader) is not DataLoader or loader.collate_fn is not default_collate:
+        return False
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if type(dataset) is not TensorDataset or loader.batch_sampler is None:
+        return False
+    return all(
+        type(each) is Tensor and each.layout is torch.strided and each.is_contiguous()
+        for each in dataset.tensors
+    )
+
+
+def batch_of(loader: DataLoader[Any], indices: Sequence[Any]) -> list[Tensor]:
+    """As a loader that `holds_tensors` would build it, row by row, at ten times the cost."""
+    dataset: Any = loader.dataset
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [*map(dataset.indices.__getitem__, indices)]
+    rows = torch.from_numpy(np.array(indices))
+    return [column[rows] for column in dataset.tensors]
 
 
 class Replayed:
@@ -162,6 +196,8 @@ class Indexed(Replayed):
             (self._seed("rows", first + i), order[(i * self._shards + offset) % len(order)])
             for i in range(skip, -(-len(order) // self._shards))
         )
+        if not loader.num_workers and holds_tensors(loader):
+            return (batch_of(loader, indices) for _, indices in keys)
         if not loader.num_workers:
             return map(self._source.__getitem__, keys)
         self._keys.current = list(keys)

@@ -12,6 +12,7 @@ import pytorch_lightning as pl
 import torch
 
 from dlk.optim.optimizers import AdamW
+from dlk.optim.quick import has_torchs_bits
 from dlk.process import devices
 from dlk.runs.context import RunContext
 from dlk.runs.folder import RunFolder
@@ -23,6 +24,7 @@ def warm_up(manager: Callable[..., Any]) -> None:
     if devices.gpus():  # even a run on the CPU would start CUDA, and no fork could then use it
         return
     with tempfile.TemporaryDirectory(prefix="dlk-") as scratch, devices.one_thread():
+        has_torchs_bits()
         folder = RunFolder(Path(scratch))
         with folder.locked():
             context = RunContext(folder, Record(), seed=0)

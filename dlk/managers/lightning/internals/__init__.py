@@ -22,7 +22,7 @@ EXPECTED = {
         _restore_modules_and_callbacks(_) restore(_) restore_model()
         restore_callbacks() restore_optimizers() restore_optimizers_and_schedulers()""",
     "_data_connector": "_prepare_dataloader(_,shuffle,mode)",
-    "_logger_connector": """_callback_metrics _first_loop_iter on_batch_start(_)
+    "_logger_connector": """_callback_metrics _first_loop_iter _current_fx on_batch_start(_)
         on_batch_end() update_train_step_metrics()""",
     "_signal_connector": "register_signal_handlers()",
     "strategy": "_launcher",
@@ -30,14 +30,16 @@ EXPECTED = {
         _last_train_dl_reload_epoch _should_reload_train_dl _skip_backward max_batches run()
         setup_data() on_run_start() on_advance_start() on_advance_end() on_run_end()
         on_iteration_done() epoch_progress.total.ready epoch_progress.total.completed""",
-    "fit_loop.epoch_loop": """_results _on_before_fetch() _on_after_fetch() _should_accumulate()
-        _build_kwargs(_,_,_) _num_ready_batches_reached() reset() done
+    "fit_loop.epoch_loop": """_results._extract_batch_size(_,_,_) _batches_that_stepped
+        _on_before_fetch() _on_after_fetch() _should_accumulate()
+        _num_ready_batches_reached() reset() done
         advance(_) on_advance_end(_)
         update_lr_schedulers(_,update_plateau_schedulers)
         automatic_optimization.optim_progress.optimizer.step.increment_completed()""",
     "fit_loop.epoch_loop.batch_progress": """current.ready current.completed is_last_batch
         increment_ready() increment_started() increment_processed() increment_completed()""",
-    "fit_loop.epoch_loop.val_loop": "_combined_loader _results run() setup_data() on_run_start()",
+    "fit_loop.epoch_loop.val_loop": """_combined_loader _results _has_run
+        _seen_batches_per_dataloader run() setup_data() on_run_start()""",
 }
 
 

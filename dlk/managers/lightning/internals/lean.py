@@ -12,13 +12,12 @@ from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.plugins import Precision
 from pytorch_lightning.profilers import PassThroughProfiler
 from pytorch_lightning.strategies import SingleDeviceStrategy
-from pytorch_lightning.trainer.connectors.logger_connector.result import (
-    _ResultCollection,
-    _ResultMetric,
-)
 from pytorch_lightning.utilities import move_data_to_device
 
+from dlk.managers.lightning.internals.logs import QuickLog
+from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.trainer import OwnCallback, Trainer
+from dlk.optim.quick import quick_step
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _BATCH_HOOKS = (
@@ -60,10 +59,8 @@ class LeanStep:
         """Why Lightning's own step is needed, in words that follow "because"; or ""."""
         if not trainer.lightning_module.automatic_optimization:
             return "it optimises by hand"
-        optimizer = type(trainer.optimizers[0])
-        is_known = optimizer.__module__.startswith(("torch.optim.", "dlk."))
-        if not is_known or issubclass(optimizer, torch.optim.LBFGS):
-            return f"the optimizer is {optimizer.__name__}"
+        if not _needs_no_closure(optimizer := trainer.optimizers[0]):
+            return f"its {type(optimizer).__name__} may need to call the step itself"
         if not torch.is_grad_enabled() or trainer.fit_loop._skip_backward:
             return "it takes no gradients"
         for part, plain in (
@@ -79,7 +76,10 @@ class LeanStep:
     def __init__(self, trainer: Trainer, *, moves_batches: bool) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.steps, self.optimizer = trainer.fit_loop.epoch_loop, trainer.optimizers[0]
-        self.step = getattr(self.optimizer, "quick_step", self.optimizer.step)
+        self.step = quick_step(self.optimizer)
+        self.in_step: dict[str, Any] = {"_current_fx_name": "training_step"}  # `log` asks for it
+        if QuickLog.suits(self.module):
+            self.in_step["log"] = QuickLog(trainer)
         self.device = trainer.strategy.root_device
         self.moves_batches = moves_batches or self.device.type != "cpu"
         self.takes_index = trainer.takes_index("training_step")
@@ -112,9 +112,8 @@ class LeanStep:
 
     def _train_on(self, batch: Any, index: int) -> None:
         trainer, module = self.trainer, self.module
-        vars(module)["_current_fx_name"] = "training_step"  # `self.log` asks where it is called
-        output = module.training_step(*(batch, index)[: 1 + self.takes_index])
-        vars(module)["_current_fx_name"] = None
+        with patched(module, **self.in_step):
+            output = module.training_step(*(batch, index)[: 1 + self.takes_index])
         loss = output["loss"] if isinstance(output, Mapping) else output
         window = trainer.accumulate_grad_batches
         if index % window == 0:
@@ -143,22 +142,6 @@ def _needs_no_closure(optimizer: torch.optim.Optimizer) -> bool:
         and not optimizer._optimizer_step_pre_hooks
         and (own_step is None or hasattr(own_step, "_wrapped_by_lr_sched"))
     )
-
-
-class Results(_ResultCollection):
-    """The values that `log` was given, at a lower cost for each call."""
-
-    def __setitem__(self, key: str, logged: _ResultMetric) -> None:
-        logged.__class__ = _Logged
-        super().__setitem__(key, logged)
-
-
-class _Logged(_ResultMetric):
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        # Lightning searches all of this object's attributes for tensors to move at every `log`,
-        # which is most of that call's cost.
-        is_there = self.is_tensor and args == (self.value.device,)
-        return self if is_there else super().to(*args, **kwargs)
 
 
 def try_out() -> None:

@@ -21,7 +21,8 @@ from torch.utils.data import DataLoader
 
 from dlk.data.batches import Batches
 from dlk.managers.lightning.internals import sharing, state, stints
-from dlk.managers.lightning.internals.lean import LeanStep, Results
+from dlk.managers.lightning.internals.lean import LeanStep
+from dlk.managers.lightning.internals.logs import Results
 from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import (
     Indexed,

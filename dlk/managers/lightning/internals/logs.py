@@ -1,0 +1,66 @@
+"""`self.log` at a lower cost for each call, with the same results."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.trainer.connectors.logger_connector.result import (
+    _ResultCollection,
+    _ResultMetric,
+)
+from torch import Tensor
+from torchmetrics import Metric
+
+
+class QuickLog:
+    """For `training_step`. A call that Lightning has checked once goes straight to its value."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._module, self._connector = trainer.lightning_module, trainer._logger_connector
+        self._results, self._stock = trainer.fit_loop.epoch_loop._results, self._module.log
+        self._known: dict[Any, Any] = {}
+
+    @staticmethod
+    def suits(module: pl.LightningModule) -> bool:
+        is_stock = getattr(module.log, "__func__", None) is pl.LightningModule.log
+        return is_stock and not (module._compiler_ctx or module.trainer.barebones)
+
+    def __call__(
+        self, name: str, value: Any, *args: Any, batch_size: int | None = None, **options: Any
+    ) -> None:
+        is_metric = isinstance(value, Metric)
+        is_usual = is_metric or (type(value) is Tensor and not value.ndim)
+        call = (is_metric and id(value)) or (is_usual and value.device), args, options
+        # In an epoch's first batch, Lightning's call also resets the sums.
+        if not is_usual or self._connector._first_loop_iter or self._known.get(name) != call:
+            given = options if batch_size is None else options | {"batch_size": batch_size}
+            self._stock(name, value, *args, **given)
+            if is_usual and len(args) < 6 and not options.get("enable_graph"):
+                self._known[name] = call
+            return
+        results, key = self._results, f"training_step.{name}"
+        logged = results[key]
+        size = results._extract_batch_size(logged, batch_size, logged.meta)
+        logged.update(value if is_metric else value.detach(), size)
+        logged.has_reset, self._connector._current_fx = False, "training_step"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module, made in its step, gets its own method."""
+        return getattr, (self._module, "log")
+
+
+class Results(_ResultCollection):
+    """The values that `log` was given."""
+
+    def __setitem__(self, key: str, logged: _ResultMetric) -> None:
+        logged.__class__ = _Logged
+        super().__setitem__(key, logged)
+
+
+class _Logged(_ResultMetric):
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        # Lightning searches all of this object's attributes for tensors to move at every `log`,
+        # which is most of that call's cost.
+        is_there = self.is_tensor and args == (self.value.device,)
+        return self if is_there else super().to(*args, **kwargs)
