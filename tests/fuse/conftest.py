@@ -54,7 +54,7 @@ def assert_fuses(lab, assert_equal_runs):
         fused = lab.train("save_dir=fused", *overrides, fuse=True, **options)
         assert [lab.record(run.path)["fused"] for run in fused] == [True] * len(fused)
         assert [lab.record(run.path)["attempts"] for run in fused] == [1] * len(fused)
-        assert_equal_runs(fused, lab.train("save_dir=solo", *overrides, **options))
+        assert_equal_runs(fused, lab.train("save_dir=solo", *overrides, share=False, **options))
         return fused
 
     return check
