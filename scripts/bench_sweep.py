@@ -26,7 +26,12 @@ PEERS = Path(__file__).resolve().parent / "peers"
 CORES = len(os.sched_getaffinity(0))
 RATES = [0.0003, 0.001, 0.002, 0.003, 0.01, 0.03]
 HYDRA, JOBLIB, RAY = "Hydra + Lightning", "Hydra + joblib + Lightning", "Ray Tune + Lightning"
-LOOP, BARE, DLK, FUSED = "Lightning in a loop", "bare torch loop", "dlk", "dlk --fuse"
+LOOP, BARE = "Lightning in a loop", "bare torch loop"
+OWN, OWN_FUSED = "dlk, same module", "dlk --fuse, same module"
+DLK, FUSED = "dlk, built-in", "dlk --fuse, built-in"
+OURS = (OWN, OWN_FUSED, DLK, FUSED)
+ROWS = {"hydra": HYDRA, "joblib": JOBLIB, "ray": RAY, "loop": LOOP, "bare": BARE}
+ROWS |= {"own": OWN, "own-fused": OWN_FUSED, "builtin": DLK, "builtin-fused": FUSED}
 MOST_ACCURACY_GAP = 0.01
 
 Grid = dict[str, list[Any]]
@@ -38,10 +43,15 @@ class Result(NamedTuple):
     """The peak memory of the command's own process, without its workers'."""
     accuracy: float
     """The mean over the runs, on the test split."""
+    cpu_seconds: float
+    """Of the command and all the processes that it waited for."""
 
 
 class Bench:
-    def __init__(self, scratch: Path, *, quick: bool, repeats: int, cuda: bool) -> None:
+    def __init__(
+        self, scratch: Path, *, quick: bool, repeats: int, cuda: bool, rows: list[str]
+    ) -> None:
+        self.rows = [ROWS[row] for row in rows]
         self.scratch, self.quick, self.repeats = scratch, quick, repeats
         self.problems: list[str] = []
         self.environment = os.environ | {"SPLITS": str(_write_splits(scratch))}
@@ -57,18 +67,18 @@ class Bench:
 
     def peers(self) -> None:
         """48 runs, by every tool."""
-        self._compare([HYDRA, JOBLIB, RAY, BARE, DLK, FUSED], self.sweep(4))
+        self._compare([HYDRA, JOBLIB, RAY, BARE, *OURS], self.sweep(4))
 
     def loops(self) -> None:
         """24 runs, against the loops that one would write by hand."""
-        self._compare([LOOP, BARE, DLK, FUSED], self.sweep(2))
+        self._compare([LOOP, BARE, *OURS], self.sweep(2))
 
     def large(self) -> None:
         """480 runs, and whether dlk's time per run and memory stay as at 48."""
         few, many = self.sweep(4), self.sweep(40)
-        results = self._compare([JOBLIB, BARE, DLK, FUSED], many)
+        results = self._compare([JOBLIB, BARE, *OURS], many)
         print(f"\nFrom {_count(few)} runs to {_count(many)}, start-up included")
-        for tool in (DLK, FUSED):
+        for tool in filter(results.__contains__, OURS):
             small, big = self.measure(tool, few), results[tool]
             each = 1000 * small.seconds / _count(few), 1000 * big.seconds / _count(many)
             print(
@@ -138,39 +148,44 @@ class Bench:
         results = []
         for _ in range(self.repeats):
             folder = Path(tempfile.mkdtemp(dir=self.scratch))
+            before = sum(os.times()[2:4])
             seconds, megabytes = self._run(_command(tool, grid), folder)
+            cpu_seconds = sum(os.times()[2:4]) - before
             if tool == RAY:  # its head is already up, as a user's would be
                 seconds, megabytes = float((folder / "seconds").read_text()), math.nan
             accuracies = _accuracies(folder)
             if len(accuracies) != _count(grid):
                 raise RuntimeError(f"{tool} reported {len(accuracies)} of {_count(grid)} runs")
-            results.append(Result(seconds, megabytes, statistics.fmean(accuracies)))
+            records = [json.loads(file.read_text()) for file in folder.glob("runs/*/run.json")]
+            if tool in (FUSED, OWN_FUSED) and not all(record["fused"] for record in records):
+                raise RuntimeError(f"{tool} trained some runs unfused")
+            results.append(Result(seconds, megabytes, statistics.fmean(accuracies), cpu_seconds))
         return sorted(results)[len(results) // 2]
 
     def _compare(self, tools: list[str], grid: Grid) -> dict[str, Result]:
         hardware = "one GPU" if self.device == "cuda" else f"{CORES} cores"
         print(f"\n{_count(grid)} runs of {grid['epochs'][0]} epochs on {hardware}")
-        print(f"{'':28}{'seconds':>8}{'ms a run':>10}{'parent MB':>11}{'accuracy':>10}")
+        print(f"{'':28}{'seconds':>8}{'CPU s':>8}{'ms a run':>10}{'parent MB':>11}{'accuracy':>10}")
         results = {}
-        for tool in tools:
+        for tool in filter(self.rows.__contains__, tools):
             try:
                 result = results[tool] = self.measure(tool, grid)
             except RuntimeError as error:
-                if tool in (DLK, FUSED, BARE, JOBLIB, LOOP):
+                if tool in (*OURS, BARE, JOBLIB, LOOP):
                     raise
                 self.problems.append(f"{tool}: {error}")
                 continue
             print(
-                f"{tool:28}{result.seconds:8.1f}{1000 * result.seconds / _count(grid):10.0f}"
+                f"{tool:28}{result.seconds:8.1f}{result.cpu_seconds:8.1f}"
+                f"{1000 * result.seconds / _count(grid):10.0f}"
                 f"{result.megabytes:11.0f}{result.accuracy:10.4f}".replace("nan", "  -")
             )
-        fastest = min(results.keys() & {HYDRA, JOBLIB, RAY, LOOP}, key=results.__getitem__)
-        for tool in (DLK, FUSED):
-            ratios = [results[other].seconds / results[tool].seconds for other in (fastest, BARE)]
-            print(
-                f"{tool} is {ratios[0]:.2f}x as fast as the fastest peer ({fastest}),"
-                f" and {ratios[1]:.2f}x as fast as the bare loop"
-            )
+        peers = sorted(results.keys() & {HYDRA, JOBLIB, RAY, LOOP}, key=results.__getitem__)
+        others = [each for each in dict.fromkeys([*peers[:1], JOBLIB, BARE]) if each in results]
+        for tool in filter(results.__contains__, OURS if others else ()):
+            ratios = [f"{results[o].seconds / results[tool].seconds:.2f}x {o}" for o in others]
+            print(f"{tool:28}{'; '.join(ratios)}")
+            fastest = others[0]
             gap = results[tool].accuracy - results[fastest].accuracy
             # A few short runs differ by more than this through their seeds alone.
             if abs(gap) > MOST_ACCURACY_GAP * (3 if self.quick else 1):
@@ -204,6 +219,14 @@ def _command(tool: str, grid: Grid) -> list[str]:
     if tool in (BARE, LOOP):
         script = "bare_sweep.py" if tool == BARE else "lightning_run.py"
         return [sys.executable, str(PEERS / script), json.dumps(grid)]
+    if tool in (OWN, OWN_FUSED):
+        paths = {"imodel.lr": "lr", "imodel.hidden": "hidden", "seed": "seed"}
+        return [
+            *(sys.executable, "-m", "dlk", "train", str(PEERS / "dlk_own.hjson")),
+            f"manager.max_epochs={grid['epochs'][0]}",
+            *(f"--search={path}={json.dumps(grid[name])}" for path, name in paths.items()),
+            *["--fuse"] * (tool == OWN_FUSED),
+        ]
     widths = [[width] * grid.get("depth", [1])[0] for width in grid["hidden"]]
     axes = {"optimizer.lr": grid["lr"], "model.hidden": widths, "seed": grid["seed"]}
     budget = [f"manager.max_epochs={grid['epochs'][0]}"]
@@ -259,6 +282,9 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="Tiny sizes, to see that it works.")
     parser.add_argument("--cuda", action="store_true", help="Run --loops on the first GPU.")
     parser.add_argument("--repeats", type=int, default=1, help="Report the median of so many.")
+    parser.add_argument(
+        "--rows", nargs="+", choices=ROWS, default=[*ROWS], help="Of --peers, --loops and --large."
+    )
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be 1 or more")
@@ -268,7 +294,11 @@ def main() -> int:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with tempfile.TemporaryDirectory(prefix="dlk-bench-") as scratch:
         bench = Bench(
-            Path(scratch), quick=arguments.quick, repeats=arguments.repeats, cuda=arguments.cuda
+            Path(scratch),
+            quick=arguments.quick,
+            repeats=arguments.repeats,
+            cuda=arguments.cuda,
+            rows=arguments.rows,
         )
         for section in chosen:
             try:

@@ -72,7 +72,7 @@ class Stack:
     def gather(
         self, owns: Sequence[Tensors], optimizers: Sequence[Optimizer], step: int | None = None
     ) -> None:
-        """Copy in the runs' tensors and their optimizers' states. Those hold the `step`, if not given."""
+        """Copy in the runs' tensors and their optimizers' states, which may know the `step`."""
         self._owns, self._optimizers, counts = owns, optimizers, set()
         for name, rows in self._rows.items():
             torch._foreach_copy_(rows, [own[name] for own in owns])
