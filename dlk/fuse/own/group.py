@@ -22,7 +22,7 @@ from dlk.fuse.rehearsal import brief
 from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import flushing_denormals
 from dlk.managers.lightning.internals.stints import Evaluation, Stint, Training
-from dlk.managers.lightning.manager import quiet, restoring_flags
+from dlk.managers.lightning.manager import _quiet, _restoring_flags
 from dlk.process import signals
 from dlk.runs import output
 from dlk.runs.context import RunContext
@@ -104,7 +104,7 @@ class Group:
     def seated(self) -> Iterator[None]:
         """Bring each run to its first stint. Those that are left at the end are interrupted."""
         # Each run's manager enters these too, but the runs leave them in any order.
-        with quiet(), restoring_flags():
+        with _quiet(), _restoring_flags():
             try:
                 for job in self._jobs:
                     self.seats.append(Seat(job, self._live, len(self._jobs)))

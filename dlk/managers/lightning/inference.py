@@ -12,7 +12,7 @@ import torch
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader
 
-from dlk.managers.lightning.manager import quiet, restoring_flags
+from dlk.managers.lightning.manager import _quiet, _restoring_flags
 from dlk.managers.lightning.ranks import Rank
 from dlk.weights.files import Checkpoint
 
@@ -45,7 +45,7 @@ def set_up_as_for_fit(module: pl.LightningModule, datamodule: Any) -> None:
         raise _SetUp
 
     stopping = _replacing(module, "configure_optimizers", stop)
-    with quiet(), restoring_flags(), stopping, contextlib.suppress(_SetUp):
+    with _quiet(), _restoring_flags(), stopping, contextlib.suppress(_SetUp):
         _trainer(accelerator="cpu", max_epochs=1).fit(module, datamodule=datamodule)
     module.trainer = None
 
@@ -66,7 +66,7 @@ def predict(
     def loaders() -> Any:
         return _hidden(own()) if loader is None else loader
 
-    with quiet(), restoring_flags(), _replacing(source, "predict_dataloader", loaders):
+    with _quiet(), _restoring_flags(), _replacing(source, "predict_dataloader", loaders):
         trainer = _trainer(
             accelerator="cuda" if torch.cuda.is_available() else "cpu",
             callbacks=[restoring, _Reporting(on_batch)],

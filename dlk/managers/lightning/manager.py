@@ -95,7 +95,7 @@ class LightningManager:
         if arguments.get("itersize") and "val_check_interval" in arguments:
             raise ValueError("give itersize or val_check_interval, not both")
         own = ("checkpoint_steps", "checkpoint_frozen", "itersize")
-        with quiet(), restoring_flags():
+        with _quiet(), _restoring_flags():
             options.check({key: value for key, value in arguments.items() if key not in own})
         return {"max_epochs": options.with_budget(arguments).get("max_epochs")}
 
@@ -150,7 +150,7 @@ class LightningManager:
             if is_sharded:
                 self._tested = self._test_sharded(trainer, model, datamodule)
 
-        with quiet(), restoring_flags(), signals.sheltering_children():
+        with _quiet(), _restoring_flags(), signals.sheltering_children():
             stock = self._needs_stock_loop(last)
             first = self._trainer(0, stock=stock)
             try:
@@ -191,7 +191,7 @@ class LightningManager:
         if not _can_test(model, datamodule):
             load_best(_uncompiled(model))
             return []
-        with quiet(), restoring_flags():
+        with _quiet(), _restoring_flags():
             trainer = self.trainer or self._trainer(
                 0, stock=bool(options.why_stock(self.arguments))
             )
@@ -279,7 +279,7 @@ def _can_test(model: pl.LightningModule, datamodule: Any) -> bool:
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
     """Silence Lightning's banners and tips, and the warnings about choices that dlk has made."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
     levels = [logger.level for logger in loggers]
@@ -297,7 +297,7 @@ def quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def restoring_flags() -> Iterator[None]:
+def _restoring_flags() -> Iterator[None]:
     """A Trainer sets these for the whole process, and the next run must not inherit them."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
