@@ -150,7 +150,7 @@ def _lines(status: Status) -> Iterator[str]:
     yield f"{f'Stage {status.stage}: ' if status.stage else ''}{summary}{left}"
     for command in status.commands:
         yield f"  dlk-train is process {command.pid} on {command.host} ({command.launcher})"
-    rows = []
+    rows: list[list[str]] = []
     for state in (state for state in counts if state not in ("done", "pruned")):
         runs = [run for run in status.runs if run.state == state]
         shown = runs if state == "running" else runs[:_MOST_ROWS]
