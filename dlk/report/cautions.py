@@ -15,6 +15,10 @@ from dlk.runs.grouping import MISSING, token
 from dlk.runs.store import is_number
 
 _MANY_VALUES = 12
+_SHAPES_THE_SCORED = re.compile(
+    r"^task\.datamodule\.config\."
+    r"(label|label_separator|tag_column|split_column|split_by|order_by|folds)$"
+)
 _SHAPES_THE_LOSS = re.compile(
     r"(?:^|[._])(?:loss|losses|criterion|label_smoothing|(?:class|pos)_weights?)(?:[._]|$)"
 )
@@ -59,11 +63,7 @@ def different_losses(board: Leaderboard, settings: Sequence[Setting], metric: st
     if "loss" not in metric.lower():
         return None
     values = [setting.first.record.values for setting in settings]
-    paths = [
-        path
-        for path in filter(_SHAPES_THE_LOSS.search, board.grouping.varying)
-        if len({token(each.get(path, MISSING)) for each in values}) > 1
-    ]
+    paths = _differing(board, settings, _SHAPES_THE_LOSS)
     if all(
         each.get("task.imodel._name") == "seq2seq" for each in values
     ):  # it smooths in training only
@@ -76,6 +76,15 @@ def different_losses(board: Leaderboard, settings: Sequence[Setting], metric: st
         f"These settings differ in {', '.join(map(short_path, names))},"
         f" so {metric} is a different loss for each and cannot be compared."
     )
+
+
+def _differing(board: Leaderboard, settings: Sequence[Setting], kind: re.Pattern[str]) -> list[str]:
+    return [
+        path
+        for path in filter(kind.search, board.grouping.varying)
+        if path not in board.grouping.pooled
+        and len({token(s.first.record.values.get(path, MISSING)) for s in settings}) > 1
+    ]
 
 
 def _survivors(board: Leaderboard) -> Iterator[str]:
@@ -120,6 +129,8 @@ def _outdone(board: Leaderboard) -> Iterator[str]:
 def _incomparable(board: Leaderboard) -> Iterator[str]:
     goals = list(dict.fromkeys(f"{c.monitor} ({c.mode})" for c in board.comparisons))
     causes = ["used different data"] if use_different_data(board.settings) else []
+    if keys := _differing(board, board.settings, _SHAPES_THE_SCORED):
+        causes.append(f"differ in {', '.join(map(short_path, keys))}")
     if len(goals) > 1:
         causes.append(f"monitor {' or '.join(goals)}")
     if causes:

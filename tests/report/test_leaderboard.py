@@ -285,3 +285,11 @@ def test_ranking_by_different_losses_is_doubted(sweep, path, monitor, is_doubted
         sweep.add(values={path: value}, monitor=monitor, metrics={monitor: value})
     notes = cautions.doubts(sweep.board())
     assert ["is a different loss for each" in note for note in notes] == [True] * is_doubted
+
+
+@pytest.mark.parametrize(("key", "is_doubted"), [("label", True), ("train_batch_size", False)])
+def test_settings_that_are_scored_on_other_labels_are_not_comparable(sweep, key, is_doubted):
+    for loss, value in enumerate("ab"):
+        sweep.add(loss, values={f"task.datamodule.config.{key}": value})
+    note = "These runs differ in datamodule.label, so their scores are not comparable."
+    assert cautions.doubts(sweep.board()) == [note] * is_doubted
