@@ -21,7 +21,7 @@ from dlk.cli.table import table
 from dlk.cli.train import train
 from dlk.cli.version import Version
 from dlk.errors import ConfigError, SweepFailed
-from dlk.process import startup
+from dlk.process import startup, streams
 
 
 def _new_app() -> typer.Typer:
@@ -69,7 +69,7 @@ def _run_as_program(application: typer.Typer) -> None:
         signal.signal(signum, lambda received, frame: os._exit(128 + received))
     if application is train_app or sys.argv[1:2] == ["train"]:
         startup.prepare()
-        startup.outlive_readers()
+        streams.outlive_readers()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = run(application)

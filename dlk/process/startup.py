@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import errno
 import gc
 import importlib.util
-import io
 import logging
 import os
 import sys
@@ -22,24 +20,6 @@ def prepare() -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # nor may it start CUDA
     gc.set_threshold(*_WHILE_IMPORTING)  # imports make a million objects, and no garbage
     _defer_torchmetrics()
-
-
-def outlive_readers() -> None:
-    """Let a sweep go on when its output's reader has gone, as after `| head`."""
-    for name in ("stdout", "stderr"):
-        old = getattr(sys, name)
-        file = io.BufferedWriter(_UnreadOutput(old.fileno(), "w", closefd=False))
-        setattr(sys, name, io.TextIOWrapper(file, old.encoding, line_buffering=True))
-
-
-class _UnreadOutput(io.FileIO):
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):
-                raise
-            return len(data)
 
 
 def freeze_heap() -> None:
