@@ -71,7 +71,7 @@ def stop(
         if any(command.folder.is_live() for command in commands):
             status.stop(status.read_or_refuse(save_dir), None)  # one may have just begun
         elif not any(folder.is_live() for folder in running):
-            _echo(["Stopped. The study's command goes on from here."])
+            _echo(["Stopped. To go on, run the study's command again."])
             return
         time.sleep(0.2)
     _echo(["Not all have saved yet. They stop when they can, which `dlk status` shows."])
@@ -160,7 +160,7 @@ def _lines(status: Status) -> Iterator[str]:
     yield from (f"  {line}" for line in as_lines(rows))
     if counts.keys() & {"dead", "interrupted", "waiting"}:
         dead = "A dead run's process was killed. " * ("dead" in counts)
-        yield f"  {dead}The study's command takes up the unfinished runs."
+        yield f"  {dead}To finish, run the study's command again."
 
 
 def _cells(run: RunStatus) -> list[str]:

@@ -21,7 +21,7 @@ from dlk.errors import ConfigError, Fault, did_you_mean
 from dlk.managers import base
 from dlk.managers.base import TrainerFailed, fault_in
 from dlk.managers.reports import Reports
-from dlk.process import devices, signals
+from dlk.process import devices, signals, trees
 from dlk.process.seeds import reseed
 from dlk.registry.schema import REQUIRED, Parameter, schema_of
 from dlk.runs.context import Pruned, RunContext, numbers
@@ -69,7 +69,11 @@ class FunctionManager:
         context, threads = self.context, self.context.record.threads
         context.folder.output_dir.mkdir(exist_ok=True)
         reports = Reports(context)
-        with _environment(base.run_variables(context)):
+        mark = os.urandom(16).hex()
+        with (
+            trees.ending_started(mark),
+            _environment(base.run_variables(context) | {trees.MARK: mark}),
+        ):
             function, had_torch = base.import_trainer("function", self.function), _has_torch()
             # A generator is let go on to its next report, as it may be in the midst of saving.
             grace = base.GRACE_SECONDS * inspect.isgeneratorfunction(inspect.unwrap(function))

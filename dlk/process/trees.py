@@ -31,23 +31,48 @@ class Tree(NamedTuple):
             with contextlib.suppress(psutil.Error, OSError):
                 if process not in found and self._holds(process):
                     found |= {process, *process.children(recursive=True)}
-        return found
+        return {process for process in found if not _tidies_up(process)}
 
     def _holds(self, process: Any) -> bool:
         if process.status() == "zombie":
             return False
         return os.getpgid(process.pid) == self.group or process.environ().get(MARK) == self.mark
 
-    def send(self, signum: int) -> None:
+    def send(self, signum: int) -> bool:
+        """Whether it has any member."""
         import psutil
 
-        for process in self.members():
+        for process in (members := self.members()):
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signum)
+        return bool(members)
 
     def kill(self) -> None:
-        self.send(signal.SIGSTOP)  # or one could start another between the listing and its end
-        self.send(signal.SIGKILL)
+        if self.send(signal.SIGSTOP):  # or one could start another between the listing and its end
+            self.send(signal.SIGKILL)
+
+
+def _tidies_up(process: Any) -> bool:
+    """Python's and joblib's trackers free the shared memory of those that die, and then end."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return any(".resource_tracker import main" in word for word in process.cmdline())
+    return False
+
+
+@contextlib.contextmanager
+def ending_started(mark: str) -> Iterator[None]:
+    """If the block is cut short, end the programs that it has started with this mark."""
+    if os.name != "posix":
+        yield
+        return
+    with reaping(__file__, "-1", mark):
+        try:
+            yield
+        except BaseException:
+            Tree(-1, mark).kill()
+            raise
 
 
 @contextlib.contextmanager

@@ -129,9 +129,8 @@ class View:
             self._reported = now
             self.say(self._summary())
             for job, progress in list(self._running.items())[:_MOST_ROWS]:
-                self.say(
-                    f"  {job.name}: {_position(progress)}  {_metric(job, progress.get('metric'))}"
-                )
+                shown = f"{_position(progress)}  {_metric(job, progress.get('metric'))}".strip()
+                self.say(f"  {job.name}: {shown or 'nothing reported yet'}")
             if self._best:
                 self.say(f"  {self._best[1]}")
 

@@ -304,6 +304,13 @@ def test_the_tree_ends_with_the_command_which_never_imports_torch(lab, script, s
     lab.wait_for(lambda: not survivors(RUN), 30)
 
 
+def test_a_script_that_exits_with_0_on_the_jobs_sigterm_is_not_done(lab, script):
+    script("", command=["sh", "-c", "echo val loss 1; exec >&- 2>&-; sleep 0.02; kill $PPID"])
+    with pytest.raises(SystemExit):
+        lab.train()
+    assert lab.record(RUN)["state"] == "interrupted"
+
+
 EDITS = """
 import importlib, multiprocessing, os, pathlib
 import helper

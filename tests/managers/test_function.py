@@ -3,13 +3,14 @@ import threading
 from pathlib import Path
 
 import hjson
+import psutil
 import pytest
 
 from dlk import SweepFailed
 from dlk.process import signals
 
 FUNCTIONS = """
-import os, random, time
+import os, random, subprocess, time
 
 def svm(C: float, seed=0):
     return {"val_loss": C, "given": seed, "note": "text"}
@@ -24,6 +25,17 @@ def curve(level, output):
 
 def echo(value):
     return value
+
+def start():
+    child = subprocess.Popen(["sleep", "600"])
+    open("pid", "w").write(str(child.pid))
+    raise OSError("it broke")
+
+def pooled():
+    from joblib import Parallel, delayed
+
+    pids = Parallel(2)(delayed(os.getpid)() for _ in range(2))
+    return {"val_loss": 1, "pid": pids[0]}
 
 def hang():
     open("hanging", "w").close()
@@ -97,3 +109,23 @@ def test_the_manuals_example_finds_a_good_svm(lab, repository):
     weak, good = lab.train(search=["manager.args.C=[0.001,1]"])
     assert weak.metrics["val_accuracy"] < 0.9 < good.metrics["val_accuracy"]
     assert list(lab.record(good.path)["code"]) == ["my.py"]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == "zombie"
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_what_it_started_ends_when_it_is_cut_short(lab, function):
+    function("start")
+    with pytest.raises(SweepFailed, match="it broke"):
+        lab.train()
+    lab.wait_for(lambda: is_gone(Path("pid").read_text()), 10)
+
+
+def test_a_worker_does_not_wait_for_joblibs_idle_processes(lab, function):
+    function("pooled")
+    assert lab.spawn("train", lab.write()).wait(120) == 0  # they would idle for 300 s
+    lab.wait_for(lambda: is_gone(lab.train()[0].metrics["pid"]), 10)

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +26,7 @@ from dlk.managers.command.flags import Style
 from dlk.managers.command.habits import Habits
 from dlk.managers.command.program import Program, running
 from dlk.managers.reports import Reports, read_metrics
-from dlk.process import modules, scripts
+from dlk.process import modules, scripts, signals
 from dlk.process.isolation import how_it_ended
 from dlk.process.signals import Interrupted
 from dlk.runs import output
@@ -163,8 +164,11 @@ class CommandManager:
             context.keep_metrics(reports.best(is_cut=True))
             program.stop()
             raise
-        if program.process.returncode and context.stop_requested:
-            raise Interrupted  # Slurm signals every process of a job
+        # Slurm signals every process of a job, and a script may then save and exit with 0.
+        if signals.received() == signal.SIGTERM or (
+            program.process.returncode and context.stop_requested
+        ):
+            raise Interrupted
         return True
 
     def _take(self, line: str, reports: Reports) -> bool:

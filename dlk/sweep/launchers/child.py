@@ -14,6 +14,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from types import ModuleType
+from typing import cast
 
 from dlk.process import devices, signals
 from dlk.process.isolation import how_it_ended
@@ -130,7 +131,8 @@ def _main(
         sys.stdout.flush()
         sys.stderr.flush()
         for leftover in multiprocessing.active_children():  # loader workers of a failed run
-            leftover.kill()
+            with contextlib.suppress(OSError):  # joblib's have no `kill` of their own
+                os.kill(cast(int, leftover.pid), getattr(signal, "SIGKILL", signal.SIGTERM))
         os._exit(0)  # without waiting for threads that users' code left running
 
 
