@@ -80,6 +80,10 @@ class DataModule(pl.LightningDataModule, ABC):
     def train_dataloader(self) -> Batches:
         return self._for_training(Batches)
 
+    def count_batches(self) -> int:
+        """Of an epoch, without the work that `train_dataloader` may do first."""
+        return len(self._for_training(Batches))
+
     def _for_training(self, kind: type[Batches]) -> Batches:
         return kind(
             self.splits["train"],

@@ -44,6 +44,10 @@ class RunCode:
         reached = (self.snapshot or code.active()).reached_from(self.modules)
         return dict(sorted((reached | {source.key: source for source in self.others}).items()))
 
+    def certain(self) -> list[Source]:
+        """The part that is imported before a run begins."""
+        return (self.snapshot or code.active()).certain(self.modules)
+
     def find(self, key: str, folders: Iterable[str] = ()) -> Source | None:
         snapshot = self.snapshot or code.active()
         script = snapshot.script(script_file(key)) if self.has_scripts else None
@@ -120,7 +124,7 @@ def changed_since(
     if changed or not today.is_like(stored):
         return changed
     snapshot = today.snapshot or code.active()
-    added = [s for s in snapshot.certain(today.modules) if not {s.key, twin_key(s.key)} & {*kept}]
+    added = [s for s in today.certain() if not {s.key, twin_key(s.key)} & {*kept}]
     dropped = {key for part, key in stored.defined_in.items() if part not in today.defined_in}
     gone = [key for key in kept if key in dropped or (not find(key) and snapshot.is_named(key))]
     # A file that was only renamed is no change.

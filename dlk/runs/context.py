@@ -213,6 +213,11 @@ class RunContext:
             self.log(f"fused, in a group of {size}")
             self._write(self.folder, self.record)
 
+    def note_shared_steps(self, steps: int, giver: str) -> None:
+        self.record.shared_steps = steps
+        self._write(self.folder, self.record)
+        self.log(f"its first {steps} steps are those of {giver}")
+
     def note_budget_was_read(self, reader: str = "") -> None:
         self.budget_readers.add(reader or "unknown")
         if not self.record.depends_on_budget:

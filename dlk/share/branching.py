@@ -6,9 +6,11 @@ import contextlib
 import json
 import math
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from dlk.errors import ConfigError
 from dlk.managers.lightning.callbacks import EarlyStopping
@@ -16,10 +18,10 @@ from dlk.process import code as snapshots
 from dlk.runs import code
 from dlk.runs.context import RunContext
 from dlk.runs.files import write_json
-from dlk.runs.folder import RunFolder
-from dlk.share.points import Status, best_point
+from dlk.share.families import Family
+from dlk.share.points import Status, best_point, read_points
 from dlk.share.proof import Proof
-from dlk.share.timelines import Timeline, settings_of, trunks
+from dlk.share.timelines import settings_of, trunks
 from dlk.weights import files
 from dlk.weights.files import Checkpoint
 
@@ -27,12 +29,10 @@ from dlk.weights.files import Checkpoint
 class Branching:
     """A job's `branching`, which the lightning manager calls."""
 
-    def __init__(
-        self, name: str, family: Mapping[str, Timeline], kin: list[Any], donors: Sequence[RunFolder]
-    ) -> None:
-        """`family` has the runs that this command trains, in order; `donors` stored ones too."""
-        self.name, self.family, self.kin, self.donors = name, family, kin, donors
-        self.timeline = family[name]
+    def __init__(self, name: str, family: Family) -> None:
+        """It keeps no job, as it is sent to the worker."""
+        self.name, self.family, self.timeline = name, family.timelines, family.timelines[name]
+        self.kin, self.donors, self._stored_steps = family.kin, family.donors, family.stored_steps
         self.waited: int | None = 0
         """As in a `Point`; None once the run is known to be of no use to others."""
         self._proof: Proof | None = None
@@ -41,14 +41,17 @@ class Branching:
         self._ends: set[float] = set()
         self._kept: dict[str, int] = {}
         """For each run, the step of the point that it will use unless a later one comes."""
-        self._rows = self._per_epoch = self._first = 0
+        self._is_trunk = False
+        """It keeps a point near its own end too, for a later command's longer runs."""
+        self._rows = self._waiting = self._per_epoch = self._first = 0
 
     def adopt(self, context: RunContext) -> None:
         """Give a run that has not begun the checkpoints that it would have at the latest point."""
         folder = context.folder
         if folder.checkpoint("last").exists():
             return
-        if not (point := best_point(self.donors, self.timeline, self.kin)):
+        points = (each for each in read_points(self.donors) if each.has_gpu == _has_gpu())
+        if not (point := best_point(points, self.timeline, self.kin)):
             return
         try:
             last = files.load(point.path / "last.ckpt")
@@ -67,8 +70,7 @@ class Branching:
             if checkpoint:
                 checkpoint["dlk"] |= context.portable
                 files.save(checkpoint, folder.checkpoint(name))
-        context.record.shared_steps = point.step
-        context.log(f"its first {point.step} steps are those of {point.path.parents[1].name}")
+        context.note_shared_steps(point.step, point.path.parents[1].name)
 
     def resume(self, last: Checkpoint | None, context: RunContext) -> None:
         self.waited, self._first = (
@@ -101,8 +103,10 @@ class Branching:
         step, has_validated = trainer.global_step, len(context.history) != self._rows
         if not has_validated and step not in self._ends:
             return
-        waiting = _waiting(trainer)
-        self._rows, self.waited = len(context.history), max(self.waited, waiting)
+        # While gradients accumulate, several validations can lie between two steps.
+        unseen, waiting = self._waiting + len(context.history) - self._rows - 1, _waiting(trainer)
+        self.waited = max(self.waited, waiting, unseen)
+        self._rows, self._waiting = len(context.history), waiting
         due = {
             n: self.family[n].patience for n in self._due if self.waited < self.family[n].patience
         }
@@ -110,8 +114,11 @@ class Branching:
         takers = [
             n for n, patience in due.items() if step == self._due[n] or waiting == patience - 1
         ]
+        if self._is_trunk and has_validated and waiting == self.timeline.patience - 1:
+            takers.append(self.name)
         if takers or step in self._ends:
-            if why := self._proof.why_not_now():
+            is_on_time = trainer.current_epoch == step // self._per_epoch
+            if why := self._proof.why_not_now() if is_on_time else "an epoch was cut short":
                 self._give_up(context, why)
                 return
             self._leave_point(context, step, takers, *dump())
@@ -127,17 +134,17 @@ class Branching:
             return
         per_epoch = self._per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
         names = list(self.family)
-        for name, (trunk, step) in zip(
-            names, trunks([*self.family.values()], per_epoch), strict=True
-        ):
+        found = trunks([*self.family.values()], self._stored_steps, per_epoch)
+        for name, (trunk, step) in zip(names, found, strict=True):
             is_ours = trunk is not None and names[trunk] == self.name
             if is_ours and step > self._first:
                 self._due[name] = step
+        self._is_trunk = bool(self._due) or len(names) == 1
         # For a later command, whose runs may be longer, or cool down in other ways.
         schedule, last = self.timeline.schedule(per_epoch), self.timeline.steps(per_epoch) - 1
         if self.timeline.scheduler == "cooldown" and schedule:
             self._ends.add(min(schedule.start, last))
-        elif self._due and self.timeline.scheduler not in ("linear", "cosine"):
+        elif self._is_trunk and self.timeline.scheduler not in ("linear", "cosine"):
             self._ends.add(last)
         self._ends = {step for step in (*self._ends, *self._due.values()) if step > self._first}
         if self.waited is None or not self._ends:
@@ -147,7 +154,8 @@ class Branching:
         if why := self._proof.why_not_at_all():
             self._give_up(context, why)
             return
-        self._rows, self.waited = len(context.history), max(self.waited, _waiting(trainer))
+        self._rows, self._waiting = len(context.history), _waiting(trainer)
+        self.waited = max(self.waited, self._waiting)
         self._tell(context)
 
     def _leave_point(
@@ -158,6 +166,8 @@ class Branching:
         last: Checkpoint,
         best: Checkpoint | None,
     ) -> None:
+        if best and best["global_step"] > step:  # a kill left it ahead, and the point is there
+            return
         home = context.folder.branches_dir
         partial = home / ".partial"
         with contextlib.suppress(OSError):  # on a full disk, the others train by themselves
@@ -172,6 +182,7 @@ class Branching:
                 "step": step,
                 "waited": self.waited,
                 "per_epoch": self._per_epoch,
+                "has_gpu": _has_gpu(),
             }
             about |= {"timeline": self.timeline, "kin": self.kin, "code": digests}
             (partial / "point.json").write_text(json.dumps(about))
@@ -196,6 +207,10 @@ class Branching:
             with contextlib.suppress(OSError):
                 home.mkdir(exist_ok=True)
                 write_json(home / "status.json", status._asdict(), sync=False)
+
+
+def _has_gpu() -> bool:
+    return torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
 def _waiting(trainer: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,11 +11,12 @@ from typing import Any
 from dlk.execute.build import Builder
 from dlk.registry import catalog
 from dlk.registry.blueprint import Blueprint
+from dlk.registry.component import Component
 from dlk.registry.schema import schema_of
 from dlk.runs.folder import RunFolder
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job
-from dlk.share.points import best_point, read_status
+from dlk.share.points import best_point, read_points, read_status
 from dlk.share.timelines import Timeline, in_order, split, trunks
 
 _MOST_MEMBERS = 128
@@ -34,14 +36,19 @@ class Family:
     def __init__(self, members: dict[Job, Timeline], key: str, donors: list[RunFolder]) -> None:
         self.jobs = sorted(members, key=lambda job: in_order(members[job]))
         self.timelines = {job.name: members[job] for job in self.jobs}
-        self._stored = donors
         self.donors = [
             *(job.folder for job in self.jobs),
             *(d for d in donors if d.name not in self.timelines),
         ]
         spec = self.jobs[0].spec
         scripted = [source.digest for source in spec.code.others]
-        self.kin = [key, spec.threads, dict(spec.provenance.get("versions", {})), scripted]
+        imported = sorted({source.key for source in spec.code.certain()})
+        versions = dict(spec.provenance.get("versions", {}))
+        self.kin = [key, spec.threads, versions, scripted, imported, dict(spec.code.defined_in)]
+        stored = read_points(donors)
+        points = (best_point(stored, timeline, self.kin) for timeline in self.timelines.values())
+        self.stored_steps = [point.step if point else 0 for point in points]
+        """For each run, how far the points of earlier commands take it."""
         self._trunks: dict[Job, Job | None] = {}
 
     def trunk_of(self, job: Job) -> Job | None:
@@ -49,7 +56,7 @@ class Family:
         if job == self.jobs[0]:
             return None
         if not self._trunks and (per_epoch := self.known_epoch()):
-            found = trunks([*self.timelines.values()], per_epoch)
+            found = trunks([*self.timelines.values()], self.stored_steps, per_epoch)
             places = zip(self.jobs, found, strict=True)
             self._trunks = {each: None if at is None else self.jobs[at] for each, (at, _) in places}
         return self._trunks.get(job, self.jobs[0])
@@ -60,14 +67,13 @@ class Family:
     def steps(self, per_epoch: int) -> tuple[float, float]:
         """How many its runs have in all, and how many of those they take from others."""
         timelines = [*self.timelines.values()]
-        starts: list[float] = []
-        for job, timeline, (trunk, step) in zip(
-            self.jobs, timelines, trunks(timelines, per_epoch), strict=True
-        ):
-            stored = best_point(self._stored, timeline, self.kin)
-            is_ahead = trunk is not None and starts[trunk] < step
-            start = max(stored.step if stored else 0, step if is_ahead else 0)
-            starts.append(0 if has_begun(job) else start)
+        found = zip(
+            self.jobs,
+            self.stored_steps,
+            trunks(timelines, self.stored_steps, per_epoch),
+            strict=True,
+        )
+        starts = [max(stored, step) for job, stored, (_, step) in found if not has_begun(job)]
         return sum(timeline.steps(per_epoch) for timeline in timelines), sum(starts)
 
 
@@ -85,10 +91,9 @@ def families(jobs: Sequence[Job], builder: Builder, matcher: Matcher) -> list[Fa
     stored: dict[Any, list[RunFolder]] = defaultdict(list)
     for store in {matcher.store(job.spec) for members in found.values() for job in members}:
         for name, record in store.records.items():
-            if store.folder(name).branches_dir.exists() and not matcher.sets_aside(
-                store.folder(name)
-            ):
-                stored[store.save_dir, split(record)[0]].append(store.folder(name))
+            folder = store.folder(name)
+            if folder.branches_dir.exists() and not record.mixed and not matcher.sets_aside(folder):
+                stored[store.save_dir, split(record)[0]].append(folder)
     kept = []
     for (save_dir, key, _), members in found.items():
         job, timeline = next(iter(members.items()))
@@ -117,36 +122,61 @@ def _can_share(blueprint: Blueprint) -> bool:
 
 def savings(kin: Sequence[Family], builder: Builder) -> str:
     """A sentence for `--dry-run`."""
-    total = saved = unknown = 0.0
+    counted: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    unknown, stops, is_watched = 0, False, False
     for family in kin:
-        per_epoch = family.known_epoch() or _steps_per_epoch(family.jobs[0], builder)
+        spec, timelines = family.jobs[0].spec, [*family.timelines.values()]
+        blueprint = builder.blueprints.of(spec.root)
+        if not timelines[0].scheduler and any(map(_is_given_the_budget, blueprint.components())):
+            continue
+        unit, per_epoch = "steps", family.known_epoch() or _steps_per_epoch(family, builder)
+        if not per_epoch and all(map(_counts_in_epochs, timelines)):
+            unit, per_epoch = "epochs", max(int(1e5 / max(timelines[0].max_epochs, 1)), 100)
         steps, shared = family.steps(per_epoch) if per_epoch else (math.inf, 0)
         if steps == math.inf:
             unknown += len(family.jobs) * (len(family.jobs) > 1)
-        else:
-            total, saved = total + steps, saved + shared
+            continue
+        scale = per_epoch if unit == "epochs" else 1
+        counted[unit].append((steps / scale, shared / scale))
+        stops |= any(timeline.patience < math.inf for timeline in timelines)
+        is_watched |= bool(spec.code.sources())
+    conditions = ["no run stops early"] * stops + ["your code allows it"] * is_watched
     sentences = []
-    if saved:
-        stops = any(t.patience < math.inf for family in kin for t in family.timelines.values())
-        sentences.append(
-            f"Shared beginnings save {saved:,.0f} of {total:,.0f} steps ({saved / total:.0%})"
-            f"{', if no run stops early' * stops}."
-        )
+    for unit, pairs in counted.items():
+        total, saved = map(sum, zip(*pairs, strict=True))
+        if round(saved):
+            count, part = f"{saved:,.0f} of {total:,.0f} {unit}", f"{saved / total:.0%}"
+            amount = f"{count} ({part})" if unit == "steps" else f"{part} of the steps ({count})"
+            provided = f", if {' and '.join(conditions)}" if conditions else ""
+            sentences.append(f"Shared beginnings save {amount}{provided}.")
     if unknown:
-        sentences.append(f"{unknown:,.0f} runs may share steps; how many shows once they train.")
+        sentences.append(f"{unknown:,} runs may share steps; how many shows once they train.")
     return " ".join(sentences)
 
 
-def _steps_per_epoch(job: Job, builder: Builder) -> int:
+def _is_given_the_budget(component: Component) -> bool:
+    given = (key for name, key in component.supplied.items() if name not in component.arguments)
+    return "total_steps" in given
+
+
+def _counts_in_epochs(timeline: Timeline) -> bool:
+    """Whether the length of an epoch has little say in where it parts from others."""
+    arguments = json.loads(timeline.arguments)
+    has_steps = timeline.max_steps < math.inf or "at" in arguments or "total_steps" in arguments
+    return timeline.max_epochs < math.inf and not has_steps
+
+
+def _steps_per_epoch(family: Family, builder: Builder) -> int:
     """0 if only the user's code can tell."""
-    spec = job.spec
-    parts = builder.blueprints.of(spec.root).parts
-    if spec.values.get("task.manager.config.max_epochs") in (None, -1):
+    if all(timeline.max_epochs == math.inf for timeline in family.timelines.values()):
         return 1  # steps are all that is counted
+    spec = family.jobs[0].spec
+    parts = builder.blueprints.of(spec.root).parts
     datamodule, manager = parts.get("datamodule"), parts["manager"]
     if not datamodule or not catalog.is_builtin("datamodule", datamodule.name):
         return 0
-    if "limit_train_batches" in manager.arguments:
-        return 0
     built = builder.datamodule(spec.root, builder.data(spec.root), builder.start_of(spec))
-    return math.ceil(len(built.train_dataloader()) / int(manager.value("accumulate_grad_batches")))
+    batches, limit = built.count_batches(), manager.arguments.get("limit_train_batches")
+    if limit is not None:
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    return math.ceil(batches / int(manager.value("accumulate_grad_batches")))

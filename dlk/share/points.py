@@ -28,8 +28,9 @@ class Point(NamedTuple):
     per_epoch: int
     timeline: Timeline
     kin: list[Any]
-    """The family, the threads and the versions of the libraries."""
+    """The family, the threads, the versions of the libraries, and where the code comes from."""
     code: dict[str, str]
+    has_gpu: bool
 
     def serves(self, timeline: Timeline, kin: list[Any]) -> bool:
         if self.kin != kin or self.waited >= timeline.patience:
@@ -47,8 +48,8 @@ def read_status(folder: RunFolder) -> Status | None:
     return None
 
 
-def best_point(folders: Iterable[RunFolder], timeline: Timeline, kin: list[Any]) -> Point | None:
-    """The latest that a run with this timeline would pass through itself."""
+def read_points(folders: Iterable[RunFolder]) -> list[Point]:
+    """The latest first."""
     points = []
     for file in (
         file for folder in folders for file in folder.branches_dir.glob("[0-9]*/point.json")
@@ -56,5 +57,9 @@ def best_point(folders: Iterable[RunFolder], timeline: Timeline, kin: list[Any])
         with contextlib.suppress(OSError, ValueError, TypeError):
             point = Point(file.parent, **json.loads(file.read_bytes()))
             points.append(point._replace(timeline=Timeline(*point.timeline)))
-    points.sort(key=lambda point: -point.step)
+    return sorted(points, key=lambda point: -point.step)
+
+
+def best_point(points: Iterable[Point], timeline: Timeline, kin: list[Any]) -> Point | None:
+    """The first that a run with this timeline would pass through itself."""
     return next((point for point in points if point.serves(timeline, kin)), None)

@@ -76,13 +76,19 @@ def parting(first: Timeline, second: Timeline, per_epoch: int) -> float:
     return max(int(differs.argmax()) - 1 if differs.any() else both, 0)
 
 
-def trunks(timelines: Sequence[Timeline], per_epoch: int) -> list[tuple[int | None, float]]:
-    """For each of these, in order: the earlier one that it stays with longest, and how long."""
+def trunks(
+    timelines: Sequence[Timeline], stored: Sequence[int], per_epoch: int
+) -> list[tuple[int | None, float]]:
+    """For each of these, in order: the earlier one that it stays with longest, and how long.
+
+    One that starts from a `stored` step is no trunk for those that part before it.
+    """
     found: list[tuple[int | None, float]] = []
     for index, timeline in enumerate(timelines):
         earlier = [
-            (parting(timeline, other, per_epoch), other.patience >= timeline.patience, -place)
+            (step, other.patience >= timeline.patience, -place)
             for place, other in enumerate(timelines[:index])
+            if (step := parting(timeline, other, per_epoch)) >= stored[place]
         ]
         steps, _, place = max(earlier, default=(0, False, 0))
         found.append((-place if steps else None, steps))

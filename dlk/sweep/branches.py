@@ -21,10 +21,12 @@ class Branches(Source):
         alone = [job for job in order if not job.is_finished and job not in self._families]
         super().__init__(jobs, [(job,) for job in alone])
         self._held = [
-            dataclasses.replace(job, branching=Branching(job.name, f.timelines, f.kin, f.donors))
-            for f in kin
-            for job in f.jobs
+            dataclasses.replace(job, branching=Branching(job.name, family))
+            for family in kin
+            for job in family.jobs
         ]
+        # A long trunk that began last would leave the other workers idle.
+        self._held.sort(key=lambda job: job != self._families[job].jobs[0])
         self._unended = set(self._held)
         self._started: set[Job] = set()
 

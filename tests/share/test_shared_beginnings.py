@@ -1,5 +1,6 @@
 """A run that branches from another ends with what it would have had alone."""
 
+import json
 import os
 import shutil
 import signal
@@ -107,6 +108,50 @@ def test_a_wider_command_goes_on_from_what_is_stored_unless_it_is_gone(cooling):
     assert shared_steps(cooling, cooling.train(search=SHAPES, restart=True)) == [9, 0, 9, 15]
 
 
+def test_a_command_that_is_wider_at_both_ends_trains_each_new_part_once(cooling):
+    cooling.train("manager.max_epochs=3")
+    search = ["manager.max_epochs=[2, 5]", SHAPES[1]]
+    flags = [f"--search={each}" for each in search]
+    assert "save 30 of 56 steps" in cooling.dlk("train", cooling.write(), "--dry-run", *flags).err
+
+    assert shared_steps(cooling, cooling.train(search=search)) == [0, 9, 6, 15]
+
+
+def test_each_longer_or_more_patient_run_goes_on_from_the_one_before(lab):
+    for budgets in ([1, 2], [3], [4]):
+        runs = lab.train(search=[f"manager.max_epochs={budgets}"])
+    assert shared_steps(lab, runs) == [11]
+
+    lab.task["manager"]["callback"] = {"_name": "early_stopping", "config": {"min_delta": 9}}
+    lab.train("manager.max_epochs=9", search=["callback.patience=[1, 3]"])
+    search = ["callback.patience=[5]"]
+    runs = lab.train("manager.max_epochs=9", search=search)
+    assert shared_steps(lab, runs) == [12]
+    assert_as_alone(lab, runs, search, "manager.max_epochs=9")
+
+
+def test_best_weights_that_a_kill_left_ahead_reach_no_branch(lab):
+    search, trunk = ["manager.max_epochs=[2, 4]"], Path("runs/max_epochs=4")
+    lab.train(search=search)
+    shutil.rmtree("runs/max_epochs=2")
+    # As if it had been killed between writing best.ckpt and its first last.ckpt after step 3.
+    lab.train("save_dir=early", search=["manager.max_epochs=[1, 4]"])
+    shutil.copy("early/max_epochs=4/.branches/3/last.ckpt", trunk / "checkpoints/last.ckpt")
+    (trunk / "run.json").write_text(json.dumps(lab.record(trunk) | {"state": "running"}))
+    runs = lab.train(search=search)
+
+    assert shared_steps(lab, runs) == [7, 0]
+    assert_as_alone(lab, runs, search)
+
+
+def test_a_dry_run_promises_nothing_for_a_schedule_that_follows_the_budget(lab):
+    cycle = {"_name": "torch.optim.lr_scheduler.OneCycleLR", "config": {"max_lr": 0.1}}
+    lab.task["imodel"]["scheduler"] = cycle
+    done = lab.dlk("train", lab.write(), "--dry-run", "--search", BUDGETS[0])
+
+    assert done.code == 0 and "share" not in done.err.lower()
+
+
 def test_workers_branch_side_by_side(cooling):
     runs = cooling.train(search=SHAPES, workers=2)
 
@@ -159,9 +204,12 @@ SEEN = [0]
 
 @dlk.register("imodel", "own")
 class Own(pl.LightningModule):
-    def __init__(self):
+    def __init__(self, scheduler=None):
         super().__init__()
+        self.save_hyperparameters()
         self.line, self.count = torch.nn.Linear(2, 1), 0
+        self.act, self.state = torch.nn.LeakyReLU(), 0
+        INIT
         SEEN[0] = 0
 
     def training_step(self, batch):
@@ -175,7 +223,11 @@ class Own(pl.LightningModule):
         self.log("val_loss", self.line(batch).square().mean())
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+        if not self.hparams.scheduler:
+            return optimizer
+        schedule = {"scheduler": self.hparams.scheduler(optimizer), "interval": "step"}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(torch.arange(16.0).view(8, 2) / 9, 2, shuffle=True)
@@ -186,18 +238,52 @@ class Own(pl.LightningModule):
 BUDGETS = ["manager.max_epochs=[2, 3]"]
 
 
+def written(step="pass"):
+    """`step` may begin with a line for the constructor, before a bar."""
+    init, _, step = step.rpartition("|")
+    return OWN.replace("INIT", init).replace("STEP", step)
+
+
 def own(lab, step="pass", more=""):
-    lab.plugin(OWN.replace("STEP", step) + more)
+    lab.plugin(written(step) + more)
     lab.task["imodel"] = {"_name": "own"}
     del lab.task["datamodule"], lab.config["root"]["config"]["data_path"]
 
 
 def test_a_users_module_shares_too(lab):
-    own(lab)
+    huge = "torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6), check_invariants=True)"
+    own(lab, f"self.graph, self.teacher = {huge}, [torch.nn.Linear(2, 1)]|pass")
     runs = lab.train(search=BUDGETS)
 
     assert shared_steps(lab, runs) == [7, 0]
     assert_as_alone(lab, runs, BUDGETS)
+
+
+def test_a_users_module_shares_with_a_scheduler_block(lab):
+    own(lab)
+    lab.task["imodel"]["scheduler"] = {"_name": "cooldown", "config": {"share": 0.25}}
+    said = lab.dlk("train", lab.write(), "--dry-run", *(f"--search={s}" for s in SHAPES)).err
+    runs = lab.train(search=SHAPES)
+
+    assert "save 52% of the steps (8 of 16 epochs), if your code allows it" in said
+    assert shared_steps(lab, runs) == [9, 0, 9, 15]
+    assert_as_alone(lab, runs, SHAPES)
+
+
+def test_a_scheduler_that_steps_once_an_epoch_is_shared(lab):
+    own(lab)
+    lab.plugin(written().replace('"step"', '"epoch"'))
+    lab.task["imodel"]["scheduler"] = {"_name": "milestones", "config": {"at": [1]}}
+    runs = lab.train(search=BUDGETS)
+
+    assert shared_steps(lab, runs) == [7, 0]
+    assert_as_alone(lab, runs, BUDGETS)
+
+
+SKIPS = """
+    def on_train_batch_start(self, batch, index):
+        return -1 if (self.current_epoch, index) == (0, 1) else None
+"""
 
 
 @pytest.mark.parametrize(
@@ -206,6 +292,14 @@ def test_a_users_module_shares_too(lab):
         ("scale = self.trainer.max_epochs", "", "their code reads the budget"),
         ("scale = self.trainer.estimated_stepping_batches / 9", "", "their code reads the budget"),
         ("self.count += 1; scale = 1 / self.count", "", "Own keeps state"),
+        ("scale = self.trainer.fit_loop.max_epochs", "", "their code reads the budget"),
+        ("self.state += 1; scale = 1 / self.state", "", "Own keeps state"),
+        ("self.more = iter(range(1, 99))|scale = 1 / next(self.more)", "", "Own keeps state"),
+        ("self.ema = [torch.nn.Linear(1, 1)]|self.ema[0].bias.data += 1", "", "Own keeps state"),
+        ("self.act.negative_slope *= 2", "", "LeakyReLU keeps state"),
+        ("self.act = torch.nn.GELU()", "", "the imodel keeps state"),
+        ("self.trainer.gradient_clip_val = 1.0", "", "Trainer keeps state"),
+        ("pass", SKIPS, "an epoch was cut short"),
         ("SEEN[0] += 1; scale = 1 / SEEN[0]", "", "the module plugin keeps state"),
         ("open(f'{self.trainer.default_root_dir}/notes', 'a').close()", "", "files of their own"),
         ("pass", "\n    def on_train_start(self):\n        self.line.reset_parameters()", "twice"),
@@ -223,6 +317,16 @@ def test_a_point_from_other_code_is_not_used(lab):
     own(lab)
     lab.train(search=BUDGETS)
     shutil.rmtree("runs/max_epochs=2")
-    Path("plugin.py").write_text(OWN.replace("STEP", "scale = 2"))
+    Path("plugin.py").write_text(written("scale = 2"))
 
     assert shared_steps(lab, lab.train(search=BUDGETS)) == [0, 0]
+
+
+def test_a_point_from_another_plugin_with_the_same_names_is_not_used(lab):
+    own(lab)
+    assert lab.dlk("train", lab.write(), "--search", BUDGETS[0]).code == 0
+    shutil.rmtree("runs/max_epochs=2")
+    lab.plugin(written("scale = 2"), "next.py")
+    assert lab.dlk("train", lab.write(), "--search", BUDGETS[0]).code == 0
+
+    assert lab.record("runs/max_epochs=2")["shared_steps"] == 0

@@ -101,8 +101,12 @@ class Journal:
             dist.all_gather_object(ranks, mine)
         if not self.is_writer:
             return
-        shared = self.context.branching.to_save(self.context) if self.context.branching else {}
-        self.checkpointer.save(self.trainer.global_step, lambda: self._dump(ranks, shared))
+
+        def dump() -> Checkpoint:  # all in here counts as the cost that paces checkpoints
+            branching = self.context.branching
+            return self._dump(ranks, branching.to_save(self.context) if branching else {})
+
+        self.checkpointer.save(self.trainer.global_step, dump)
         if not self._has_saved:
             self._has_saved = True
             self._warn_if_unloadable()
