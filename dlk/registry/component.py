@@ -137,6 +137,7 @@ def supply_for(kind: str, parameter: Parameter) -> str | None:
     return _supplied_by_type(kind, parameter) or (parameter.name if by_name else None)
 
 
+@functools.lru_cache(maxsize=4096)
 def _supplied_by_type(kind: str, parameter: Parameter) -> str | None:
     if parameter.names_class("Facts"):
         return "fitted" if kind == "datamodule" else "facts"

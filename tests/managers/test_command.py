@@ -344,6 +344,14 @@ def test_a_script_runs_as_it_was_when_the_command_began(lab, script, command):
     assert all(lab.record(run.path)["stale"] for run in runs)
 
 
+def test_a_module_that_is_deleted_during_the_sweep_is_still_imported(lab, script):
+    script("import os; os.system('rm -rf parts'); import parts.x; print('val loss', parts.x.X)")
+    Path("parts").mkdir()
+    Path("parts/__init__.py").touch()
+    Path("parts/x.py").write_text("X = 4")
+    assert lab.train()[0].metrics == {"val_loss": 4}
+
+
 def test_an_edit_counts_unless_it_is_a_comment_and_an_input_by_its_content(lab, script):
     script("print('val loss', __import__('hel' + 'per').LOSS)", inputs=["data.txt"])
     Path("data.txt").write_text("1")

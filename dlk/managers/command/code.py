@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import marshal
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from dlk.process import code as snapshots
@@ -14,6 +17,24 @@ from dlk.runs.context import RunContext
 
 _MOST_BYTES = 5_000_000
 """Of files that no import statement names. One beyond these is recorded as it is imported."""
+
+
+def all_that_was_read() -> bytes:
+    """Call it before forking, and no run has to pack a whole project."""
+    snapshot = snapshots.active()
+    return _pack_once(snapshot, len(snapshot.texts()))
+
+
+@functools.lru_cache(maxsize=1)
+def _pack_once(snapshot: snapshots.Snapshot, count: int) -> bytes:
+    texts = snapshot.texts()
+    totals = zip(texts, itertools.accumulate(map(len, texts.values())), strict=True)
+    return _packed({file: texts[file] for file, total in totals if total < _MOST_BYTES})
+
+
+def _packed(texts: Mapping[str, bytes]) -> bytes:
+    index = marshal.dumps([(os.fsencode(file), len(text)) for file, text in texts.items()], 2)
+    return b"".join([len(index).to_bytes(8, "big"), index, *texts.values()])
 
 
 class ServedCode:
@@ -29,12 +50,9 @@ class ServedCode:
 
     def __enter__(self) -> ServedCode:
         self._folder.mkdir(exist_ok=True)
-        texts, room = {file: source.text for file, source in self.sources.items()}, _MOST_BYTES
-        for file, text in self._snapshot.texts().items():
-            if (room := room - len(text)) > 0:
-                texts[file] = text
-        pairs = [(os.fsencode(file), text) for file, text in texts.items()]
-        (self._folder / "snapshot").write_bytes(marshal.dumps(pairs, 2))
+        own = _packed({file: source.text for file, source in self.sources.items()})
+        (self._folder / "others").write_bytes(all_that_was_read())
+        (self._folder / "own").write_bytes(own)
         self._used = open(self._folder / "used", "w+b")
         self._note_edits()
         return self

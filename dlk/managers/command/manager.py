@@ -21,7 +21,7 @@ from dlk.errors import ConfigError, Fault, did_you_mean
 from dlk.managers import base
 from dlk.managers.base import TrainerFailed, fault_in
 from dlk.managers.command import flags, lines
-from dlk.managers.command.code import ServedCode
+from dlk.managers.command.code import ServedCode, all_that_was_read
 from dlk.managers.command.flags import Style
 from dlk.managers.command.habits import Habits
 from dlk.managers.command.program import Program, running
@@ -89,6 +89,10 @@ class CommandManager:
     @classmethod
     def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
         return int(arguments.get("gpus", 1))
+
+    @classmethod
+    def warm_up(cls) -> None:
+        all_that_was_read()
 
     def fit(self, model: None = None, datamodule: None = None) -> None:
         context, folder = self.context, self.context.folder

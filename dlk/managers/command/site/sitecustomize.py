@@ -1,8 +1,9 @@
 """Every Python that a command starts imports this first, and then runs the user's code as it was.
 
 That may be any Python 3 in any environment, so this needs nothing but what is built in. The folder
-that `_DLK_CODE` names holds `snapshot`, with the text of each file by its real path. The path and
-text of each file of the user's that is run or imported are appended to `used` there.
+that `_DLK_CODE` names holds the snapshot in two files, `others` and `own`. Each has the length of
+its index, that index of real paths and lengths, and then the texts. The path and text of each file
+of the user's that is run or imported are appended to `used` there.
 """
 
 # mypy: ignore-errors
@@ -19,29 +20,38 @@ _LIBRARIES = (
 _LIBRARIES = tuple(os.path.realpath(folder) + os.sep for folder in _LIBRARIES)
 _FOLDER = os.environ.get("_DLK_CODE", "")
 _snapshot = {}
+"""Where each text lies, by its real path in bytes."""
+_names = set()
+"""The modules that it may hold, by their last names."""
 
 
 def _is_own(file):
     is_installed = "site-packages" in file or "dist-packages" in file
-    if is_installed or not file.endswith(".py"):
+    if is_installed or not file.endswith(".py") or file.startswith(_LIBRARIES):
         return False
     return not os.path.realpath(file).startswith(_LIBRARIES)
 
 
-def _on_disk(file):
+def _on_disk(file, start=0, length=-1):
     try:
         with open(file, "rb") as source:
-            return source.read()
+            source.seek(start)
+            return source.read(length)
     except OSError:
         return None
 
 
+def _is_saved(file):
+    return os.fsencode(os.path.realpath(file)) in _snapshot
+
+
 def _use(file):
-    file = os.path.realpath(file)
-    text = _snapshot[file] if file in _snapshot else _on_disk(file)
+    file = os.fsencode(os.path.realpath(file))
+    text = _on_disk(*_snapshot[file]) if file in _snapshot else None
+    text = _on_disk(file) if text is None else text
     try:
         with open(os.path.join(_FOLDER, "used"), "ab", buffering=0) as used:
-            used.write(marshal.dumps((os.fsencode(file), text), 2))
+            used.write(marshal.dumps((file, text), 2))
     except OSError:  # this process has outlived its run
         pass
     return text
@@ -72,10 +82,12 @@ class _Modules:
     def _deleted(name, path):
         from importlib.util import spec_from_file_location
 
-        for folder in path or sys.path:
+        last = name.rpartition(".")[2]
+        # Most imports that fail are a library's tries, and a real path is slow to find.
+        for folder in (path or sys.path) if os.fsencode(last) in _names else ():
             for ending in (os.sep + "__init__.py", ".py"):
-                file = os.path.realpath(os.path.join(folder, name.rpartition(".")[2] + ending))
-                if file in _snapshot:
+                file = os.path.realpath(os.path.join(folder, last + ending))
+                if _is_saved(file):
                     return spec_from_file_location(name, file, loader=_Loader(name, file))
         return None
 
@@ -84,7 +96,7 @@ class _EditedScript:
     """A path hook. Python asks those about its script, in case that is an archive with a main."""
 
     def __init__(self, path):
-        is_script = _is_own(path) and (os.path.isfile(path) or os.path.realpath(path) in _snapshot)
+        is_script = _is_own(path) and (os.path.isfile(path) or _is_saved(path))
         self.path, self.text = path, is_script and _use(path)
         if not is_script or self.text == _on_disk(path):
             raise ImportError
@@ -102,9 +114,14 @@ class _EditedScript:
 
 
 def _install():
-    saved = _on_disk(os.path.join(_FOLDER, "snapshot")) if _FOLDER else None
-    if saved:
-        _snapshot.update((os.fsdecode(file), text) for file, text in marshal.loads(saved))
+    packs = [os.path.join(_FOLDER, name) for name in ("others", "own")]
+    if _FOLDER and all(map(os.path.exists, packs)):
+        for pack in packs:
+            start = 8 + int.from_bytes(_on_disk(pack, 0, 8), "big")
+            for file, length in marshal.loads(_on_disk(pack, 8, start - 8)):
+                _snapshot[file], start = (pack, start, length), start + length
+        for file in _snapshot:
+            _names.update(file[:-3].rsplit(b"/", 2)[1:])
         import importlib.util  # noqa: F401 (now, as the finder cannot find what it needs itself)
 
         sys.meta_path.insert(sys.meta_path.index(machinery.PathFinder), _Modules)
