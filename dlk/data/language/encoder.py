@@ -36,7 +36,7 @@ class Encoder:
             "pooling": pooling,
         }
         """What a checkpoint keeps of it."""
-        sources = digest, pooling, str(self.tokenizer.max_length)
+        sources = digest, pooling, str(self.tokenizer.max_length), *self.tokenizer.inputs
         self.key = hash_text([*sources, self.tokenizer.state["backend"]])
         """Equal for encoders that give each text the same vector."""
         self._network: Any = None
@@ -77,6 +77,9 @@ class Encoder:
             network, found = transformers.AutoModel.from_pretrained(
                 self.name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
             )
+        if hub.digest(self.name) != self.state["digest"]:  # its vectors would be kept as the old's
+            message = f'"{self.name}" has changed since this command began.'
+            raise ConfigError(Fault(message, hint="Run the command again."))
         if missing := sorted(k for k in found["missing_keys"] if not k.startswith(_UNUSED_PARTS)):
             raise ConfigError(f'"{self.name}" lacks some of its weights, such as {missing[0]}.')
         return (network.get_encoder() if network.config.is_encoder_decoder else network).eval()

@@ -71,7 +71,10 @@ def test_only_new_texts_models_and_damaged_files_are_encoded(encoder, encoded, t
         path.write_bytes(path.read_bytes()[:-9])
     assert torch.equal(vectors(module(encoder)), first)
 
+    planned = module(str(copy), ["slat", "flap"])
     retrain(copy)
+    with pytest.raises(dlk.ConfigError, match="has changed since this command began"):
+        vectors(planned)
     assert not torch.allclose(vectors(module(str(copy))), first)
 
 
@@ -107,7 +110,8 @@ def test_probes_share_one_pass_fuse_and_predict_from_raw_text(lab, sets, encoder
     lab.config["root"]["_search"] = {"seed": [0, 1], "datamodule.fold": [0, 1]}
     lab.task["datamodule"] = {"_name": "text", "config": {"encoder": "model", "folds": 2}}
     study = lab.write()
-    assert lab.dlk("train", study, "--dry-run").code == 0
+    budgets = "--search=manager.max_epochs=[1,2]"
+    assert "Shared beginnings save" in lab.dlk("train", study, "--dry-run", budgets).err
     assert not encoded() and not Path("cache").exists()
 
     assert lab.dlk("train", study, "--fuse", "--workers", 1).code == 0
