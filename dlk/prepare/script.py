@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import inspect
 import sys
@@ -52,14 +53,24 @@ def script_code(target: Any) -> tuple[Source, set[str]]:
         else:
             seen.add(value)
             lines.append(_text_of(value))
-            used = dict.fromkeys(n for code in nested(value.__code__) for n in code.co_names)
+            steps = (each for code in nested(value.__code__) for each in dis.get_instructions(code))
+            # Not all of `co_names`: `self.lr` is no use of the script's loop variable `lr`.
+            used = dict.fromkeys(
+                s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+            )
             pending += [(n, value.__globals__[n]) for n in used if n in value.__globals__]
             pending += _bound_to(value)
     file = getattr(sys.modules["__main__"], "__file__", "")
     return Source(f"__main__/{title}.py", file, "\n".join(lines).encode()), modules
 
 
-_ABOUT_A_CLASS = ("__doc__", "__module__", "__firstlineno__", "__slotnames__")
+_ABOUT_A_CLASS = (
+    "__doc__",
+    "__module__",
+    "__firstlineno__",
+    "__slotnames__",
+    "__static_attributes__",
+)
 
 
 def _is_plain(value: Any) -> bool:

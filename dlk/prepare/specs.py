@@ -98,7 +98,9 @@ class Describer:
         name = value.replace(":", ".").rpartition(".")[0]
         while name and not self.project.snapshot.source_of(name):
             name = name.rpartition(".")[0]
-        return name
+        member = value[len(name) + 1 :].replace(":", ".").partition(".")[0]
+        # "data.csv" is a file, even beside a module called data.
+        return name if member in getattr(sys.modules.get(name), "__dict__", ()) else ""
 
     def _code(
         self,

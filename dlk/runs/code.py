@@ -16,7 +16,7 @@ from typing import Any
 from dlk.hashing import hash_file, hash_text
 from dlk.process import code
 from dlk.process.code import Snapshot
-from dlk.process.modules import Source, script_file, twin_key
+from dlk.process.modules import Source, module_name, script_file, twin_key
 from dlk.runs.files import write_shared
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import FINISHED, Record
@@ -24,6 +24,8 @@ from dlk.runs.record import FINISHED, Record
 PLUGIN = "plugin "
 """In `defined_in`, before its key."""
 
+_QUIET_CALLS = ("getLogger", "TypeVar", "Path", "dataclass", "cache", "no_grad")
+_NOT_ON_IMPORT = ("__name__ == '__main__'", "TYPE_CHECKING")
 _meanings: dict[str, str] = {}
 
 
@@ -124,8 +126,14 @@ def changed_since(
     if changed or not today.is_like(stored):
         return changed
     snapshot = today.snapshot or code.active()
+    # A plugin that comes or goes, with what it alone imports, matters by what importing it does.
+    come = {module_name(key) for p, key in today.defined_in.items() if p not in stored.defined_in}
+    used = {source.key for source in snapshot.certain(today.modules - come)}
     added = [s for s in today.certain() if not {s.key, twin_key(s.key)} & {*kept}]
+    added = [s for s in added if s.key in used or not _only_defines(s)]
     dropped = {key for part, key in stored.defined_in.items() if part not in today.defined_in}
+    if dropped and all(_only_defines(kept[key]) for key in kept.keys() - sources.keys()):
+        dropped = set()
     gone = [key for key in kept if key in dropped or (not find(key) and snapshot.is_named(key))]
     # A file that was only renamed is no change.
     new = [s.key for s in added if not any(agree(s, copy) for copy in kept.values())]
@@ -195,6 +203,30 @@ def _meaning(source: Source | Copy) -> str:
             tree = _WithoutDocstrings().visit(ast.parse(source.text))
             _meanings[source.digest] = hash_text([ast.dump(tree)])
     return _meanings.get(source.digest, source.digest)
+
+
+def _only_defines(source: Source | Copy) -> bool:
+    """Whether importing it binds names of its own and no more, unlike a patch or a setting."""
+
+    def are_quiet(calls: Iterable[ast.AST]) -> bool:
+        names = (ast.unparse(getattr(each, "func", each)) for each in calls)
+        return all(name == "dlk.register" or name.endswith(_QUIET_CALLS) for name in names)
+
+    def is_definition(node: ast.stmt) -> bool:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+            return are_quiet(calls) and all(isinstance(target, ast.Name) for target in targets)
+        if isinstance(node, ast.If):
+            return ast.unparse(node.test) in _NOT_ON_IMPORT and not node.orelse
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            return are_quiet(node.decorator_list)
+        return isinstance(node, ast.Import | ast.ImportFrom)
+
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        if source.text is not None:
+            return all(map(is_definition, _WithoutDocstrings().visit(ast.parse(source.text)).body))
+    return False
 
 
 class _WithoutDocstrings(ast.NodeTransformer):

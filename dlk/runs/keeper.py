@@ -6,6 +6,7 @@ import contextlib
 import os
 import shutil
 import sys
+from collections.abc import Callable
 
 from dlk.process import code as snapshots
 from dlk.process.modules import Source
@@ -38,7 +39,9 @@ class Keeper:
         record.code = {key: source.digest for key, source in self._sources.items()}
         record.defined_in, record.coded = dict(job.spec.code.defined_in), snapshots.active().taken
 
-    def begin(self) -> None:
+    def begin(self, write: Callable[[], None]) -> None:
+        """`write` saves the record."""
+        self._write, self._process = write, os.getpid()
         if not self._earlier or self._earlier.code is None:
             shutil.rmtree(self._job.folder.sources_dir, ignore_errors=True)
         code.keep(self._job.folder, self._sources.values())
@@ -64,8 +67,12 @@ class Keeper:
         self._sources |= {source.key: source for source in new}
         homes = {source.file.removesuffix(os.sep + os.path.normpath(source.key)) for source in new}
         added = map(os.path.relpath, homes - set(map(os.path.abspath, self._import_path)))
-        self._record.import_dirs = sorted({*self._record.import_dirs, *added})
+        known = self._record.import_dirs
+        self._record.import_dirs = sorted({*known, *added})
         with contextlib.suppress(OSError):
+            # Or after a kill, the module would seem to have been deleted.
+            if self._record.import_dirs != known and os.getpid() == self._process:
+                self._write()
             code.keep(self._job.folder, new)
 
     def _checkpoints(self) -> set[tuple[str, int]]:

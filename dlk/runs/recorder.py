@@ -85,7 +85,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     record.attempts += 1
     keeper = Keeper(job, record, stored if goes_on else None)
     write(folder, record)
-    keeper.begin()
+    keeper.begin(lambda: write(folder, record))
     _keep_start(job, record)
     context = RunContext(
         folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write

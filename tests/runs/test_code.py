@@ -5,11 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
 import dlk
+from dlk.process.outdated import is_outdated
 
 SEEDS = "--search", "seed=[0, 1]"
 
@@ -195,10 +197,68 @@ def test_each_plugin_counts_even_beside_a_namesake(climb):
 
     for folder in "ab":
         Path(folder).mkdir()
-        Path(folder, "setup.py").write_text(f"NAME = '{folder}'")
+        Path(folder, "setup.py").write_text(f"import gear\ngear.NAME = '{folder}'")
     assert [restarts("a"), restarts("a", "b"), restarts("a", "b")] == [0, 1, 1]
-    Path("a/setup.py").write_text("NAME = 'c'")
+    Path("a/setup.py").write_text("import gear\ngear.NAME = 'c'")
     assert [restarts("a", "b"), restarts("a")] == [2, 3]
+
+
+def test_a_plugin_that_offers_another_choice_leaves_the_earlier_runs_fresh(climb):
+    climb.train()
+    Path("extra.py").write_text("WIDTH = 3\n")
+    offer = 'import dlk, extra\n\n@dlk.register("model", "wide")\nclass Wide:\n    pass\n'
+    for plugins in (["offer.py"], []):
+        Path("offer.py").write_text(offer)
+        climb.lab.config["_plugins"] = plugins
+        climb.train("seed=1" if plugins else "seed=2")
+    climb.train("seed=1")
+
+    assert climb.heights() == {"climb": 2, "seed=1": 2, "seed=2": 2}
+
+
+def test_a_file_name_does_not_bring_in_the_module_of_that_name(climb):
+    climb.values["hyperparameters"] = {"notes": "extra.txt"}
+    climb.train()
+    Path("extra.py").write_text("WIDTH = 3\n")
+    sys.path.insert(0, os.getcwd())
+    importlib.import_module("extra")
+    climb.train()
+
+    assert climb.heights() == {"climb": 2}
+
+
+def test_a_kill_does_not_lose_the_folder_that_a_run_imported_from(climb):
+    Path("vendor").mkdir()
+    Path("vendor/extra.py").write_text("LENGTH = 1")
+    Path("gear/late.py").write_text(ELSEWHERE)
+    kill = "import os; os.kill(os.getpid(), 9)"
+    climb.at_next_step(f"Path('act').write_text({kill!r})")
+    climb.train(code=1)
+    climb.train()
+
+    assert climb.heights() == {"climb": 2}
+
+
+NOTEBOOKS = "LR = 1\ndef old(): ...\nclass Net:\n    def step(self):\n        return 1\n"
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "reloads", "expected"),
+    [
+        ("def old(): ...", "def new(): return 2", True, False),
+        ("return 1", "'A docstring.'\n        return 1", False, False),
+        ("LR = 1", "LR = 1\nfrom math import pi as LR", True, False),
+        ("return 1", "return 1\n    def on_epoch_end(self): ...", False, True),
+        ("return 1", "return 2", False, True),
+    ],
+)
+def test_which_edits_outdate_a_module_in_memory(tmp_path, was, now, reloads, expected):
+    file, module = tmp_path / "net.py", types.ModuleType("net")
+    file.write_text(text := NOTEBOOKS.replace(was, now))
+    for each in [NOTEBOOKS, text][: 1 + reloads]:
+        exec(compile(each, str(file), "exec"), vars(module))
+
+    assert is_outdated(module, str(file), text.encode()) == expected
 
 
 def test_runs_share_one_copy_of_each_file(climb):
@@ -327,13 +387,14 @@ def score(value=SCORE):
 
 @dlk.register("manager", "here")
 class Here:
-    def fit(self, model, datamodule): ...
+    def fit(self, model, datamodule):
+        self.seeds = None
 
     def test(self, model, datamodule):
         return {{"val_loss": -score()}}
 
 
-task = {{"manager": {{"_name": "here"}}}}
+task, seeds = {{"manager": {{"_name": "here"}}}}, "{seeds}"
 dlk.Train({{"root": {{"task": task}}}}, search=["seed={seeds}"]).run()
 """
 
