@@ -1,13 +1,15 @@
 """What 24 probes on a frozen encoder cost: python scripts/bench_features.py FOLDER [MODEL].
 
-FOLDER holds train.csv, dev.csv and test.csv with the columns text and label. Each line is a whole
-command, start-up included. Not for Windows.
+FOLDER holds train.csv, dev.csv and test.csv with the columns text and label, as does the data/sst2
+of scripts/prepare_language.py. Each line is a whole command, unless it says "without start-up".
+Training through the encoder would take hours, so it is projected from one epoch. Not for Windows.
 """
 
 import json
 import os
 import pickle
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,7 +29,7 @@ def encode_by_hand(folder: str, name: str) -> None:
     from transformers import AutoModel, AutoTokenizer
 
     tokenizer, network = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
-    data = {}
+    data, began = {}, time.monotonic()
     for split in ("train", "dev", "test"):
         table = pd.read_csv(Path(folder, f"{split}.csv"))
         texts = table["text"].tolist()
@@ -39,6 +41,7 @@ def encode_by_hand(folder: str, name: str) -> None:
                 states, mask = network(**batch)[0], batch["attention_mask"][..., None]
             vectors[rows] = (states * mask).sum(1) / mask.sum(1)
         data[split] = {"x": vectors.numpy(), "label": table["label"].to_numpy()}
+    Path("seconds").write_text(str(time.monotonic() - began))
     Path("by_hand.pkl").write_bytes(pickle.dumps({"data": data}))
 
 
@@ -58,8 +61,8 @@ def timed(what: str, *arguments: str) -> tuple[float, float]:
 
 def train(what: str, root: dict, *flags: str) -> tuple[float, float]:
     Path("study.json").write_text(json.dumps({"root": root}))
-    save_dir = f"save_dir={tempfile.mkdtemp(dir='.')}"
-    return timed(what, "-m", "dlk", "train", "study.json", save_dir, *flags)
+    shutil.rmtree("runs", ignore_errors=True)
+    return timed(what, "-m", "dlk", "train", "study.json", "save_dir=runs", *flags)
 
 
 def study(data_path: str, datamodule: dict, model: dict, epochs: int, **config: object) -> dict:
@@ -74,8 +77,11 @@ def study(data_path: str, datamodule: dict, model: dict, epochs: int, **config: 
 def main(folder: str, name: str = MODEL) -> None:
     from transformers import AutoConfig
 
+    from dlk import hub
+
     folder, script = os.path.abspath(folder), os.path.abspath(__file__)
     name = os.path.abspath(name) if os.path.isdir(name) else name
+    hub.digest(name)  # downloads it, which no line should pay for
     body = AutoConfig.from_pretrained(name).model_type
     linear = {"_name": "mlp", "config": {"hidden": []}}
     text = {"_name": "text", "config": {"encoder": name}}
@@ -87,18 +93,27 @@ def main(folder: str, name: str = MODEL) -> None:
         os.chdir(scratch)
         os.environ["DLK_CACHE"] = scratch
         one_pass = timed("one pass, by hand", script, "--by-hand", folder, name)
+        bare = float(Path("seconds").read_text())
+        print(f"that pass without start-up: {bare:.1f} s", flush=True)
         on_those = train("probes on those vectors", by_hand)
         first = train("probes with `encoder`", probes)
         train("a later command", probes)
         train("a later command, --fuse", probes, "--fuse")
-        one_epoch = train("one run of one epoch through the frozen encoder", through)
+        train("one epoch through the frozen encoder", through, "manager.limit_test_batches=1")
+        [record] = Path("runs").glob("*/run.json")
+        epoch = json.loads(record.read_text())["elapsed"]
+        print(f"that epoch without start-up: {epoch:.1f} s")
     for index, clock in enumerate(("wall", "CPU")):
         ours, manual = first[index], one_pass[index] + on_those[index]
         print(
             f"{clock}: the probes cost {ours / one_pass[index]:.2f}x one pass, "
-            f"{ours / manual:.2f}x precomputing by hand, and {ours / one_epoch[index]:.2f}x one "
-            f"epoch through the encoder, of which they would need {PROBES * EPOCHS}"
+            f"and {ours / manual:.2f}x precomputing by hand"
         )
+    projected = PROBES * EPOCHS * epoch
+    print(
+        f"wall: {first[0] / bare:.2f}x the pass without start-up; {PROBES * EPOCHS} epochs through "
+        f"the encoder would take {projected:,.0f} s, {projected / first[0]:.0f}x as long"
+    )
 
 
 if __name__ == "__main__":
