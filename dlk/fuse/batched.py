@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from dlk.fuse.feed import Feed
-from dlk.fuse.parts import Parts
-from dlk.fuse.randomness import PerRunRandom
+from dlk.fuse.feed import Feed, moved
+from dlk.fuse.parts import Parts, evaluating
+from dlk.fuse.randomness import CHANCE, PerRunRandom, random_state
+from dlk.fuse.rules import Unfusable
 
 
 def tensors_of(imodel: nn.Module) -> dict[str, Tensor]:
@@ -40,26 +41,53 @@ class Batched:
         self, tensors: dict[str, Tensor], batch: Any, epoch: int, index: int
     ) -> tuple[Tensor, int]:
         """Each run's loss on the feed's batch at this position, and the items in that mean."""
-        # Flat arguments, because vmap searches nested ones several times over.
-        columns, structure = pytree.tree_flatten(batch) if self.feed.is_stacked else ([], None)
         sizes = []
 
-        def loss_of(slot: Tensor, *own: Tensor) -> Tensor:
+        def loss_of(rows: Any) -> Tensor:
+            loss, size = self._imodel.batch_loss(rows)
+            sizes.append(size)
+            return loss
+
+        return self._map(loss_of, tensors, batch, self.feed.is_stacked, (epoch, index)), sizes[0]
+
+    @torch.no_grad()
+    def evaluate(self, tensors: dict[str, Tensor], batches: Iterable[Any]) -> list[list[Any]]:
+        """For each run, what `evaluate_batch` gives for these batches, which they all share."""
+        device, evaluate_batch = self._slots.device, self._imodel.evaluate_batch
+        outputs: list[list[Any]] = [[] for _ in range(len(self._slots))]
+        before = random_state(device)
+        with evaluating(self._imodel):
+            for batch in batches:
+                joined = self._map(evaluate_batch, tensors, moved(batch, device), False, (None, 0))
+                columns, structure = pytree.tree_flatten(joined)
+                for own, row in zip(outputs, zip(*columns, strict=True), strict=True):
+                    own.append(structure.unflatten(row))
+        if random_state(device) != before:
+            raise Unfusable(CHANCE)
+        return outputs
+
+    def _map(
+        self,
+        function: Callable[[Any], Any],
+        tensors: dict[str, Tensor],
+        batch: Any,
+        is_stacked: bool,
+        position: tuple[int | None, int],
+    ) -> Any:
+        # Flat arguments, because vmap searches nested ones several times over.
+        columns, structure = pytree.tree_flatten(batch) if is_stacked else ([], None)
+
+        def of_one(slot: Tensor, *own: Tensor) -> Any:
             # What torch.func.functional_call does, without its search for these at every step.
             for home, key, number, _ in self._places:
                 home[key] = own[number]
             rows = batch if structure is None else structure.unflatten(own[len(tensors) :])
-            with PerRunRandom(self._seeds, slot, epoch, index):
-                loss, size = self._imodel.batch_loss(rows)
-            sizes.append(size)
-            return loss
+            with PerRunRandom(self._seeds, slot, *position):
+                return function(rows)
 
         try:
             # "same" only lets `PerRunRandom` draw unbatched; the rehearsal refuses any other draw.
-            losses = torch.vmap(loss_of, randomness="same")(
-                self._slots, *tensors.values(), *columns
-            )
+            return torch.vmap(of_one, randomness="same")(self._slots, *tensors.values(), *columns)
         finally:
             for home, key, _, original in self._places:
                 home[key] = original
-        return losses, sizes[0]

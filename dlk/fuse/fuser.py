@@ -7,6 +7,8 @@ import signal
 import warnings
 from collections.abc import Sequence
 
+import torch
+
 from dlk.execute.runner import Runner
 from dlk.fuse import rules
 from dlk.fuse.group import Group
@@ -42,6 +44,7 @@ class Fuser(Runner):
     def __call__(self, task: Sequence[Job]) -> str:
         if not task[0].fused:
             return super().__call__(task)
+        _keep_freed_memory()
         try:
             with devices.threads(task[0].spec.threads), warnings.catch_warnings():
                 # vmap loops over the runs for an operation that it cannot batch, and says so.
@@ -96,3 +99,11 @@ class Fuser(Runner):
             return None
         output.redirect_to(job.folder)
         return build(self.builder, job, device_for(self.builder.blueprints.of(job.spec.root)))
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each step's large tensors back to the system, and fault them in again.
+
+    It keeps blocks up to the size of the largest that it has seen freed, below 32 MiB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)

@@ -73,16 +73,16 @@ class Group:
         while goes_on and step < meeting and not signals.received():
             items = stack.step()
             step += 1
-            goes_on = self._follow_step(stack.members, items)
+            goes_on = self._follow_step(stack, items)
             if goes_on and time.monotonic() - ticked >= _TICK_SECONDS:
                 goes_on, ticked = self._tick(stack.members), time.monotonic()
 
-    def _follow_step(self, members: Sequence[Member], items: int) -> bool:
+    def _follow_step(self, stack: Lockstep, items: int) -> bool:
         """Whether all go on. Every row precedes any verdict, and every verdict any pruning."""
         count, ready = len(self._members), []
-        for member in members:
+        for member, outputs in zip(stack.members, stack.validate(), strict=True):
             try:  # `_minding` would cost too much for each member at each step
-                member.stepped(items)
+                member.stepped(items, outputs)
                 ready.append(member)
             except Exception as error:
                 self._fail(member, error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ class Lockstep:
     stack takes over from them when the group changes."""
 
     def __init__(self, members: Sequence[Member], findings: Findings) -> None:
-        self.members, first = list(members), members[0]
+        self.members, first, self._validates = list(members), members[0], findings.validates
         self._batched = Batched([each.parts for each in members])
         owns = [tensors_of(each.imodel) for each in members]
         # Others' code may rely on the memory layout of the views that they are lent.
@@ -40,3 +41,10 @@ class Lockstep:
         self._stack.descend(torch.autograd.grad(losses.sum(), self._leaves))
         self._loss_totals.add_(losses.detach(), alpha=size)
         return size
+
+    def validate(self) -> Sequence[list[Any] | None]:
+        """Call after `step`. Each member's outputs, if an epoch has ended and they are batched."""
+        first = self.members[0]
+        if not self._validates or (first.step + 1) % first.batches:
+            return [None] * len(self.members)
+        return self._batched.evaluate(self._stack.tensors, first.parts.datamodule.val_dataloader())

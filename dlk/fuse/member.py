@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -66,15 +67,15 @@ class Member:
     def fraction_done(self) -> float | None:
         return self.step / self.last_step if 0 < self.last_step < math.inf else None
 
-    def stepped(self, items: int) -> None:
-        """Call after the stack's step. Raises `Diverged`."""
+    def stepped(self, items: int, outputs: list[Any] | None) -> None:
+        """Call after the stack's step, with its validation's outputs if any. Raises `Diverged`."""
         self.awaits_verdict = False
         self.step += 1
         self.loss_items += items
         if self._interval == "step":
             self.scheduler.step()
         if self.step % self.batches == 0:
-            self._end_epoch()
+            self._end_epoch(outputs)
 
     def save(self) -> None:
         self.checkpointer.save(self.step, lambda: layout.dump(self))
@@ -105,11 +106,11 @@ class Member:
         self.scheduler, self._interval = map(self._schedule.get, ("scheduler", "interval"))
         self.optimizer._opt_called = True  # or schedulers warn that it never steps
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self, outputs: list[Any] | None) -> None:
         waits_for_metrics = isinstance(self.scheduler, ReduceLROnPlateau)
         if self._interval == "epoch" and not waits_for_metrics:
             self.scheduler.step()
-        validation = self._validate(self.epoch - 1)
+        validation = self._validate(self.epoch - 1, outputs)
         if validation:
             self._ask_stoppers("on_validation_end")
         training = self._take_train_loss()
@@ -121,9 +122,12 @@ class Member:
             self.scheduler.step(self.latest[monitor])
         self._settle(self.epoch - 1, validation, training, closing=False)
 
-    def _validate(self, epoch: int) -> dict[str, Tensor]:
-        reseed(seed_for("validation", self.context.seed, epoch, self.step))
-        metrics = self._evaluate("val", self.parts.datamodule.val_dataloader())
+    def _validate(self, epoch: int, outputs: list[Any] | None = None) -> dict[str, Tensor]:
+        if outputs is None:
+            reseed(seed_for("validation", self.context.seed, epoch, self.step))
+            metrics = self._evaluate("val", self.parts.datamodule.val_dataloader())
+        else:
+            metrics = _as_logged("val", self.imodel.evaluate(outputs))
         if metrics:
             self.latest |= metrics
             self.validated_step = self.step
@@ -137,11 +141,9 @@ class Member:
         return metrics
 
     def _evaluate(self, prefix: str, loader: Any) -> dict[str, Tensor]:
-        if not isinstance(loader, Batches):
-            return {}
-        metrics = self.parts.evaluate(loader)
-        # Rounded to single precision, as Lightning's `log` rounds them.
-        return {f"{prefix}_{key}": torch.tensor(float(value)) for key, value in metrics.items()}
+        return (
+            _as_logged(prefix, self.parts.evaluate(loader)) if isinstance(loader, Batches) else {}
+        )
 
     def _settle(
         self,
@@ -187,6 +189,11 @@ class _Budget(NoTrainer):
     def estimated_stepping_batches(self) -> float:
         self._member.context.note_budget_was_read()
         return self._member.last_step
+
+
+def _as_logged(prefix: str, metrics: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Rounded to single precision, as Lightning's `log` rounds them."""
+    return {f"{prefix}_{key}": torch.tensor(float(value)) for key, value in metrics.items()}
 
 
 def _limit(budget: int | None) -> float:

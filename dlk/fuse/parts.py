@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,16 +28,23 @@ class Parts:
     device: torch.device
 
     def evaluate(self, batches: Iterable[Any]) -> Mapping[str, float | torch.Tensor]:
-        """The imodel's metrics on these batches. Each module then gets its mode back."""
-        imodel = self.imodel
-        modes = [(module, module.training) for module in imodel.modules()]
-        imodel.eval()
-        with torch.no_grad():
-            outputs = [imodel.evaluate_batch(moved(batch, self.device)) for batch in batches]
-            metrics = imodel.evaluate(outputs)
+        with evaluating(self.imodel), torch.no_grad():
+            return self.imodel.evaluate(self.outputs(batches))
+
+    def outputs(self, batches: Iterable[Any]) -> list[Any]:
+        return [self.imodel.evaluate_batch(moved(batch, self.device)) for batch in batches]
+
+
+@contextlib.contextmanager
+def evaluating(imodel: IModel) -> Iterator[None]:
+    """Each module then gets its mode back."""
+    modes = [(module, module.training) for module in imodel.modules()]
+    imodel.eval()
+    try:
+        yield
+    finally:
         for module, training in modes:
             vars(module)["training"] = training
-        return metrics
 
 
 class NoTrainer:

@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from dlk.fuse.rules import Unfusable
 from dlk.fuse.shortcuts import SHORTCUTS
 from dlk.managers.lightning.loader import seed_for
 
+CHANCE = "the model draws random numbers that cannot be drawn for each run apart"
 _MASKS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 _NOISE_LIKE = {torch.rand_like, torch.randn_like}
 _NOISE = {torch.rand, torch.randn, torch.randint, torch.randperm}
@@ -38,10 +40,10 @@ class PerRunRandom(TorchFunctionMode):
     As it sees every call anyway, it also takes the shortcuts.
     """
 
-    def __init__(self, seeds: Sequence[int], slot: Tensor, epoch: int, index: int) -> None:
-        """`slot` is batched: each run's place in `seeds`."""
+    def __init__(self, seeds: Sequence[int], slot: Tensor, epoch: int | None, index: int) -> None:
+        """`slot` is batched: each run's place in `seeds`. Without an `epoch`, draws are refused."""
         super().__init__()
-        self.seeds, self.slot, self.position = seeds, slot, (epoch, index)
+        self.seeds, self.slot, self.epoch, self.index = seeds, slot, epoch, index
         self._states: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,13 +60,15 @@ class PerRunRandom(TorchFunctionMode):
         return SHORTCUTS.get(func, func)(*args, **kwargs)
 
     def _draw(self, draw: Callable[[], Tensor]) -> Tensor:
+        if self.epoch is None:
+            raise Unfusable(CHANCE)
         generator = generator_of(self.slot.device)
         before, drawn = generator.get_state(), []
         for place, seed in enumerate(self.seeds):
             if place in self._states:
                 generator.set_state(self._states[place])
             else:
-                generator.manual_seed(seed_for("step", seed, *self.position))
+                generator.manual_seed(seed_for("step", seed, self.epoch, self.index))
             drawn.append(draw())
             self._states[place] = generator.get_state()
         generator.set_state(before)

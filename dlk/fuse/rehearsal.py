@@ -11,18 +11,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from dlk.data.batches import Batches
 from dlk.fuse.batched import Batched, tensors_of
 from dlk.fuse.feed import moved
-from dlk.fuse.parts import Parts
-from dlk.fuse.randomness import random_state
+from dlk.fuse.parts import Parts, evaluating
+from dlk.fuse.randomness import CHANCE, random_state
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.attributes import plain_attributes
 from dlk.managers.lightning.loader import seed_for
 from dlk.optim.optimizers import SGD
 from dlk.process.seeds import reseed
 
+MOST_BYTES_EVALUATED = 2**23
+"""Of one run's activations on one batch. Above that, batching saves nothing, and costs memory."""
 _COPIES = 8
 """Of a trained weight: itself, two gradients, two moments, the best, and two while restacking."""
 
@@ -32,6 +35,8 @@ class Findings(NamedTuple):
     """The parameters that get a gradient."""
     bytes_each: int
     """About how much memory one run takes."""
+    validates: bool
+    """Whether validation is batched too."""
 
 
 class _Step(NamedTuple):
@@ -94,7 +99,7 @@ def _rehearse(runs: Sequence[Parts]) -> Findings:
     before = random_state(first.device)
     losses, _ = batched.losses(stacked, batch, 0, 0)
     if before != random_state(first.device):
-        raise Unfusable("the model draws random numbers that cannot be drawn for each run apart")
+        raise Unfusable(CHANCE)
     gradients = torch.autograd.grad(losses.sum(), leaves)
     for index, step in enumerate(alone):
         ours = [losses], gradients, [stacked[name] for name in step.changed]
@@ -105,7 +110,27 @@ def _rehearse(runs: Sequence[Parts]) -> Findings:
     is_sgd = any(each.target is SGD for each in first.blueprint.parts["imodel"].walk())
     if alone[0].changed and not is_sgd:
         refuse_noise(alone[0].gradients, [gradient[0] for gradient in gradients])
-    return Findings(trained, weight_bytes(first.imodel) + 2 * alone[0].bytes_kept)
+    validates = _validates_batched(runs, batched, alone[0].bytes_kept)
+    return Findings(trained, weight_bytes(first.imodel) + 2 * alone[0].bytes_kept, validates)
+
+
+def _validates_batched(runs: Sequence[Parts], batched: Batched, bytes_kept: int) -> bool:
+    last, loader = runs[-1], runs[-1].datamodule.val_dataloader()
+    imodel = last.imodel
+    if not isinstance(loader, Batches) or not type(imodel).evaluate.__module__.startswith("dlk."):
+        return False
+    if bytes_kept * loader.batch_size / batched.feed.loader.batch_size > MOST_BYTES_EVALUATED:
+        return False
+    each, batches = [tensors_of(run.imodel) for run in runs], [*itertools.islice(loader, 1)]
+    stacked = {name: torch.stack([own[name].detach() for own in each]) for name in each[0]}
+    try:
+        ours = batched.evaluate(stacked, batches)[-1]
+    except Exception:
+        return False
+    with _undoing(imodel) as changed, evaluating(imodel), torch.no_grad():
+        theirs = last.outputs(batches)
+    pairs = zip(pytree.tree_leaves(ours), pytree.tree_leaves(theirs), strict=True)
+    return not changed and all(agree([a], [b]) for a, b in pairs if a.is_floating_point())
 
 
 def refuse_noise(alone: dict[str, Tensor], batched: Sequence[Tensor]) -> None:

@@ -8,9 +8,15 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
+_LANES = 16
+
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = input.matmul(weight.t())
+    width = len(weight) if weight.ndim == 2 else _LANES
+    if width < _LANES and weight.is_cpu:  # MKL is several times slower on a narrow product
+        product = input.matmul(F.pad(weight.t(), (0, _LANES - width)))[..., :width].contiguous()
+    else:
+        product = input.matmul(weight.t())
     return product if bias is None else product + bias
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from itertools import pairwise
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 DEVICE = os.getenv("DEVICE", "cpu")
 
 
+@functools.cache
 def load_splits() -> dict[str, tuple[Tensor, Tensor]]:
     """Standardised, and split by the rows in the file $SPLITS, which are those that dlk takes."""
     x, y = load_digits(return_X_y=True)

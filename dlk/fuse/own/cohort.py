@@ -15,14 +15,14 @@ from dlk.fuse.own.standin import Anatomy
 from dlk.fuse.own.steps import Steps
 from dlk.fuse.own.tape import Step
 from dlk.fuse.randomness import random_state
-from dlk.fuse.rehearsal import weight_bytes
+from dlk.fuse.rehearsal import MOST_BYTES_EVALUATED, weight_bytes
 from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import Stack, linear_weights
 from dlk.managers.lightning.internals.stints import Evaluation, Training
 from dlk.optim import optimizers
 from dlk.process import signals
 
-_LONGEST_SECONDS = 0.5
+_LONGEST_SECONDS = 1.0
 """The runs show their progress and save only between stints."""
 _OPTIMIZERS = (
     *(torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD),
@@ -74,7 +74,7 @@ class Cohort:
         """Those of the latest stint, also if an error ended that."""
         self.errors: dict[int, Exception] = {}
         """By row, what a run's scheduler has raised."""
-        self.bytes_each = 0
+        self.bytes_each = self.bytes_a_row = 0
         self._stack: Stack | None = None
         self._loaders: tuple[Any, Loaders] | None = None
         self._proven: set[Any] = set()
@@ -91,7 +91,7 @@ class Cohort:
         stack.clip_by([stint.clipping for stint in stints])
         # The first run's trainer tells the step where it is, and a loader may ask its own.
         counting = {0, *loaders.readers, *(r for r, s in enumerate(stints) if s.has_step_scheduler)}
-        ends = time.monotonic() + _LONGEST_SECONDS
+        ends = time.process_time() + _LONGEST_SECONDS
         try:
             while True:
                 self._step(stack, steps, batch, first.position + len(self.steps))
@@ -100,7 +100,7 @@ class Cohort:
                         stints[row].advance_to(len(self.steps))
                     except Exception as error:
                         self.errors[row] = error
-                is_over = len(self.steps) == most or time.monotonic() > ends
+                is_over = len(self.steps) == most or time.process_time() > ends
                 if is_over or self.errors or signals.received():
                     break
                 batch = next(loaders)
@@ -139,6 +139,7 @@ class Cohort:
             raise Unfusable("the model's parameters have several dtypes")
         held = fingerprint(stint.loader).size
         self.bytes_each = weight_bytes(stint.module) + 2 * alone.bytes_kept + held
+        self.bytes_a_row = alone.bytes_kept // alone.step.size
         transposed = linear_weights(stint.module)
         self._stack = Stack(first.tensors, stint.optimizer, len(runs), alone.gradients, transposed)
         for name, tensor in self._stack.tensors.items():
@@ -147,8 +148,10 @@ class Cohort:
 
 
 @torch.no_grad()
-def evaluate(runs: Sequence[Anatomy], proven: set[Any]) -> list[Step]:
+def evaluate(runs: Sequence[Anatomy], proven: set[Any], bytes_a_row: int) -> list[Step]:
     stints: list[Any] = [run.stint for run in runs]
+    if bytes_a_row * (stints[0].loader.batch_size or 1) > MOST_BYTES_EVALUATED:
+        raise Unfusable("its batches are too large to gain by batching")
     tensors = {name: torch.stack([run.tensors[name] for run in runs]) for name in runs[0].tensors}
     buffers = {name: tensors[name].clone() for name, _ in stints[0].module.named_buffers()}
     loaders, steps, taken = Loaders.for_evaluation(stints), Steps(runs, proven), []

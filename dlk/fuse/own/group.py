@@ -99,6 +99,7 @@ class Group:
         self.parted_by: list[str] = []
         """Why runs had to be set apart."""
         self._proven: dict[Any, set[Any]] = defaultdict(set)
+        self._bytes_a_row = 0
 
     @contextlib.contextmanager
     def seated(self) -> Iterator[None]:
@@ -162,8 +163,10 @@ class Group:
                 cohort = self._cohort(tuple(runs), kind[-2:])
                 lengths = [seat.turns.request.length() for seat in runs]
                 cohort.train(anatomies, int(min(most, *lengths)))
+                self._bytes_a_row = max(self._bytes_a_row, cohort.bytes_a_row)
             else:
-                cohort.steps = evaluate(anatomies, self._proven[kind[0], kind[-1]])
+                proven = self._proven[kind[0], kind[-1]]
+                cohort.steps = evaluate(anatomies, proven, self._bytes_a_row)
         except Differ as differ:
             if not cohort.steps:
                 self.parted_by.append(str(differ))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +12,12 @@ from torch._C._functorch import is_batchedtensor
 from dlk.fuse.own.loaders import Batch
 from dlk.fuse.own.standin import Anatomy, StandIn
 from dlk.fuse.own.tape import Item, Step
-from dlk.fuse.randomness import PerRunRandom, random_state
+from dlk.fuse.randomness import CHANCE, PerRunRandom, random_state
 from dlk.fuse.rehearsal import agree, refuse_noise
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.internals.stints import Training, batch_size
 from dlk.managers.lightning.loader import seed_for
 from dlk.process.seeds import reseed
-
-_CHANCE = "it draws random numbers that cannot be drawn for each run apart"
 
 
 class Taken(NamedTuple):
@@ -65,7 +63,7 @@ class Steps:
         losses, *step.tensors = batched(self._slots, *tensors.values(), *batch.tensors)
         self._standin.check_unchanged()
         if chance != random_state(self._device):
-            raise Unfusable(_CHANCE)
+            raise Unfusable(CHANCE)
         if versions != [each._version for name, each in tensors.items() if name not in before]:
             raise Unfusable("its step writes to the weights")
         loss = None if self._epoch is None else losses
@@ -122,9 +120,7 @@ class Steps:
 
 class _Watching(PerRunRandom):
     def __init__(self, seeds: Sequence[int], slot: Tensor, epoch: int | None, index: int) -> None:
-        """Without an `epoch` it is an evaluation, in which chance is refused."""
-        super().__init__(seeds, slot, epoch or 0, index)
-        self._may_draw = epoch is not None
+        super().__init__(seeds, slot, epoch, index)
         self.course: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -132,11 +128,6 @@ class _Watching(PerRunRandom):
         if func is Tensor.item and is_batchedtensor(args[0]):
             return Item(args[0])
         return super().__torch_function__(func, types, args, kwargs)
-
-    def _draw(self, draw: Callable[[], Tensor]) -> Tensor:
-        if not self._may_draw:
-            raise Unfusable(_CHANCE)
-        return super()._draw(draw)
 
 
 def _loss_in(output: Any) -> Tensor:
