@@ -62,7 +62,9 @@ class Seat:
         """Whether the group has taken it, or some of it if it is for training."""
         if stint.hook in self.refused or "training_step" in self.refused:
             return False
-        with _keeping_chance(stint.device):
+        # Whatever follows a training step seeds the generators anew.
+        is_training = isinstance(stint, Training)
+        with contextlib.nullcontext() if is_training else _keeping_chance(stint.device):
             answer = self._ask(stint)
         if isinstance(answer, str):
             self._refuse(stint, answer)

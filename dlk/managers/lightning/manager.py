@@ -282,6 +282,7 @@ def _can_test(model: pl.LightningModule, datamodule: Any) -> bool:
 def _quiet() -> Iterator[None]:
     """Silence Lightning's banners and tips, and the warnings about choices that dlk has made."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    loggers = [logger for logger in loggers if logger.level != logging.WARNING]  # each is slow
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=PossibleUserWarning)

@@ -77,9 +77,7 @@ class LeanStep:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.steps, self.optimizer = trainer.fit_loop.epoch_loop, trainer.optimizers[0]
         self.step = quick_step(self.optimizer)
-        self.in_step: dict[str, Any] = {"_current_fx_name": "training_step"}  # `log` asks for it
-        if QuickLog.suits(self.module):
-            self.in_step["log"] = QuickLog(trainer)
+        self.in_step = QuickLog(trainer, "training_step").in_step
         self.device = trainer.strategy.root_device
         self.moves_batches = moves_batches or self.device.type != "cpu"
         self.takes_index = trainer.takes_index("training_step")

@@ -14,17 +14,18 @@ from torchmetrics import Metric
 
 
 class QuickLog:
-    """For `training_step`. A call that Lightning has checked once goes straight to its value."""
+    """For one step hook. A call that Lightning has checked once goes straight to its value."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: pl.Trainer, hook: str) -> None:
         self._module, self._connector = trainer.lightning_module, trainer._logger_connector
-        self._results, self._stock = trainer.fit_loop.epoch_loop._results, self._module.log
+        self._hook, self._stock = hook, self._module.log
+        self.results: Any = trainer._results
         self._known: dict[Any, Any] = {}
-
-    @staticmethod
-    def suits(module: pl.LightningModule) -> bool:
-        is_stock = getattr(module.log, "__func__", None) is pl.LightningModule.log
-        return is_stock and not (module._compiler_ctx or module.trainer.barebones)
+        is_stock = getattr(self._stock, "__func__", None) is pl.LightningModule.log
+        self.in_step: dict[str, Any] = {"_current_fx_name": hook}
+        """The module's attributes during the step."""
+        if is_stock and not (self._module._compiler_ctx or trainer.barebones):
+            self.in_step["log"] = self
 
     def __call__(
         self, name: str, value: Any, *args: Any, batch_size: int | None = None, **options: Any
@@ -32,18 +33,18 @@ class QuickLog:
         is_metric = isinstance(value, Metric)
         is_usual = is_metric or (type(value) is Tensor and not value.ndim)
         call = (is_metric and id(value)) or (is_usual and value.device), args, options
-        # In an epoch's first batch, Lightning's call also resets the sums.
-        if not is_usual or self._connector._first_loop_iter or self._known.get(name) != call:
+        logged = self.results.get(f"{self._hook}.{name}") if is_usual else None
+        if logged is None or self._known.get(name) != call:
             given = options if batch_size is None else options | {"batch_size": batch_size}
             self._stock(name, value, *args, **given)
-            if is_usual and len(args) < 6 and not options.get("enable_graph"):
+            if is_usual and not args and not options.get("enable_graph"):
                 self._known[name] = call
             return
-        results, key = self._results, f"training_step.{name}"
-        logged = results[key]
-        size = results._extract_batch_size(logged, batch_size, logged.meta)
+        if self._connector.should_reset_tensors(self._hook):
+            self.results.reset(metrics=False, fx=self._hook)
+        size = self.results._extract_batch_size(logged, batch_size, logged.meta)
         logged.update(value if is_metric else value.detach(), size)
-        logged.has_reset, self._connector._current_fx = False, "training_step"
+        logged.has_reset, self._connector._current_fx = False, self._hook
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module, made in its step, gets its own method."""

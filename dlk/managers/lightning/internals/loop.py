@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 class ExactLoop(_FitLoop):
     trainer: ExactTrainer
     resumed: dict[str, Any] | None = None
+    _checked: Any = None
     is_due = False
     """Whether the next call of `run` is the Trainer's own, and not a tuner's."""
 
@@ -235,7 +236,13 @@ class ExactLoop(_FitLoop):
 
         def start() -> None:
             reseed(seed)  # again, as only the first iterator of persistent workers draws a number
-            on_run_start()
+            is_checked, self._checked = (
+                self._checked is loop._combined_loader,
+                loop._combined_loader,
+            )
+            skipped = {"_verify_dataloader_idx_requirement": lambda: None} if is_checked else {}
+            with patched(loop, **skipped):  # it reads the hooks' signatures, at some cost
+                on_run_start()
             trainer.offer(loop)
 
         reseed(seed)

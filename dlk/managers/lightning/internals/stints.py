@@ -14,6 +14,8 @@ from torch.utils.data import SequentialSampler
 
 from dlk.data.batches import Batches
 from dlk.managers.lightning.internals.lean import TRANSFER_HOOKS, LeanStep, listener
+from dlk.managers.lightning.internals.logs import QuickLog
+from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import Indexed, is_plain
 
 if TYPE_CHECKING:
@@ -39,17 +41,22 @@ class Stint:
     @contextlib.contextmanager
     def logging(self, size: int) -> Iterator[None]:
         """As inside the step, on a batch of this size."""
-        connector, results = self.trainer._logger_connector, self.trainer._results
-        assert results is not None
+        connector, log = self.trainer._logger_connector, self._log()
         connector.on_batch_start(None)
-        results.batch_size, vars(self.module)["_current_fx_name"] = size, self.hook
-        yield
-        vars(self.module)["_current_fx_name"] = None
+        log.results.batch_size = size
+        with patched(self.module, **log.in_step):
+            yield
         connector.on_batch_end()
+
+    def _log(self) -> QuickLog:
+        logs = self.trainer.quick_logs
+        if self.hook not in logs:
+            logs[self.hook] = QuickLog(self.trainer, self.hook)
+        return logs[self.hook]
 
     def accumulate(self, name: str, values: Any, sizes: Any) -> None:
         """The same bits as a `log` of each value of this array, between two real such calls."""
-        logged = self.trainer._results[f"{self.hook}.{name}"]  # type: ignore[index]
+        logged = self._log().results[f"{self.hook}.{name}"]
         meta = logged.meta
         if not meta.on_epoch:
             return

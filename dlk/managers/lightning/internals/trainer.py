@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 from typing import Any
 
+from lightning_fabric.utilities.registry import _load_external_callbacks
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder
 from pytorch_lightning.plugins import DoublePrecision
+from pytorch_lightning.trainer.connectors import callback_connector
 from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from pytorch_lightning.trainer.states import TrainerFn
+from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from dlk.managers.lightning.internals import state, stints
+from dlk.managers.lightning.internals.logs import QuickLog
 from dlk.managers.lightning.internals.loop import ExactLoop
 from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import Replayed
@@ -27,7 +33,9 @@ class ExactTrainer(Trainer):
     def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
         self.shares_batches: bool = arguments.get("use_distributed_sampler", True)
         """Whether dlk, and not the user's own sampler, deals the batches out to the ranks."""
-        super().__init__(context, itersize, **arguments | {"use_distributed_sampler": False})
+        self.quick_logs: dict[str, QuickLog] = {}
+        with patched(callback_connector, _load_external_callbacks=_external_callbacks):
+            super().__init__(context, itersize, **arguments | {"use_distributed_sampler": False})
         self.fit_loop = ExactLoop(self.fit_loop, context.seed)
         self._checkpoint_connector = _Restorer(self)
         # Starting ranks and catching signals are dlk's jobs.
@@ -49,7 +57,11 @@ class ExactTrainer(Trainer):
         return self.current_epoch + batch / loop.max_batches
 
     def whole_checkpoint(self, *, weights_only: bool) -> Checkpoint:
-        return self._checkpoint_connector.dump_checkpoint(weights_only)
+        connector = self._checkpoint_connector
+        if not weights_only or is_overridden("on_save_checkpoint", self.lightning_module):
+            return connector.dump_checkpoint(weights_only)
+        with patched(connector, _get_loops_state_dict=dict):  # most of its cost, and dropped
+            return connector.dump_checkpoint(weights_only)
 
     @property
     def train_dataloader(self) -> Any:
@@ -73,6 +85,16 @@ class ExactTrainer(Trainer):
 
         with patched(loop, on_run_start=start):
             return super()._run_stage()
+
+
+def _external_callbacks(group: str) -> list[Any]:
+    """Lightning reads every installed package's metadata for these, for each Trainer."""
+    return _load_external_callbacks(group) if _has_entry_points(group) else []
+
+
+@functools.cache
+def _has_entry_points(group: str) -> bool:
+    return bool(importlib.metadata.entry_points(group=group))
 
 
 class _Restorer(_CheckpointConnector):
