@@ -31,17 +31,15 @@ class WandB(Logger):
         entity: str | None = None,
     ) -> None:
         super().__init__(context)
-        self._folder, self._names = (
-            Path(save_dir),
-            {"name": name, "project": project, "entity": entity},
-        )
+        self._folder = Path(save_dir)
+        self._names: dict[str, Any] = {"name": name, "project": project, "entity": entity}
 
     def start(self) -> Any:
         import wandb
 
         self._folder.mkdir(parents=True, exist_ok=True)
         # The statistics would be those of dlk's worker, and the console is in log.txt.
-        off = dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info"), True)
+        off: dict[str, Any] = {f"x_disable_{x}": True for x in ("stats", "meta", "machine_info")}
         before = os.environ.get("WANDB_SERVICE")
         self.run = wandb.init(
             mode="offline",

@@ -132,7 +132,7 @@ def _weights(run: StoredRun) -> list[Path]:
 
 def _sources(run: StoredRun) -> Iterator[tuple[str, str]]:
     """The save_dir's name and the name of the run that it started from. That may have moved."""
-    if run.source:
+    if run.source and run.source != run.name:
         yield run.folder.save_dir.resolve().name, run.source
     for up in Path(run.record.started_from or "").parents:
         yield up.parent.name, up.name

@@ -18,6 +18,10 @@ from dlk.runs.context import RunContext
 from dlk.runs.folder import Row
 
 
+def _is_writer() -> bool:
+    return not getattr(rank_zero_only, "rank", 0)
+
+
 @dataclass
 class _Closer:
     """Lightning writes the rows, but calls every early end a failure, and ends after each stage."""
@@ -37,7 +41,7 @@ class TensorBoard(loggers.TensorBoardLogger):
 
     @property
     def experiment(self) -> Any:
-        if self._experiment is not None or rank_zero_only.rank:
+        if self._experiment is not None or not _is_writer():
             return super().experiment
         self._kwargs["purge_step"] = self._context.resumed_step
         writer: Any = super().experiment
@@ -60,7 +64,7 @@ class MLflow(loggers.MLFlowLogger):
 
     @property
     def experiment(self) -> Any:
-        if self._run_id is None and not rank_zero_only.rank:
+        if self._run_id is None and _is_writer():
             self._entry.open(())
             self._run_id = self._entry.run_id
             self._entry.context.loggers.append(_Closer(self._entry.close))
@@ -98,7 +102,7 @@ class WandB(loggers.WandbLogger):
 
     @property
     def experiment(self) -> Any:
-        if self._experiment is None and not rank_zero_only.rank:
+        if self._experiment is None and _is_writer():
             self._experiment = self._entry.start()
             self._entry.context.loggers.append(_Closer(self._entry.close))
         return super().experiment
