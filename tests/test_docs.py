@@ -71,7 +71,8 @@ def test_the_tutorial_prints_what_it_shows(lab, monkeypatch):
 
 def test_the_component_examples_train_together(lab):
     lab.plugin(examples("docs/components.md", "python")[0], "my_models.py")
-    optimizer, manager = map(hjson.loads, examples("docs/components.md", "hjson"))
+    optimizer = hjson.loads(examples("docs/components.md", "hjson")[0])
+    manager = hjson.loads(examples("docs/lightning.md", "hjson")[1])
     lab.task |= manager
     lab.task["imodel"] |= optimizer | {"model": {"_name": "my_net"}}
     [run] = lab.train()
