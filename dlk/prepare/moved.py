@@ -48,7 +48,7 @@ class Home:
         copies = (
             self._folder.sources_dir / n for n in (f"{file.parent.name}-{file.name}", file.name)
         )
-        return next((str(f) for f in (self._moved(target), *copies) if os.path.isfile(f)), target)
+        return next(filter(os.path.isfile, (self._moved(target), *map(str, copies))), target)
 
     def _moved(self, path: str) -> str:
         if not (self._folder and self._was and os.path.isabs(path)):

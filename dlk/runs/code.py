@@ -6,6 +6,7 @@ import ast
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -26,6 +27,7 @@ PLUGIN = "plugin "
 
 _QUIET_CALLS = ("getLogger", "TypeVar", "Path", "dataclass", "cache", "no_grad")
 _NOT_ON_IMPORT = ("__name__ == '__main__'", "TYPE_CHECKING")
+_NEIGHBOURS = 16
 _meanings: dict[str, str] = {}
 
 
@@ -88,11 +90,20 @@ def copies(folder: RunFolder, record: Record) -> dict[str, Copy]:
     return {key: Copy(home / key, digest) for key, digest in digests.items()}
 
 
-def keep(folder: RunFolder, sources: Iterable[Source]) -> None:
-    """Put these files in the folder. The runs of a save_dir share one copy of each."""
-    home, shared = folder.sources_dir, folder.shared_dir
-    for source in sources:
-        write_shared(home / source.key, source.text, shared / source.digest)
+def keep(folder: RunFolder, sources: Collection[Source]) -> list[Source]:
+    """Put these files in the folder, and return those that it could not share with a neighbour."""
+    if not sources:
+        return []
+    with os.scandir(folder.save_dir) as listing:
+        names = sorted(entry.name for entry in itertools.islice(listing, _NEIGHBOURS))
+    homes = [RunFolder(folder.save_dir / n).sources_dir for n in names if n != folder.name]
+    return [
+        source
+        for source in sources
+        if not write_shared(
+            folder.sources_dir / source.key, source.text, (home / source.key for home in homes)
+        )
+    ]
 
 
 def kept_digests(folder: RunFolder, besides: Collection[str]) -> dict[str, str]:

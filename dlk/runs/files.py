@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,21 +59,17 @@ def link_or_copy(source: Path, target: Path) -> None:
             shutil.copyfileobj(original, copy)
 
 
-def write_shared(path: Path, content: bytes, shared: Path) -> None:
-    """Write a file as another name of `shared`, where the file system has hard links."""
+def write_shared(path: Path, content: bytes, twins: Iterable[Path]) -> bool:
+    """Write a file; as a hard link, and then it returns True, if a twin has that content."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(OSError):
-        if shared.read_bytes() == content:
-            return link(shared, path)
-        shared.unlink()  # someone has edited it, in one of the folders
+    for twin in twins:
+        with contextlib.suppress(OSError):
+            if twin.read_bytes() == content:
+                link(twin, path)
+                return True
     with replacing(path, sync=False) as file:
         file.write(content)
-    with contextlib.suppress(OSError):
-        shared.parent.mkdir(exist_ok=True)
-        try:
-            os.link(path, shared)
-        except FileExistsError:  # another run was quicker
-            link(shared, path)
+    return False
 
 
 @contextlib.contextmanager

@@ -82,13 +82,9 @@ class RunFolder:
     def save_dir(self) -> Path:
         return self.path.parents[2 if self.path.parent.name == _FINISHED else 0]
 
-    @property
-    def shared_dir(self) -> Path:
-        return self.save_dir / ".shared"
-
     def shared_start(self, record: Record) -> Path:
         """The save_dir's one copy of starting weights that came from another disk."""
-        return self.shared_dir / record.hashes["weights"]
+        return self.save_dir / ".shared" / record.hashes["weights"]
 
     @property
     def finished(self) -> RunFolder:

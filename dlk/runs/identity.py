@@ -56,7 +56,7 @@ def differences(stored: Record, wanted: RunSpec) -> dict[str, str]:
         was, now = _show(_searched(stored) | stored.values, key), _show(wanted.values, key)
         found[key] = f"{key} was {was} and is now {now}"
         if was.startswith('"sha256:') and now.startswith('"sha256:'):
-            found[key] = f"the data that {key} names has changed"
+            found[key] = f'{key} was {was[:20]}" and is now {now[:20]}": its content has changed'
         if key in BUDGET_PATHS and stored.depends_on_budget:
             found[key] += " (its schedule depends on the total, so it cannot be continued)"
     for name in _changed_inputs(stored, wanted):

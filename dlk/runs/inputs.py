@@ -149,6 +149,8 @@ class Inputs:
                 notes = self._read_notes() | changes
                 kept = {key: note for key, note in notes.items() if note != {"made": {}}}
                 write_json(self.save_dir / ".inputs.json", kept)
+                if not kept:
+                    (self.save_dir / ".inputs.json").unlink()
 
     @functools.cached_property
     def _notes(self) -> dict[str, Any]:

@@ -44,13 +44,18 @@ class Keeper:
         self._write, self._process = write, os.getpid()
         if not self._earlier or self._earlier.code is None:
             shutil.rmtree(self._job.folder.sources_dir, ignore_errors=True)
-        code.keep(self._job.folder, self._sources.values())
+        self._unshared = code.keep(self._job.folder, self._sources.values())
         snapshots.active().listeners.append(self._keep_new_imports)
 
     def end(self, *, has_result: bool) -> None:
         with contextlib.suppress(ValueError):
             snapshots.active().listeners.remove(self._keep_new_imports)
         folder, record = self._job.folder, self._record
+        with contextlib.suppress(OSError):  # a run that began at the same time may have them now
+            code.keep(
+                folder,
+                [s for s in self._unshared if (folder.sources_dir / s.key).stat().st_nlink == 1],
+            )
         if self._replaced and not has_result and self._checkpoints() == self._saved:
             # Nothing of the edited code was saved, as when a typo ended the attempt at once.
             with contextlib.suppress(OSError):

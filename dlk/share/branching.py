@@ -65,7 +65,7 @@ class Branching:
             theirs = settings_of(point.timeline.schedule(point.per_epoch))
             state = {k: v for k, v in last["lr_schedulers"][0].items() if k not in theirs}
             last["lr_schedulers"][0] = state | {k: v for k, v in settings_of(schedule).items() if k}
-        code.keep(folder, filter(None, map(snapshots.active().find, point.code)))
+        code.keep(folder, [*filter(None, map(snapshots.active().find, point.code))])
         for name, checkpoint in (("best", best), ("last", last)):
             if checkpoint:
                 checkpoint["dlk"] |= context.portable

@@ -264,6 +264,7 @@ def test_which_edits_outdate_a_module_in_memory(tmp_path, was, now, reloads, exp
 def test_runs_share_one_copy_of_each_file(climb):
     climb.train(*SEEDS)
     assert Path("runs/seed=0/plugins/climber.py").samefile("runs/seed=1/plugins/climber.py")
+    assert sorted(os.listdir("runs")) == ["seed=0", "seed=1"]
 
 
 NET = """

@@ -72,7 +72,7 @@ def test_any_file_of_a_given_folder_counts(own, file, as_data_path):
     assert is_skipped(own)
     Path(file).write_text("7")
 
-    with pytest.raises(dlk.ConfigError, match=r"the data that .*folder names has changed"):
+    with pytest.raises(dlk.ConfigError, match=r"folder was .* its content has changed"):
         own.train()
 
 
