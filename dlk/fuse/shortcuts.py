@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_batchedtensor
 from torch.nn import functional as F
 
 _LANES = 16
@@ -46,6 +47,11 @@ def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return tensor.reshape(*args, **kwargs)
 
 
+def _requires_grad(tensor: Tensor) -> bool:
+    """Under vmap, every tensor would say no."""
+    return (get_unwrapped(tensor) if is_batchedtensor(tensor) else tensor).requires_grad
+
+
 _PLAIN = {
     "weight": None,
     "size_average": None,
@@ -53,9 +59,10 @@ _PLAIN = {
     "reduction": "mean",
     "label_smoothing": 0.0,
 }
-SHORTCUTS: dict[Any, Callable[..., Tensor]] = {
+SHORTCUTS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     F.cross_entropy: _cross_entropy,
     F.embedding: _embedding,
     Tensor.view: _view,
+    Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
 }

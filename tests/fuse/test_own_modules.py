@@ -165,10 +165,11 @@ LATE = """
 DERIVED = """
     def make(self, alpha):
         self.criterion = functools.partial(F.cross_entropy, label_smoothing=alpha / 4)
-        self.gain = lambda x: x * alpha
+        self.gain, self.offset = lambda x: x * alpha, torch.ones(4)
 
     def loss(self, x, y):
-        return self.criterion(self.net(self.gain(x)), y)
+        penalty = sum(p.square().sum() for p in self.parameters() if p.requires_grad)
+        return self.criterion(self.net(self.gain(x) + self.offset), y) + 1e-5 * penalty
 """
 
 SUBSET = """
@@ -241,7 +242,7 @@ def test_hooks_run_for_each_run_and_may_set_them_apart(own, assert_fuses):
         DERIVED,
         LOADER.format("lambda _: alpha * torch.randn(4)"),
         LOADER.format("lambda _: own.random()"),
-        LOADER.format("counted"),
+        LOADER.format("counted") + LATE,
     ],
     ids=["late", "derived", "noise", "generator", "counter"],
 )
@@ -260,6 +261,11 @@ def test_the_trainers_settings_callbacks_and_loggers_apply(own, assert_fuses):
         (fused,), (solo,) = (Path(d, run.name).rglob("*.csv") for d in ("fused", "solo"))
         ours, theirs = (np.genfromtxt(file, delimiter=",")[1:] for file in (fused, solo))
         np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+
+
+def test_a_global_that_changes_later_is_named(own, capsys):
+    own("    def on_train_epoch_end(self):\n        Own.rate = self.hparams.lr").train(fuse=True)
+    assert "changes the global Own.rate as it trains" in capsys.readouterr().err
 
 
 def test_a_step_that_turns_odd_goes_on_alone_from_there(own, assert_fuses):
@@ -287,6 +293,12 @@ def test_a_step_that_turns_odd_goes_on_alone_from_there(own, assert_fuses):
         ("pass", "random.random()", "draws random numbers"),
         ("pass", "self.optimizers()", "uses self.trainer"),
         ("pass", "x.sum().item() > 0", "for more than logging"),
+        ("pass", "self.net[0].weight.grad", "reads a gradient"),
+        ("pass", "self.trainer.should_stop = False", "sets self.trainer.should_stop"),
+        ("Own.kept = []", "self.kept.append(1)", "keeps state in self.kept"),
+        ("Own.n = 0", "Own.n += 1", "changes the global Own.n"),
+        ("Own.gain = random.random()", "Own.gain", "changes the global Own.gain"),
+        ("pass", "isinstance(self.net[0].bias, nn.Parameter) and x.sum()", "went otherwise"),
         ("self.on_after_backward = print", "pass", "has the hook on_after_backward"),
         ("self.net[1] = nn.BatchNorm1d(8)", "pass", "net.0.bias on rounding errors"),
         ("self.gain = torch.rand(())", "self.gain", "no other run is like it"),

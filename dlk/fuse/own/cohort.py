@@ -153,6 +153,8 @@ def evaluate(runs: Sequence[Anatomy], proven: set[Any], bytes_a_row: int) -> lis
     if bytes_a_row * (stints[0].loader.batch_size or 1) > MOST_BYTES_EVALUATED:
         raise Unfusable("its batches are too large to gain by batching")
     tensors = {name: torch.stack([run.tensors[name] for run in runs]) for name in runs[0].tensors}
+    for name, tensor in tensors.items():
+        tensor.requires_grad_(runs[0].tensors[name].requires_grad)
     buffers = {name: tensors[name].clone() for name, _ in stints[0].module.named_buffers()}
     loaders, steps, taken = Loaders.for_evaluation(stints), Steps(runs, proven), []
     for index in range(stints[0].length()):

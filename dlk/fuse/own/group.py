@@ -14,6 +14,7 @@ import torch
 from dlk.execute.build import Builder
 from dlk.facts import Facts
 from dlk.fuse.own.cohort import Cohort, evaluate, kind_of
+from dlk.fuse.own.commons import Commons
 from dlk.fuse.own.standin import Anatomy, Differ, standing_in
 from dlk.fuse.own.tape import Tape
 from dlk.fuse.own.turns import Turns
@@ -102,6 +103,7 @@ class Group:
         """Why runs had to be set apart."""
         self._proven: dict[Any, set[Any]] = defaultdict(set)
         self._bytes_a_row = 0
+        self._commons: Commons | None = None
 
     @contextlib.contextmanager
     def seated(self) -> Iterator[None]:
@@ -112,6 +114,8 @@ class Group:
                 for job in self._jobs:
                     self.seats.append(Seat(job, self._live, len(self._jobs)))
                     self.seats[-1].turns.resume()
+                    if name := self.changed_global():
+                        self.parted_by.append(f"starting it changes the global {name}")
                 yield
             finally:
                 for seat in self.seats:
@@ -122,9 +126,30 @@ class Group:
 
     def train(self) -> None:
         with self.seated():
+            if self.parted_by:
+                self._warn_of(self.parted_by[0].rpartition(" ")[2])
             while any(seat.turns.request is not None for seat in self.seats):
                 for seat, answer in self.answers():
                     seat.turns.resume(answer)
+                if self._asking(Training) and (name := self.changed_global()):
+                    self._warn_of(name)
+
+    def changed_global(self) -> str:
+        """The name of one of the user's that has changed since the last call, or ""."""
+        if self._commons:
+            return self._commons.change()
+        if seats := self._asking(Stint):
+            self._commons = Commons(seats[0].turns.request.module)
+        return ""
+
+    def _warn_of(self, name: str) -> None:
+        text = (
+            f"--fuse: your code changes the global {name} as it trains, and the runs of a group "
+            "share that. If training reads it, train them anew with --restart and without --fuse."
+        )
+        for seat in self._asking(Stint):
+            if text not in seat.context.record.notices:
+                seat.context.notice(text)
 
     def answers(self, most: float = float("inf")) -> list[tuple[Seat, Any]]:
         """Evaluations go first, then verdicts, and then the training that is furthest behind."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,12 +17,13 @@ from torch import Tensor, nn
 
 from dlk.fuse.batched import tensors_of
 from dlk.fuse.own.fingerprint import fingerprint, is_scalar
-from dlk.fuse.own.tape import METRICS, Recorder, Step
+from dlk.fuse.own.tape import METRICS, Recorder, Step, unwatched
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.internals.stints import Stint
 
 _ABSENT = type("Absent", (), {})
 _HOMES = ("_parameters", "_buffers")
+_LIBRARIES = ("torch.", "pytorch_lightning.", "lightning_fabric.")
 _IN_STEP = {"current_epoch", "global_step"}
 _OF_TRAINER = {
     *("training", "validating", "testing", "predicting", "sanity_checking", "fast_dev_run"),
@@ -132,7 +134,8 @@ class StandIn:
         prefix, expected = f"{path}." if path else "", {}
 
         def fetch(name: str) -> Any:
-            values = [vars(run.modules[path]).get(name, _ABSENT) for run in self.runs]
+            of_class = getattr(type(module), name, _ABSENT)
+            values = [vars(run.modules[path]).get(name, of_class) for run in self.runs]
             if name == "_trainer":
                 value = _Trainer(self)
             elif name == "_hparams" and all(type(each) is AttributeDict for each in values):
@@ -159,10 +162,11 @@ class StandIn:
             own["log_dict"] = lambda *args, **kwargs: self.step.log_dict(*args, **kwargs)
         expected.update(own)
         self._expected.append((prefix, own, expected))
-        for name in theirs.keys() - own.keys():
-            if hasattr(type(module), name):  # the class's would be found first
-                fetch(name)
+        names, containers = _of_class(type(module))  # these would be found before any fetch
+        for name in (containers | (theirs.keys() & names)) - own.keys():
+            fetch(name)
 
+    @unwatched
     def shared(self, name: str, values: list[Any]) -> Any:
         """A copy of a value that all the runs have. Raises `Differ`."""
         value = values[0]
@@ -197,6 +201,14 @@ class StandIn:
             raise Differ(f"its {self.hook} reads self.{name}", kinds)
 
 
+@functools.cache
+def _of_class(kind: type) -> tuple[set[str], set[str]]:
+    """The names of its attributes, and of those that a step could add to."""
+    own = [each for each in kind.__mro__ if not each.__module__.startswith(_LIBRARIES)]
+    items = [item for each in own for item in vars(each).items() if item[0][:2] != "__"]
+    return set(dir(kind)), {name for name, value in items if isinstance(value, list | dict | set)}
+
+
 class _Hparams(Mapping[str, Any]):
     """Key by key, since the runs differ in some: in the rate, if nothing else."""
 
@@ -226,7 +238,10 @@ class _Hparams(Mapping[str, Any]):
 
 class _Trainer:
     def __init__(self, standin: StandIn) -> None:
-        self._standin = standin
+        vars(self)["_standin"] = standin
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise Unfusable(f"its {self._standin.hook} sets self.trainer.{name}")
 
     def __getattr__(self, name: str) -> Any:
         standin = self._standin

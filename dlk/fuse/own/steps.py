@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._functorch import is_batchedtensor
+from torch.overrides import TorchFunctionMode
 
 from dlk.fuse.own.loaders import Batch
 from dlk.fuse.own.standin import Anatomy, StandIn
-from dlk.fuse.own.tape import Item, Step
+from dlk.fuse.own.tape import Item, Step, unwatched
 from dlk.fuse.randomness import CHANCE, PerRunRandom, random_state
 from dlk.fuse.rehearsal import agree, refuse_noise
 from dlk.fuse.rules import Unfusable
@@ -26,6 +27,8 @@ class Taken(NamedTuple):
     gradients: dict[str, Tensor]
     tensors: Mapping[str, Tensor]
     """The weights and buffers, as the forward pass left them."""
+    course: tuple[Any, ...]
+    """The torch functions that it called."""
     bytes_kept: int = 0
 
 
@@ -67,7 +70,7 @@ class Steps:
         if versions != [each._version for name, each in tensors.items() if name not in before]:
             raise Unfusable("its step writes to the weights")
         loss = None if self._epoch is None else losses
-        taken = Taken(step, loss, _gradients(loss, tensors), tensors)
+        taken = Taken(step, loss, _gradients(loss, tensors), tensors, courses[0])
         if courses[0] not in self._proven:
             for row in {0, len(self.runs) - 1}:
                 self._compare(taken, self.alone(row, {**tensors, **before}, batch, index), row)
@@ -78,29 +81,32 @@ class Steps:
         """One run's step without vmap, on copies."""
         run, kept = self.runs[row], []
         own = {name: each[row].detach().contiguous().clone() for name, each in tensors.items()}
+        for name, real in run.tensors.items():
+            if isinstance(real, nn.Parameter):
+                own[name] = nn.Parameter(own[name], real.requires_grad)
         rows = batch.of([each[row].clone() for each in batch.tensors])
         step, standin = Step(batch_size(rows)), StandIn([run])
 
+        @unwatched
         def note(tensor: Tensor) -> Tensor:
             kept.append(tensor.nbytes)
             return tensor.detach()
 
         if self._epoch is not None:
-            for name, each in own.items():
-                each.requires_grad_(run.tensors[name].requires_grad)
             reseed(seed_for("step", run.stint.seed, self._epoch, index))
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), _Noting() as noting:
             output = standin(step, [*own.values()], rows, index)
         standin.check_unchanged()
         loss = None if self._epoch is None else _loss_in(output)
-        return Taken(step, loss, _gradients(loss, own), own, sum(kept))
+        return Taken(step, loss, _gradients(loss, own), own, tuple(noting.course), sum(kept))
 
     def _compare(self, taken: Taken, alone: Taken, row: int) -> None:
         names = [name for name, each in alone.tensors.items() if not each.requires_grad]
         gradients = [gradient[row] for gradient in taken.gradients.values()]
         ours, theirs = taken.step.numbers(row), alone.step.numbers(None)
         is_same = (
-            [call[:2] for call in taken.step.calls] == [call[:2] for call in alone.step.calls]
+            taken.course == alone.course
+            and [call[:2] for call in taken.step.calls] == [call[:2] for call in alone.step.calls]
             and list(taken.gradients) == list(alone.gradients)
             and [each.shape for each in ours] == [each.shape for each in theirs]
             and all(
@@ -111,11 +117,21 @@ class Steps:
             and all(agree([taken.tensors[name][row]], [alone.tensors[name]]) for name in names)
         )
         if not is_same:
-            raise Unfusable("a trial step under vmap gave other numbers than the run alone")
+            raise Unfusable("a trial step under vmap went otherwise than the run alone")
         stint = self.runs[row].stint
         is_adam = isinstance(stint, Training) and isinstance(stint.optimizer, torch.optim.Adam)
         if is_adam and any(name.endswith("running_mean") for name in names):
             refuse_noise(alone.gradients, gradients)
+
+
+class _Noting(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.course: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.course.append(func)
+        return func(*args, **kwargs or {})
 
 
 class _Watching(PerRunRandom):
@@ -125,6 +141,8 @@ class _Watching(PerRunRandom):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.course.append(func)
+        if func == Tensor.grad.__get__:  # type: ignore[union-attr]
+            raise Unfusable("its step reads a gradient")
         if func is Tensor.item and is_batchedtensor(args[0]):
             return Item(args[0])
         return super().__torch_function__(func, types, args, kwargs)

@@ -9,7 +9,7 @@ import numbers
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import pytorch_lightning as pl
@@ -21,11 +21,23 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.internals.stints import Stint
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 METRICS = (Metric, MetricCollection)
 _OPTIONS = {
     name: list(inspect.signature(getattr(pl.LightningModule, name)).parameters)[skipped:]
     for name, skipped in (("log", 3), ("log_dict", 2))
 }
+
+
+def unwatched(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For dlk's work inside a step, which is no part of the step's course."""
+
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    return call
 
 
 class _Output(NamedTuple):
@@ -73,6 +85,7 @@ class Step:
             for name, value in dictionary.items():
                 self.log(name, value, **options)
 
+    @unwatched
     def record(self, path: str, method: str, args: Any, kwargs: dict[str, Any]) -> Pending:
         kept = {key: self._keep(value) for key, value in kwargs.items()}
         self.calls.append(Call(path, method, tuple(map(self._keep, args)), kept))
@@ -145,7 +158,7 @@ def _arithmetic(operation: Callable[[Any, Any], Tensor]) -> tuple[Any, Any]:
     def reflected(self: Item, other: Any) -> Any:
         return Item(operation(_operand(other), self.tensor.double()))
 
-    return forward, reflected
+    return unwatched(forward), unwatched(reflected)
 
 
 def _operand(value: Any) -> Any:
@@ -172,6 +185,11 @@ class Recorder(nn.Module):
     def __init__(self, path: str, step: Callable[[], Step]) -> None:
         super().__init__()
         self.path, self._step = path, step
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_step" in vars(self):
+            raise Unfusable(f"its step sets {name} of the metric {self.path}")
+        super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Pending:
         return self._step().record(self.path, "__call__", args, kwargs)

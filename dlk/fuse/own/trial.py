@@ -69,6 +69,8 @@ def _try_out(builder: Builder, jobs: Sequence[Job]) -> Outcome:
             manager, imodel, datamodule = seat.build(builder, context)
             manager.loggers = [DummyLogger() for _ in manager.loggers]
             manager.arguments |= {"accelerator": "cpu", "devices": 1}
+            if manager.arguments.get("limit_val_batches") != 0:
+                manager.arguments["limit_val_batches"] = 1
             manager.fit(imodel, datamodule)
         except (Exception, SystemExit) as error:  # alone, each run records it in its folder
             errors.append(f"starting it raised {brief(error)}")
@@ -79,7 +81,23 @@ def _try_out(builder: Builder, jobs: Sequence[Job]) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="dlk-") as scratch, group.seated():
         if any(seat.turns.request is None for seat in group.seats):
             return Outcome([*errors, "it takes no step"][0])
-        if refusals := [answer for _, answer in group.answers(most=1) if isinstance(answer, str)]:
+        answers = group.answers(most=1)
+        if refusals := [answer for _, answer in answers if isinstance(answer, str)]:
             return Outcome(refusals[0])
         most = max(cohort.bytes_each for cohort in group.cohorts.values())
-        return Outcome("", "".join(group.parted_by[:1]), most)
+        outcome = Outcome("", "".join(group.parted_by[:1]), most)
+        if not (name := group.changed_global()) and _reach_validation(answers):
+            group.answers()
+            name = group.changed_global()
+        return Outcome(f"a step changes the global {name}") if name else outcome
+
+
+def _reach_validation(answers: list[tuple[Seat, Any]]) -> bool:
+    """Whether it is there. No hook of an end is called, as those may write results elsewhere."""
+    trainers = [seat.turns.request.trainer for seat, _ in answers]
+    if not all(each.enable_validation and each.check_val_every_n_epoch == 1 for each in trainers):
+        return False
+    for trainer, (seat, answer) in zip(trainers, answers, strict=True):
+        trainer.val_check_batch = 1
+        seat.turns.resume(answer)
+    return all(seat.turns.request for seat, _ in answers)

@@ -98,6 +98,7 @@ class Replayed:
         self.loader, self.seed, self.rank = loader, seed, rank
         self._epoch: int | None = None
         self._position = 0
+        self._lent: _Lent | None = None
 
     def enter(self, epoch: int, position: int) -> None:
         """Make the next iterator start here."""
@@ -113,7 +114,13 @@ class Replayed:
         # Beside a longer loader this one goes round again, and the position counts on.
         skip = self._position % length if (length := _length(self)) else self._position
         first = self._position - skip
-        for batch in self._batches(self._epoch, first, skip):
+        is_lent = self._lent and not first
+        batches = (
+            self.batches_from(self._epoch, skip)
+            if is_lent
+            else self._batches(self._epoch, first, skip)
+        )
+        for batch in batches:
             reseed(self._seed("step", self._position))
             self._position += 1
             yield batch
@@ -125,7 +132,9 @@ class Replayed:
     def batches_from(self, epoch: int, position: int) -> Iterator[Any]:
         """The rest of an epoch, for a caller that seeds the steps itself."""
         self.enter(epoch, position)
-        return self._batches(epoch, 0, position)
+        if self._lent is None or not self._lent.can_go_on(epoch, position):
+            self._lent = _Lent(epoch, position, self._batches(epoch, 0, position))
+        return self._lent.since(position)
 
     def _batches(self, epoch: int, first: int, skip: int) -> Iterator[Any]:
         self._seed_order(epoch, first)
@@ -158,6 +167,24 @@ class Replayed:
         if name in ("loader", "state_dict", "load_state_dict") or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.loader, name)
+
+
+class _Lent:
+    """An epoch that a fused group reads. It may give up at a batch, which is not built twice."""
+
+    def __init__(self, epoch: int, position: int, batches: Iterator[Any]) -> None:
+        self._epoch, self._next, self._batches = epoch, position, batches
+        self._latest: dict[int, Any] = {}
+
+    def can_go_on(self, epoch: int, position: int) -> bool:
+        return epoch == self._epoch and (position == self._next or position in self._latest)
+
+    def since(self, position: int) -> Iterator[Any]:
+        if position in self._latest:
+            yield self._latest[position]
+        for batch in self._batches:
+            self._latest, self._next = {self._next: batch}, self._next + 1
+            yield batch
 
 
 class SizedReplayed(Replayed):

@@ -1,0 +1,44 @@
+"""The user's global variables and class attributes, which the runs in one process share."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from types import ModuleType
+from typing import Any
+
+from dlk.managers.lightning.attributes import summary
+from dlk.process.modules import is_served
+
+_LARGEST = 2**16
+
+
+class Commons:
+    def __init__(self, module: object) -> None:
+        """Those of the code that is imported by now. `module` may be of a script or a notebook."""
+        served = [
+            each for name, each in list(sys.modules.items()) if each and is_served(each, name)
+        ]
+        is_in_main = type(module).__module__ == "__main__"
+        self._modules = [*served, *[sys.modules["__main__"]] * is_in_main]
+        self._known = self._now()
+
+    def change(self) -> str:
+        """The name of one that has changed since the last call, or ""."""
+        was, self._known = self._known, self._now()
+        return next((name for name, now in self._known.items() if was.get(name) != now), "")
+
+    def _now(self) -> dict[str, Any]:
+        found = {}
+        for module in self._modules:
+            for name, value in list(vars(module).items()):
+                if isinstance(value, type) and value.__module__ == module.__name__:
+                    found |= {f"{name}.{key}": each for key, each in vars(value).items()}
+                found[f"{module.__name__}.{name}"] = value
+        return {
+            name: summary(value, largest=_LARGEST)
+            for name, value in found.items()
+            if ".__" not in name
+            and not isinstance(value, ModuleType)
+            and not inspect.isroutine(value)
+        }
