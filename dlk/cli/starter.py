@@ -91,7 +91,7 @@ def _flags(script: Path, interpreter: list[str]) -> tuple[str, list[Flag]]:
     }
     if not options and "usage" not in shown.lower():
         return "--key=value", _globals(tree)
-    return "--key value", [Flag(n, written.get(n, _default(rest))) for n, rest in options.items()]
+    return "--key value", [Flag(n, written.get(n, _default(n, o))) for n, o in options.items()]
 
 
 def _help(script: Path, interpreter: list[str]) -> str:
@@ -114,9 +114,11 @@ def _help(script: Path, interpreter: list[str]) -> str:
     return "\n".join(map(plain_text, f"{done.stdout}\n{done.stderr}".splitlines()))
 
 
-def _default(description: str) -> Any:
+def _default(name: str, description: str) -> Any:
     if not (match := _DEFAULT.search(" ".join(description.replace("│", " ").split()))):
         return _UNKNOWN
+    if f"--no-{name}" in description and match[1] in (name, f"no-{name}"):  # Click's for a pair
+        return match[1] == name
     try:
         return _as_json(ast.literal_eval(match[1]))
     except (SyntaxError, ValueError):

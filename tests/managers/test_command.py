@@ -412,6 +412,17 @@ def test_init_for_a_script_that_overrides_its_globals(lab, script):
     assert list(lab.record(run.path)["code"]) == ["configurator.py", "train.py"]
 
 
+def test_init_for_a_typer_script_whose_switch_is_on_by_default(lab, script):
+    script("""
+import typer
+def main(amp: bool = True, slow: bool = False):
+    print("val loss", 1 + amp + 2 * slow)
+typer.run(main)
+""")
+    assert started_from(lab, "manager.args.amp=false").metrics == {"val_loss": 1}
+    assert "amp: true" in Path("study.hjson").read_text()
+
+
 def test_init_for_a_hydra_script(lab, script):
     pytest.importorskip("hydra")
     script(HYDRA)

@@ -8,6 +8,8 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 
+_TRUE_BY_DEFAULT = r"(bool|\w+\[bool\b.*\]) *= *([\w.]+\(\s*(default *= *)?)?True\b"
+
 Declaration = tuple[list[str], dict[str, ast.expr]]
 
 
@@ -54,7 +56,15 @@ class Habits:
                 return [flag, "True" * is_on]
             if "type" in written and not written.keys() & {"action", "is_flag"}:
                 return [flag, str(is_on)]
-        return [flag] * is_on
+            return [flag] * is_on
+        # A parser that is made from a signature or a dataclass has its own word for false.
+        name = re.escape(flag.lstrip("-").rpartition(".")[2].replace("-", "_"))
+        if is_on or not self._has(rf"\b{name} *: *{_TRUE_BY_DEFAULT}"):
+            return [flag] * is_on
+        if self._has(r"\b(import|from)\s+(typer|tyro)\b"):
+            owner, dot, last = flag[2:].rpartition(".")
+            return [f"--{owner}{dot}no-{last}"]
+        return [flag, "False"]
 
     def _declarations(self, flag: str) -> list[Declaration]:
         found: list[Declaration] = []
