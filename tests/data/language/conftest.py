@@ -58,7 +58,13 @@ def encoder(tmp_path_factory):
 def encoder_decoder(tmp_path_factory):
     transformers = pytest.importorskip("transformers")
     folder = tmp_path_factory.mktemp("encoder_decoder")
-    size = _save_tokenizer(folder, "$A [SEP]", "$A [SEP] $B [SEP]", eos_token="[SEP]")
+    size = _save_tokenizer(
+        folder,
+        "$A [SEP]",
+        "$A [SEP] $B [SEP]",
+        eos_token="[SEP]",
+        model_input_names=["input_ids", "attention_mask"],
+    )
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(
