@@ -21,6 +21,7 @@ def study(sets, tmp_path):
         root, task = config["root"], config["root"]["task"]
         root.pop("_search", None)
         root["config"] |= {"save_dir": str(tmp_path / name), "data_path": str(sets / data)}
+        root["config"]["threads"] = 1  # more would spin beside the other tests' processes
         task["manager"]["config"] |= {"max_epochs": epochs, "max_steps": -1}
         task["manager"]["config"].pop("check_val_every_n_epoch", None)
         if "itersize" in task["manager"]["config"]:
