@@ -27,6 +27,7 @@ def test_a_models_own_code_is_refused_without_a_question(encoder, tmp_path, monk
 
 @pytest.mark.parametrize("tag_comes_last", [False, True])
 def test_each_side_of_a_translation_gets_its_own_language_tag(tmp_path, tag_comes_last):
+    pytest.importorskip("transformers", "5")  # an older one builds this tokenizer only from a file
     pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", "a", "b"]
     theirs = transformers.NllbTokenizer(
         {piece: index for index, piece in enumerate(pieces)},
