@@ -96,7 +96,7 @@ def test_awkward_values_train_in_distinct_folders_and_are_found_again(probe):
     tags = ["org/a", "org_a", "../b", "CON", *(c * 300 + end for c in "x学" for end in "12")]
     probe.config["root"]["_search"] = {"imodel.tag": tags}
     assert {run.path.parent for run in probe.train()} == {probe.path / "runs"}
-    stored = [probe.record(folder)["params"]["imodel.tag"] for folder in Path("runs").iterdir()]
+    stored = [probe.record(folder)["params"]["imodel.tag"] for folder in Path("runs").glob("[!.]*")]
     assert sorted(stored) == sorted(tags)
     assert not any(run.trained for run in probe.train())
 
@@ -122,7 +122,7 @@ def test_each_of_two_failures_is_reported_before_the_next_run_and_the_third_fini
     result = probe.dlk("train", probe.write(), "--workers", 1)
     assert result.code == 1
     assert result.err.index("'no a'") < result.err.index("'no b'") < result.err.index(": done")
-    logs = [(folder / "log.txt").read_text() for folder in sorted(Path("runs").iterdir())]
+    logs = [(folder / "log.txt").read_text() for folder in sorted(Path("runs").glob("[!.]*"))]
     assert ["Traceback" in log for log in logs] == [True, True, False]
 
 
@@ -140,7 +140,7 @@ def test_two_devices_do_not_launch_the_sweep_again(probe):
     probe.config["root"]["_search"] = {"imodel.tag": ["a", "b"]}
     assert probe.dlk("train", probe.write(), "--workers", 1).code == 0
     assert Path("built").read_text().split() == ["a", "b"]
-    assert [probe.record(folder)["attempts"] for folder in Path("runs").iterdir()] == [1, 1]
+    assert [probe.record(folder)["attempts"] for folder in Path("runs").glob("[!.]*")] == [1, 1]
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root can write to any folder")

@@ -147,8 +147,10 @@ def test_every_private_name_of_lightnings_that_dlk_uses_is_guarded():
         nodes = list(ast.walk(ast.parse(source)))
         used |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         guarded |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    tried_out = {"_start_profiler", "_stop_profiler", "_forward_cache"}
-    not_lightnings = {"_built_in_epoch", "_update_count", "_optimizer_step_pre_hooks"}
+        stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+        guarded |= {text[5:] for text in map(ast.unparse, stores) if text.startswith("self.")}
+    tried_out = {"_start_profiler", "_stop_profiler", "_forward_cache", "_compiler_ctx"}
+    not_lightnings = {"_update_count", "_optimizer_step_pre_hooks"}
     assert {
         name for name in used if re.match("_[a-z]", name)
     } - guarded == tried_out | not_lightnings

@@ -147,4 +147,4 @@ def try_out() -> None:
     operator.attrgetter("fetched", "done", "_start_profiler", "_stop_profiler")(
         _PrefetchDataFetcher()
     )
-    operator.attrgetter("_current_fx_name")(pl.LightningModule())
+    operator.attrgetter("_current_fx_name", "_compiler_ctx")(pl.LightningModule())
