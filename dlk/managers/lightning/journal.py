@@ -143,4 +143,10 @@ def _loadable(checkpoint: Checkpoint) -> Checkpoint:
         if key in checkpoint:
             checkpoint[key] = {k: v for k, v in checkpoint[key].items() if files.is_plain(v)}
             checkpoint.pop(key.replace("hyper_parameters", "hparams_type"), None)
+    # An older torch saves this function of SWALR's, which its constructor sets.
+    callbacks = (each for each in checkpoint.get("callbacks", {}).values() if type(each) is dict)
+    inner = [each.get("scheduler_state") for each in callbacks]
+    for state in (*checkpoint.get("lr_schedulers", ()), *inner):
+        if isinstance(state, dict) and callable(state.get("anneal_func")):
+            del state["anneal_func"]
     return checkpoint
