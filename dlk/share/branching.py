@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pytorch_lightning.callbacks import EarlyStopping
 
 from dlk.errors import ConfigError
-from dlk.managers.lightning.callbacks import EarlyStopping
 from dlk.process import code as snapshots
 from dlk.runs import code
 from dlk.runs.context import RunContext
@@ -100,11 +100,12 @@ class Branching:
         if why := self._proof.why_not_yet():
             self._give_up(context, why)
             return
-        step, has_validated = trainer.global_step, len(context.history) != self._rows
+        step, waiting = trainer.global_step, _waiting(trainer)
+        has_validated = (len(context.history), waiting) != (self._rows, self._waiting)
         if not has_validated and step not in self._ends:
             return
         # While gradients accumulate, several validations can lie between two steps.
-        unseen, waiting = self._waiting + len(context.history) - self._rows - 1, _waiting(trainer)
+        unseen = self._waiting + len(context.history) - self._rows - 1
         self.waited = max(self.waited, waiting, unseen)
         self._rows, self._waiting = len(context.history), waiting
         due = {

@@ -17,7 +17,7 @@ from dlk.runs.folder import RunFolder
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job
 from dlk.share.points import best_point, read_points, read_status
-from dlk.share.timelines import Timeline, in_order, split, trunks
+from dlk.share.timelines import Timeline, in_order, is_stopper, split, trunks
 
 _MOST_MEMBERS = 128
 """Each is compared with each."""
@@ -116,8 +116,9 @@ def _can_share(blueprint: Blueprint) -> bool:
             return False
     others = [child for child in manager.walk() if child is not manager]
     is_plain = not any(child.kind != "callback" or child.supplied for child in others)
-    is_lightnings = any(child.module.startswith("pytorch_lightning.") for child in others)
-    return is_plain and not is_lightnings and sum(c.name == "early_stopping" for c in others) < 2
+    rest = [child for child in others if not is_stopper(child.name)]
+    is_lightnings = any(child.module.startswith("pytorch_lightning.") for child in rest)
+    return is_plain and not is_lightnings and len(others) - len(rest) < 2
 
 
 def savings(kin: Sequence[Family], builder: Builder) -> str:

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import pytorch_lightning as pl
+from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.utilities import CombinedLoader
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -50,6 +51,10 @@ class Proof:
         trainer = self.trainer
         if not trainer.lightning_module.automatic_optimization:
             return "the imodel optimises by hand"
+        if self.timeline.patience < math.inf and _is_own(
+            trainer.lightning_module.configure_callbacks
+        ):
+            return "configure_callbacks may replace their early stopping"
         # A resumed run calls these again, on the weights that it has loaded.
         for hook in ("on_fit_start", "on_train_start"):
             if any(
@@ -108,7 +113,7 @@ class Proof:
             *(layer for layer in layers if not isinstance(layer, Metric)),
             trainer,
             trainer.datamodule,
-            *(each for each in trainer.callbacks if not type(each).__module__.startswith("dlk.")),
+            *(each for each in trainer.callbacks if not _is_saved(each)),
             *trainer.optimizers,
             *(getattr(each, name, None) for each in loaders for name in ("dataset", "collate_fn")),
         ]
@@ -133,6 +138,10 @@ def _held(part: Any) -> list[Any]:
     classes = [c for c in type(part).__mro__ if not c.__module__.startswith(_NO_USERS)]
     shared = (v for each in classes for k, v in vars(each).items() if not k.startswith("__"))
     return [*buffers, *held.values(), *(v for v in shared if not inspect.isroutine(v))]
+
+
+def _is_saved(callback: pl.Callback) -> bool:
+    return type(callback) is EarlyStopping or type(callback).__module__.startswith("dlk.")
 
 
 def _is_own(method: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,13 +35,19 @@ class Timeline(NamedTuple):
         return _schedule(self, per_epoch) if self.scheduler else None
 
 
+def is_stopper(name: str) -> bool:
+    """dlk's, or the one of Lightning's on which it is built."""
+    lightnings = r"(pytorch_lightning|lightning\.pytorch)\.[\w.:]+[.:]EarlyStopping"
+    return name == "early_stopping" or bool(re.fullmatch(lightnings, name))
+
+
 def split(run: Run) -> tuple[str, Timeline]:
     """A hash of all that the runs of one family share, and this run's timeline."""
     values = {k: v for k, v in run.values.items() if k not in identity.BUDGET_PATHS}
     max_epochs, max_steps = map(identity.limit, identity.budget(run))
     timeline = Timeline(max_epochs, max_steps)
     blocks = {k.removesuffix("._name"): v for k, v in values.items() if k.endswith("._name")}
-    stoppers = [path for path, name in blocks.items() if name == "early_stopping"]
+    stoppers = [path for path, name in blocks.items() if is_stopper(name)]
     if len(stoppers) == 1:
         timeline = timeline._replace(patience=values.pop(f"{stoppers[0]}.config.patience"))
     schedulers = [path for path in blocks if "scheduler" in path.rpartition(".")[2]]

@@ -137,6 +137,19 @@ def test_a_node_that_joins_late_and_cannot_see_the_save_dir_is_left_out(sweep, s
     assert states == ["done"] * 3
 
 
+def test_runs_branch_from_their_shared_beginning(sweep, lab):
+    lab.plugin(HELD_MLP)
+    lab.task["datamodule"]["_name"] = "noting"
+    lab.config["root"]["_search"] = {"manager.max_epochs": [1, 2, 3]}
+    sweep.settings["gpus"] = 0
+    assert sweep.run().code == 0
+
+    assert [*sweep.of_each("shared_steps").values()] == [3, 7, 0]
+    del lab.config["_launcher"]
+    for run in lab.train("save_dir=alone", share=False):
+        lab.assert_same_bits(f"runs/{run.name}", run.path)
+
+
 def test_runs_share_a_gpu_by_fractions(sweep):
     sweep.count([0, 1, 2])
     sweep.settings |= {"cpus": 0.25, "gpus": 0.5}

@@ -89,8 +89,9 @@ def test_what_parts_late_is_shared(lab, search, overrides, expected):
     assert_as_alone(lab, runs, search, *overrides)
 
 
-def test_patience_is_shared_up_to_the_validation_that_ends_a_run(lab):
-    lab.task["manager"]["callback"] = {"_name": "early_stopping", "config": {"min_delta": 0.2}}
+@pytest.mark.parametrize("name", ["early_stopping", "lightning.pytorch.callbacks.EarlyStopping"])
+def test_patience_is_shared_up_to_the_validation_that_ends_a_run(lab, name):
+    lab.task["manager"]["callback"] = {"_name": name, "config": {"min_delta": 0.2}}
     search = ["callback.patience=[1, 2, 4]"]
     runs = lab.train("manager.max_epochs=12", search=search)
     ends = [lab.history(run.path)[-1]["step"] for run in runs]
