@@ -12,7 +12,7 @@ from pytorch_lightning.trainer.connectors.logger_connector.result import (
     _ResultMetric,
 )
 from pytorch_lightning.utilities import move_data_to_device
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from dlk.errors import ConfigError
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from dlk.managers.lightning.internals.trainer import ExactTrainer
 
 _LOG_FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
+_GROUPING = ("_groups", "_groups_checked", "_state_is_copy")
+"""A collection's metrics share their tensors, and without this each would add a batch to them."""
 
 
 def capture(trainer: ExactTrainer) -> dict[str, Any]:
@@ -36,6 +38,11 @@ def capture(trainer: ExactTrainer) -> dict[str, Any]:
             name: {"_update_count": each._update_count, **each.metric_state}
             for name, each in modules.items()
             if isinstance(each, Metric)
+        }
+        | {
+            name: {key: vars(each)[key] for key in _GROUPING if key in vars(each)}
+            for name, each in modules.items()
+            if isinstance(each, MetricCollection)
         },
         "logged": [_describe(each) for each in logged if not each.has_reset],
     }
