@@ -56,6 +56,7 @@ class IModel(pl.LightningModule, ABC):
         self.make_optimizer = optimizer
         self.make_scheduler = scheduler
         self.train_loss = WeightedMean()
+        self._outputs: list[Any] = []
 
     @abstractmethod
     def batch_loss(self, batch: Batch) -> tuple[Tensor, int]:
@@ -83,7 +84,7 @@ class IModel(pl.LightningModule, ABC):
         self.train_loss.reset()
 
     def on_validation_epoch_start(self) -> None:
-        self._outputs: list[Any] = []
+        self._outputs = []
 
     def validation_step(self, batch: Batch) -> None:
         self._outputs.append(self.evaluate_batch(batch))

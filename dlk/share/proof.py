@@ -15,7 +15,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.utilities import CombinedLoader
 from torch.optim import Optimizer
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from dlk.managers.lightning.attributes import holds_generator, summary
 from dlk.managers.lightning.loader import Indexed
@@ -110,7 +110,7 @@ class Proof:
         validating = CombinedLoader(trainer.val_dataloaders or []).flattened
         loaders = [*(loader.loader for loader in trainer.fit_loop.loaders), *validating]
         parts: list[Any] = [
-            *(layer for layer in layers if not isinstance(layer, Metric)),
+            *(layer for layer in layers if not isinstance(layer, Metric | MetricCollection)),
             trainer,
             trainer.datamodule,
             *(each for each in trainer.callbacks if not _is_saved(each)),
@@ -129,6 +129,8 @@ class Proof:
 
 
 def _held(part: Any) -> list[Any]:
+    if isinstance(part, pl.LightningModule | pl.LightningDataModule):
+        _ = part.hparams  # or Lightning would add the attribute when it first saves
     skipped = _OPTIMIZERS if isinstance(part, Optimizer) else _LIGHTNINGS
     held = {k: v for k, v in vars(part).items() if k not in skipped}
     buffers = [part._buffers[k] for k in sorted(vars(part).get("_non_persistent_buffers_set", ()))]

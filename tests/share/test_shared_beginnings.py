@@ -271,6 +271,42 @@ def test_a_users_module_shares_with_a_scheduler_block(lab):
     assert_as_alone(lab, runs, SHAPES)
 
 
+USUAL = """
+import torchmetrics as tm
+import dlk
+from dlk.data.basic import Basic
+from dlk.imodels.classifier import Classifier
+
+
+@dlk.register("datamodule", "mine")
+class Mine(Basic):
+    pass
+
+
+@dlk.register("imodel", "scored")
+class Scored(Classifier):
+    def setup(self, stage):
+        scores = {"mse": tm.MeanSquaredError(), "rmse": tm.MeanSquaredError(squared=False)}
+        self.scores = tm.MetricCollection(scores, prefix="train_")
+
+    def on_train_batch_end(self, loss, batch, index):
+        self.scores.update(batch["label"] + index / 2, batch["label"])
+
+    def on_train_epoch_end(self):
+        self.log_dict(self.scores.compute())
+        self.scores.reset()
+"""
+
+
+def test_a_users_datamodule_and_metric_collection_share_too(lab):
+    lab.plugin(USUAL)
+    lab.task["datamodule"]["_name"], lab.task["imodel"]["_name"] = "mine", "scored"
+    runs = lab.train(search=BUDGETS)
+
+    assert shared_steps(lab, runs) == [7, 0]
+    assert_as_alone(lab, runs, BUDGETS)
+
+
 def test_a_scheduler_that_steps_once_an_epoch_is_shared(lab):
     own(lab)
     lab.plugin(written().replace('"step"', '"epoch"'))
