@@ -52,6 +52,7 @@ class Group:
         context = None
         try:
             context = recorder.begin(run.job, fused=True)
+            context.savers = size
             context.log(f"fused, in a group of {size}")
             self._members.append(Member(run, context))
         except Exception as error:

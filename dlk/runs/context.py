@@ -58,7 +58,7 @@ class RunContext:
         self.fusion: Callable[[Any], bool] | None = None
         """Under `--fuse`: offers some batches to the run's group, and says whether it took them."""
         self.savers = 1
-        """How many runs take turns in this process, and so share its time for checkpoints."""
+        """How many runs take turns in this process, and so share its time for writing."""
         self.budget_readers: set[str] = set()
         """The modules whose code has asked how long the run is."""
         self.history: list[Row] = []
@@ -179,8 +179,8 @@ class RunContext:
         self._save_every = save_interval((self._saved_at - began) * self.savers)
 
     def show_progress(self, step: int, fraction: Callable[[], float | None]) -> None:
-        """Cheap enough for every step: it writes at most once a second."""
-        if time.monotonic() - self._shown_at < 1:
+        """Cheap enough for every step: its process writes at most 16 times a second."""
+        if time.monotonic() - self._shown_at < max(1, self.savers / 16):
             return
         self._shown_at = time.monotonic()
         monitor = self.record.monitor

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     Dataset,
     DistributedSampler,
     IterableDataset,
+    SequentialSampler,
     Subset,
     TensorDataset,
     default_collate,
@@ -67,6 +69,14 @@ def is_whole(loader: Any) -> bool:
     return not is_split and not isinstance(loader.dataset, IterableDataset)
 
 
+def is_in_order(loader: Any) -> bool:
+    """Whether a plain loader gives its rows as they stand, and so needs no chance for that."""
+    if isinstance(loader, Batches):
+        return not loader.shuffle
+    batches = loader.batch_sampler
+    return type(batches) is BatchSampler and type(batches.sampler) is SequentialSampler
+
+
 def holds_tensors(loader: Any) -> bool:
     """Whether its batches are just rows of some tensors."""
     if type(loader) is not DataLoader or loader.collate_fn is not default_collate:
@@ -74,7 +84,7 @@ def holds_tensors(loader: Any) -> bool:
     dataset = loader.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    if type(dataset) is not TensorDataset or loader.batch_sampler is None:
+    if type(dataset) is not TensorDataset or loader.batch_sampler is None or loader.num_workers:
         return False
     return all(
         type(each) is Tensor and each.layout is torch.strided and each.is_contiguous()
@@ -88,7 +98,10 @@ def batch_of(loader: DataLoader[Any], indices: Sequence[Any]) -> list[Tensor]:
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [*map(dataset.indices.__getitem__, indices)]
     rows = torch.from_numpy(np.array(indices))
-    return [column[rows] for column in dataset.tensors]
+    try:
+        return [column.index_select(0, rows) for column in dataset.tensors]
+    except (IndexError, RuntimeError):  # it takes no negative index, nor one on another device
+        return [column[rows] for column in dataset.tensors]
 
 
 class Replayed:
@@ -223,7 +236,7 @@ class Indexed(Replayed):
             (self._seed("rows", first + i), order[(i * self._shards + offset) % len(order)])
             for i in range(skip, -(-len(order) // self._shards))
         )
-        if not loader.num_workers and holds_tensors(loader):
+        if holds_tensors(loader):
             return (batch_of(loader, indices) for _, indices in keys)
         if not loader.num_workers:
             return map(self._source.__getitem__, keys)

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from pytorch_lightning.utilities.data import _extract_batch_size
-from torch.utils.data import SequentialSampler
 
-from dlk.data.batches import Batches
 from dlk.managers.lightning.internals.lean import TRANSFER_HOOKS, LeanStep, listener
 from dlk.managers.lightning.internals.logs import QuickLog
 from dlk.managers.lightning.internals.patching import patched
-from dlk.managers.lightning.loader import Indexed, is_plain
+from dlk.managers.lightning.loader import Indexed, is_in_order, is_plain
 
 if TYPE_CHECKING:
     from dlk.managers.lightning.internals.trainer import ExactTrainer
@@ -166,11 +164,7 @@ class Evaluation(Stint):
             return "it has several loaders"
         if not is_plain(loader) or loader.num_workers:
             return "its loader is not a plain DataLoader without worker processes"
-        if isinstance(loader, Batches):
-            is_in_order = not loader.shuffle
-        else:
-            is_in_order = type(getattr(loader.batch_sampler, "sampler", None)) is SequentialSampler
-        if not is_in_order:
+        if not is_in_order(loader):
             return "its loader does not go in order"
         hooks = [f"on_{self._stage}_batch_start", f"on_{self._stage}_batch_end", *TRANSFER_HOOKS]
         return listener(self.trainer, hooks)

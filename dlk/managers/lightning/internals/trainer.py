@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import itertools
 from typing import Any
 
 from lightning_fabric.utilities.registry import _load_external_callbacks
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder
+from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.plugins import DoublePrecision
 from pytorch_lightning.trainer.connectors import callback_connector
 from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
-from pytorch_lightning.trainer.states import TrainerFn
+from pytorch_lightning.trainer.states import RunningStage, TrainerFn
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from dlk.managers.lightning.internals import state, stints
 from dlk.managers.lightning.internals.logs import QuickLog
 from dlk.managers.lightning.internals.loop import ExactLoop
 from dlk.managers.lightning.internals.patching import patched
-from dlk.managers.lightning.loader import Replayed
+from dlk.managers.lightning.loader import Replayed, batch_of, holds_tensors, is_in_order
 from dlk.managers.lightning.trainer import Trainer
 from dlk.runs.context import RunContext
 from dlk.weights.files import Checkpoint
@@ -69,10 +71,25 @@ class ExactTrainer(Trainer):
         epoch = self.current_epoch
         return apply_to_collection(super().train_dataloader, Replayed, Replayed.for_users, epoch)
 
+    @property
+    def _results(self) -> Any:
+        """Lightning finds these by several comparisons of its enums, and asks often in a step."""
+        if self.state.stage is RunningStage.TRAINING:
+            return self.fit_loop.epoch_loop._results
+        if self.state.stage is RunningStage.VALIDATING and self.state.fn is TrainerFn.FITTING:
+            return self.fit_loop.epoch_loop.val_loop._results
+        return super()._results
+
     def offer(self, loop: Any) -> None:
-        """Under `--fuse`, the group may take the batches of this evaluation, which has begun."""
-        if self.context.fusion:
-            self.context.fusion(stints.Evaluation(self, loop))
+        """An evaluation has begun. A fused group may take it, or its batches may come quicker."""
+        if self.context.fusion and self.context.fusion(stints.Evaluation(self, loop)):
+            return
+        loader, *others = loop._combined_loader.flattened
+        is_plain = type(loop._data_fetcher) is _PrefetchDataFetcher and not others
+        if is_plain and holds_tensors(loader) and is_in_order(loader):
+            order = itertools.islice(loader.batch_sampler, loop.max_batches[0])
+            batches = ((batch_of(loader, rows), index, 0) for index, rows in enumerate(order))
+            loop._data_fetcher.iterator = batches
 
     def _run_stage(self) -> Any:
         self._checkpoint_connector.restore_postponed()
