@@ -127,7 +127,7 @@ class Stack:
     @torch.no_grad()
     def descend(self, gradients: Sequence[Tensor]) -> None:
         """One optimizer step, by the gradients of those that are `trained`."""
-        torch._foreach_copy_(self._gradient_views, gradients)
+        torch._foreach_copy_(self._gradient_views, tuple(gradients))
         self._clip()
         self._count += 1
         self._sgd() if self._is_sgd else self._adam()

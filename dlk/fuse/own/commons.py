@@ -29,7 +29,7 @@ class Commons:
         return next((name for name, now in self._known.items() if was.get(name) != now), "")
 
     def _now(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for module in self._modules:
             for name, value in list(vars(module).items()):
                 if isinstance(value, type) and value.__module__ == module.__name__:

@@ -75,7 +75,7 @@ def standing_in() -> Iterator[None]:
             return own["_dlk_fetch"](name)
         return stock(module, name)
 
-    nn.Module.__getattr__ = fetch  # type: ignore[method-assign, assignment]
+    nn.Module.__getattr__ = fetch  # type: ignore[method-assign]
     try:
         yield
     finally:
@@ -136,6 +136,7 @@ class StandIn:
         def fetch(name: str) -> Any:
             of_class = getattr(type(module), name, _ABSENT)
             values = [vars(run.modules[path]).get(name, of_class) for run in self.runs]
+            value: Any
             if name == "_trainer":
                 value = _Trainer(self)
             elif name == "_hparams" and all(type(each) is AttributeDict for each in values):
@@ -162,7 +163,8 @@ class StandIn:
             own["log_dict"] = lambda *args, **kwargs: self.step.log_dict(*args, **kwargs)
         expected.update(own)
         self._expected.append((prefix, own, expected))
-        names, containers = _of_class(type(module))  # these would be found before any fetch
+        kind: type = type(module)
+        names, containers = _of_class(kind)  # these would be found before any fetch
         for name in (containers | (theirs.keys() & names)) - own.keys():
             fetch(name)
 

@@ -93,9 +93,9 @@ class Step:
 
     def _keep(self, value: Any) -> Any:
         if isinstance(value, Tensor | Item):
-            is_item = isinstance(value, Item)
-            self.tensors.append((value.tensor if is_item else value).detach().clone())
-            return _Output(len(self.tensors) - 1, is_item)
+            tensor = value.tensor if isinstance(value, Item) else value
+            self.tensors.append(tensor.detach().clone())
+            return _Output(len(self.tensors) - 1, isinstance(value, Item))
         if isinstance(value, Recorder):
             return _Module(value.path)
         if isinstance(value, Pending) and value.step is self:

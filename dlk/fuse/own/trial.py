@@ -57,7 +57,7 @@ def families(builder: Builder, kin: Sequence[Job]) -> list[tuple[list[int], Outc
 
 def _try_out(builder: Builder, jobs: Sequence[Job]) -> Outcome:
     """On the CPU, and in folders that are thrown away."""
-    errors = []
+    errors: list[str] = []
 
     def live(seat: Seat) -> None:
         job = seat.job

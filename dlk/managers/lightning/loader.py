@@ -92,7 +92,7 @@ def holds_tensors(loader: Any) -> bool:
     )
 
 
-def batch_of(loader: DataLoader[Any], indices: Sequence[Any]) -> list[Tensor]:
+def batch_of(loader: DataLoader[Any], indices: Any) -> list[Tensor]:
     """As a loader that `holds_tensors` would build it, row by row, at ten times the cost."""
     dataset: Any = loader.dataset
     while type(dataset) is Subset:

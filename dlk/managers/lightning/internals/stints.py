@@ -109,7 +109,7 @@ class Training(Stint):
         periods = (
             (trainer.val_check_batch, self.position if is_by_epoch else loop.total_batch_idx + 1),
             (trainer.journal.checkpoint_steps, self.step),
-            (trainer.loggers and trainer.log_every_n_steps, loop._batches_that_stepped),
+            (trainer.loggers and vars(trainer)["log_every_n_steps"], loop._batches_that_stepped),
             (trainer.should_stop, 0),  # it waits for `min_steps`, and asks after each
         )
         return int(
