@@ -39,6 +39,26 @@ def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None, **settings:
     return vectors.where(ids[..., None] != padding_idx % len(weight), vectors.detach())
 
 
+def _batch_norm(
+    input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **settings: Any
+) -> Tensor:
+    """vmap joins the runs' channels, and the rounding then depends on the size of the group."""
+    count, axes = input.numel() // input.shape[1], [0, *range(2, input.ndim)]
+    if count < 2 or running_mean is None or running_var is None:
+        return F.batch_norm(input, running_mean, running_var, **settings)
+    by_channel = (-1, *[1] * (input.ndim - 2))
+    mean = input.mean(axes) if settings["training"] else running_mean
+    centred, variance = input - mean.view(by_channel), running_var
+    if settings["training"]:
+        variance, momentum = (centred * centred).mean(axes), settings["momentum"]
+        running_mean.mul_(1 - momentum).add_(mean.detach() * momentum)
+        running_var.mul_(1 - momentum).add_(variance.detach() * (momentum * count / (count - 1)))
+    weight, bias = settings["weight"], settings["bias"]
+    scale = (1 if weight is None else weight) / (variance + settings["eps"]).sqrt()
+    scaled: Tensor = centred * scale.view(by_channel)
+    return scaled if bias is None else scaled + bias.view(by_channel)
+
+
 def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """A stack may keep a weight in another order than the run's own model does."""
     try:
@@ -63,6 +83,7 @@ SHORTCUTS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     F.cross_entropy: _cross_entropy,
     F.embedding: _embedding,
+    F.batch_norm: _batch_norm,
     Tensor.view: _view,
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
 }
