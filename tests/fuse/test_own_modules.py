@@ -320,6 +320,18 @@ def test_what_cannot_be_shared_says_why(own, capsys, make, loss, words):
     assert "2 runs train unfused" in line and words in line
 
 
+@pytest.mark.parametrize("write", ["with torch.no_grad(): w.mul_(0.5)", "w.detach().mul_(0.5)"])
+def test_a_late_write_to_the_weights_is_made_once(own, assert_fuses, write):
+    own(f"""
+    def loss(self, x, y):
+        w = self.net[0].weight
+        if self.global_step == 8:
+            {write}
+        return super().loss(x, y)
+""")
+    assert all("writes to the weights" in log_of(run) for run in assert_fuses())
+
+
 def interrupt(lab, monkeypatch, step, *overrides):
     real = Stack.descend
 

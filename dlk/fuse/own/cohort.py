@@ -118,7 +118,7 @@ class Cohort:
                 raise Unfusable("its steps differ in which parameters they train")
         except BaseException:
             for name, each in before.items():
-                tensors[name].copy_(each)
+                tensors[name].detach().copy_(each)
             raise
         stack.descend([taken.gradients[name] for name in stack.trained])
         self.steps.append(taken.step)

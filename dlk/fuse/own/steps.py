@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,16 +47,24 @@ class Steps:
         self._slots = torch.tensor([*map(self._seeds.index, seeds)], device=self._device)
 
     def together(
-        self, tensors: Mapping[str, Tensor], before: Mapping[str, Tensor], batch: Batch, index: int
+        self, tensors: Mapping[str, Tensor], before: dict[str, Tensor], batch: Batch, index: int
     ) -> Taken:
-        """`before` has a copy of each of the `tensors` that the step may write to."""
+        """`before` has a copy of each of the `tensors` that the step may write to.
+
+        In training it gains the others too, before a step could write to them all the same.
+        """
         courses, step, chance = [], Step(0), random_state(self._device)
-        versions = [each._version for name, each in tensors.items() if name not in before]
+        weights = {name: each for name, each in tensors.items() if name not in before}
+        versions = [each._version for each in weights.values()]
+
+        def back_up() -> None:
+            if self._epoch is not None and len(before) < len(tensors):
+                before.update({name: each.detach().clone() for name, each in weights.items()})
 
         def take(slot: Tensor, *own: Tensor) -> list[Tensor]:
             rows = batch.of(own[len(tensors) :])
             step.size = batch_size(rows)
-            with _Watching(self._seeds, slot, self._epoch, index) as watching:
+            with _Watching(self._seeds, slot, self._epoch, index, back_up) as watching:
                 output = self._standin(step, own, rows, index)
             courses.append(tuple(watching.course))
             return [slot if self._epoch is None else _loss_in(output), *step.tensors]
@@ -67,7 +75,7 @@ class Steps:
         self._standin.check_unchanged()
         if chance != random_state(self._device):
             raise Unfusable(CHANCE)
-        if versions != [each._version for name, each in tensors.items() if name not in before]:
+        if versions != [each._version for each in weights.values()]:
             raise Unfusable("its step writes to the weights")
         loss = None if self._epoch is None else losses
         taken = Taken(step, loss, _gradients(loss, tensors), tensors, courses[0])
@@ -135,14 +143,24 @@ class _Noting(TorchFunctionMode):
 
 
 class _Watching(PerRunRandom):
-    def __init__(self, seeds: Sequence[int], slot: Tensor, epoch: int | None, index: int) -> None:
+    def __init__(
+        self,
+        seeds: Sequence[int],
+        slot: Tensor,
+        epoch: int | None,
+        index: int,
+        back_up: Callable[[], None],
+    ) -> None:
         super().__init__(seeds, slot, epoch, index)
+        self._back_up = back_up
         self.course: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.course.append(func)
         if func == Tensor.grad.__get__:  # type: ignore[union-attr]
             raise Unfusable("its step reads a gradient")
+        if func is Tensor.detach or not torch.is_grad_enabled():  # else autograd guards the weights
+            self._back_up()
         if func is Tensor.item and is_batchedtensor(args[0]):
             return Item(args[0])
         return super().__torch_function__(func, types, args, kwargs)
