@@ -332,6 +332,21 @@ def test_a_late_write_to_the_weights_is_made_once(own, assert_fuses, write):
     assert all("writes to the weights" in log_of(run) for run in assert_fuses())
 
 
+def test_a_metrics_name_may_hold_a_slash(own, assert_fuses):
+    own("""
+    def make(self, alpha):
+        self.all = nn.ModuleDict({"val/acc": torchmetrics.Accuracy("multiclass", num_classes=3)})
+        self.more = torchmetrics.MetricCollection({"val/mean": torchmetrics.MeanMetric()})
+
+    def validation_step(self, batch):
+        super().validation_step(batch)
+        self.all["val/acc"](self.net(batch[0]), batch[1])
+        self.more["val/mean"](batch[0])
+        self.log_dict({"val/acc": self.all["val/acc"], "val/mean": self.more["val/mean"]})
+""")
+    assert not any("--fuse" in log_of(run) for run in assert_fuses())
+
+
 def interrupt(lab, monkeypatch, step, *overrides):
     real = Stack.descend
 

@@ -24,6 +24,8 @@ from dlk.managers.lightning.internals.stints import Stint
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 METRICS = (Metric, MetricCollection)
+_MEMBER = ".."
+"""Between a collection's path and a key. A module's name may hold anything but a dot."""
 _OPTIONS = {
     name: list(inspect.signature(getattr(pl.LightningModule, name)).parameters)[skipped:]
     for name, skipped in (("log", 3), ("log_dict", 2))
@@ -201,7 +203,7 @@ class Recorder(nn.Module):
         return self._step().record(self.path, "compute", (), {})
 
     def __getitem__(self, name: str) -> Recorder:
-        return Recorder(f"{self.path}/{name}", self._step)
+        return Recorder(f"{self.path}{_MEMBER}{name}", self._step)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -306,11 +308,11 @@ class _Stretch:
 
 def _target(call: Call) -> Any:
     """What the call adds to: a logged name, or a metric with all that is in it."""
-    return call.path.partition("/")[0] or (call.method, call.args[0])
+    return call.path.partition(_MEMBER)[0] or (call.method, call.args[0])
 
 
 def _find(module: nn.Module, path: str) -> Any:
-    attribute, *keys = path.split("/", 1)
+    attribute, *keys = path.split(_MEMBER, 1)
     found: Any = module.get_submodule(attribute)
     return found[keys[0]] if keys else found
 
