@@ -347,6 +347,27 @@ def test_a_metrics_name_may_hold_a_slash(own, assert_fuses):
     assert not any("--fuse" in log_of(run) for run in assert_fuses())
 
 
+@pytest.mark.parametrize("write", ["self.weights.data[0] *= alpha", "self.y[: int(5 * alpha)] = 0"])
+def test_a_write_that_torch_does_not_count_sets_runs_apart(own, assert_fuses, write):
+    body = f"""
+    def make(self, alpha):
+        self.weights, self.y = torch.ones(3), rows(44, 0).tensors[1].numpy()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 2:
+            alpha = self.hparams.alpha
+            {write}
+
+    def loss(self, x, y):
+        return F.cross_entropy(self.net(x), y, self.weights)
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(rows(44, 0).tensors[0], torch.from_numpy(self.y)), 8)
+"""
+    own(body, alpha=[1.0, 3.0])
+    assert not any("unfused" in log_of(run) for run in assert_fuses("manager.max_epochs=3"))
+
+
 def interrupt(lab, monkeypatch, step, *overrides):
     real = Stack.descend
 

@@ -6,6 +6,7 @@ import hashlib
 import pickle
 import random
 import types
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from dlk.weights.tensors import content
 
 _SCALARS = {type(None), bool, int, float, str, torch.device, torch.dtype}
 _GENERATORS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator)
+_COLUMNS = 1021
+"""A prime, so that values that change places seldom stay in their column."""
 _digests = WeakIdKeyDictionary()
 
 
@@ -101,10 +104,20 @@ class _Hasher(pickle.Pickler):
 
 
 def _digest(tensor: Tensor) -> str:
-    """A dataset's tensors are looked at in every epoch, and read only when they have changed."""
-    version = None if tensor.is_inference() else (tensor._version, tensor.data_ptr())
+    """A dataset's tensors are looked at in every epoch, and hashed only when they have changed."""
+    values = content(tensor)
+    version = (
+        None if tensor.is_inference() else (tensor._version, tensor.data_ptr(), _glance(values))
+    )
     known = _digests.get(tensor)
     if version is None or known is None or known[0] != version:
-        values = hashlib.sha1(content(tensor), usedforsecurity=False).hexdigest()
-        known = _digests[tensor] = version, f"{tensor.dtype} {tensor.shape} {values}"
+        digest = hashlib.sha1(values, usedforsecurity=False).hexdigest()
+        known = _digests[tensor] = version, f"{tensor.dtype} {tensor.shape} {digest}"
     return str(known[1])
+
+
+def _glance(values: memoryview) -> int:
+    """A quick checksum, as a write through `.data` or NumPy leaves a tensor's version as it was."""
+    rows = len(values) // (8 * _COLUMNS)
+    words = np.frombuffer(values, np.uint64, rows * _COLUMNS).reshape(rows, _COLUMNS)
+    return zlib.crc32(values[words.nbytes :], zlib.crc32(words.sum(0).data))
