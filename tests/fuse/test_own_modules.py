@@ -14,7 +14,7 @@ from dlk.optim.quick import has_torchs_bits
 from dlk.process import signals
 
 MODULE = """
-import functools, random
+import contextlib, functools, random
 import pytorch_lightning as pl, torch, torchmetrics
 from torch import nn
 from torch.nn import functional as F
@@ -293,6 +293,8 @@ def test_a_step_that_turns_odd_goes_on_alone_from_there(own, assert_fuses):
         ("pass", "random.random()", "draws random numbers"),
         ("pass", "self.optimizers()", "uses self.trainer"),
         ("pass", "x.sum().item() > 0", "for more than logging"),
+        ("pass", "with contextlib.suppress(Exception): self.optimizers()", "uses self.trainer"),
+        ("pass", "print(x.sum().item())", "for more than logging"),
         ("pass", "self.net[0].weight.grad", "reads a gradient"),
         ("pass", "self.trainer.should_stop = False", "sets self.trainer.should_stop"),
         ("Own.kept = []", "self.kept.append(1)", "keeps state in self.kept"),

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from dlk.fuse.batched import tensors_of
 from dlk.fuse.own.fingerprint import fingerprint, is_scalar
-from dlk.fuse.own.tape import METRICS, Recorder, Step, unwatched
+from dlk.fuse.own.tape import METRICS, Recorder, Refusal, Step, Veto, unwatched
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.internals.stints import Stint
 
@@ -32,7 +32,7 @@ _OF_TRAINER = {
 }
 
 
-class Differ(BaseException):
+class Differ(Veto):
     """The runs cannot all share this step. Not an Exception, so that users' code lets it by."""
 
     def __init__(self, what: str, kinds: Sequence[Any]) -> None:
@@ -108,12 +108,14 @@ class StandIn:
 
     def __call__(self, step: Step, tensors: Sequence[Tensor], batch: Any, index: int) -> Any:
         """Call the step's hook with these weights, in the order of `Anatomy.tensors`."""
-        self.step = step
+        self.step, Veto.latest = step, None
         for home, key, number in self._homes:
             home[key] = tensors[number]
         output = getattr(self.module, self.hook)(
             *(batch, index)[: 1 + self.runs[0].stint.takes_index]
         )
+        if Veto.latest:
+            raise Veto.latest
         for home, key, number in self._homes:
             if home.get(key) is not tensors[number]:
                 raise Unfusable(f"the model assigns to {key}, where it could change it in place")
@@ -183,9 +185,9 @@ class StandIn:
             fingerprint(each, run.places) for each, run in zip(values, self.runs, strict=True)
         ]
         if any(each.holds_model for each in prints) or self._is_alias(value):
-            raise Unfusable(f"its {self.hook} reaches weights through self.{name}")
+            raise Refusal(f"its {self.hook} reaches weights through self.{name}")
         if not all(each.is_sure for each in prints):
-            raise Unfusable(f"self.{name} holds chance, or cannot be compared between runs")
+            raise Refusal(f"self.{name} holds chance, or cannot be compared between runs")
         self._agree(name, [each.digest for each in prints])
         value = copy.deepcopy(value, dict(self._copies))
         self._mutable.append((name, value, fingerprint(value, self._places)))
@@ -243,14 +245,14 @@ class _Trainer:
         vars(self)["_standin"] = standin
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise Unfusable(f"its {self._standin.hook} sets self.trainer.{name}")
+        raise Refusal(f"its {self._standin.hook} sets self.trainer.{name}")
 
     def __getattr__(self, name: str) -> Any:
         standin = self._standin
         if name in _IN_STEP:
             return getattr(standin.runs[0].stint.trainer, name)
         if name not in _OF_TRAINER:
-            raise Unfusable(f"its {standin.hook} uses self.trainer.{name}")
+            raise Refusal(f"its {standin.hook} uses self.trainer.{name}")
         values = [getattr(run.stint.trainer, name) for run in standin.runs]
         vars(self)[name] = standin.shared(f"trainer.{name}", values)
         return vars(self)[name]

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from dlk.fuse.own.loaders import Batch
 from dlk.fuse.own.standin import Anatomy, StandIn
-from dlk.fuse.own.tape import Item, Step, unwatched
+from dlk.fuse.own.tape import Item, Refusal, Step, unwatched
 from dlk.fuse.randomness import CHANCE, PerRunRandom, random_state
 from dlk.fuse.rehearsal import agree, refuse_noise
 from dlk.fuse.rules import Unfusable
@@ -158,7 +158,7 @@ class _Watching(PerRunRandom):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.course.append(func)
         if func == Tensor.grad.__get__:  # type: ignore[union-attr]
-            raise Unfusable("its step reads a gradient")
+            raise Refusal("its step reads a gradient")
         if func is Tensor.detach or not torch.is_grad_enabled():  # else autograd guards the weights
             self._back_up()
         if func is Tensor.item and is_batchedtensor(args[0]):

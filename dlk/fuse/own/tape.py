@@ -9,7 +9,7 @@ import numbers
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import pytorch_lightning as pl
@@ -40,6 +40,20 @@ def unwatched(function: Callable[_P, _T]) -> Callable[_P, _T]:
             return function(*args, **kwargs)
 
     return call
+
+
+class Veto(BaseException):
+    """Raised into a user's step. It holds even if the step catches it."""
+
+    latest: ClassVar[Veto | None] = None
+
+    def __init__(self, why: str) -> None:
+        super().__init__(why)
+        Veto.latest = self
+
+
+class Refusal(Veto, Unfusable):
+    pass
 
 
 class _Output(NamedTuple):
@@ -104,7 +118,7 @@ class Step:
             return _Result(value.number)
         if isinstance(value, numbers.Number | str | None) or inspect.isbuiltin(value):
             return value
-        raise Unfusable(f"its step logs, or gives a metric, a {type(value).__name__}")
+        raise Refusal(f"its step logs, or gives a metric, a {type(value).__name__}")
 
     def outline(self) -> list[Any]:
         """Equal for steps that make the same calls, whatever the numbers in them."""
@@ -131,14 +145,14 @@ def _blank(value: Any) -> Any:
 
 
 def _refuse(*args: Any) -> Any:
-    raise Unfusable("its step uses a metric's value, or that of .item(), for more than logging")
+    raise Refusal("its step uses a metric's value, or that of .item(), for more than logging")
 
 
 class _Opaque:
     """A value that differs by run, and that Python must therefore not look at."""
 
     __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
-    __float__ = __int__ = __index__ = __getitem__ = __format__ = __neg__ = _refuse
+    __float__ = __int__ = __index__ = __getitem__ = __format__ = __repr__ = __neg__ = _refuse
 
     def __getattr__(self, name: str) -> Any:
         return object.__getattribute__(self, name) if name.startswith("__") else _refuse()
@@ -190,7 +204,7 @@ class Recorder(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_step" in vars(self):
-            raise Unfusable(f"its step sets {name} of the metric {self.path}")
+            raise Refusal(f"its step sets {name} of the metric {self.path}")
         super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Pending:
@@ -208,7 +222,7 @@ class Recorder(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise Unfusable(f"its step asks the metric {self.path} for {name}")
+        raise Refusal(f"its step asks the metric {self.path} for {name}")
 
 
 class Tape:
