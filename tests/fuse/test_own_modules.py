@@ -370,6 +370,19 @@ def test_a_write_that_torch_does_not_count_sets_runs_apart(own, assert_fuses, wr
     assert not any("unfused" in log_of(run) for run in assert_fuses("manager.max_epochs=3"))
 
 
+def test_runs_that_set_up_one_cached_dataset_otherwise_train_apart(own, assert_fuses):
+    body = """
+    load = staticmethod(functools.cache(lambda: Noisy(None)))
+
+    def train_dataloader(self):
+        data, alpha = self.load(), self.hparams.alpha
+        data.noise = lambda _: alpha
+        return DataLoader(data, 8, shuffle=True)
+"""
+    own(body, alpha=[1.0, 3.0])
+    assert all("in a group of 2" in log_of(run) for run in assert_fuses())
+
+
 def interrupt(lab, monkeypatch, step, *overrides):
     real = Stack.descend
 

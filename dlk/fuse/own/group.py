@@ -15,6 +15,7 @@ from dlk.execute.build import Builder
 from dlk.facts import Facts
 from dlk.fuse.own.cohort import Cohort, evaluate, kind_of
 from dlk.fuse.own.commons import Commons
+from dlk.fuse.own.fingerprint import fingerprint
 from dlk.fuse.own.standin import Anatomy, Differ, standing_in
 from dlk.fuse.own.tape import Tape
 from dlk.fuse.own.turns import Turns
@@ -112,9 +113,7 @@ class Group:
         with _quiet(), _restoring_flags():
             try:
                 for job in self._jobs:
-                    self.seats.append(Seat(job, self._live, len(self._jobs)))
-                    self.seats[-1].turns.resume()
-                    if name := self.changed_global():
+                    if name := self._start(job):
                         self.parted_by.append(f"starting it changes the global {name}")
                 yield
             finally:
@@ -123,6 +122,14 @@ class Group:
                 for seat in self.seats:
                     while seat.turns.request is not None:
                         seat.turns.resume(signals.Interrupted())
+
+    def _start(self, job: Job) -> str:
+        """Names a global that this changes. Data may be one without a name, as in a cache."""
+        loaders = [seat.turns.request.loader for seat in self._asking(Stint)[-1:]]
+        before = fingerprint(loaders)
+        self.seats.append(Seat(job, self._live, len(self._jobs)))
+        self.seats[-1].turns.resume()
+        return self.changed_global() or ("dataset" if fingerprint(loaders) != before else "")
 
     def train(self) -> None:
         with self.seated():
