@@ -383,6 +383,14 @@ def test_runs_that_set_up_one_cached_dataset_otherwise_train_apart(own, assert_f
     assert all("in a group of 2" in log_of(run) for run in assert_fuses())
 
 
+def test_dropout_that_sets_in_late_is_tried_too(own, assert_fuses):
+    own("""
+    def loss(self, x, y):
+        return super().loss(F.dropout(x.t().contiguous().t(), 0.2 * (self.global_step > 7)), y)
+""")
+    assert all("went otherwise" in log_of(run) for run in assert_fuses())
+
+
 def interrupt(lab, monkeypatch, step, *overrides):
     real = Stack.descend
 

@@ -36,7 +36,7 @@ class Steps:
     """One stint of like runs."""
 
     def __init__(self, runs: Sequence[Anatomy], proven: set[Any]) -> None:
-        """`proven` holds the courses that have passed, as the torch functions that they call."""
+        """`proven` holds the courses that have passed, as their torch functions and draws."""
         self.runs, self._proven, self._standin = runs, proven, StandIn(runs)
         stint, seeds = runs[0].stint, [run.stint.seed for run in runs]
         self._device, self._epoch = (
@@ -66,7 +66,7 @@ class Steps:
             step.size = batch_size(rows)
             with _Watching(self._seeds, slot, self._epoch, index, back_up) as watching:
                 output = self._standin(step, own, rows, index)
-            courses.append(tuple(watching.course))
+            courses.append((tuple(watching.course), watching.draws))
             return [slot if self._epoch is None else _loss_in(output), *step.tensors]
 
         # "same" only lets `PerRunRandom` draw unbatched; any other draw is refused below.
@@ -78,7 +78,7 @@ class Steps:
         if versions != [each._version for each in weights.values()]:
             raise Unfusable("its step writes to the weights")
         loss = None if self._epoch is None else losses
-        taken = Taken(step, loss, _gradients(loss, tensors), tensors, courses[0])
+        taken = Taken(step, loss, _gradients(loss, tensors), tensors, courses[0][0])
         if courses[0] not in self._proven:
             for row in {0, len(self.runs) - 1}:
                 self._compare(taken, self.alone(row, {**tensors, **before}, batch, index), row)
@@ -154,6 +154,11 @@ class _Watching(PerRunRandom):
         super().__init__(seeds, slot, epoch, index)
         self._back_up = back_up
         self.course: list[Any] = []
+        self.draws = 0
+
+    def _draw(self, draw: Callable[[], Tensor]) -> Tensor:
+        self.draws += 1
+        return super()._draw(draw)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.course.append(func)
