@@ -391,6 +391,15 @@ def test_dropout_that_sets_in_late_is_tried_too(own, assert_fuses):
     assert all("went otherwise" in log_of(run) for run in assert_fuses())
 
 
+def test_data_that_a_validation_changes_within_an_epoch_is_each_runs_own(own, assert_fuses):
+    own("""
+    def on_validation_end(self):
+        if self.global_step == 8:
+            self.trainer.train_dataloader.dataset.tensors[0].mul_(1 + 5 * self.hparams.lr)
+""")
+    assert not any("unfused" in log_of(run) for run in assert_fuses("manager.val_check_interval=2"))
+
+
 def interrupt(lab, monkeypatch, step, *overrides):
     real = Stack.descend
 

@@ -83,6 +83,8 @@ class Cohort:
         stints: list[Any] = [run.stint for run in runs]
         first, self.steps, self.errors = stints[0], [], {}
         known, self._loaders = self._loaders, None
+        if any(stint.follows_validation() for stint in stints):  # its hooks may change the data
+            known = None
         is_there = known and known[0] == (first.epoch, first.position)
         loaders = known[1] if known and is_there else Loaders.for_training(stints)
         steps, batch = Steps(runs, self._proven), next(loaders)

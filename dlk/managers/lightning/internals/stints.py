@@ -103,11 +103,19 @@ class Training(Stint):
             return "a scheduler follows a metric at every step"
         return listener(trainer, ["clip_gradients", *["lr_scheduler_step"] * bool(self._each_step)])
 
+    def follows_validation(self) -> bool:
+        every, done = self._validation_period()
+        return bool(every) and done % every == 0
+
+    def _validation_period(self) -> tuple[Any, int]:
+        is_by_epoch = self.trainer.check_val_every_n_epoch is not None
+        done = self.position if is_by_epoch else self._loop.total_batch_idx + 1
+        return self.trainer.val_check_batch, done
+
     def length(self) -> int:
         trainer, loop = self.trainer, self._loop
-        is_by_epoch = trainer.check_val_every_n_epoch is not None
         periods = (
-            (trainer.val_check_batch, self.position if is_by_epoch else loop.total_batch_idx + 1),
+            self._validation_period(),
             (trainer.journal.checkpoint_steps, self.step),
             (trainer.loggers and vars(trainer)["log_every_n_steps"], loop._batches_that_stepped),
             (trainer.should_stop, 0),  # it waits for `min_steps`, and asks after each
