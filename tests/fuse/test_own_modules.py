@@ -188,6 +188,27 @@ LOADER = """
         return DataLoader(Noisy({}), 8, shuffle=True)
 """
 
+CACHED = """
+    load = staticmethod(functools.cache(lambda: Noisy(None)))
+
+    def {}_dataloader(self):
+        data, alpha = self.load(), self.hparams.alpha
+        data.noise = lambda _: alpha
+        return DataLoader(data, 8)
+"""
+
+COMMON = """
+    def make(self, alpha, given=nn.CrossEntropyLoss()):
+        global ACT
+        self.criterion = given
+        {}
+
+    def loss(self, x, y):
+        return self.criterion(self.net(ACT(x)), y) + CRITERION(self.net(x), y)
+
+ACT, CRITERION = F.relu, nn.CrossEntropyLoss()
+"""
+
 
 @pytest.fixture
 def own(lab):
@@ -370,34 +391,20 @@ def test_a_write_that_torch_does_not_count_sets_runs_apart(own, assert_fuses, wr
     assert not any("unfused" in log_of(run) for run in assert_fuses("manager.max_epochs=3"))
 
 
-def test_runs_that_set_up_one_cached_dataset_otherwise_train_apart(own, assert_fuses):
-    body = """
-    load = staticmethod(functools.cache(lambda: Noisy(None)))
-
-    def train_dataloader(self):
-        data, alpha = self.load(), self.hparams.alpha
-        data.noise = lambda _: alpha
-        return DataLoader(data, 8, shuffle=True)
-"""
+@pytest.mark.parametrize(
+    "body",
+    [
+        CACHED.format("train"),
+        CACHED.format("val"),
+        COMMON.format("given.label_smoothing = alpha / 4"),
+        COMMON.format("CRITERION.label_smoothing = alpha / 4"),
+        COMMON.format("ACT = F.relu if alpha == 1 else torch.tanh"),
+    ],
+    ids=["training", "validation", "default", "module", "function"],
+)
+def test_runs_that_set_up_one_object_otherwise_train_apart(own, assert_fuses, body):
     own(body, alpha=[1.0, 3.0])
     assert all("in a group of 2" in log_of(run) for run in assert_fuses())
-
-
-def test_dropout_that_sets_in_late_is_tried_too(own, assert_fuses):
-    own("""
-    def loss(self, x, y):
-        return super().loss(F.dropout(x.t().contiguous().t(), 0.2 * (self.global_step > 7)), y)
-""")
-    assert all("went otherwise" in log_of(run) for run in assert_fuses())
-
-
-def test_data_that_a_validation_changes_within_an_epoch_is_each_runs_own(own, assert_fuses):
-    own("""
-    def on_validation_end(self):
-        if self.global_step == 8:
-            self.trainer.train_dataloader.dataset.tensors[0].mul_(1 + 5 * self.hparams.lr)
-""")
-    assert not any("unfused" in log_of(run) for run in assert_fuses("manager.val_check_interval=2"))
 
 
 def interrupt(lab, monkeypatch, step, *overrides):

@@ -7,10 +7,24 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from dlk.fuse.own.fingerprint import Print, fingerprint
 from dlk.managers.lightning.attributes import summary
+from dlk.managers.lightning.internals.stints import Stint
 from dlk.process.modules import is_served
 
 _LARGEST = 2**16
+
+
+def holdings(stint: Stint) -> dict[str, Print]:
+    """What a run holds. It may have that from a cache or a default argument, as others do."""
+    modules = dict(stint.module.named_modules(prefix="self"))
+    places = {id(module): place for place, module in enumerate(modules.values())}
+    found = {"training data": stint.loader, "validation data": stint.trainer.val_dataloaders}
+    for path, module in modules.items():
+        found |= {
+            f"behind {path}.{key}": each for key, each in vars(module).items() if key[0] != "_"
+        }
+    return {name: fingerprint(value, places) for name, value in found.items()}
 
 
 class Commons:
@@ -36,9 +50,7 @@ class Commons:
                     found |= {f"{name}.{key}": each for key, each in vars(value).items()}
                 found[f"{module.__name__}.{name}"] = value
         return {
-            name: summary(value, largest=_LARGEST)
+            name: value if inspect.isroutine(value) else summary(value, largest=_LARGEST, saved=())
             for name, value in found.items()
-            if ".__" not in name
-            and not isinstance(value, ModuleType)
-            and not inspect.isroutine(value)
+            if ".__" not in name and not isinstance(value, ModuleType)
         }

@@ -14,8 +14,7 @@ import torch
 from dlk.execute.build import Builder
 from dlk.facts import Facts
 from dlk.fuse.own.cohort import Cohort, evaluate, kind_of
-from dlk.fuse.own.commons import Commons
-from dlk.fuse.own.fingerprint import fingerprint
+from dlk.fuse.own.commons import Commons, holdings
 from dlk.fuse.own.standin import Anatomy, Differ, standing_in
 from dlk.fuse.own.tape import Tape
 from dlk.fuse.own.turns import Turns
@@ -124,17 +123,18 @@ class Group:
                         seat.turns.resume(signals.Interrupted())
 
     def _start(self, job: Job) -> str:
-        """Names a global that this changes. Data may be one without a name, as in a cache."""
-        loaders = [seat.turns.request.loader for seat in self._asking(Stint)[-1:]]
-        before = fingerprint(loaders)
+        """Names a global that this changes."""
+        waiting = [seat.turns.request for seat in self._asking(Stint)]
+        before = holdings(waiting[-1]) if waiting else {}
         self.seats.append(Seat(job, self._live, len(self._jobs)))
         self.seats[-1].turns.resume()
-        return self.changed_global() or ("dataset" if fingerprint(loaders) != before else "")
+        after = holdings(waiting[-1]) if waiting else {}
+        return self.changed_global() or next((n for n in before if before[n] != after.get(n)), "")
 
     def train(self) -> None:
         with self.seated():
             if self.parted_by:
-                self._warn_of(self.parted_by[0].rpartition(" ")[2])
+                self._warn_of(self.parted_by[0].partition(" the global ")[2])
             while any(seat.turns.request is not None for seat in self.seats):
                 for seat, answer in self.answers():
                     seat.turns.resume(answer)
