@@ -12,7 +12,7 @@ from dlk.imodels.base import IModel
 from dlk.loggers.tensorboard import TensorBoard
 from dlk.managers.lightning.arguments import why_stock
 from dlk.managers.lightning.callbacks import EarlyStopping
-from dlk.managers.lightning.manager import LightningManager
+from dlk.managers.lightning.manager import LightningManager, _quiet
 from dlk.optim.optimizers import SGD, Adam, AdamW
 from dlk.prepare.rehearsal import describe, group_patterns
 from dlk.registry import catalog
@@ -85,8 +85,9 @@ def kin(job: Job, blueprint: Blueprint) -> str:
     for name in _OF_THE_PROCESS:
         if settings.get(name) not in (None, False, "auto"):
             raise Unfusable(f"the manager sets {name}")
-    if why := why_stock(settings):
-        raise Unfusable(why)
+    with _quiet():  # the first call builds a Trainer
+        if why := why_stock(settings):
+            raise Unfusable(why)
     for each in manager.walk():
         is_local = isinstance(each.target, type) and issubclass(each.target, _LOCAL_LOGGERS)
         if each.kind == "logger" and not is_local:

@@ -1,5 +1,6 @@
 """A user's own LightningModule gives the same runs fused as alone, whatever its habits."""
 
+import logging
 import shutil
 import signal
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from dlk import Train
 from dlk.errors import SweepFailed
 from dlk.fuse.stack import Stack
+from dlk.managers.lightning import internals
 from dlk.optim.quick import has_torchs_bits
 from dlk.process import signals
 
@@ -405,6 +407,14 @@ def test_a_write_that_torch_does_not_count_sets_runs_apart(own, assert_fuses, wr
 def test_runs_that_set_up_one_object_otherwise_train_apart(own, assert_fuses, body):
     own(body, alpha=[1.0, 3.0])
     assert all("in a group of 2" in log_of(run) for run in assert_fuses())
+
+
+def test_planning_shows_no_banner_of_lightning(own, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "handlers", [caplog.handler])
+    internals.mismatch.cache_clear()
+    with caplog.at_level(logging.INFO, "pytorch_lightning"):
+        own("    pass").train("manager.max_steps=1", fuse=True)
+    assert "GPU available" not in caplog.text
 
 
 def interrupt(lab, monkeypatch, step, *overrides):
