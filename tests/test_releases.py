@@ -93,13 +93,18 @@ def assert_same_runs(lab, released, today):
     assert theirs and sorted(ours) == sorted(theirs)
     for run in theirs:
         expected = contents(theirs[run])
-        assert within(expected, contents(ours[run])) == expected
+        found = within(expected, contents(ours[run]))
+        # Fused arithmetic is promised only up to rounding.
+        rounding = 1e-6 if lab.record(theirs[run])["fused"] else 0
+        for part in ("history", "metrics"):
+            torch.testing.assert_close(found.pop(part), expected.pop(part), rtol=0, atol=rounding)
+        assert found == expected
         if expected["record"]["values"]["task.manager._name"] != "lightning":
             continue
         for which in ("best", "last") if expected["record"]["state"] == "done" else ("best",):
             old, new = lab.checkpoint(theirs[run], which), lab.checkpoint(ours[run], which)
             assert new["global_step"] == old["global_step"]
-            torch.testing.assert_close(new["state_dict"], old["state_dict"], rtol=0, atol=0)
+            torch.testing.assert_close(new["state_dict"], old["state_dict"], rtol=0, atol=rounding)
 
 
 def test_the_release_stored_each_kind_of_run(lab):
