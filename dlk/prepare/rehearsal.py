@@ -67,6 +67,11 @@ def device_problems(blueprint: Blueprint) -> Iterator[Problem]:
     if accelerator in ("gpu", "cuda") and sys.platform != "darwin" and not devices.gpus():
         message = f'accelerator is "{accelerator}", and torch finds no GPU on this machine.'
         yield Problem(("task", "manager", "config", "accelerator"), message)
+    elif manager and accelerator == "auto":
+        strategy = str(manager.value("strategy"))
+        if strategy.lower().startswith(("fsdp", "deepspeed")) and not devices.gpus():
+            message = f'strategy "{strategy}" needs a GPU, and torch finds none on this machine.'
+            yield Problem(("task", "manager", "config", "strategy"), message)
 
 
 def mode_warnings(blueprint: Blueprint) -> Iterator[Problem]:
