@@ -67,6 +67,12 @@ class RunSpec:
         """dlk's own trainers go on from `last.ckpt`. Any other may use whatever it has left."""
         return self.values.get("task.manager._name") in ("lightning", "steps")
 
+    @property
+    def leaves_no_trace(self) -> bool:
+        """Whether its worker only starts a program: no plugin, logger or step of a user's."""
+        blocks = [value for key, value in self.values.items() if key.endswith("._name")]
+        return blocks == ["command"] and not self.code.defined_in
+
     def place(self, *path: str) -> Place | None:
         """Where a path under `root` was written. Only the command's process knows."""
         return self.locate(path) if self.locate else None

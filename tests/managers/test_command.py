@@ -441,3 +441,23 @@ def test_a_later_stage_takes_the_winners_values(lab, script):
     search(lab, x=[2, 1])
     lab.config["_stages"] = {"tune": {}, "confirm": {"_search": {"seed": [5]}}}
     assert [run.metrics["val_loss"] for run in lab.train()] == [2, 1, 1]
+
+
+def test_a_worker_starts_one_script_after_another_and_its_loss_fails_one_run(lab, script):
+    script(
+        "import os, sys\n"
+        "open(os.environ['DLK_OUTPUT'] + '/worker', 'w').write(str(os.getppid()))\n"
+        "if sys.argv[-1] == '2': os.kill(os.getppid(), 9)\n"
+        "print('val loss', sys.argv[-1])"
+    )
+    search(lab, x=[0, 1, 2, 3, 4])
+    command = lab.spawn("train", lab.write(), "--workers=1")
+    assert command.wait(60) == 1
+    folders = [Path(f"runs/x={x}") for x in range(5)]
+    states = [lab.record(folder)["state"] for folder in folders]
+    assert states == ["done", "done", "failed", "done", "done"]
+    workers = [int((folder / "output/worker").read_text()) for folder in folders]
+    assert workers == [workers[0]] * 3 + [workers[3]] * 2 and workers[0] != workers[3]
+    assert not any(map(psutil.pid_exists, workers))
+    logs = [(folder / "log.txt").read_text() for folder in folders]
+    assert all(log.count("running:") == 1 for log in logs)

@@ -8,13 +8,15 @@ import logging
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import sys
 import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from types import ModuleType
-from typing import cast
+from typing import Any, cast
 
 from dlk.process import devices, signals
 from dlk.process.isolation import how_it_ended
@@ -28,39 +30,56 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 class Children:
     """The tasks that run on one machine: the command's own, a Ray node or a Slurm job's."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, *, reuses: bool = False) -> None:
+        """With `reuses`, a child whose task left no trace waits for another, until `kill`."""
         importlib.import_module("filelock")  # or each fork would import it anew
-        self._work = work
+        self._work, self._reuses = work, reuses
         self._bundle = work if isinstance(work, Bundle) else None
         self.gpus: dict[Child, Sequence[str]] = {}
         """Each running child, with the GPUs that it was given."""
+        self._idle: list[Child] = []
 
     def start(self, task: Task, gpus: Sequence[str] | None = None) -> None:
         """Without `gpus`, the task sees all that this process does."""
         environment = {"OMP_NUM_THREADS": str(task[0].spec.threads)}
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        work = self._work
-        if not (fork := _can_fork(task)):
-            work = self._bundle = self._bundle or Bundle(work)
-        self.gpus[Child(work, task, environment, fork=fork)] = gpus or ()
+        stays = self._reuses and all(job.spec.leaves_no_trace for job in task)
+        for child in self._idle if stays else ():
+            if child.environment == environment and child.take(task):
+                self._idle.remove(child)
+                break
+        else:
+            work = self._work
+            if not (fork := _can_fork(task)):
+                work = self._bundle = self._bundle or Bundle(work)
+            child = Child(work, task, environment, fork=fork, stays=stays)
+        self.gpus[child] = gpus or ()
 
     def collect(self, timeout: float) -> list[Ended]:
-        multiprocessing.connection.wait([child.process.sentinel for child in self.gpus], timeout)
-        ended = [child for child in self.gpus if not child.process.is_alive()]
-        for child in ended:
+        multiprocessing.connection.wait([child.news for child in self.gpus], timeout)
+        ended = []
+        for child in list(self.gpus):
+            if child.has_gone_idle():
+                self._idle.append(child)
+                ended.append(Ended(child.task))
+            elif child.process.is_alive():
+                continue
+            else:
+                ended.append(Ended(child.task, child.finish()))
             del self.gpus[child]
-        return [Ended(child.task, child.finish()) for child in ended]
+        return ended
 
     def stop(self, signum: int) -> None:
         for child in self.gpus:
             child.stop(signum)
 
     def kill(self) -> None:
-        for child in self.gpus:
+        children, self.gpus, self._idle = [*self.gpus, *self._idle], {}, []
+        for child in children:
             child.process.kill()
-        while self.gpus:
-            self.gpus.popitem()[0].finish()
+        for child in children:
+            child.finish()
 
 
 def _can_fork(task: Task) -> bool:
@@ -71,13 +90,13 @@ class Child:
     """Forked from this warm process, or else spawned, for which `work` must be a `Bundle`."""
 
     def __init__(
-        self, work: Work, task: Task, environment: Mapping[str, str], *, fork: bool
+        self, work: Work, task: Task, environment: Mapping[str, str], *, fork: bool, stays: bool
     ) -> None:
-        self.task = task
+        self.task, self.environment, self._stays = task, environment, stays
         context = multiprocessing.get_context("fork" if fork else "spawn")
         self._answer, sender = context.Pipe(duplex=False)
-        orders, self._orders = context.Pipe(duplex=False)
-        arguments = (work, task if fork else pack(task), environment, sender, orders)
+        orders, self._orders = context.Pipe()
+        arguments = (work, task if fork else pack(task), environment, sender, orders, stays)
         self.process = context.Process(target=_main, args=arguments)  # type: ignore[attr-defined]
         script = sys.modules["__main__"]
         try:
@@ -89,9 +108,30 @@ class Child:
         sender.close()
         orders.close()
 
+    @property
+    def news(self) -> Any:
+        """What to wait on for the end of its task."""
+        return self._orders if self._stays else self.process.sentinel
+
+    def has_gone_idle(self) -> bool:
+        try:
+            return self._stays and self._orders.poll() and self._orders.recv() is None
+        except (EOFError, OSError):  # it is ending
+            self._stays = False
+            return False
+
+    def take(self, task: Task) -> bool:
+        """Give an idle child its next task. False if it has been lost."""
+        try:
+            self._orders.send(pack(task))
+        except OSError:
+            return False
+        self.task = task
+        return True
+
     def stop(self, signum: int) -> None:
         """Have it save and end as on this signal. On Windows, a real one would kill it."""
-        with contextlib.suppress(OSError), self._orders:  # it has ended, or has been told
+        with contextlib.suppress(OSError):  # it has ended
             self._orders.send(signum)
 
     def finish(self) -> str:
@@ -115,17 +155,22 @@ def _main(
     environment: Mapping[str, str],
     answer: Connection,
     orders: Connection,
+    stays: bool,
 ) -> None:
     signals.exit_with_parent()
     os.environ.update(environment)
     # A terminal's Ctrl-C arrives here too; only the parent forces at the second.
     with signals.catching(repeat_raises=False):
-        threading.Thread(target=_obey, args=(orders,), daemon=True).start()
+        tasks: SimpleQueue[bytes] = SimpleQueue()
+        threading.Thread(target=_obey, args=(orders, tasks), daemon=True).start()
         if isinstance(task, bytes):
             assert isinstance(work, Bundle)
             task = tuple(work.load(task))
         _take_over_logging()
-        answer.send(work(task)[:2000])
+        while not (cause := work(task)) and stays and not signals.received():
+            orders.send(None)
+            task = cast(Task, pickle.loads(tasks.get()))
+        answer.send(cause[:2000])
         for signum in _STOP_SIGNALS:
             signal.signal(signum, signal.SIG_IGN)
         sys.stdout.flush()
@@ -136,9 +181,11 @@ def _main(
         os._exit(0)  # without waiting for threads that users' code left running
 
 
-def _obey(orders: Connection) -> None:
+def _obey(orders: Connection, tasks: SimpleQueue[bytes]) -> None:
     with contextlib.suppress(EOFError, OSError):
-        signals.request(orders.recv())
+        while isinstance(order := orders.recv(), bytes):
+            tasks.put(order)
+        signals.request(order)
 
 
 def _take_over_logging() -> None:

@@ -16,7 +16,7 @@ class Local(Launcher):
     """This machine: `--workers` runs at a time, by default one per GPU or per core."""
 
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
-        self._children = Children(work)
+        self._children = Children(work, reuses=True)
         wanted = {job.spec.gpus for job in jobs}
         self._gpus = devices.gpus() if any(wanted) else []
         gpus_each = len(self._gpus) if devices.ALL_GPUS in wanted else max(wanted)
