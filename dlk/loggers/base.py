@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dlk.process import trees
 from dlk.runs.context import RunContext
 from dlk.runs.folder import Row
 
@@ -44,7 +45,8 @@ class Logger:
     def _open_once(self, rows_kept: int) -> None:
         if not self._is_open:
             self._is_open = True
-            self.open(self.context.history[:rows_kept])
+            with trees.unmarked():  # wandb starts a helper, which must outlive a failed function
+                self.open(self.context.history[:rows_kept])
 
 
 class Foreign(Logger):

@@ -76,6 +76,17 @@ def ending_started(mark: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def unmarked() -> Iterator[None]:
+    """Programs started in this block are dlk's own, so `ending_started` spares them."""
+    mark = os.environ.pop(MARK, None)
+    try:
+        yield
+    finally:
+        if mark is not None:
+            os.environ[MARK] = mark
+
+
+@contextlib.contextmanager
 def reaping(program: str, *arguments: str) -> Iterator[None]:
     """Run this Python file if this process dies inside the block, even by `kill -9`."""
     # A shell does the waiting, as it starts in a tenth of Python's time.
