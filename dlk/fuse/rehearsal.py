@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -69,7 +70,7 @@ def weight_bytes(imodel: nn.Module) -> int:
 
 def brief(error: BaseException) -> str:
     first_sentence = re.split(r"\n|\. ", str(error).strip())[0]
-    return f"{type(error).__name__}: {first_sentence[:160].rstrip('.')}"
+    return f"{type(error).__name__}: {textwrap.shorten(first_sentence, 160).rstrip('.')}"
 
 
 def _rehearse(runs: Sequence[Parts]) -> Findings:
