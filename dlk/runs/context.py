@@ -207,7 +207,7 @@ class RunContext:
 
     def note_fused(self, size: int) -> None:
         """Call whenever a group of this size has taken steps for it."""
-        if self.savers != size:
+        if self.savers != size or not self.record.fused:
             self.savers, self._save_every = size, save_interval(USUAL_SAVE_SECONDS * size)
             self.record.fused = True
             self.log(f"fused, in a group of {size}")

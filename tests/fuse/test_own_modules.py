@@ -442,6 +442,15 @@ def test_runs_stopped_at_different_steps_resume_to_the_same_bits(own, monkeypatc
         lab.assert_same_bits(resumed.path, run.path)
 
 
+def test_a_group_of_one_is_fused_and_says_so(own):
+    lab = own(LOGS)
+    together, apart = lab.train("save_dir=together", fuse=True), lab.train(fuse=True, workers=4)
+    for one, other in zip(together, apart, strict=True):
+        assert lab.record(other.path)["fused"]
+        assert "fused, in a group of 1" in log_of(other)
+        lab.assert_same_bits(one.path, other.path)
+
+
 def test_a_run_begun_fused_goes_on_alone_and_predicts(own, monkeypatch, assert_equal_runs):
     lab = own(LOGS)
     interrupt(lab, monkeypatch, 8)
