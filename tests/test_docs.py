@@ -40,6 +40,7 @@ def test_the_readmes_study(lab):
     assert len(train.configs) == 12 and train.run()[0].metrics["test_accuracy"] > 0.95
 
 
+@pytest.mark.slow
 def test_the_readmes_day(lab):
     for line in examples("README.md", "sh")[1].replace(" && ", "\n").splitlines():
         program, *arguments = shlex.split(line, comments=True)
@@ -52,6 +53,7 @@ def test_the_readmes_day(lab):
     assert Path("runs/study/report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(lab, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     checker = runpy.run_path(str(REPOSITORY / "scripts/follow_tutorial.py"))

@@ -190,6 +190,7 @@ def test_a_dumped_config_reproduces_its_run_under_its_name(counter):
     counter.assert_same_bits(first.path, again.path)
 
 
+@pytest.mark.slow
 def test_a_lone_run_uses_every_core_and_a_sweep_one_each(lab):
     from dlk.process.devices import cores
 

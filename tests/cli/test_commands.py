@@ -9,6 +9,7 @@ import dlk
 from dlk.config import list_presets
 
 
+@pytest.mark.slow
 def test_the_digits_study_trains_twelve_runs_and_ends_with_its_winner(lab, repository):
     command = lab.spawn("train", repository / "configs/digits.hjson")
     out, err = command.communicate()

@@ -4,6 +4,8 @@ import json
 import os
 import random
 
+import pytest
+
 from dlk.config import load_plan, safe_name
 from dlk.errors import ConfigError
 
@@ -65,6 +67,7 @@ def objects_in(value):
             yield from objects_in(item)
 
 
+@pytest.mark.slow
 def test_damaged_text(configs):
     rng = random.Random(0)
     configs.preset("loss/a", "_name: a")
@@ -79,6 +82,7 @@ def test_damaged_text(configs):
     assert 0 < planned < ROUNDS
 
 
+@pytest.mark.slow
 def test_random_expressions():
     rng = random.Random(0)
     planned = 0
@@ -91,6 +95,7 @@ def test_random_expressions():
     assert planned
 
 
+@pytest.mark.slow
 def test_random_overrides(configs):
     rng = random.Random(0)
     configs.preset("loss/a", "_name: a")
@@ -114,6 +119,7 @@ def test_random_overrides(configs):
     assert 0 < planned < ROUNDS
 
 
+@pytest.mark.slow
 def test_random_structure(configs):
     rng = random.Random(0)
     configs.preset("loss/a", "_name: a")

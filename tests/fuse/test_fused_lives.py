@@ -83,6 +83,7 @@ def test_a_raised_budget_continues_either_way(intricate, assert_equal_runs, begi
     assert_equal_runs(longer, intricate.train("save_dir=whole", "manager.max_steps=12", fuse=True))
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_to_the_same_bits(family):
     family.task["manager"]["config"] = {"max_epochs": 60, "checkpoint_steps": 7}
     process = family.spawn("train", family.write(), "--fuse", "--workers", 1)

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -111,6 +112,7 @@ class Researcher:
         assert len(strides) <= 1, "results of different code stand side by side, unmarked"
 
 
+@pytest.mark.slow
 def test_every_result_is_true_or_marked(climb, tmp_path_factory):
     template = Path.cwd()
 

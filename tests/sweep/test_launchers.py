@@ -141,6 +141,7 @@ def test_a_new_process_gets_the_scripts_classes_plugins_and_directory(sweep_on, 
 
 
 @pytest.mark.parametrize("launcher", ["local", "slurm"])  # Ray's is in tests/clusters
+@pytest.mark.slow
 def test_a_new_process_trains_to_the_same_bits(sweep_on, lab, launcher, monkeypatch):
     rows = [f"{i % 7},{i % 3},{'ab'[i % 7 > 3]}" for i in range(120)]
     Path("table.csv").write_text("\n".join(["u,v,label", *rows]))

@@ -70,6 +70,7 @@ def test_a_signal_saves_marks_and_starts_nothing_new(gated, signum):
     assert_finishes_exactly(gated)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(gated):
     gated.command.send_signal(signal.SIGINT)
     read_until(gated.command, "Saving")
@@ -79,11 +80,13 @@ def test_a_second_ctrl_c_stops_at_once(gated):
     assert_finishes_exactly(gated)
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_killed_command_and_its_locks_do_not_block(gated):
     gated.command.kill()
     assert_finishes_exactly(gated)
 
 
+@pytest.mark.slow
 def test_a_lost_worker_fails_only_its_run(gated):
     os.kill(workers()[1], signal.SIGTERM)
     os.kill(workers()[0], signal.SIGKILL)
@@ -96,6 +99,7 @@ def test_a_lost_worker_fails_only_its_run(gated):
     assert_finishes_exactly(gated)
 
 
+@pytest.mark.slow
 def test_two_commands_share_the_work(gated):
     gated.config["_plugins"].append("open.py")
     Path("open.py").write_text("import plugin\nplugin.Gate.on_train_batch_end = lambda *a: None")

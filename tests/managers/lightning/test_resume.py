@@ -193,7 +193,8 @@ def each_way(cases):
     ways = []
     for case in cases:
         is_lean = case not in ("weight averaging and workers", "manual optimisation")
-        ways += [(case, "lean" if is_lean else "full", "signal"), (case, "full", "crash")]
+        ways.append((case, "lean" if is_lean else "full", "signal"))
+        ways.append(pytest.param(case, "full", "crash", marks=pytest.mark.slow))
         if case in ("plain", "accumulation and cosine"):
             ways += [(case, "lean", "crash"), (case, "full", "signal")]
     return pytest.mark.parametrize(("case", "step", "stop_by"), ways)
@@ -212,6 +213,7 @@ def test_a_users_own_module_resumes_exactly_from_every_step(lab, monkeypatch, ca
 
 
 @pytest.mark.parametrize("devices", [2, 3])
+@pytest.mark.slow
 def test_several_devices_resume_exactly(lab, monkeypatch, devices):
     use_own_module(lab)
     lab.task["manager"]["config"] |= {"devices": devices, "accelerator": "cpu"}

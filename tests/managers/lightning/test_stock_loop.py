@@ -106,6 +106,7 @@ def test_built_in_data_is_shared_out_under_a_custom_strategy(lab):
 
 
 @pytest.mark.parametrize("strategy", ["in_parts", "joined"])
+@pytest.mark.slow
 def test_a_sharded_model_resumes_and_tests_its_best_weights(lab, study, strategy):
     study.use(Sharded, strategy=strategy, devices=2, max_epochs=4, checkpoint_steps=1)
     with pytest.raises(dlk.SweepFailed, match="crash"):
