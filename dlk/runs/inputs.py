@@ -24,6 +24,7 @@ from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.store import stages
 
 _MOST_BYTES_READ = 2**30
+_LOCK = ".inputs.lock"
 _CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
 
 
@@ -105,6 +106,9 @@ class Inputs:
         """
         before = {w: (self.counted(w), self.digest(w), self._listing(w)) for w in inputs}
         known = {written: self._note_on(written).get("made", {}) for written in inputs}
+        absent = [
+            path for path in (self.save_dir, *self.save_dir.parents) if not os.path.exists(path)
+        ]
         self._note({w: {"before": names, "made": {}} for w, (names, _, _) in before.items()})
         began = time.time_ns()
         try:
@@ -135,7 +139,16 @@ class Inputs:
             # Runs that outlast this command, as another's or on Slurm, may write more.
             if before and not any(folder.is_live() for folder in self._folders()):
                 self._note(notes)
+            self._remove_if_unused(absent)
             self.forget()
+
+    def _remove_if_unused(self, folders: list[Path]) -> None:
+        """A sweep that its launcher refused leaves nothing behind."""
+        with contextlib.suppress(OSError):
+            if folders and set(os.listdir(self.save_dir)) <= {_LOCK}:
+                (self.save_dir / _LOCK).unlink(missing_ok=True)
+                for folder in folders:
+                    folder.rmdir()
 
     def _folders(self) -> list[RunFolder]:
         return [f for each in (self.save_dir, *stages(self.save_dir)) for f in list_folders(each)]
@@ -145,7 +158,7 @@ class Inputs:
             return
         with contextlib.suppress(OSError):  # then the runs fail too, with the cause
             self.save_dir.mkdir(parents=True, exist_ok=True)
-            with taking_turns(self.save_dir / ".inputs.lock"):
+            with taking_turns(self.save_dir / _LOCK):
                 notes = self._read_notes() | changes
                 kept = {key: note for key, note in notes.items() if note != {"made": {}}}
                 write_json(self.save_dir / ".inputs.json", kept)

@@ -53,8 +53,7 @@ class Loop:
     def _loop(self) -> None:
         is_stopping = False
         while True:
-            if self._announcer.stop_requested:
-                signals.request(signal.SIGINT)
+            self._heed_stop()
             if signals.received() and not is_stopping:
                 is_stopping = self._halted = True
                 self.launcher.interrupt(signals.received())
@@ -67,7 +66,9 @@ class Loop:
             else:
                 self._fill()
             if self._running:
-                for task, cause in self.launcher.collect(_POLL_SECONDS):
+                ended = self.launcher.collect(_POLL_SECONDS)
+                self._heed_stop()  # which may be why they ended
+                for task, cause in ended:
                     self._running.remove(task)
                     self._settle(task, cause)
             elif self.source.waiting and not self._halted:
@@ -75,6 +76,10 @@ class Loop:
             else:
                 return
             self.view.refresh(self.launcher.under_way())
+
+    def _heed_stop(self) -> None:
+        if self._announcer.stop_requested:
+            signals.request(signal.SIGINT)
 
     def _fill(self) -> None:
         tasks = []

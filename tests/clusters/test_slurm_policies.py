@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from dlk.process import signals
+from dlk.runs import roster
 from dlk.sweep import view
 from dlk.sweep.launchers import slurm, slurm_watch
 
@@ -52,6 +53,33 @@ def train_until_shown(lab, monkeypatch, signum, *arguments):
         patch.setattr(view, "_PLAIN_STATUS_SECONDS", 0)
         patch.setattr(view.View, "refresh", refresh_and_stop)
         return lab.dlk("train", lab.write(), *arguments)
+
+
+def test_jobs_that_dlk_stop_cancels_between_two_looks_have_not_failed(sweep, lab, monkeypatch):
+    sweep.count([0, 1])
+    cluster(held=True)
+    read_queue = slurm_watch.read_queue
+
+    def stop_and_read(arrays):
+        for command in roster.read(Path("runs")):
+            command.request_stop()
+        cluster(queue=[])
+        return read_queue(arrays)
+
+    monkeypatch.setattr(slurm_watch, "read_queue", stop_and_read)
+    result = lab.dlk("train", lab.write())
+    assert result.code == 130
+    assert "failed" not in result.err
+
+
+def test_a_refused_sweep_leaves_no_save_dir(sweep, lab):
+    sweep.count([0])
+    Path("data.txt").touch()
+    Path("bin/sbatch").write_text("#!/bin/sh\necho no such partition >&2; exit 1")
+    result = lab.dlk("train", lab.write(), "save_dir=deep/runs", "data_path=data.txt")
+    assert result.code == 2
+    assert "no such partition" in result.err
+    assert not Path("deep").exists()
 
 
 def test_a_sweep_above_the_submit_limit_goes_in_parts(sweep, lab):
