@@ -17,28 +17,34 @@ class Place(NamedTuple):
         return self.file if self.line is None else f"{self.file}:{self.line}"
 
 
-class Fault(NamedTuple):
+class Diagnostic(NamedTuple):
     """One mistake, or one warning."""
 
     message: str
     place: Place | None = None
     hint: str = ""
-    key: str = ""
-    """The dotted path under `root` that is at fault, from a component, which knows no lines."""
+    path: tuple[str, ...] = ()
+    """The value under `root` that is at fault. Only the plan can turn that into a `place`."""
+
+    @classmethod
+    def at(cls, path: str | Sequence[str], message: str, hint: str = "") -> Diagnostic:
+        """A mistake in the value at a path under `root`, given as dotted text or as steps."""
+        steps = path.split(".") if isinstance(path, str) else path
+        return cls(message, hint=hint.strip(), path=tuple(steps))
 
     def __str__(self) -> str:
         text = f"{self.place}: {self.message}" if self.place else self.message
         return f"{text}\n  {self.hint}" if self.hint else text
 
-    def as_warning(self) -> Fault:
+    def as_warning(self) -> Diagnostic:
         return self._replace(message=f"warning: {self.message}")
 
 
 class ConfigError(ValueError):
     """A bad config, data file or flag, found before anything trained. Holds each fault once."""
 
-    def __init__(self, *faults: Fault | str) -> None:
-        unique = dict.fromkeys(Fault(f) if isinstance(f, str) else f for f in faults)
+    def __init__(self, *faults: Diagnostic | str) -> None:
+        unique = dict.fromkeys(Diagnostic(f) if isinstance(f, str) else f for f in faults)
         self.faults = list(unique)
         super().__init__(*self.faults)
 

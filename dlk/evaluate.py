@@ -18,7 +18,7 @@ from dlk.data.files import FORMATS, format_of, read_table
 from dlk.data.opening import existing
 from dlk.data.splits import Splits
 from dlk.data.tables import PICKLES
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute.data import load_data
 from dlk.managers.lightning.manager import LightningManager
 from dlk.runs.context import RunContext
@@ -46,7 +46,7 @@ def evaluate(
             _refuse_unless_linked(trained)
             overrides = [*overrides, f"data_path={to_json(data_path)}"]
             trained = rebuild(run, overrides, with_manager=True)
-            data = load_data(trained.blueprint)
+            data = load_data(trained.resolved)
             datamodule = trained.datamodule(data)
         is_as_trained = data_path is None and not overrides
         metrics = _test(trained, data, datamodule, is_as_trained, is_whole=data_path is not None)
@@ -59,15 +59,15 @@ def evaluate(
 
 def _own_data(trained: TrainedRun, *, is_changed: bool) -> Splits:
     try:
-        data = load_data(trained.blueprint)
+        data = load_data(trained.resolved)
     except ConfigError as error:
         hint = "If it has moved, add --set data_path=PATH."
-        raise ConfigError(*error.faults, Fault("eval reads the run's data.", hint=hint)) from None
+        raise ConfigError(
+            *error.faults, Diagnostic("eval reads the run's data.", hint=hint)
+        ) from None
     record = trained.folder and trained.folder.read_record()
     if record and data.digest != record.hashes.get("data", "") and not is_changed:
-        _note(
-            f"{trained.blueprint.settings.data_path} is not the data that the run was trained on."
-        )
+        _note(f"{trained.resolved.settings.data_path} is not the data that the run was trained on.")
     return data
 
 
@@ -91,10 +91,10 @@ def _for_built_in(trained: TrainedRun, data_path: str) -> tuple[Splits, Any]:
     datamodule.notes = []
     rows = datamodule.read_test(existing(data_path))
     if not len(rows):
-        raise ConfigError(Fault("there is nothing to test on in this file.", Place(data_path)))
+        raise ConfigError(Diagnostic("there is nothing to test on in this file.", Place(data_path)))
     for note in datamodule.notes:
         _note(note)
-    trained_on = Path(trained.blueprint.settings.data_path or "").expanduser()
+    trained_on = Path(trained.resolved.settings.data_path or "").expanduser()
     if trained_on.exists() and trained_on.samefile(existing(data_path)):
         _note(f"All {len(rows):,} rows are tested, also those that the run was trained on.")
     datamodule.splits = {"test": rows}
@@ -108,12 +108,12 @@ def _has_splits(data_path: str) -> bool:
 
 
 def _read(trained: TrainedRun, data_path: str) -> Splits:
-    settings = dataclasses.replace(trained.blueprint.settings, data_path=data_path)
-    return load_data(dataclasses.replace(trained.blueprint, settings=settings))
+    settings = dataclasses.replace(trained.resolved.settings, data_path=data_path)
+    return load_data(dataclasses.replace(trained.resolved, settings=settings))
 
 
 def _takes_data(trained: TrainedRun) -> bool:
-    datamodule = trained.blueprint.parts.get("datamodule")
+    datamodule = trained.resolved.parts.get("datamodule")
     return datamodule is not None and "data" in datamodule.supplied
 
 
@@ -122,7 +122,7 @@ def _with_test(data: Splits, trained: TrainedRun, data_path: str) -> Splits:
     if not _has_splits(data_path) and format_of(path := existing(data_path)) in FORMATS:
         return Splits(data | {"test": read_table(path).frame()})
     if "test" not in (other := _read(trained, data_path)):
-        raise ConfigError(Fault("this data has no test split.", Place(data_path)))
+        raise ConfigError(Diagnostic("this data has no test split.", Place(data_path)))
     return Splits(data | {"test": other["test"]})
 
 
@@ -162,13 +162,13 @@ def _test(
 
 def _context(trained: TrainedRun, folder: RunFolder) -> RunContext:
     folder.path.mkdir()
-    settings = trained.blueprint.settings
+    settings = trained.resolved.settings
     return RunContext(folder, Record(monitor=settings.monitor, mode=settings.mode), settings.seed)
 
 
 def _manager(trained: TrainedRun, context: RunContext, is_whole: bool) -> LightningManager:
     """The run's own, for its precision, limits and callbacks, on a device of this machine."""
-    component = trained.blueprint.parts["manager"]
+    component = trained.resolved.parts["manager"]
     if not (isinstance(component.target, type) and issubclass(component.target, LightningManager)):
         raise trained.error(
             f'this run\'s manager is "{component.name}", and eval needs "lightning".'

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 
 
 @dataclass(frozen=True)
@@ -47,4 +47,4 @@ def require_task(facts: Facts, who: str, *tasks: str) -> None:
         raise ConfigError(f"{who} needs the datamodule {wanted}{found}.")
     if "encoder" in facts.preprocessing:
         message = f"{who} reads words, but the datamodule's `encoder` gives vectors."
-        raise ConfigError(Fault(message, hint='Use the model "mlp", or remove `encoder`.'))
+        raise ConfigError(Diagnostic(message, hint='Use the model "mlp", or remove `encoder`.'))

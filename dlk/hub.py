@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.extras import require
 from dlk.hashing import hash_file, hash_text
 
@@ -36,7 +36,7 @@ def loading(name: str) -> Iterator[ModuleType]:
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         hint = "Give the name of a Hugging Face model, or a folder that holds one."
-        raise ConfigError(Fault(f'cannot load "{name}": {cause}', hint=hint)) from None
+        raise ConfigError(Diagnostic(f'cannot load "{name}": {cause}', hint=hint)) from None
     finally:
         logging.set_verbosity(verbosity)
         if bars:

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import track
 
 from dlk.data.batches import Batches
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.imodels.base import IModel
 from dlk.managers.lightning import inference
 from dlk.process.seeds import reseed
@@ -67,7 +67,7 @@ class Predict:
         if isinstance(source, str | os.PathLike):
             source = Path(source).expanduser()
             if not source.exists():
-                raise ConfigError(Fault("there is no such file.", Place(str(source))))
+                raise ConfigError(Diagnostic("there is no such file.", Place(str(source))))
         self._datamodule.notes = []
         rows = self._datamodule.read_input(source)
         for note in self._datamodule.notes:
@@ -86,7 +86,7 @@ class Predict:
         given = trained.trainer_arguments
         precision = str(given.get("precision"))
         is_true = precision.startswith("64") or precision.endswith("-true")
-        reseed(trained.blueprint.settings.seed)
+        reseed(trained.resolved.settings.seed)
         yield from self._with_hooks(
             datamodule,
             precision=precision if is_true else None,

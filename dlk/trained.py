@@ -17,7 +17,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 
 from dlk.config import is_import_path, kind_at, kind_of, load_plan
 from dlk.data.base import DataModule
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute import build
 from dlk.execute.data import load_data
 from dlk.facts import Facts
@@ -25,9 +25,9 @@ from dlk.managers.lightning.inference import Restoring, set_up_as_for_fit
 from dlk.prepare.stored_code import stored_code
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.registry.component import FACTORY_KINDS, Steps
 from dlk.registry.plugins import load_plugins
+from dlk.registry.resolved import ConfigResolver, ResolvedConfig
 from dlk.runs.folder import RunFolder
 from dlk.weights import files, frozen, tensors
 from dlk.weights.locate import find_checkpoint
@@ -61,7 +61,7 @@ def rebuild(
     ours = checkpoint.get("dlk", {})
     if "root" not in ours:
         message = "dlk did not write this checkpoint, so it cannot know what to build."
-        raise ConfigError(Fault(message, place, "To fine-tune from it, use --ckpt."))
+        raise ConfigError(Diagnostic(message, place, "To fine-tune from it, use --ckpt."))
     folder = RunFolder(path.absolute().parent.parent)
     saved = folder.read_config() if folder.is_run() else None
     config = saved or {"root": ours["root"]}
@@ -74,15 +74,15 @@ def rebuild(
             load_plugins([])
             if unknown := list(_unregistered(("task",), root["task"])):
                 message = f"this checkpoint needs code that is not loaded: {', '.join(unknown)}."
-                raise ConfigError(Fault(message, place, "Name its run folder instead."))
-        blueprint = Blueprints(ours["variables"], replaced={"data"}).of(root)
-    if blueprint.problems:
-        raise ConfigError(*(Fault(p.message, place, p.hint) for p in blueprint.problems))
+                raise ConfigError(Diagnostic(message, place, "Name its run folder instead."))
+        resolved = ConfigResolver(ours["variables"], replaced={"data"}).resolve(root)
+    if resolved.faults:
+        raise ConfigError(*(fault._replace(place=place) for fault in resolved.faults))
     if not ours.get("facts") and "datamodule" not in root["task"]:
-        blueprint.parts.pop("datamodule", None)  # the default, which this run did not use
+        resolved.parts.pop("datamodule", None)  # the default, which this run did not use
     trainer_arguments = whole["task"].get("manager", {}).get("config", {})
     home = folder if saved else None
-    return TrainedRun(path, checkpoint, home, config, blueprint, trainer_arguments)
+    return TrainedRun(path, checkpoint, home, config, resolved, trainer_arguments)
 
 
 @dataclass
@@ -93,7 +93,7 @@ class TrainedRun:
     """None for a checkpoint on its own."""
     config: Mapping[str, Any]
     """As it was stored, without the overrides."""
-    blueprint: Blueprint
+    resolved: ResolvedConfig
     trainer_arguments: Mapping[str, Any]
 
     @property
@@ -104,19 +104,19 @@ class TrainedRun:
     @property
     def reads_raw_input(self) -> bool:
         """Whether the datamodule is one of dlk's, which works from the stored facts alone."""
-        component = self.blueprint.parts.get("datamodule")
+        component = self.resolved.parts.get("datamodule")
         target = component and component.target
         return bool(self.facts) and isinstance(target, type) and issubclass(target, DataModule)
 
     def error(self, message: str, hint: str = "") -> ConfigError:
-        return ConfigError(Fault(message, Place(str(self.path)), hint))
+        return ConfigError(Diagnostic(message, Place(str(self.path)), hint))
 
     def datamodule(self, data: Any = None) -> Any:
         """The run's datamodule, if it has one. The user's own gets the run's data by default."""
-        component = self.blueprint.parts.get("datamodule")
+        component = self.resolved.parts.get("datamodule")
         if data is None and component and "data" in component.supplied and not self.reads_raw_input:
-            data = load_data(self.blueprint)
-        return build.build_datamodule(self.blueprint, data, self.facts)
+            data = load_data(self.resolved)
+        return build.build_datamodule(self.resolved, data, self.facts)
 
     def imodel(self) -> pl.LightningModule:
         """With its weights, in eval mode. It reads data only if its layers cannot do without."""
@@ -149,7 +149,7 @@ class TrainedRun:
             stored = None if self.reads_raw_input else self.facts
             return stored or build.facts_of(self.datamodule())
 
-        built = build.build_imodel(self.blueprint, facts)
+        built = build.build_imodel(self.resolved, facts)
         module = getattr(built, "_orig_mod", built)
         if not any(base.__name__ == "LightningModule" for base in type(module).__mro__):
             raise self.error(f"this run's imodel is a {type(module).__name__}, no LightningModule.")
@@ -163,7 +163,7 @@ class TrainedRun:
         return module
 
     def set_up_as_for_fit(self, module: pl.LightningModule, datamodule: Any) -> None:
-        reseed(self.blueprint.settings.seed)  # so that a random split in `setup` is the run's
+        reseed(self.resolved.settings.seed)  # so that a random split in `setup` is the run's
         set_up_as_for_fit(self.for_trainer(module), datamodule)
 
     def restore(self, module: pl.LightningModule) -> None:

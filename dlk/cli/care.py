@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dlk.cli.results import SaveDir, echo_notes, echo_text
-from dlk.errors import ConfigError, Fault, Place, did_you_mean, printable, some
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean, printable, some
 
 if TYPE_CHECKING:
     from dlk.sweep.status import RunStatus, Status
@@ -58,7 +58,7 @@ def stop(
         names = [run.name for _, run in status.active(found, None)]
         hint = f"{did_you_mean(only, names[:1000])}Those are: {some(names) or 'none'}."
         message = f'--only "{only}" matches no run that is running or queued.'
-        raise ConfigError(Fault(message, Place("command line"), hint))
+        raise ConfigError(Diagnostic(message, Place("command line"), hint))
     if not asked and not commands:
         _echo(["Nothing is running."])
         return
@@ -95,7 +95,7 @@ def clean(
 
     if RunFolder(save_dir).is_run():
         hint = "Give its save_dir: what can go depends on the other runs."
-        raise ConfigError(Fault("is one run.", Place(str(save_dir)), hint))
+        raise ConfigError(Diagnostic("is one run.", Place(str(save_dir)), hint))
     by_reason: dict[str, list[cleaning.Lot]] = defaultdict(list)
     for lot in cleaning.lots(save_dir, keep):
         by_reason[lot.kept_for].append(lot)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 _FILES = ("study.hjson", "my_models.py")
 
@@ -23,7 +23,9 @@ def init(
     names = _FILES[:1] if script else _FILES
     if taken := [folder / name for name in names if (folder / name).exists()]:
         hint = "Choose another folder: init never overwrites."
-        raise ConfigError(*(Fault("already exists.", Place(str(path)), hint) for path in taken))
+        raise ConfigError(
+            *(Diagnostic("already exists.", Place(str(path)), hint) for path in taken)
+        )
     if script:
         from dlk.cli.starter import study_for
 
@@ -36,7 +38,7 @@ def init(
             (folder / name).write_bytes(content)
     except OSError as error:
         raise ConfigError(
-            Fault(f"cannot be written: {error.strerror}.", Place(str(folder)))
+            Diagnostic(f"cannot be written: {error.strerror}.", Place(str(folder)))
         ) from None
     check = " Check its monitor and metrics against what the script prints." * bool(script)
     print(f"Wrote {' and '.join(names)}.{check} Next:")

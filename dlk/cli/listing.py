@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from dlk.errors import ConfigError, Fault, Place, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 
 def list_components(
@@ -37,7 +37,7 @@ def list_components(
         return
     if kind not in kinds:
         hint = f"{did_you_mean(kind, kinds)}There are: {', '.join(kinds)}."
-        raise ConfigError(Fault(f'there is no kind "{kind}".', hint=hint))
+        raise ConfigError(Diagnostic(f'there is no kind "{kind}".', hint=hint))
     files = {k: file for k, file in presets.get(kind, {}).items() if name in (None, k)}
     names = [name] if name and not files else [n for n in catalog.names(kind) if name in (None, n)]
     parts = [_describe(kind, each, in_full=name is not None) for each in names]

@@ -13,7 +13,7 @@ from typing import IO, Annotated
 
 import typer
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.runs.files import replacing
 
 Run = Annotated[
@@ -41,10 +41,12 @@ def predict(
 ) -> None:
     """Predict for each row, in order. Without -o, print JSON Lines."""
     if output and output.exists() and input and input.exists() and output.samefile(input):
-        raise ConfigError(Fault("this is the input too.", Place(str(output)), "Choose another."))
+        raise ConfigError(
+            Diagnostic("this is the input too.", Place(str(output)), "Choose another.")
+        )
     if output and (output.is_dir() or not output.parent.is_dir()):
         message = "-o must name a file in a folder that exists."
-        raise ConfigError(Fault(message, Place(str(output))))
+        raise ConfigError(Diagnostic(message, Place(str(output))))
     from dlk.predict import Predict
     from dlk.report.predictions import write_predictions
 
@@ -77,4 +79,4 @@ def _whole(output: Path | None) -> Iterator[IO[bytes]]:
     except OSError as error:
         place = Place(str(output or "stdout"))
         message = f"the predictions were not written: {error.strerror or error}."
-        raise ConfigError(Fault(message, place)) from None
+        raise ConfigError(Diagnostic(message, place)) from None

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from dlk.errors import ConfigError, Fault, printable
+from dlk.errors import ConfigError, Diagnostic, printable
 
 SaveDir = Annotated[
     Path,
@@ -60,7 +60,7 @@ def choose_format(**flags: bool) -> str | None:
     given = [name for name, is_given in flags.items() if is_given]
     if given[1:]:
         message = f"--{given[0]} and --{given[1]} cannot be combined."
-        raise ConfigError(Fault(message, hint="Choose one."))
+        raise ConfigError(Diagnostic(message, hint="Choose one."))
     return given[0] if given else None
 
 

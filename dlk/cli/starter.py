@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.managers.base import plain_text
 from dlk.managers.command.habits import declarations
 
@@ -35,7 +35,7 @@ class Flag(NamedTuple):
 def study_for(script: Path, folder: Path) -> str:
     """The text of a study that is run from `folder`."""
     if not script.is_file():
-        raise ConfigError(Fault("there is no such script.", Place(str(script))))
+        raise ConfigError(Diagnostic("there is no such script.", Place(str(script))))
     interpreter = {".py": ["python"], ".sh": ["bash"]}.get(script.suffix, [])
     style, flags = _flags(script, interpreter)
     path, home = script.resolve(), folder.resolve()
@@ -106,11 +106,11 @@ def _help(script: Path, interpreter: list[str]) -> str:
             env=os.environ | {"COLUMNS": "200"},
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ConfigError(Fault(f"gave no --help: {error}.", Place(str(script)))) from None
+        raise ConfigError(Diagnostic(f"gave no --help: {error}.", Place(str(script)))) from None
     last = (done.stderr.strip().splitlines() or [""])[-1]
     # A script that reads its own arguments may well refuse this one.
     if done.returncode and re.match("(ModuleNotFound|Import|Syntax)Error", last):
-        raise ConfigError(Fault(f"gave no --help: {last}", Place(str(script))))
+        raise ConfigError(Diagnostic(f"gave no --help: {last}", Place(str(script))))
     return "\n".join(map(plain_text, f"{done.stdout}\n{done.stderr}".splitlines()))
 
 

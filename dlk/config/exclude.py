@@ -10,7 +10,7 @@ from dlk.config.axes import Expansion
 from dlk.config.faults import error, quote
 from dlk.config.node import MISSING, Node, Shape, Steps, value_at
 from dlk.config.paths import Ambiguous, block_of, locate_in_run, split
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 
 Conditions = list[tuple[Steps, Any]]
 
@@ -31,11 +31,11 @@ def exclude(
     return kept
 
 
-def idle_rules(has_matched: dict[Node, bool]) -> Iterator[Fault]:
+def idle_rules(has_matched: dict[Node, bool]) -> Iterator[Diagnostic]:
     for rule, matched in has_matched.items():
         if not matched:
             message = f"the _exclude entry {quote(rule.plain)} matches nothing."
-            yield Fault(message, rule.place, "Compare it with the searched values.")
+            yield Diagnostic(message, rule.place, "Compare it with the searched values.")
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,7 +18,7 @@ from dlk.config.paths import ROOT, block_of, dotted, in_component, is_item, kind
 from dlk.config.presets import Presets
 from dlk.config.search import Search
 from dlk.config.sections import PROTOCOL_KEYS
-from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 
 DIRECTIVES = ("_name", "_base", "_search", "_exclude", "_link", "_partial")
 TOP_LEVEL = ("_focus", "_plugins", "_sampler", "_pruner", "_launcher", *PROTOCOL_KEYS)
@@ -212,7 +212,7 @@ class Expander:
         self._preset_uses += 1
         if self._preset_uses > MAX_PRESET_USES:
             message = f"presets are used too many times; the limit is {MAX_PRESET_USES:,}."
-            raise LimitError(Fault(message, name.place))
+            raise LimitError(Diagnostic(message, name.place))
         self._loading.append(preset)
         try:
             return self.block(preset, path)
@@ -248,7 +248,7 @@ def _check_one_origin(node: Node, searched: set[Steps]) -> None:
 
 def _config(node: Node, directives: tuple[tuple[str, Node], ...]) -> Node:
     misplaced = [
-        Fault(f"{key} cannot sit in a config block.", child.place, "Move it up one level.")
+        Diagnostic(f"{key} cannot sit in a config block.", child.place, "Move it up one level.")
         for key, child in node.value.items()
         if key in ("_name", "_base", "_partial")
     ]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dlk.config.faults import error, quote
 from dlk.config.limits import MAX_EXPRESSION_CHARS, MAX_EXPRESSION_STEPS, LimitError
-from dlk.errors import Fault, Place, did_you_mean
+from dlk.errors import Diagnostic, Place, did_you_mean
 
 DISTRIBUTIONS = ("uniform", "loguniform", "randint")
 FUNCTIONS = ("range", "list", "linspace", "logspace")
@@ -80,7 +80,7 @@ class Evaluator:
         except _TooCostly:
             limit = f"the limit is {MAX_EXPRESSION_STEPS:,} steps or values"
             message = f"the expression for {quote(key)} is too costly; {limit}."
-            raise LimitError(Fault(message, place)) from None
+            raise LimitError(Diagnostic(message, place)) from None
         except (RecursionError, MemoryError):
             reason = "it is nested too deeply"
         except SyntaxError as problem:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dlk.config.limits import LimitError
-from dlk.errors import ConfigError, Fault, NameCollision, Place, printable
+from dlk.errors import ConfigError, Diagnostic, NameCollision, Place, printable
 
 MAX_QUOTED_CHARS = 200
 MAX_FAILED_STEPS = 500
@@ -15,7 +15,7 @@ MAX_FAILED_STEPS = 500
 
 def error(message: str, place: Place, hint: str = "") -> ConfigError:
     """An error with one fault."""
-    return ConfigError(Fault(message, place, hint.strip()))
+    return ConfigError(Diagnostic(message, place, hint.strip()))
 
 
 def quote(value: object) -> str:
@@ -30,7 +30,7 @@ class Faults:
     """Lets independent steps all run, so that one report holds the faults of each."""
 
     def __init__(self) -> None:
-        self._found: dict[Fault, None] = {}
+        self._found: dict[Diagnostic, None] = {}
         self._failed_steps = 0
         self._kind = ConfigError
 

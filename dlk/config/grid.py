@@ -25,7 +25,7 @@ from dlk.config.roles import Roles
 from dlk.config.runs import Linked, PlannedRun, link_all, save_dir_of
 from dlk.config.saved import Saved
 from dlk.config.succession import parents
-from dlk.errors import Fault
+from dlk.errors import Diagnostic
 
 _SAVE_DIR = (*ROOT, "config", "save_dir")
 
@@ -41,7 +41,7 @@ class Setup:
     saved: Saved | None
     roles: Roles
     fallback_name: str
-    warnings: list[Fault]
+    warnings: list[Diagnostic]
     has_matched: dict[Node, bool] = field(default_factory=dict)
     """Each `_exclude` entry that has been met."""
 
@@ -59,7 +59,7 @@ class Recipe:
     winner: Sequence[PlannedRun] = ()
     """What a later stage edits in place of the file's own runs."""
 
-    def expand(self, drawn: Mapping[DrawKey, float], warnings: list[Fault]) -> list[Expansion]:
+    def expand(self, drawn: Mapping[DrawKey, float], warnings: list[Diagnostic]) -> list[Expansion]:
         setup = self.setup
         edits = [edit for layer in self.layers for edit in layer]
         expander = Expander(self.axes, setup.presets, setup.kinds, setup.code, edits, drawn)

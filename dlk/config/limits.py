@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 MAX_RUNS = 100_000
 MAX_FILE_BYTES = 4_000_000
@@ -26,17 +26,17 @@ def check_runs(count: int, place: Place) -> None:
         shown = f"{count:,}" if count < 10**18 else "more than 10^18"
         message = f"this search makes {shown} runs; the limit is {MAX_RUNS:,}."
         hint = "Use fewer values, or distributions with a _sampler."
-        raise LimitError(Fault(message, place, hint))
+        raise LimitError(Diagnostic(message, place, hint))
 
 
 def check_plan_size(count: int, size: int, place: Place) -> None:
     """Refuse `count` runs of `size` bytes each, if they pass MAX_PLAN_BYTES together."""
     if count * size > MAX_PLAN_BYTES:
         message = f"{count:,} runs of this size pass the limit of {MAX_PLAN_BYTES:,} bytes."
-        raise LimitError(Fault(message, place, "Move large data to a file."))
+        raise LimitError(Diagnostic(message, place, "Move large data to a file."))
 
 
 def check_depth(depth: int, place: Place) -> None:
     """Refuse nesting past MAX_DEPTH levels."""
     if depth > MAX_DEPTH:
-        raise LimitError(Fault(f"nested too deeply; the limit is {MAX_DEPTH} levels.", place))
+        raise LimitError(Diagnostic(f"nested too deeply; the limit is {MAX_DEPTH} levels.", place))

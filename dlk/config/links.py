@@ -12,7 +12,7 @@ from dlk.config.faults import Faults, error, quote
 from dlk.config.limits import MAX_LINKS, MAX_VALUES, LimitError, check_depth
 from dlk.config.node import MISSING, Node, Shape, Steps, key_in, value_at
 from dlk.config.paths import ROOT, block_of, dotted, locate_in_run, split, within
-from dlk.errors import ConfigError, Fault, Place, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 
 class Link(NamedTuple):
@@ -73,7 +73,7 @@ def _tables(shape: Shape, kinds: frozenset[str]) -> tuple[_Tables, tuple[Steps, 
                 count += 1
                 if count > MAX_LINKS:
                     message = f"too many links; the limit is {MAX_LINKS:,}."
-                    raise LimitError(Fault(message, target.place))
+                    raise LimitError(Diagnostic(message, target.place))
                 with faults.gather():
                     tables[-1].append(_read(shape, base, source, target, kinds))
     faults.raise_any()
@@ -188,7 +188,7 @@ def _in_order(copies: list[Link]) -> tuple[Link, ...]:
 
 def apply(links: Links, document: dict[str, Any]) -> dict[str, Any]:
     """A copy of the plain `document` with the links made. Untouched parts are shared."""
-    faults: list[Fault] = []
+    faults: list[Diagnostic] = []
     values: dict[Steps, Any] = {}
     document = dict(document)
     copied = {id(document): document}
@@ -247,13 +247,13 @@ def _count(value: Any, link: Link, depth: int, allowance: int) -> int:
             total += _count(item, link, depth + 1, allowance - total)
     if total > allowance:
         raise LimitError(
-            Fault(f"links copy too much; the limit is {MAX_VALUES:,} values.", link.place)
+            Diagnostic(f"links copy too much; the limit is {MAX_VALUES:,} values.", link.place)
         )
     return total
 
 
-def _missing(end: str, path: Steps, document: Any, place: Place) -> Fault:
-    return Fault(
+def _missing(end: str, path: Steps, document: Any, place: Place) -> Diagnostic:
+    return Diagnostic(
         f"the link's {end} {quote(dotted(path))} does not exist.",
         place,
         why_missing(document, path),

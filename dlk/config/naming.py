@@ -15,7 +15,7 @@ from dlk.config.node import MISSING, Node, Steps, canonical, value_at
 from dlk.config.paths import dotted, locate_in_run, split, within
 from dlk.config.runs import Linked, leaves
 from dlk.config.saved import Saved
-from dlk.errors import ConfigError, Fault, NameCollision
+from dlk.errors import ConfigError, Diagnostic, NameCollision
 
 
 @dataclass
@@ -129,7 +129,7 @@ class Namer:
                     runs[index].place(next(iter(differing), ())),
                 )
                 hint = f"They differ in: {keys}. On macOS and Windows they would share a folder."
-            raise NameCollision(Fault(message, place, hint))
+            raise NameCollision(Diagnostic(message, place, hint))
 
 
 def _is_fixed(choice: Choice) -> bool:

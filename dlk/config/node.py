@@ -12,7 +12,7 @@ from typing import Any
 
 from dlk.config.faults import error, quote
 from dlk.config.limits import MAX_VALUES, LimitError, check_depth
-from dlk.errors import Fault, Place
+from dlk.errors import Diagnostic, Place
 
 REQUIRED = "*@*"
 MISSING: Any = object()
@@ -173,7 +173,7 @@ def from_python(value: Any, place: Place) -> Node:
         nonlocal count
         count += 1
         if count > MAX_VALUES:
-            raise LimitError(Fault(f"too many values; the limit is {MAX_VALUES:,}.", place))
+            raise LimitError(Diagnostic(f"too many values; the limit is {MAX_VALUES:,}.", place))
         if type(item).__module__ == "numpy" and hasattr(item, "tolist"):
             item = item.tolist()
         if isinstance(item, Mapping | list | tuple | range):

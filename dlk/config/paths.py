@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dlk.config.faults import error, quote
 from dlk.config.limits import check_depth
 from dlk.config.node import Shape, Steps, key_in
-from dlk.errors import ConfigError, Fault, Place, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 MODULE_KINDS = frozenset(
     {"root", "task", "manager", "callback", "datamodule", "imodel", "model", "embedding"}
@@ -138,7 +138,7 @@ def locate(shape: Shape, base: Steps, steps: Steps, kinds: frozenset[str], place
     if len(found) > 1:
         options = " or ".join(".".join((*path[len(base) :], *steps[1:])) for path in found)
         message = f"{quote('.'.join(steps))} is ambiguous."
-        raise Ambiguous(Fault(message, place, f"Write {options}."))
+        raise Ambiguous(Diagnostic(message, place, f"Write {options}."))
     if found:
         return _descend(shape.at(found[0][len(base) :]), found[0], steps[1:], kinds, place)
     if adds_block:

@@ -36,7 +36,7 @@ from dlk.config.sections import (
     read_section,
 )
 from dlk.config.succession import possible_winners, stand_ins
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 PluginKinds = Callable[[list[Plugin]], Collection[str]]
 
@@ -54,7 +54,7 @@ def load_plan(
     `plugin_kinds` imports the `_plugins` entries and returns the kinds of block that they add.
     Without it nothing is imported, and a config that has plugins may use any kind.
     """
-    warnings: list[Fault] = []
+    warnings: list[Diagnostic] = []
     source = None if isinstance(config, Mapping) else Path(config)
     place = Place(str(source or "config dict"))
     try:
@@ -69,7 +69,7 @@ def load_plan(
         raise error("this config and its presets are nested too deeply.", place) from None
     except ConfigError as problem:
         # A warning, such as for a comment that became part of a value, often names the cause.
-        raise type(problem)(*problem.faults, *map(Fault.as_warning, warnings)) from None
+        raise type(problem)(*problem.faults, *map(Diagnostic.as_warning, warnings)) from None
 
 
 class Plan:
@@ -86,7 +86,7 @@ class Plan:
         searches: Sequence[str],
         presets: Presets,
         plugin_kinds: PluginKinds | None,
-        warnings: list[Fault],
+        warnings: list[Diagnostic],
     ) -> None:
         self.source = source
         faults = Faults()
@@ -112,7 +112,7 @@ class Plan:
         """The later stages, with the word "best" for each value that a winner will give."""
         self.probes: dict[str, list[PlannedRun]] = {}
         """Runs that the later stages would have after other winners, to be checked too."""
-        self.warnings: list[Fault] = []
+        self.warnings: list[Diagnostic] = []
         self._look_ahead()
         warnings += idle_rules(self._setup.has_matched)
         warnings += self._roles.idle(is_whole=self._typed.picks is None)
@@ -259,7 +259,7 @@ class Plan:
             if is_meant and (new := next((edit for edit in later if overlaps(old, edit)), None)):
                 message = f"{winner} replaces the {quote(old[0].key)} of {loser}."
                 place = (new if new[0].is_written else old)[0].place
-                self._setup.warnings.append(Fault(message, place))
+                self._setup.warnings.append(Diagnostic(message, place))
 
     def _fill(self, recipes: Sequence[Recipe], faults: Faults) -> None:
         self._grids: list[Grid] = []

@@ -8,7 +8,7 @@ from pathlib import Path
 from dlk.config.faults import error, quote
 from dlk.config.node import Node
 from dlk.config.read import read_file
-from dlk.errors import Fault, Place, did_you_mean
+from dlk.errors import Diagnostic, Place, did_you_mean
 
 BUILT_IN = Path(__file__).parent.parent / "presets"
 
@@ -25,7 +25,7 @@ def list_presets(dirs: Iterable[Path] = ()) -> dict[str, dict[str, Path]]:
 class Presets:
     """Reads each preset once, so that every run and trial sees the same text."""
 
-    def __init__(self, dirs: Sequence[Path], warnings: list[Fault]) -> None:
+    def __init__(self, dirs: Sequence[Path], warnings: list[Diagnostic]) -> None:
         self._files = list_presets(dirs)
         self._warnings = warnings
         self._read: dict[Path, Node] = {}

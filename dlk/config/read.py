@@ -19,7 +19,7 @@ from dlk.config.limits import (
     check_depth,
 )
 from dlk.config.node import REQUIRED, Node
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 Scan = Callable[[str, int], tuple[Any, int]]
 
@@ -34,7 +34,7 @@ _QUOTES = "Put the text in quotes: without them it runs to the end of the line."
 _LITERALS = "Other values are written as in JSON: 0.001, 10000, true, null."
 
 
-def read_file(path: Path, warnings: list[Fault]) -> Node:
+def read_file(path: Path, warnings: list[Diagnostic]) -> Node:
     """Read a file that holds one object."""
     place = Place(str(path))
     try:
@@ -44,27 +44,29 @@ def read_file(path: Path, warnings: list[Fault]) -> Node:
         raise error(f"cannot read this file: {problem.strerror}.", place) from None
     if len(content) > MAX_FILE_BYTES:
         message = f"this file is too large; the limit for a config is {MAX_FILE_BYTES:,} bytes."
-        raise LimitError(Fault(message, place))
+        raise LimitError(Diagnostic(message, place))
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as problem:
         place = Place(place.file, content.count(b"\n", 0, problem.start) + 1)
         raise error("this file is not UTF-8 text.", place, "Save it as UTF-8.") from None
     if text.count(",") + text.count("\n") > MAX_VALUES:
-        raise LimitError(Fault(f"too many values or lines; the limit is {MAX_VALUES:,}.", place))
+        raise LimitError(
+            Diagnostic(f"too many values or lines; the limit is {MAX_VALUES:,}.", place)
+        )
     return _Reader(text, place.file, warnings).read()
 
 
 class _Reader:
     """Wraps the scanner that hjson hands to its object and array parsers."""
 
-    def __init__(self, text: str, file: str, warnings: list[Fault]) -> None:
+    def __init__(self, text: str, file: str, warnings: list[Diagnostic]) -> None:
         self.text = re.sub(r"\r\n?", "\n", text) + "\n"
         self.file = file
         self.warnings = warnings
         self.line_starts = [0, *(match.end() for match in re.finditer("\n", self.text))]
         self.opened: list[int] = []
-        self.suspect: Fault | None = None
+        self.suspect: Diagnostic | None = None
         self.entry_start = 0
 
     def read(self) -> Node:
@@ -145,7 +147,7 @@ class _Reader:
             if key in entries:
                 lines = f"lines {entries[key].place.line} and {node.place.line}"
                 message = f"{quote(key)} is written twice, on {lines}; only the last counts."
-                self.warnings.append(Fault(message, node.place))
+                self.warnings.append(Diagnostic(message, node.place))
             entries[key] = node
         return entries, end
 
@@ -182,11 +184,11 @@ class _Reader:
             opener = self.opened[-1]
             if self.text[opener] == opening and self.place(opener) == place:
                 raise error(message, place, f"{_QUOTES} {_LITERALS}")
-            self.suspect = self.suspect or Fault(message, place, _QUOTES)
-            self.warnings.append(Fault(message, place, _QUOTES))
+            self.suspect = self.suspect or Diagnostic(message, place, _QUOTES)
+            self.warnings.append(Diagnostic(message, place, _QUOTES))
         elif tail := _TAIL.search(value):
             message = f"the comma or comment is part of the text {quote(value)}."
-            self.warnings.append(Fault(message, place, _QUOTES))
+            self.warnings.append(Diagnostic(message, place, _QUOTES))
             if value[: tail.start()].rstrip(", \t") == REQUIRED:
                 return REQUIRED
         return value
@@ -208,7 +210,7 @@ class _Reader:
         if self.line_starts[line] - self.line_starts[line - 1] > MAX_UNQUOTED_CHARS:
             limit = f"{MAX_UNQUOTED_CHARS:,} characters"
             message = f"a line with unquoted text is too long; the limit is {limit}."
-            raise LimitError(Fault(message, place, "Put the text in double quotes."))
+            raise LimitError(Diagnostic(message, place, "Put the text in double quotes."))
 
     def check_text(self, text: str, place: Place) -> None:
         if _SURROGATE.search(text):

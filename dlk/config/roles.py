@@ -15,7 +15,7 @@ from dlk.config.paths import ROOT, SEED, block_of, dotted, locate_in_run, split
 from dlk.config.runs import Linked, Role
 from dlk.config.saved import Saved
 from dlk.config.sections import read_paths
-from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 
 _DATA = (*ROOT, "config", "data_path")
 _DATAMODULE = (*ROOT, "task", "datamodule")
@@ -53,7 +53,7 @@ class Roles:
         self._searched: set[Node] = set()
         self._values: dict[Node, set[str]] = defaultdict(set)
         self._hints: dict[Node, str] = {}
-        self.warnings: dict[Fault, None] = {}
+        self.warnings: dict[Diagnostic, None] = {}
 
     def of(self, run: Linked, keys: Sequence[str], kinds: frozenset[str]) -> Casting:
         """`keys` are the params that the run's choices stand for."""
@@ -75,7 +75,7 @@ class Roles:
         self._values[entry].add(canonical(value))
         return value
 
-    def idle(self, *, is_whole: bool) -> Iterator[Fault]:
+    def idle(self, *, is_whole: bool) -> Iterator[Diagnostic]:
         """Warnings for the entries that no run searches; an error if one is not even there.
 
         Unless the plan `is_whole`, an entry may be meant for a variant that was left out.
@@ -87,9 +87,11 @@ class Roles:
                 continue
             if not self._values[entry]:
                 message = f"{what} is not searched, and has no value."
-                faults.append(Fault(message, entry.place, self._hints.get(entry, "")))
+                faults.append(Diagnostic(message, entry.place, self._hints.get(entry, "")))
             elif is_whole:
-                yield Fault(f"{what} is not searched.", entry.place, "List its values in _search.")
+                yield Diagnostic(
+                    f"{what} is not searched.", entry.place, "List its values in _search."
+                )
         if faults and is_whole:
             raise ConfigError(*faults)
         yield from faults
@@ -172,11 +174,11 @@ class Roles:
                     f"For a winner on each, add _compare: [{quote(key)}] beside root;"
                     f" to average over them, _pool: [{quote(key)}]."
                 )
-                self.warnings[Fault(message, column.place, hint)] = None
+                self.warnings[Diagnostic(message, column.place, hint)] = None
             elif choice.path[-1] in ("seed", "random_state", "fold"):
                 message = f"{quote(key)} is tuned, so its luckiest value will win."
                 hint = f"To average over it, add _pool: [{quote(key)}] beside root."
-                self.warnings[Fault(message, column.place, hint)] = None
+                self.warnings[Diagnostic(message, column.place, hint)] = None
 
 
 def _feeding(path: Steps, run: Linked, choices: Mapping[str, Choice]) -> list[str]:

@@ -17,7 +17,7 @@ from dlk.config.names import safe_name
 from dlk.config.node import REQUIRED, Node, Steps, canonical
 from dlk.config.paths import ROOT, SEED, dotted
 from dlk.config.saved import Saved, check_variable_reaches, dump_links
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 Role = Literal["pooled", "compared"]
 
@@ -148,7 +148,7 @@ def _check_filled(run: Linked) -> None:
         if origin == path or origin not in unfilled:
             message = f'{quote(dotted(path))} is required ("{REQUIRED}") and has no value.'
             hint = "Set it in the config, or on the command line as PATH=VALUE."
-            faults.append(Fault(message, run.place(path), hint))
+            faults.append(Diagnostic(message, run.place(path), hint))
     if faults:
         raise ConfigError(*faults)
 

@@ -10,7 +10,7 @@ from dlk.config.axes import Choice, Column, Expansion, label
 from dlk.config.faults import error, quote
 from dlk.config.node import MISSING, Node, Steps, canonical, from_python, value_at
 from dlk.config.paths import ROOT, block_of, dotted, full, within
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 
 
 def _is_texts(value: Any) -> bool:
@@ -53,7 +53,7 @@ class Saved(NamedTuple):
         return [label(key, params[key], self.node.place) for key in keys if key in params]
 
     def restore(
-        self, expansion: Expansion, kinds: frozenset[str], warnings: list[Fault]
+        self, expansion: Expansion, kinds: frozenset[str], warnings: list[Diagnostic]
     ) -> Expansion:
         """Give the run its old params as one-value axes, and its links so that overrides spread."""
         paths, params = self.node.plain.get("paths", {}), self.node.plain.get("params", {})
@@ -70,7 +70,7 @@ class Saved(NamedTuple):
             self._relink(expansion.node, kinds, warnings), (*choices, *expansion.choices)
         )
 
-    def _relink(self, document: Node, kinds: frozenset[str], warnings: list[Fault]) -> Node:
+    def _relink(self, document: Node, kinds: frozenset[str], warnings: list[Diagnostic]) -> Node:
         """Restore the links that change nothing: values edited in the file stand as they are."""
         table = {
             f"root.{source}": [f"root.{target}" for target in targets]
@@ -94,7 +94,7 @@ class Saved(NamedTuple):
             for source, target in stale:
                 table[source].remove(target)
                 message = f"{quote(target)} no longer follows {quote(source)}: they differ."
-                warnings.append(Fault(message, document.nearest(target.split(".")).place))
+                warnings.append(Diagnostic(message, document.nearest(target.split(".")).place))
         return document
 
 

@@ -12,7 +12,7 @@ import torch
 
 from dlk.data.batches import Batches, Rows
 from dlk.data.splits import Splits, bad_setting
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.facts import Facts
 
 
@@ -58,7 +58,9 @@ class DataModule(pl.LightningDataModule, ABC):
     def read_test(self, source: Path) -> Rows:
         """Prepare one labelled file, all of which is to be tested."""
         hint = "Name a folder that is laid out like the training data."
-        raise ConfigError(Fault("this task is not tested on one file.", Place(str(source)), hint))
+        raise ConfigError(
+            Diagnostic("this task is not tested on one file.", Place(str(source)), hint)
+        )
 
     def is_precomputed(self) -> bool:
         """Whether its loaders can start at once. It takes in what other processes have done."""

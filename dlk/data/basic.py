@@ -23,7 +23,7 @@ from dlk.data.splits import Splits, prepare_once
 from dlk.data.splitting import SETTINGS, Folds, Parts, Separator, Splitting, original_splits
 from dlk.data.table import Origin, Table, gathering
 from dlk.data.tables import read_tables
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.facts import Facts
 from dlk.optim.losses import IGNORED
 
@@ -166,7 +166,7 @@ def _fit_label(parts: Parts, splitting: Splitting, target: Target, fitted: Facts
     if label is None:
         if target != "auto":
             raise ConfigError(
-                Fault("this imodel needs a label, but `label` is null.", hint=NAME_IT)
+                Diagnostic("this imodel needs a label, but `label` is null.", hint=NAME_IT)
             )
         return Facts()
     # Only the user's own imodel leaves `target` open, and its arrays are best left as they are.

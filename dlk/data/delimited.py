@@ -20,7 +20,7 @@ from dlk.data.label_lists import SET_IT
 from dlk.data.opening import opened_text
 from dlk.data.table import SHOWN_FAULTS, Origin, Table, name_key, quote
 from dlk.data.values import plain
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 Record = tuple[int, int, list[str]]
 """A row's first line, its last line and its cells."""
@@ -39,7 +39,7 @@ def read_delimited(
         head = list(islice(file, LINES_LOOKED_AT))
         if any("\0" in line for line in head):
             message = "this file holds NUL characters: it is damaged, or is not UTF-8 text."
-            raise ConfigError(Fault(message, Place(str(path)), "Save it again, as UTF-8."))
+            raise ConfigError(Diagnostic(message, Place(str(path)), "Save it again, as UTF-8."))
         try:
             delimiter, skipped = find_dialect(head, usual, expect)
         except csv.Error as error:
@@ -70,11 +70,11 @@ def read_delimited(
     return Table(typed, replace(origin, notes=tuple(cells.notes)))
 
 
-def _broken(error: csv.Error, place: Place) -> Fault:
+def _broken(error: csv.Error, place: Place) -> Diagnostic:
     cause = "a quote in this row is not closed where its cell ends."
     if "field limit" in str(error):
         cause = f"a quote is not closed, or a cell has more than {LONGEST_CELL:,} characters."
-    return Fault(cause, place, QUOTING)
+    return Diagnostic(cause, place, QUOTING)
 
 
 def _quoted_records(
@@ -146,7 +146,7 @@ class _Cells:
     def __init__(self, path: Path, delimiter: str, records: Iterator[Record]) -> None:
         self.header = [name.strip() for name in next(records, (0, 0, []))[2]]
         if not any(self.header):
-            raise ConfigError(Fault("this file is empty.", Place(str(path))))
+            raise ConfigError(Diagnostic("this file is empty.", Place(str(path))))
         self.lines = array("q")
         self.notes: list[str] = []
         self.chunks: list[list[pa.Array]] = [[] for _ in self.header]
@@ -154,7 +154,7 @@ class _Cells:
         named = max(position for position, name in enumerate(self.header, 1) if name)
         flat: list[str] = []
         last: list[str] = []
-        faults: list[Fault] = []
+        faults: list[Diagnostic] = []
         empty, joined = [], []
         for start, end, cells in records:
             if not (cells and cells[0].strip()) and not "".join(cells).strip():
@@ -166,12 +166,12 @@ class _Cells:
             if len(cells) != width:
                 if len(cells) < named or "".join(cells[width:]).strip():
                     message = f"this row has {len(cells)} cells, but the header has {named}."
-                    faults.append(Fault(message, Place(str(path), start)))
+                    faults.append(Diagnostic(message, Place(str(path), start)))
                     if len(faults) == SHOWN_FAULTS:
                         break
                 cells = (cells + [""] * width)[:width]
             if cells == self.header and width > 1:
-                faults.append(Fault("this row repeats the header.", Place(str(path), start)))
+                faults.append(Diagnostic("this row repeats the header.", Place(str(path), start)))
             if end > start and any(_holds_rows(cell, delimiter, width) for cell in cells):
                 joined.append(start)
             flat += (last := cells)

@@ -20,7 +20,7 @@ from dlk.data.delimited import read_delimited
 from dlk.data.forms import as_table, check_names, end_to_end
 from dlk.data.opening import opened, opened_text
 from dlk.data.table import Origin, Table, quote
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 ROWS_PER_CHUNK = 10_000
@@ -44,7 +44,7 @@ def read_table(
         usual = "," if kind == ".csv" else "\t"
         return read_delimited(path, usual, text, [*expect, *text, label], label)
     hint = f"Save it as one of {', '.join(FORMATS)}."
-    raise ConfigError(Fault("dlk does not read this kind of file.", Place(str(path)), hint))
+    raise ConfigError(Diagnostic("dlk does not read this kind of file.", Place(str(path)), hint))
 
 
 def _read_parquet(path: Path) -> Table:
@@ -61,7 +61,7 @@ def _read_parquet(path: Path) -> Table:
             }
         except pa.ArrowException as error:
             message = f"this is not a whole Parquet file: {error}"
-            raise ConfigError(Fault(message, Place(str(path)))) from None
+            raise ConfigError(Diagnostic(message, Place(str(path)))) from None
     return as_table(columns, Origin(str(path)))
 
 
@@ -79,7 +79,7 @@ def _read_json_lines(path: Path) -> Table:
     while chunk := list(islice(rows, ROWS_PER_CHUNK)):
         chunks.append(as_table(chunk, Origin(str(path))))
     if not chunks:
-        raise ConfigError(Fault("this file is empty.", Place(str(path))))
+        raise ConfigError(Diagnostic("this file is empty.", Place(str(path))))
     gaps = [pd.Series(np.nan, range(len(chunk))) for chunk in chunks]
     columns = {
         name: end_to_end([c.columns.pop(name, gap) for c, gap in zip(chunks, gaps, strict=True)])
@@ -113,15 +113,15 @@ def _json_rows(
                 row = decode(line)
             except (ValueError, RecursionError) as error:
                 message = f"this line is not JSON: {getattr(error, 'msg', error)}."
-                raise ConfigError(Fault(message, Place(str(path), number), hint)) from None
+                raise ConfigError(Diagnostic(message, Place(str(path), number), hint)) from None
             if not isinstance(row, dict):
                 message = "this line is not a JSON object."
-                raise ConfigError(Fault(message, Place(str(path), number), hint))
+                raise ConfigError(Diagnostic(message, Place(str(path), number), hint))
             if ("\\ud" in line or "\\uD" in line) and _HALF.search(
                 json.dumps(row, ensure_ascii=False)
             ):
                 message = "this line holds half of a character, as in an emoji that was cut."
                 hint = "Remove the escape from \\ud800 to \\udfff that lacks its partner."
-                raise ConfigError(Fault(message, Place(str(path), number), hint))
+                raise ConfigError(Diagnostic(message, Place(str(path), number), hint))
             lines.append(number)
             yield row

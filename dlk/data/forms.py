@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 from dlk.data.numbers import EXACT_BELOW
 from dlk.data.splits import SPLITS, Splits
 from dlk.data.table import TEXT, Column, JoinedOrigin, Origin, Table, listing
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 
 FORMS = "Give a DataFrame, a list of dicts, a dict of arrays or a torch Dataset."
 
@@ -24,7 +24,7 @@ def tables_of(data: Mapping[str, Any], label: str) -> dict[str, Table]:
     """The splits of what `Train.get_data` returned."""
     if not isinstance(data, Mapping) or data.get("train") is None:
         hint = 'It must be a dict {"train": ..., "valid": ..., "test": ...}.'
-        raise ConfigError(Fault("the data has no train split.", hint=hint))
+        raise ConfigError(Diagnostic("the data has no train split.", hint=hint))
     tables = {name: _table_of(data, name, label) for name in SPLITS if data.get(name) is not None}
     for name, table in tables.items():
         if not len(table):

@@ -12,23 +12,23 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from dlk.data.table import listing
-from dlk.errors import ConfigError, Fault, Place, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 
 def existing(data_path: str) -> Path:
     if not data_path:
-        raise ConfigError(Fault("data_path is not set.", hint="Give a file or a folder."))
+        raise ConfigError(Diagnostic("data_path is not set.", hint="Give a file or a folder."))
     path = Path(data_path).expanduser()
     if not path.exists():
         near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
         hint = f"{near}A relative data_path starts from the working directory, {Path.cwd()}."
-        raise ConfigError(Fault("there is no such file or folder.", Place(data_path), hint))
+        raise ConfigError(Diagnostic("there is no such file or folder.", Place(data_path), hint))
     return path
 
 
 def files_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
-        raise ConfigError(Fault("this must be a folder.", Place(str(folder))))
+        raise ConfigError(Diagnostic("this must be a folder.", Place(str(folder))))
     return sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
 
 
@@ -47,7 +47,9 @@ def opened(path: Path) -> Iterator[Any]:
             yield file
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ConfigError(Fault(f"this file cannot be read: {cause}.", Place(str(path)))) from None
+        raise ConfigError(
+            Diagnostic(f"this file cannot be read: {cause}.", Place(str(path)))
+        ) from None
 
 
 @contextlib.contextmanager
@@ -59,7 +61,7 @@ def opened_text(path: Path) -> Iterator[TextIO]:
     except UnicodeDecodeError:
         place = Place(str(path), _first_undecodable_line(path))
         hint = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
-        raise ConfigError(Fault("this is not UTF-8 text.", place, hint)) from None
+        raise ConfigError(Diagnostic("this is not UTF-8 text.", place, hint)) from None
 
 
 def _first_undecodable_line(path: Path) -> int | None:

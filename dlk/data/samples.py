@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 
 NAMES = ("breast_cancer", "diabetes", "digits", "iris", "wine")
 
@@ -12,7 +12,7 @@ NAMES = ("breast_cancer", "diabetes", "digits", "iris", "wine")
 def read_sample(name: str) -> pd.DataFrame:
     if name not in NAMES:
         hint = f"{did_you_mean(name, NAMES)}There are: {', '.join(NAMES)}."
-        raise ConfigError(Fault(f'there is no sample set "sklearn:{name}".', hint=hint))
+        raise ConfigError(Diagnostic(f'there is no sample set "sklearn:{name}".', hint=hint))
     # Imported here so that other data never waits for it.
     from sklearn import datasets
 

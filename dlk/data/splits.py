@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 
 if TYPE_CHECKING:
     from dlk.data.table import Origin
@@ -46,7 +46,7 @@ class Splits(dict[str, Any]):
 def bad_setting(parameter: str, message: str, hint: str = "") -> ConfigError:
     """A fault on the line of this parameter of the datamodule."""
     key = f"task.datamodule.config.{parameter}"
-    return ConfigError(Fault(f"{parameter}: {message}", hint=hint, key=key))
+    return ConfigError(Diagnostic.at(key, f"{parameter}: {message}", hint))
 
 
 def reader_notes(data: Mapping[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dlk.errors import ConfigError, Fault, Place, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 Column = Any
 """A `pd.Series` with a cell per row, or an `np.ndarray` whose rows are arrays of one shape."""
@@ -63,7 +63,7 @@ def listing(values: Iterable[Any], most: int = 12) -> str:
 
 class _Attempt:
     def __init__(self) -> None:
-        self.faults: list[Fault] = []
+        self.faults: list[Diagnostic] = []
 
     def __enter__(self) -> None:
         pass
@@ -98,10 +98,10 @@ class Origin:
     """Whether those numbers are lines of a text file."""
     notes: tuple[str, ...] = ()
     """What the reader passed over or decided."""
-    as_classes: Fault | None = None
+    as_classes: Diagnostic | None = None
     """Why the label, which was read as numbers, must not be taken for classes."""
 
-    def fault(self, row: int | None, message: str, hint: str = "") -> Fault:
+    def fault(self, row: int | None, message: str, hint: str = "") -> Diagnostic:
         """A fault at this position in the split, or in the whole of it."""
         where = [self.part] if self.part else []
         line = None
@@ -112,7 +112,7 @@ class Origin:
             else:
                 where.append(f"row {number}")
         prefix = f"{', '.join(where)}: " if where else ""
-        return Fault(prefix + message, Place(self.file, line), hint)
+        return Diagnostic(prefix + message, Place(self.file, line), hint)
 
     def described(self) -> list[str]:
         """The reader's notes, each under the file's name."""
@@ -129,7 +129,7 @@ class JoinedOrigin(Origin):
     sources: tuple[Origin, ...]
     ends: np.ndarray
 
-    def fault(self, row: int | None, message: str, hint: str = "") -> Fault:
+    def fault(self, row: int | None, message: str, hint: str = "") -> Diagnostic:
         if row is None:
             return self.sources[0].fault(None, message, hint)
         row = int(row if self.numbers is None else self.numbers[row] - 1)

@@ -18,7 +18,7 @@ from dlk.data.samples import read_sample
 from dlk.data.splits import SPLIT_NAMES, SPLITS, Splits
 from dlk.data.splitting import Splitting
 from dlk.data.table import TEXT, Origin, Table, listing
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 PICKLES = (".pkl", ".pickle")
 
@@ -56,11 +56,11 @@ def _find_splits(folder: Path) -> dict[str, Path]:
         split = SPLIT_NAMES.get(path.name.lower().removesuffix(".gz").removesuffix(kind))
         if split and kind in FORMATS and found.setdefault(split, path) != path:
             message = f"both {found[split].name} and {path.name} could be the {split} split."
-            raise ConfigError(Fault(message, Place(str(folder)), "Move one of them away."))
+            raise ConfigError(Diagnostic(message, Place(str(folder)), "Move one of them away."))
     if "train" not in found:
         message = f"this folder has no file named train with one of {', '.join(FORMATS)}."
         hint = f"It has: {listing(path.name for path in files) or 'no files'}."
-        raise ConfigError(Fault(message, Place(str(folder)), hint))
+        raise ConfigError(Diagnostic(message, Place(str(folder)), hint))
     return {split: found[split] for split in SPLITS if split in found}
 
 
@@ -103,17 +103,19 @@ def _read_pickle(path: Path) -> Splits:
         # Under another name, only a file that starts as a pickle does is unpickled.
         if format_of(path) not in PICKLES and file.read(1) != pickle.PROTO:
             hint = f"Save it as one of {', '.join(FORMATS + PICKLES)}."
-            raise ConfigError(Fault("dlk does not read this kind of file.", place, hint))
+            raise ConfigError(Diagnostic("dlk does not read this kind of file.", place, hint))
         file.seek(0)
         try:
             content: Any = pickle.load(file)
         except Exception as error:  # unpickling runs code, which can raise anything
             message = f"this pickle cannot be loaded: {type(error).__name__}: {error}"
             hint = "It must be whole, and the classes in it importable: see `_plugins`."
-            raise ConfigError(Fault(message, place, hint)) from None
+            raise ConfigError(Diagnostic(message, place, hint)) from None
     stored = content.get("data", content) if isinstance(content, Mapping) else content
     if not isinstance(stored, Mapping):
-        raise ConfigError(Fault(f"this pickle holds a {type(stored).__name__}.", place, layout))
+        raise ConfigError(
+            Diagnostic(f"this pickle holds a {type(stored).__name__}.", place, layout)
+        )
     splits = Splits(digest=digest_of({"pickle": path}))
     for name, split in stored.items():
         if split is not None:
@@ -122,7 +124,7 @@ def _read_pickle(path: Path) -> Splits:
             splits[name], splits.origins[name] = split, Origin(str(path), name)
     if "train" not in splits:
         message = f"this pickle has no train split, only {listing(stored) or 'an empty dict'}."
-        raise ConfigError(Fault(message, place, layout))
+        raise ConfigError(Diagnostic(message, place, layout))
     if others := [name for name in splits if name not in SPLITS]:
         splits.notes.append(f"{path}: only train, valid and test are used, not {listing(others)}")
     return splits

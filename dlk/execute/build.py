@@ -1,4 +1,4 @@
-"""Building a run's objects from its blueprint: the work behind the steps of `Train`."""
+"""Building a run's objects from its resolved config: the work behind the steps of `Train`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dlk.data.splits import Splits
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.execute.data import data_key, load_data
 from dlk.facts import Facts
 from dlk.loggers.base import Foreign, Logger
@@ -19,8 +19,8 @@ from dlk.process import devices
 from dlk.process.isolation import isolated
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprint, Blueprints
 from dlk.registry.hooks import declared_facts, defines
+from dlk.registry.resolved import ConfigResolver, ResolvedConfig
 from dlk.runs.context import RunContext
 from dlk.runs.inputs import Inputs
 from dlk.runs.spec import RunSpec
@@ -48,8 +48,8 @@ Start: TypeAlias = "StartingWeights | ManagersStart"
 class Builder:
     """Builds any run of a project. It keeps the data and the starting weights that they share."""
 
-    def __init__(self, blueprints: Blueprints) -> None:
-        self.blueprints = blueprints
+    def __init__(self, resolver: ConfigResolver) -> None:
+        self.resolver = resolver
         self.forget()
 
     def forget(self) -> None:
@@ -63,22 +63,24 @@ class Builder:
         return self._inputs[key]
 
     def data(self, root: Mapping[str, Any]) -> Splits:
-        blueprint = self.blueprints.of(root)
-        if "data" in blueprint.replaced:  # the subclass may change what it gets in place
-            return load_data(blueprint, self.inputs(blueprint.save_dir))
-        if (key := data_key(blueprint)) not in self._data:
-            self._data[key] = load_data(blueprint, self.inputs(blueprint.save_dir))
+        resolved = self.resolver.resolve(root)
+        if "data" in resolved.replaced:  # the subclass may change what it gets in place
+            return load_data(resolved, self.inputs(resolved.save_dir))
+        if (key := data_key(resolved)) not in self._data:
+            self._data[key] = load_data(resolved, self.inputs(resolved.save_dir))
         return self._data[key]
 
     def start(self, path: Path, root: Mapping[str, Any]) -> Start:
         """The starting weights in a file. Only the latest are kept, as they may be large."""
         path = Path(os.path.abspath(path))
         if self._start is None or self._start.path != path:
-            blueprint = self.blueprints.of(root)
-            if not blueprint.hooks("manager").takes_ckpt:
-                message = f'the manager "{blueprint.parts["manager"].name}" takes no --ckpt.'
-                raise ConfigError(Fault(message, hint="Name the file or folder in its inputs."))
-            if hash_start := blueprint.hooks("manager").hash_start:
+            resolved = self.resolver.resolve(root)
+            if not resolved.hooks("manager").takes_ckpt:
+                message = f'the manager "{resolved.parts["manager"].name}" takes no --ckpt.'
+                raise ConfigError(
+                    Diagnostic(message, hint="Name the file or folder in its inputs.")
+                )
+            if hash_start := resolved.hooks("manager").hash_start:
                 self._start = ManagersStart(path, hash_start(path))
             else:
                 from dlk.weights.start import StartingWeights
@@ -98,15 +100,15 @@ class Builder:
         )
 
     def manager(self, root: Mapping[str, Any], context: RunContext) -> Any:
-        blueprint, folder = self._checked(root, "manager"), context.folder
-        context.seed = blueprint.settings.seed
+        resolved, folder = self._checked(root, "manager"), context.folder
+        context.seed = resolved.settings.seed
         supplies: Mapping[str, Callable[[], Any]] = {
             "context": lambda: context,
             "dirpath": lambda: str(folder.output_dir),
             "name": lambda: folder.name,
             "run_name": lambda: folder.name,
         }
-        manager = blueprint.parts["manager"]
+        manager = resolved.parts["manager"]
         # Not in output/, which a script may want empty, and which shows whether it has saved.
         apart = {**supplies, "dirpath": lambda: str(folder.path / "logs")}
         for logger in (each.build(apart) for each in manager.loggers if not context.debug):
@@ -128,15 +130,15 @@ class Builder:
         """Give an imodel its starting weights and the original splits, unless it has them."""
         if imodel is not None and not hasattr(imodel, "_dlk_initialised"):
             imodel._dlk_initialised = True
-            initialise(imodel, blueprint := self.blueprints.of(root), start)
-            if data and (datamodule := blueprint.parts.get("datamodule")):
+            initialise(imodel, resolved := self.resolver.resolve(root), start)
+            if data and (datamodule := resolved.parts.get("datamodule")):
                 data = datamodule.hooks.original_splits(data, datamodule.arguments)
             imodel._origin_valid_data = (data or {}).get("valid")
             imodel._origin_test_data = (data or {}).get("test")
 
     def warm(self, spec: RunSpec) -> None:
         """Import and load what a run needs, in the process that it will be forked from."""
-        self.blueprints.of(spec.root).hooks("manager").warm_up()
+        self.resolver.resolve(spec.root).hooks("manager").warm_up()
         if datamodule := self._shared_datamodule(spec):
             datamodule.is_precomputed()
 
@@ -153,28 +155,28 @@ class Builder:
 
     def _shared_datamodule(self, spec: RunSpec) -> Any:
         """Load the run's inputs, and build its datamodule if that is built in: its tensors stay."""
-        blueprint = self.blueprints.of(spec.root)
-        start, path = self.start_of(spec), blueprint.settings.data_path
-        if "data" in blueprint.replaced or not path:
+        resolved = self.resolver.resolve(spec.root)
+        start, path = self.start_of(spec), resolved.settings.data_path
+        if "data" in resolved.replaced or not path:
             return None
         data = self.data(spec.root)
         if data.digest and data.digest != spec.hashes.get("data"):
             raise ConfigError(f"{path} does not hold the data that the command checked.")
-        datamodule = blueprint.parts.get("datamodule")
+        datamodule = resolved.parts.get("datamodule")
         is_builtin = datamodule and catalog.is_builtin("datamodule", datamodule.name)
-        is_ours = is_builtin and "datamodule" not in blueprint.replaced
+        is_ours = is_builtin and "datamodule" not in resolved.replaced
         return self.datamodule(spec.root, data, start) if is_ours else None
 
-    def _checked(self, root: Mapping[str, Any], part: str) -> Blueprint:
+    def _checked(self, root: Mapping[str, Any], part: str) -> ResolvedConfig:
         """A subclass of Train may have changed the config since the command checked it."""
-        blueprint = self.blueprints.of(root)
-        if problems := [*blueprint.problems, *blueprint.foreign_problems.get(part, ())]:
-            raise ConfigError(*(f"{p.message} {p.hint}".strip() for p in problems))
-        return blueprint
+        resolved = self.resolver.resolve(root)
+        if faults := [*resolved.faults, *resolved.foreign_faults.get(part, ())]:
+            raise ConfigError(*(f"{p.message} {p.hint}".strip() for p in faults))
+        return resolved
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave out what is large, and can be read again from its files."""
-        return Builder, (Blueprints(self.blueprints.variables, self.blueprints.replaced),)
+        return Builder, (ConfigResolver(self.resolver.variables, self.resolver.replaced),)
 
 
 def _precompute(datamodule: Any, gpus: int) -> None:
@@ -184,12 +186,12 @@ def _precompute(datamodule: Any, gpus: int) -> None:
         datamodule.precompute(torch.device("cuda" if gpus and devices.gpus() else "cpu"))
 
 
-def build_datamodule(blueprint: Blueprint, data: Any, fitted: Facts | None) -> Any:
-    if "datamodule" not in blueprint.parts:
+def build_datamodule(resolved: ResolvedConfig, data: Any, fitted: Facts | None) -> Any:
+    if "datamodule" not in resolved.parts:
         return None
-    reseed(blueprint.settings.seed)
+    reseed(resolved.settings.seed)
     supplies = {"data": lambda: data or None, "fitted": lambda: fitted}
-    return blueprint.parts["datamodule"].build(supplies)
+    return resolved.parts["datamodule"].build(supplies)
 
 
 def facts_of(datamodule: Any) -> Facts:
@@ -201,30 +203,30 @@ def facts_of(datamodule: Any) -> Facts:
     return facts
 
 
-def build_imodel(blueprint: Blueprint, facts: Callable[[], Facts]) -> Any:
-    if "imodel" not in blueprint.parts:
+def build_imodel(resolved: ResolvedConfig, facts: Callable[[], Facts]) -> Any:
+    if "imodel" not in resolved.parts:
         return None
     supplies: dict[str, Callable[[], Any]] = {}
-    if any("facts" in each.supplied.values() for each in blueprint.parts["imodel"].walk()):
+    if any("facts" in each.supplied.values() for each in resolved.parts["imodel"].walk()):
         known = facts()
         supplies["facts"] = lambda: known
-    reseed(blueprint.settings.seed)  # the initial weights follow from the seed alone
-    imodel = blueprint.parts["imodel"].build(supplies)
+    reseed(resolved.settings.seed)  # the initial weights follow from the seed alone
+    imodel = resolved.parts["imodel"].build(supplies)
     supplies["total_steps"] = lambda: imodel.trainer.estimated_stepping_batches
     supplies["steps_per_iteration"] = lambda: imodel.trainer.steps_per_iteration
     return imodel
 
 
-def initialise(imodel: Any, blueprint: Blueprint, start: Start | None) -> None:
+def initialise(imodel: Any, resolved: ResolvedConfig, start: Start | None) -> None:
     """Load the starting weights, and freeze what the config says."""
-    frozen = blueprint.settings.patterns("freeze")
+    frozen = resolved.settings.patterns("freeze")
 
     def anew(seed: int) -> Any:
         from pytorch_lightning.utilities.seed import isolate_rng
 
-        if seed == blueprint.settings.seed or "imodel" not in blueprint.parts:
+        if seed == resolved.settings.seed or "imodel" not in resolved.parts:
             return imodel
-        seeded = replace(blueprint, settings=replace(blueprint.settings, seed=seed))
+        seeded = replace(resolved, settings=replace(resolved.settings, seed=seed))
         with isolate_rng(include_cuda=False):
             return build_imodel(seeded, lambda: facts_of(start))
 
@@ -232,7 +234,7 @@ def initialise(imodel: Any, blueprint: Blueprint, start: Start | None) -> None:
         from dlk.weights.start import freeze
 
         if start:
-            start.load_into(module, blueprint.settings.patterns("reinit"), anew)
+            start.load_into(module, resolved.settings.patterns("reinit"), anew)
         if frozen:
             freeze(module, frozen)
 

@@ -21,7 +21,7 @@ from dlk.process import devices, signals
 from dlk.runs import output, recorder
 from dlk.runs.context import RunContext
 from dlk.runs.spec import Job
-from dlk.sweep.source import Source
+from dlk.sweep.queue import JobQueue
 from dlk.sweep.sweep import Sweep
 
 
@@ -31,7 +31,7 @@ class Fuser(Runner):
         super().__init__(runner.train, runner.builder)
         self.own_steps = own_steps
 
-    def source(self, sweep: Sweep, order: Sequence[Job]) -> Source:
+    def source(self, sweep: Sweep, order: Sequence[Job]) -> JobQueue:
         refusal = f"the driver overrides {', '.join(self.own_steps)}" if self.own_steps else ""
         sorting = Sorting(self.builder, order, refusal, sweep.isolate)
         for reason, some in sorting.refused.items():
@@ -49,7 +49,7 @@ class Fuser(Runner):
             with devices.threads(task[0].spec.threads), warnings.catch_warnings():
                 # vmap loops over the runs for an operation that it cannot batch, and says so.
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                if rules.is_plain(self.builder.blueprints.of(task[0].spec.root)):
+                if rules.is_plain(self.builder.resolver.resolve(task[0].spec.root)):
                     return self._train_fused(task)
                 return self._train_own(task)
         except KeyboardInterrupt:
@@ -98,7 +98,7 @@ class Fuser(Runner):
         if not lock.enter_context(recorder.claim(job)):
             return None
         output.redirect_to(job.folder)
-        return build(self.builder, job, device_for(self.builder.blueprints.of(job.spec.root)))
+        return build(self.builder, job, device_for(self.builder.resolver.resolve(job.spec.root)))
 
 
 def _keep_freed_memory() -> None:

@@ -14,7 +14,7 @@ from dlk.execute.build import Builder
 from dlk.fuse.feed import moved
 from dlk.fuse.rules import Unfusable
 from dlk.imodels.base import IModel
-from dlk.registry.blueprint import Blueprint
+from dlk.registry.resolved import ResolvedConfig
 from dlk.runs.spec import Job
 
 
@@ -22,7 +22,7 @@ from dlk.runs.spec import Job
 class Parts:
     job: Job
     builder: Builder
-    blueprint: Blueprint
+    resolved: ResolvedConfig
     datamodule: DataModule
     imodel: IModel
     device: torch.device
@@ -64,19 +64,19 @@ def build(builder: Builder, job: Job, device: torch.device) -> Parts:
     imodel.trainer = NoTrainer()
     if device.type != "cpu":
         imodel.to(device)
-    return Parts(job, builder, builder.blueprints.of(root), datamodule, imodel, device)
+    return Parts(job, builder, builder.resolver.resolve(root), datamodule, imodel, device)
 
 
-def check_device(blueprint: Blueprint) -> str:
-    accelerator = blueprint.parts["manager"].value("accelerator") or "auto"
+def check_device(resolved: ResolvedConfig) -> str:
+    accelerator = resolved.parts["manager"].value("accelerator") or "auto"
     if accelerator in ("auto", "gpu", "mps") and torch.backends.mps.is_available():
         raise Unfusable('it would train on mps; give the manager accelerator: "cpu"')
     return str(accelerator)
 
 
-def device_for(blueprint: Blueprint) -> torch.device:
+def device_for(resolved: ResolvedConfig) -> torch.device:
     """The device that Lightning would give the run. On a GPU, this starts CUDA."""
-    accelerator = check_device(blueprint)
+    accelerator = check_device(resolved)
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     torch.cuda.init()

@@ -21,7 +21,7 @@ from dlk.fuse.rules import Unfusable
 from dlk.process import devices
 from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Task
-from dlk.sweep.source import Source
+from dlk.sweep.queue import JobQueue
 
 MOST_MEMBERS = 64
 """Each holds a lock, which is an open file."""
@@ -71,8 +71,8 @@ class Sorting:
                     self._consider(kin)
 
     def _key(self, job: Job) -> str:
-        blueprint = self.builder.blueprints.of(job.spec.root)
-        return (rules.family if rules.is_plain(blueprint) else rules.kin)(job, blueprint)
+        resolved = self.builder.resolver.resolve(job.spec.root)
+        return (rules.family if rules.is_plain(resolved) else rules.kin)(job, resolved)
 
     def _split(self, jobs: Sequence[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
         found = defaultdict(list)
@@ -96,8 +96,8 @@ class Sorting:
     def _adopt(self, kin: list[Job]) -> None:
         if len(kin) == 1:
             raise Unfusable("no other run differs only in its seed, optimizer or budget")
-        if not rules.is_plain(blueprint := self.builder.blueprints.of(kin[0].spec.root)):
-            check_device(blueprint)
+        if not rules.is_plain(resolved := self.builder.resolver.resolve(kin[0].spec.root)):
+            check_device(resolved)
             self._adopt_own(kin)
             return
         by_seed = self._split(kin, lambda job: job.spec.seed)
@@ -137,7 +137,7 @@ class Sorting:
 _TOO_LARGE = f"two of them would take more than {MOST_BYTES >> 30} GiB"
 
 
-class Groups(Source):
+class Groups(JobQueue):
     """It cuts the families when first asked for a task, as only then are the workers counted."""
 
     def __init__(

@@ -108,7 +108,7 @@ def _rehearse(runs: Sequence[Parts]) -> Findings:
         for batched_values, values in zip(ours, theirs, strict=True):
             if not agree([value[index] for value in batched_values], values):
                 raise Unfusable("a trial step under vmap gave other numbers than the run alone")
-    is_sgd = any(each.target is SGD for each in first.blueprint.parts["imodel"].walk())
+    is_sgd = any(each.target is SGD for each in first.resolved.parts["imodel"].walk())
     if alone[0].changed and not is_sgd:
         refuse_noise(alone[0].gradients, [gradient[0] for gradient in gradients])
     validates = _validates_batched(runs, batched, alone[0].bytes_kept)

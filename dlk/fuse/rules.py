@@ -16,8 +16,8 @@ from dlk.managers.lightning.manager import LightningManager, _quiet
 from dlk.optim.optimizers import SGD, Adam, AdamW
 from dlk.prepare.rehearsal import describe, group_patterns
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS, Component
+from dlk.registry.resolved import ResolvedConfig
 from dlk.registry.schema import schema_of
 from dlk.runs.spec import Job
 
@@ -43,9 +43,9 @@ class Unfusable(Exception):
     """Says why, in words that follow "because"."""
 
 
-def is_plain(blueprint: Blueprint) -> bool:
+def is_plain(resolved: ResolvedConfig) -> bool:
     """Whether all of a run is so well known that it can train without a Trainer."""
-    manager, imodel, datamodule = map(blueprint.parts.get, ("manager", "imodel", "datamodule"))
+    manager, imodel, datamodule = map(resolved.parts.get, ("manager", "imodel", "datamodule"))
     if not (manager and imodel and datamodule and manager.target is LightningManager):
         return False
     target = imodel.target
@@ -60,11 +60,11 @@ def is_plain(blueprint: Blueprint) -> bool:
     )
 
 
-def family(job: Job, blueprint: Blueprint) -> str:
+def family(job: Job, resolved: ResolvedConfig) -> str:
     """Equal for the plain runs that can share a batched model."""
-    parts = blueprint.parts
+    parts = resolved.parts
     datamodule = parts["datamodule"]
-    imodel, settings = parts["imodel"], blueprint.settings
+    imodel, settings = parts["imodel"], resolved.settings
     optimizers = [each.name for each in imodel.walk() if each.kind == "optimizer"]
     return json.dumps(
         [
@@ -75,9 +75,9 @@ def family(job: Job, blueprint: Blueprint) -> str:
     )
 
 
-def kin(job: Job, blueprint: Blueprint) -> str:
+def kin(job: Job, resolved: ResolvedConfig) -> str:
     """Equal for the other runs that are worth a trial together. Raises `Unfusable`."""
-    manager, *others = (blueprint.parts.get(part) for part in ("manager", "imodel", "datamodule"))
+    manager, *others = (resolved.parts.get(part) for part in ("manager", "imodel", "datamodule"))
     assert manager
     if manager.target is not LightningManager:
         raise Unfusable(f'the manager is "{manager.name}"')

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.facts import Facts
 from dlk.imodels.base import Batch, IModel
 from dlk.optim.losses import L1, MSE, ClassLoss, CrossEntropy, Huber
@@ -38,13 +38,13 @@ class Classifier(IModel):
         if not facts.classes:
             message = f'imodel "classifier" needs classes, but "{facts.label}" is read as numbers.'
             hint = 'Use the imodel "regressor", or give the datamodule target: "classes".'
-            raise ConfigError(Fault(message, hint=hint))
+            raise ConfigError(Diagnostic(message, hint=hint))
         if isinstance(loss, MSE | L1 | Huber):
             message = 'imodel "classifier" needs a loss for classes.'
-            raise ConfigError(Fault(message, hint='Use "cross_entropy" or "focal".'))
+            raise ConfigError(Diagnostic(message, hint='Use "cross_entropy" or "focal".'))
         if facts.multilabel and isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
             message = "this loss chooses one class a row, but `label_separator` allows several."
-            raise ConfigError(Fault(message, hint='Use "cross_entropy" or "focal".'))
+            raise ConfigError(Diagnostic(message, hint='Use "cross_entropy" or "focal".'))
         self.loss = CrossEntropy() if loss is None else loss
         if isinstance(self.loss, ClassLoss):
             self.loss.fit(facts)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.facts import Facts
 from dlk.imodels.base import Batch, IModel
 from dlk.optim.losses import MSE, ClassLoss
@@ -42,10 +42,10 @@ class Regressor(IModel):
         if facts.classes:
             message = f'imodel "regressor" needs numbers, but "{facts.label}" is read as classes.'
             hint = 'Use the imodel "classifier", or give the datamodule target: "numbers".'
-            raise ConfigError(Fault(message, hint=hint))
+            raise ConfigError(Diagnostic(message, hint=hint))
         if isinstance(loss, ClassLoss):
             message = 'imodel "regressor" needs a loss for numbers.'
-            raise ConfigError(Fault(message, hint='Use "mse", "l1" or "huber".'))
+            raise ConfigError(Diagnostic(message, hint='Use "mse", "l1" or "huber".'))
         self.loss = MSE() if loss is None else loss
         scale = facts.preprocessing.get("target", {"mean": [0.0], "std": [1.0]})
         # Not in the state dict: they are stored once, with the facts.

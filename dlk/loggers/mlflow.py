@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from dlk.loggers.base import Logger
 from dlk.runs.context import RunContext
-from dlk.runs.files import taking_turns
+from dlk.runs.files import file_lock
 from dlk.runs.folder import Row
 
 _STATUS = {"done": "FINISHED", "failed": "FAILED"}
@@ -33,7 +33,7 @@ class MLflow(Logger):
         super().__init__(context)
         self.uri = tracking_uri or mlflow.get_tracking_uri()
         # Workers that create the store's tables, or the experiment, together fail each other.
-        with taking_turns(context.folder.path.parent / ".mlflow.lock"):
+        with file_lock(context.folder.path.parent / ".mlflow.lock"):
             client = self._client = mlflow.MlflowClient(self.uri)
             found = client.get_experiment_by_name(experiment_name)
             experiment = found.experiment_id if found else client.create_experiment(experiment_name)

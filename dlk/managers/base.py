@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk.errors import ConfigError, Fault
-from dlk.registry.blueprint import Settings
+from dlk.errors import ConfigError, Diagnostic
 from dlk.registry.catalog import import_callable
+from dlk.registry.resolved import Settings
 from dlk.runs.context import RunContext
 
 GRACE_SECONDS = 10
@@ -23,9 +23,9 @@ class TrainerFailed(RuntimeError):
     """A trainer that is not dlk's, or what it left behind, has failed the run."""
 
 
-def fault_in(parameter: str, message: str, hint: str = "") -> Fault:
+def fault_in(parameter: str, message: str, hint: str = "") -> Diagnostic:
     """A fault in one of a manager's parameters, to be shown at that line."""
-    return Fault(f"{parameter}: {message}", hint=hint, key=f"task.manager.config.{parameter}")
+    return Diagnostic.at(f"task.manager.config.{parameter}", f"{parameter}: {message}", hint)
 
 
 def check_monitor(context: RunContext, metrics: Mapping[str, float]) -> None:
@@ -55,7 +55,7 @@ def modules_of(path: str) -> list[str]:
     return [named, getattr(import_callable(path), "__module__", None) or named]
 
 
-def missing_inputs(inputs: Iterable[tuple[str, Path]]) -> list[Fault]:
+def missing_inputs(inputs: Iterable[tuple[str, Path]]) -> list[Diagnostic]:
     """Each comes with the parameter that names it."""
     return [
         fault_in(parameter, f"there is no file or folder {path}.")

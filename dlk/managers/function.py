@@ -17,7 +17,7 @@ import pydantic
 from pydantic import NonNegativeInt
 from threadpoolctl import threadpool_limits
 
-from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.managers import base
 from dlk.managers.base import TrainerFailed, fault_in
 from dlk.managers.reports import Reports
@@ -139,7 +139,7 @@ class FunctionManager:
         return numbers(given)
 
 
-def _argument_faults(path: str, args: Mapping[str, Any]) -> list[Fault]:
+def _argument_faults(path: str, args: Mapping[str, Any]) -> list[Diagnostic]:
     schema = schema_of(base.import_trainer("function", path))
     parameters, faults = schema.parameters, []
     for key, value in args.items():

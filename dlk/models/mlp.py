@@ -10,7 +10,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.facts import Facts
 
 ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
@@ -29,7 +29,7 @@ class MLP(nn.Module):
         super().__init__()
         if not facts.input_width:
             hint = "Use it with the datamodule `basic`, or with `text` and its `encoder`."
-            raise ConfigError(Fault('model "mlp" needs rows of a fixed width.', hint=hint))
+            raise ConfigError(Diagnostic('model "mlp" needs rows of a fixed width.', hint=hint))
         self.inputs = facts.inputs
         self.lengths: dict[str, int] = facts.preprocessing.get("lengths", {})
         widths = [facts.input_width, *hidden]

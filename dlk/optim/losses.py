@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.facts import Facts
 
 IGNORED = -100
@@ -89,7 +89,7 @@ def _weights(weight: Weight, facts: Facts) -> list[float]:
 
 
 def _bad_weight(message: str, hint: str = "") -> ConfigError:
-    return ConfigError(Fault(f"weight: {message}", hint=hint, key="task.imodel.loss.config.weight"))
+    return ConfigError(Diagnostic.at("task.imodel.loss.config.weight", f"weight: {message}", hint))
 
 
 class CrossEntropy(ClassLoss):

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, with_config
 from torch import Tensor, nn
 from typing_extensions import TypedDict
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.patterns import describe_unmatched, matches
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -45,7 +45,7 @@ def _grouped(params: Iterable[Any], groups: Sequence[Group]) -> list[Any]:
     every_pattern = [pattern for some in patterns for pattern in some]
     if problem := describe_unmatched(every_pattern, [name for name, _ in given]):
         key = "task.imodel.optimizer.config.groups"
-        raise ConfigError(Fault(f"optimizer groups: {problem}", key=key))
+        raise ConfigError(Diagnostic.at(key, f"optimizer groups: {problem}"))
 
     # Parameters are joined by the groups they match, not by the values that those hold, so that
     # the runs of a sweep over such a value share one layout.

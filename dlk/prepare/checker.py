@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dlk.config import PlannedRun
-from dlk.errors import ConfigError, Fault, some
+from dlk.errors import ConfigError, Diagnostic, some
 from dlk.execute.build import Start, build_datamodule
 from dlk.execute.data import data_key
 from dlk.hashing import hash_object
@@ -20,13 +20,13 @@ from dlk.prepare import protocol, rehearsal
 from dlk.prepare.findings import Findings, placed
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
-from dlk.prepare.specs import Describer
+from dlk.prepare.specs import SpecBuilder
 from dlk.prepare.values import Values, flatten, values_of
 from dlk.process import devices
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS, Component, Steps
+from dlk.registry.resolved import ResolvedConfig
 from dlk.runs.folder import RunFolder
 from dlk.runs.inputs import Inputs
 from dlk.runs.spec import RunSpec
@@ -49,58 +49,58 @@ class Checker:
     ) -> None:
         self.project, self.get_data, self.isolate = project, get_data, isolate
         self.origins = origins or Origins(project, project.plan)
-        self.plan, self.blueprints = self.origins.plan, project.builder.blueprints
+        self.plan, self.resolver = self.origins.plan, project.builder.resolver
         self.restart = restart
-        self.warnings: dict[Fault, None] = {}
+        self.warnings: dict[Diagnostic, None] = {}
         self.notes: dict[str, None] = {}
         """What the datamodules say that they did."""
-        self._found, self._describer = Findings(), Describer(project, self.origins)
+        self._found, self._spec_builder = Findings(), SpecBuilder(project, self.origins)
         self._edited = functools.cache(
             lambda code: project.snapshot.edited_since_import(code.sources().values())
         )
 
     def specs(
-        self, runs: Sequence[PlannedRun], other_faults: Iterable[Fault] = ()
+        self, runs: Sequence[PlannedRun], other_faults: Iterable[Diagnostic] = ()
     ) -> list[RunSpec]:
         """Check the runs, and raise one ConfigError with all their faults."""
         self._found.faults, self._has_bad_start = list(other_faults), False
         with self.project.snapshot.serving():
-            blueprints = [self.blueprints.of(run.root) for run in runs]
+            configs = [self.resolver.resolve(run.root) for run in runs]
         self.warnings |= dict.fromkeys(self.plan.warnings)
         specs: list[RunSpec | None] = []
         faulty: list[PlannedRun] = []
         with devices.one_thread(), self.project.snapshot.serving():
-            self._digests = self._hash_own_data(runs, blueprints)
-            for run, blueprint in zip(runs, blueprints, strict=True):
+            self._digests = self._hash_own_data(runs, configs)
+            for run, resolved in zip(runs, configs, strict=True):
                 count = len(self._found.faults)
-                specs.append(self._spec(run, blueprint))
+                specs.append(self._spec(run, resolved))
                 faulty += [run] if len(self._found.faults) > count else []
         if self._found.faults:
             faults = [*self._found.in_order(), *protocol.variants_at_fault(runs, faulty)]
-            raise ConfigError(*faults, *map(Fault.as_warning, self.warnings))
+            raise ConfigError(*faults, *map(Diagnostic.as_warning, self.warnings))
         sound = [spec for spec in specs if spec]
         if not self.plan.stage or not self.plan.stage.follows:
             self.warnings |= dict.fromkeys(protocol.idle_variants(runs, sound))
         return sound
 
-    def _data(self, run: PlannedRun, blueprint: Blueprint) -> Any:
-        reseed(blueprint.settings.seed)
+    def _data(self, run: PlannedRun, resolved: ResolvedConfig) -> Any:
+        reseed(resolved.settings.seed)
         return self.get_data(json.loads(json.dumps(run.root)))
 
     def _hash_own_data(
-        self, runs: Sequence[PlannedRun], blueprints: Sequence[Blueprint]
+        self, runs: Sequence[PlannedRun], configs: Sequence[ResolvedConfig]
     ) -> dict[str, str]:
         """An overridden `get_data` may read any value, so each run asks it, all in one fork."""
 
         def hashes() -> dict[str, str]:
             found = {}
-            for run, blueprint in zip(runs, blueprints, strict=True):
+            for run, resolved in zip(runs, configs, strict=True):
                 with contextlib.suppress(Exception):  # that run asks again, and reports it
-                    found[repr(run.root)] = hash_object(self._data(run, blueprint))
+                    found[repr(run.root)] = hash_object(self._data(run, resolved))
             return found
 
         with contextlib.suppress(RuntimeError):  # likewise, if the fork is lost
-            return self.isolate(hashes) if "data" in self.blueprints.replaced else {}
+            return self.isolate(hashes) if "data" in self.resolver.replaced else {}
         return {}
 
     def _start(self, run: PlannedRun) -> Start | None:
@@ -111,65 +111,65 @@ class Checker:
             self._has_bad_start = True  # and it is slow to find that out for each run
             return None
 
-    def _spec(self, run: PlannedRun, blueprint: Blueprint) -> RunSpec | None:
+    def _spec(self, run: PlannedRun, resolved: ResolvedConfig) -> RunSpec | None:
         start = None if self._has_bad_start else self._start(run)
         found, started_from = self._found, start.path if start else None
-        run, blueprint = self._inheriting(run, blueprint, started_from)
+        run, resolved = self._inheriting(run, resolved, started_from)
         is_local = self.plan.launcher is None or self.plan.launcher.name == "local"
-        problems = [
-            *blueprint.problems,
-            *rehearsal.class_problems(blueprint),
-            *rehearsal.monitor_problems(blueprint),
-            *(rehearsal.device_problems(blueprint) if is_local else ()),
+        faults = [
+            *resolved.faults,
+            *rehearsal.class_faults(resolved),
+            *rehearsal.monitor_faults(resolved),
+            *(rehearsal.device_faults(resolved) if is_local else ()),
         ]
-        found.faults += placed(run, problems)
-        if not problems:
-            self.warnings |= dict.fromkeys(placed(run, rehearsal.mode_warnings(blueprint)))
-            self.warnings |= dict.fromkeys(placed(run, rehearsal.block_warnings(blueprint)))
-        broken = {problem.path[:2] for problem in problems}
-        if blueprint.lacks_data:
+        found.faults += placed(run, faults)
+        if not faults:
+            self.warnings |= dict.fromkeys(placed(run, rehearsal.mode_warnings(resolved)))
+            self.warnings |= dict.fromkeys(placed(run, rehearsal.block_warnings(resolved)))
+        broken = {problem.path[:2] for problem in faults}
+        if resolved.lacks_data:
             broken.add(("task", "datamodule"))
-        save_dir = blueprint.settings.save_dir
+        save_dir = resolved.settings.save_dir
         found.once(run, ("config", "save_dir"), save_dir, _check_folder, save_dir)
-        values = self._all_values(run, blueprint, broken)
+        values = self._all_values(run, resolved, broken)
         hashes = {}
-        if ("task", "datamodule") not in broken or "datamodule" in blueprint.parts:
-            hashes["data"] = self._check_data(run, blueprint, broken, start)
+        if ("task", "datamodule") not in broken or "datamodule" in resolved.parts:
+            hashes["data"] = self._check_data(run, resolved, broken, start)
         if found.faults:
             return None
         self.warnings |= dict.fromkeys(protocol.leaks(run, self.origins.sources(run)))
         hashes["weights"] = start.digest if start else ""
-        spec = self._describer.spec(run, blueprint, values, hashes, started_from)
+        spec = self._spec_builder.spec(run, resolved, values, hashes, started_from)
         if edited := self._edited(spec.code):
             message = f"{some(edited)} changed after this process had imported it."
             hint = "The runs train with what was imported. For the edit, start Python anew."
-            self.warnings[Fault(message, hint=hint)] = None
+            self.warnings[Diagnostic(message, hint=hint)] = None
         return spec
 
     def _inheriting(
-        self, run: PlannedRun, blueprint: Blueprint, started_from: Path | None
-    ) -> tuple[PlannedRun, Blueprint]:
+        self, run: PlannedRun, resolved: ResolvedConfig, started_from: Path | None
+    ) -> tuple[PlannedRun, ResolvedConfig]:
         """The run with the values that its manager takes from a checkpoint."""
-        inherit = blueprint.hooks("manager").inherit
-        if not inherit or blueprint.problems:
-            return run, blueprint
-        manager, path = blueprint.parts["manager"], blueprint.save_dir / run.name
+        inherit = resolved.hooks("manager").inherit
+        if not inherit or resolved.faults:
+            return run, resolved
+        manager, path = resolved.parts["manager"], resolved.save_dir / run.name
         asked = manager.arguments, None if self.restart else RunFolder(path), started_from
         taken = self._found.once(run, manager.path, (manager, path, started_from), inherit, *asked)
         if not taken:
-            return run, blueprint
+            return run, resolved
         root = json.loads(json.dumps(run.root))
         root["task"]["manager"].setdefault("config", {}).update(taken)
-        return dataclasses.replace(run, root=root), self.blueprints.of(root)
+        return dataclasses.replace(run, root=root), self.resolver.resolve(root)
 
-    def _all_values(self, run: PlannedRun, blueprint: Blueprint, broken: set[Steps]) -> Values:
-        inputs = self.project.builder.inputs(blueprint.save_dir)
-        values = values_of(blueprint.config, inputs, {})
-        for component in (c for c in blueprint.components() if c.path[:2] not in broken):
+    def _all_values(self, run: PlannedRun, resolved: ResolvedConfig, broken: set[Steps]) -> Values:
+        inputs = self.project.builder.inputs(resolved.save_dir)
+        values = values_of(resolved.config, inputs, {})
+        for component in (c for c in resolved.components() if c.path[:2] not in broken):
             key = (component, inputs)
             if own := self._found.once(run, component.path, key, self._check_component, *key):
                 values.add(own)
-        for part, block in blueprint.foreign.items():
+        for part, block in resolved.foreign.items():
             leaves = dict(flatten(f"task.{part}", block))
             values.add(Values(leaves, released=leaves))
         return values
@@ -183,39 +183,39 @@ class Checker:
         return values_of(component, inputs, checked or {})
 
     def _check_data(
-        self, run: PlannedRun, blueprint: Blueprint, broken: set[Steps], start: Start | None
+        self, run: PlannedRun, resolved: ResolvedConfig, broken: set[Steps], start: Start | None
     ) -> str:
         """Load the data, try the parts that depend on it, and return its hash."""
         found, where = self._found, ("config", "data_path")
-        data = functools.cache(lambda: self._data(run, blueprint))
-        if "data" in blueprint.replaced:
+        data = functools.cache(lambda: self._data(run, resolved))
+        if "data" in resolved.replaced:
             digest = self._digests.get(repr(run.root)) or found.attempt(
                 run, where, self.isolate, lambda: hash_object(data())
             )
         else:
-            digest = found.once(run, where, data_key(blueprint), lambda: data().digest)
-        can_build = ("task", "datamodule") not in broken and "datamodule" not in blueprint.replaced
+            digest = found.once(run, where, data_key(resolved), lambda: data().digest)
+        can_build = ("task", "datamodule") not in broken and "datamodule" not in resolved.replaced
         if digest is not None and can_build:
-            self._try_parts(run, blueprint, data, digest, broken, start)
+            self._try_parts(run, resolved, data, digest, broken, start)
         return str(digest or "")
 
     def _try_parts(
         self,
         run: PlannedRun,
-        blueprint: Blueprint,
+        resolved: ResolvedConfig,
         data: Callable[[], Any],
         digest: str,
         broken: set[Steps],
         start: Start | None,
     ) -> None:
-        datamodule, imodel = blueprint.parts.get("datamodule"), blueprint.parts.get("imodel")
+        datamodule, imodel = resolved.parts.get("datamodule"), resolved.parts.get("imodel")
 
         def build() -> Any:
-            return build_datamodule(blueprint, data(), start.facts if start else None)
+            return build_datamodule(resolved, data(), start.facts if start else None)
 
         def once(part: Component, key: Any, is_ours: bool, check: Callable[[], Any]) -> Any:
             # What is wholly built in stays in this process, so that the runs' forks find it loaded.
-            is_safe = is_ours and "data" not in blueprint.replaced
+            is_safe = is_ours and "data" not in resolved.replaced
             call = (check,) if is_safe else (self.isolate, check)
             return self._found.once(run, part.path, key, *call)
 
@@ -225,13 +225,13 @@ class Checker:
             if (notes := once(datamodule, key, True, lambda: build().notes)) is None:
                 return
             self.notes |= dict.fromkeys(notes)
-        if not imodel or ("task", "imodel") in broken or "imodel" in blueprint.replaced:
+        if not imodel or ("task", "imodel") in broken or "imodel" in resolved.replaced:
             return
-        settings, is_ours = blueprint.settings, rehearsal.is_all_builtin(imodel)
+        settings, is_ours = resolved.settings, rehearsal.is_all_builtin(imodel)
         patterns = [rehearsal.group_patterns(imodel), settings.freeze, settings.reinit]
         if is_ours or start or any(patterns):
             model = rehearsal.describe(imodel, without=FACTORY_KINDS), json.dumps(patterns)
-            check = functools.partial(rehearsal.try_imodel, blueprint, build, start)
+            check = functools.partial(rehearsal.try_imodel, resolved, build, start)
             once(imodel, (key, model), is_ours and is_builtin, check)
 
 

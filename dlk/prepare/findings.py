@@ -6,14 +6,14 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from dlk.config import PlannedRun
-from dlk.errors import ConfigError, Fault
-from dlk.registry.component import Problem, Steps
+from dlk.errors import ConfigError, Diagnostic
+from dlk.registry.component import Steps
 
 
 class Findings:
     def __init__(self) -> None:
-        self.faults: list[Fault] = []
-        self._results: dict[Hashable, tuple[Any, list[Fault]]] = {}
+        self.faults: list[Diagnostic] = []
+        self._results: dict[Hashable, tuple[Any, list[Diagnostic]]] = {}
 
     def attempt(self, run: PlannedRun, path: Steps, check: Callable[..., Any], *args: Any) -> Any:
         """The check's result; or None, if it raises, and a fault at `path`."""
@@ -34,32 +34,32 @@ class Findings:
         self.faults += faults
         return result
 
-    def in_order(self) -> list[Fault]:
+    def in_order(self) -> list[Diagnostic]:
         return sorted(self.faults, key=_by_place)
 
 
-def placed(run: PlannedRun, problems: Iterable[Problem]) -> list[Fault]:
-    return [Fault(p.message, run.place(p.path), p.hint.strip()) for p in problems]
+def placed(run: PlannedRun, faults: Iterable[Diagnostic]) -> list[Diagnostic]:
+    return [fault._replace(place=run.place(fault.path), path=()) for fault in faults]
 
 
-def _by_place(fault: Fault) -> tuple[str, int]:
+def _by_place(fault: Diagnostic) -> tuple[str, int]:
     return (fault.place.file, fault.place.line or 0) if fault.place else ("", 0)
 
 
-def _as_faults(error: Exception, run: PlannedRun, path: Steps) -> list[Fault]:
+def _as_faults(error: Exception, run: PlannedRun, path: Steps) -> list[Diagnostic]:
     if not isinstance(error, ConfigError):
         kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
-        return [Fault(f"{path[-1]}: {kind}{error}", run.place(path))]
+        return [Diagnostic(f"{path[-1]}: {kind}{error}", run.place(path))]
     faults = []
     for fault in error.faults:
-        at = fault.key.split(".") if fault.key else _named_in(fault, run, path)
+        at = fault.path or _named_in(fault, run, path)
         if fault.place and fault.place.line is None:
             fault = fault._replace(message=f"{fault.place}: {fault.message}", place=None)
         faults.append(fault._replace(place=fault.place or run.place(at)))
     return faults
 
 
-def _named_in(fault: Fault, run: PlannedRun, path: Steps) -> Steps:
+def _named_in(fault: Diagnostic, run: PlannedRun, path: Steps) -> Steps:
     """A user's manager may begin its message with the parameter at fault, as in "image: ..."."""
     key = fault.message.partition(":")[0].split(".")
     written = run.root.get("task", {}).get("manager", {}).get("config", {})

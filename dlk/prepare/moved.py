@@ -8,7 +8,7 @@ from pathlib import Path
 from dlk.runs.folder import RunFolder
 
 
-class Home:
+class PathRebaser:
     """The run folder that a config comes from, if any. Paths keep their place relative to it."""
 
     def __init__(self, folder: RunFolder | None) -> None:

@@ -14,8 +14,8 @@ from dlk.execute.build import Start
 from dlk.prepare import rehearsal
 from dlk.prepare.project import Project
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import FACTORY_KINDS
+from dlk.registry.resolved import ResolvedConfig
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
 
@@ -63,12 +63,12 @@ class StandIns(Origins):
     def start(self, run: PlannedRun) -> Start | None:
         if not (run.follows and self._takes_weights.get(run.stage or "")):
             return self.project.start
-        parent, blueprints = run.follows[0], self.project.builder.blueprints
-        before, after = blueprints.of(parent.root), blueprints.of(run.root)
+        parent, resolver = run.follows[0], self.project.builder.resolver
+        before, after = resolver.resolve(parent.root), resolver.resolve(run.root)
         datamodule = before.parts.get("datamodule")
         is_builtin = not datamodule or catalog.is_builtin("datamodule", datamodule.name)
         can_build = "imodel" in before.parts and "imodel" in after.parts and not before.replaced
-        if not can_build or before.problems or before.hooks("manager").hash_start:
+        if not can_build or before.faults or before.hooks("manager").hash_start:
             return None
         if _shapes(before) == _shapes(after) and not after.settings.reinit:
             return None
@@ -91,15 +91,15 @@ class StandIns(Origins):
         return self._made[key]
 
 
-def _shapes(blueprint: Blueprint) -> Hashable:
+def _shapes(resolved: ResolvedConfig) -> Hashable:
     """Equal for runs whose weights are sure to fit each other."""
-    parts = (blueprint.parts[part] for part in ("datamodule", "imodel") if part in blueprint.parts)
+    parts = (resolved.parts[part] for part in ("datamodule", "imodel") if part in resolved.parts)
     described = [rehearsal.describe(part, without=FACTORY_KINDS) for part in parts]
-    return blueprint.settings.data_path, *described
+    return resolved.settings.data_path, *described
 
 
-def _tensors(blueprint: Blueprint, facts: Any) -> dict[str, Any] | None:
+def _tensors(resolved: ResolvedConfig, facts: Any) -> dict[str, Any] | None:
     try:
-        return dict(build.build_imodel(blueprint, lambda: facts).state_dict())
+        return dict(build.build_imodel(resolved, lambda: facts).state_dict())
     except Exception:  # its own runs will report that
         return None

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from dlk.config import Plan, PlannedRun, Plugin, load_plan, safe_name
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute.build import Builder, Start
-from dlk.prepare.moved import Home
+from dlk.prepare.moved import PathRebaser
 from dlk.process import code
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprints
 from dlk.registry.plugins import load_plugins, make_importable
+from dlk.registry.resolved import ConfigResolver
 from dlk.runs.folder import RunFolder
 from dlk.weights.locate import find_checkpoint, find_config, refuse_if_cleaned
 
@@ -36,7 +36,9 @@ class Project:
         source = (
             config if isinstance(config, Mapping) else find_config(config, with_ckpt=bool(ckpt))
         )
-        self._home = Home(None if isinstance(source, Mapping) else RunFolder(source.parent))
+        self._rebaser = PathRebaser(
+            None if isinstance(source, Mapping) else RunFolder(source.parent)
+        )
         self.snapshot = code.Snapshot()
         with self.snapshot.serving():
             self.plan = load_plan(
@@ -49,23 +51,23 @@ class Project:
         beside = self.plan.source.parent if self.plan.source else Path()
         saved_dir = self.plan.saved.get("source_dir")
         self.source_dir = Path(
-            os.path.abspath(self._home.folder_at(saved_dir) if saved_dir else beside)
+            os.path.abspath(self._rebaser.folder_at(saved_dir) if saved_dir else beside)
         )
         """The folder of the study's file, also when the plan comes from one run's config.json."""
-        self.import_dirs = [*self._home.import_dirs, Path.cwd(), self.source_dir]
+        self.import_dirs = [*self._rebaser.import_dirs, Path.cwd(), self.source_dir]
         for folder in self.import_dirs:  # the last comes first
             make_importable(folder)
-        self.saved_ckpt = self._home.file_at(str(self.plan.saved.get("ckpt") or ""))
+        self.saved_ckpt = self._rebaser.file_at(str(self.plan.saved.get("ckpt") or ""))
         self.ckpt = ckpt or self.saved_ckpt
         self._expected_weights = None if ckpt else self.plan.saved.get("weights")
         variables = {path for run in self.plan.examples for path in run.variables}
-        self.builder = Builder(Blueprints(variables))
+        self.builder = Builder(ConfigResolver(variables))
         self._registered = catalog.registered()
         self._first_root = self.plan.runs[0].root
 
     def _import_plugins(self, plugins: list[Plugin]) -> list[str]:
-        plugins = [p._replace(target=self._home.plugin_at(p.target)) for p in plugins]
-        for folder in (*self._home.import_dirs, Path()):
+        plugins = [p._replace(target=self._rebaser.plugin_at(p.target)) for p in plugins]
+        for folder in (*self._rebaser.import_dirs, Path()):
             make_importable(folder)
         self.plugins = plugins
         self.plugin_modules = [module.__name__ for module in load_plugins(plugins)]
@@ -74,7 +76,7 @@ class Project:
     def replace(self, steps: Mapping[str, Any]) -> None:
         """Name the steps of Train that a subclass overrides, each with its function."""
         self.own_steps = {f"step {name}": step for name, step in steps.items() if isfunction(step)}
-        self.builder.blueprints.replaced = {step.removeprefix("get_") for step in steps}
+        self.builder.resolver.replaced = {step.removeprefix("get_") for step in steps}
 
     def begin(self, ckpt: str, own_steps: Mapping[str, Any]) -> None:
         """Before each sweep: the files may have changed, and another study may have been loaded."""
@@ -108,7 +110,7 @@ class Project:
             return self.builder.start(
                 find_checkpoint(self.ckpt, for_training=True), self._first_root
             )
-        files = [*self._home.start_files, Path(self.ckpt)]
+        files = [*self._rebaser.start_files, Path(self.ckpt)]
         for start in (self.builder.start(f, self._first_root) for f in files if f.is_file()):
             if start.digest == self._expected_weights:
                 return start
@@ -116,11 +118,11 @@ class Project:
             refuse_if_cleaned(files[-1])
         message = "these starting weights are gone, or have changed, since this config was written."
         hint = "Restore the file, or name the weights to start from with --ckpt."
-        raise ConfigError(Fault(message, Place(self.ckpt), hint))
+        raise ConfigError(Diagnostic(message, Place(self.ckpt), hint))
 
     def name_of(self, start_file: Path) -> str:
         """A run's own copy of its starting weights goes by the name of their source."""
-        return self.ckpt if start_file in self._home.start_files else str(start_file)
+        return self.ckpt if start_file in self._rebaser.start_files else str(start_file)
 
     def dump(self, plan: Plan, run: PlannedRun) -> dict[str, Any]:
         """The content of a run's config.json."""
@@ -137,7 +139,7 @@ class Project:
         ckpt = str(self.start.path) if self.start else ""
         lean = {"ckpt": ckpt, "_expected_weights": None}
         # What a notebook or a script defined must travel; plugins register themselves again.
-        used = {catalog.Entry(c.kind, c.name, c.target) for c in self.builder.blueprints.resolved()}
+        used = {catalog.Entry(c.kind, c.name, c.target) for c in self.builder.resolver.components()}
         registered = [e for e in catalog.registered() if e in used and not self._is_plugin(e)]
         ours = registered + [entry for entry in used if entry.name.startswith("__main__")]
         return state | lean | {"_registered": ours}

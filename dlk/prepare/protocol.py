@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dlk.config import VARIANT, PlannedRun
-from dlk.errors import Fault, Place
+from dlk.errors import Diagnostic, Place
 from dlk.runs.spec import RunSpec
 
 Root = Mapping[str, Any]
 
 
-def leaks(run: PlannedRun, sources: Sequence[Root]) -> Iterator[Fault]:
+def leaks(run: PlannedRun, sources: Sequence[Root]) -> Iterator[Diagnostic]:
     """Its starting weights come from one of `sources`: that with its own folds, if one has them."""
     if sources and all(_has_seen(source, run.root) for source in sources):
-        yield Fault(
+        yield Diagnostic(
             "the starting weights were trained on rows that these runs validate on, as their folds"
             " differ. Validation scores will be too good.",
             run.place(("task", "datamodule", "config", "fold" if _folds(run.root)[1] else "folds")),
@@ -25,7 +25,7 @@ def leaks(run: PlannedRun, sources: Sequence[Root]) -> Iterator[Fault]:
         )
 
 
-def idle_variants(runs: Sequence[PlannedRun], specs: Sequence[RunSpec]) -> Iterator[Fault]:
+def idle_variants(runs: Sequence[PlannedRun], specs: Sequence[RunSpec]) -> Iterator[Diagnostic]:
     """An ablation that sets a value to what it already is would show that the value is no help."""
     trained: dict[tuple[str, Place], list[object]] = defaultdict(list)
     for run, spec in zip(runs, specs, strict=True):
@@ -34,15 +34,15 @@ def idle_variants(runs: Sequence[PlannedRun], specs: Sequence[RunSpec]) -> Itera
     for ((first, _), theirs), ((second, place), ours) in itertools.combinations(trained.items(), 2):
         if theirs == ours:
             message = f'the variant "{second}" trains the same runs as "{first}".'
-            yield Fault(message, place, "Does it set a value to what that is already?")
+            yield Diagnostic(message, place, "Does it set a value to what that is already?")
 
 
-def variants_at_fault(runs: Sequence[PlannedRun], faulty: Sequence[PlannedRun]) -> list[Fault]:
+def variants_at_fault(runs: Sequence[PlannedRun], faulty: Sequence[PlannedRun]) -> list[Diagnostic]:
     """A line that all variants share may be wrong for only some of them."""
     found = dict.fromkeys(filter(None, map(_variant, faulty)))
     if len(found) == len(set(map(_variant, runs))):
         return []
-    return [Fault(f'That is in the variant "{name}".', place) for name, place in found]
+    return [Diagnostic(f'That is in the variant "{name}".', place) for name, place in found]
 
 
 def _variant(run: PlannedRun) -> tuple[str, Place] | None:

@@ -8,24 +8,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dlk.config import is_import_path
-from dlk.errors import did_you_mean
+from dlk.errors import Diagnostic, did_you_mean
 from dlk.execute import build
 from dlk.extras import require
 from dlk.process import devices
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprint
-from dlk.registry.component import FACTORY_KINDS, Component, Problem
+from dlk.registry.component import FACTORY_KINDS, Component
+from dlk.registry.resolved import ResolvedConfig
 from dlk.runs.record import usual_mode
 
 
-def class_problems(blueprint: Blueprint) -> Iterator[Problem]:
+def class_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
     """The lightning manager trains only LightningModules, fed only by LightningDataModules."""
-    if not blueprint.hooks("manager").needs_imodel:
+    if not resolved.hooks("manager").needs_imodel:
         return
     import pytorch_lightning as pl
 
     for part, base in (("imodel", pl.LightningModule), ("datamodule", pl.LightningDataModule)):
-        component = blueprint.parts.get(part)
+        component = resolved.parts.get(part)
         if (
             component
             and isinstance(component.target, type)
@@ -34,63 +34,63 @@ def class_problems(blueprint: Blueprint) -> Iterator[Problem]:
             message = f'{part} "{component.name}" is no pytorch_lightning.{base.__name__}.'
             is_twin = any(c.__module__.startswith("lightning.") for c in component.target.__mro__)
             hint = "Write `import pytorch_lightning as L` in its module." if is_twin else ""
-            yield Problem((*component.path, "_name"), message, hint)
+            yield Diagnostic.at((*component.path, "_name"), message, hint)
 
 
-def monitor_problems(blueprint: Blueprint) -> Iterator[Problem]:
-    imodel = blueprint.parts.get("imodel")
+def monitor_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
+    imodel = resolved.parts.get("imodel")
     is_builtin = imodel and catalog.is_builtin("imodel", imodel.name)
-    monitors = [(c, c.value("monitor")) for c in blueprint.components() if c.kind != "imodel"]
-    for component, monitor in [(blueprint.config, blueprint.settings.monitor), *monitors]:
-        follows = component.kind and monitor == blueprint.settings.monitor
+    monitors = [(c, c.value("monitor")) for c in resolved.components() if c.kind != "imodel"]
+    for component, monitor in [(resolved.config, resolved.settings.monitor), *monitors]:
+        follows = component.kind and monitor == resolved.settings.monitor
         if not isinstance(monitor, str) or follows:
             continue
         path = (*component.path, "config", "monitor")
         if imodel and is_builtin:
             reports = [f"val_{name}" for name in imodel.hooks.reports] + ["train_loss"]
-            data = blueprint.parts.get("datamodule")
+            data = resolved.parts.get("datamodule")
             if imodel.name == "classifier" and data and data.value("label_separator"):
                 reports.append("val_micro_f1")
             if monitor not in reports:
                 message = f'monitor is "{monitor}", which imodel "{imodel.name}" cannot choose by.'
                 near = next((r for r in reports if r.startswith(monitor)), monitor)
                 hint = f"{did_you_mean(near, reports)}It reports: {', '.join(reports)}."
-                yield Problem(path, message, hint)
+                yield Diagnostic.at(path, message, hint)
         elif monitor.startswith(("test_", "test/")):
             message = f'monitor is "{monitor}", but test metrics never choose.'
-            yield Problem(path, message, "Monitor a validation metric.")
+            yield Diagnostic.at(path, message, "Monitor a validation metric.")
 
 
-def device_problems(blueprint: Blueprint) -> Iterator[Problem]:
-    manager = blueprint.parts.get("manager")
+def device_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
+    manager = resolved.parts.get("manager")
     accelerator = manager.value("accelerator") if manager else None
     if accelerator in ("gpu", "cuda") and sys.platform != "darwin" and not devices.gpus():
         message = f'accelerator is "{accelerator}", and torch finds no GPU on this machine.'
-        yield Problem(("task", "manager", "config", "accelerator"), message)
+        yield Diagnostic.at(("task", "manager", "config", "accelerator"), message)
     elif manager and accelerator == "auto":
         strategy = str(manager.value("strategy"))
         if strategy.lower().startswith(("fsdp", "deepspeed")) and not devices.gpus():
             message = f'strategy "{strategy}" needs a GPU, and torch finds none on this machine.'
-            yield Problem(("task", "manager", "config", "strategy"), message)
+            yield Diagnostic.at(("task", "manager", "config", "strategy"), message)
 
 
-def mode_warnings(blueprint: Blueprint) -> Iterator[Problem]:
-    monitor, mode = blueprint.settings.monitor, blueprint.settings.mode
+def mode_warnings(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
+    monitor, mode = resolved.settings.monitor, resolved.settings.mode
     if (usual := usual_mode(monitor)) not in (mode, None):
         worst = "lowest" if mode == "min" else "highest"
         message = f'mode is "{mode}", so the {worst} {monitor} wins.'
-        yield Problem(("config", "mode"), message, f'Did you mean mode: "{usual}"?')
+        yield Diagnostic.at(("config", "mode"), message, f'Did you mean mode: "{usual}"?')
 
 
-def block_warnings(blueprint: Blueprint) -> Iterator[Problem]:
+def block_warnings(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
     """A block inside `config` is plain data, which only a class that builds it itself can use."""
-    for component in blueprint.components():
+    for component in resolved.components():
         for key, value in component.written.items():
             items = value if isinstance(value, list) else [value]
             if any(isinstance(item, dict) and is_import_path(item.get("_name")) for item in items):
                 message = f'"{key}" looks like a block, but inside config it is plain data.'
                 hint = "To have it built, move it beside config."
-                yield Problem((*component.path, "config", key), message, hint)
+                yield Diagnostic.at((*component.path, "config", key), message, hint)
 
 
 def describe(component: Component, *, without: tuple[str, ...] = ()) -> str:
@@ -115,17 +115,17 @@ def group_patterns(imodel: Component) -> list[Any]:
 
 
 def try_imodel(
-    blueprint: Blueprint, datamodule: Callable[[], Any], start: build.Start | None
+    resolved: ResolvedConfig, datamodule: Callable[[], Any], start: build.Start | None
 ) -> None:
     """Build it and load its starting weights. A user's constructor fails its own run instead."""
-    component = blueprint.parts["imodel"]
+    component = resolved.parts["imodel"]
     try:
-        imodel = build.build_imodel(blueprint, lambda: build.facts_of(datamodule()))
+        imodel = build.build_imodel(resolved, lambda: build.facts_of(datamodule()))
     except Exception:
         if is_all_builtin(component):
             raise
         return
-    build.initialise(imodel, blueprint, start)
+    build.initialise(imodel, resolved, start)
     if group_patterns(component):
         from dlk.imodels.base import IModel
         from dlk.optim.optimizers import NamedParameters

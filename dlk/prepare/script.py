@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from dlk.process.modules import Source
+from dlk.process.modules import SourceFile
 from dlk.process.outdated import gist, nested
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
 
-def script_code(target: Any) -> tuple[Source, set[str]]:
+def script_code(target: Any) -> tuple[SourceFile, set[str]]:
     """A class or function of `__main__` with all that it uses there, and the modules it uses."""
     lines, modules = [], set()
     seen: set[Any] = set()
@@ -61,7 +61,7 @@ def script_code(target: Any) -> tuple[Source, set[str]]:
             pending += [(n, value.__globals__[n]) for n in used if n in value.__globals__]
             pending += _bound_to(value)
     file = getattr(sys.modules["__main__"], "__file__", "")
-    return Source(f"__main__/{title}.py", file, "\n".join(lines).encode()), modules
+    return SourceFile(f"__main__/{title}.py", file, "\n".join(lines).encode()), modules
 
 
 _ABOUT_A_CLASS = (

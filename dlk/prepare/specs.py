@@ -22,14 +22,14 @@ from dlk.prepare.project import Project
 from dlk.prepare.script import script_code
 from dlk.prepare.values import Values
 from dlk.process import devices, scripts
-from dlk.registry.blueprint import Blueprint, Settings
+from dlk.registry.resolved import ResolvedConfig, Settings
 from dlk.runs.code import PLUGIN, RunCode
 from dlk.runs.grouping import DATA, SEED
 from dlk.runs.record import Objective
 from dlk.runs.spec import RunSpec
 
 
-class Describer:
+class SpecBuilder:
     """What many runs share, such as a file's hash, is found once."""
 
     def __init__(self, project: Project, origins: Origins) -> None:
@@ -40,32 +40,32 @@ class Describer:
     def spec(
         self,
         run: PlannedRun,
-        blueprint: Blueprint,
+        resolved: ResolvedConfig,
         found: Values,
         hashes: dict[str, str],
         start_file: Path | None,
     ) -> RunSpec:
-        settings, plan = blueprint.settings, self.origins.plan
-        manager, hooks = blueprint.parts.get("manager"), blueprint.hooks("manager")
+        settings, plan = resolved.settings, self.origins.plan
+        manager, hooks = resolved.parts.get("manager"), resolved.hooks("manager")
         arguments = manager.arguments if manager else {}
         mentioned = {self._own_module(v) for v in found.values.values() if type(v) is str}
         code, plugins = self._code(
-            blueprint, hooks.source_modules(arguments), hooks.source_files(arguments), mentioned
+            resolved, hooks.source_modules(arguments), hooks.source_files(arguments), mentioned
         )
         hashes = {key: digest for key, digest in (hashes | {"plugins": plugins}).items() if digest}
         values = {k: v for k, v in found.values.items() if not _is_save_dir(run, settings, k, v)}
-        data_path = own_input(blueprint)
+        data_path = own_input(resolved)
         # Threads change the bits, so they follow from the plan alone, never from the workers.
         usual = plan.saved.get("threads") or (devices.cores() if plan.is_lone else 1)
         spec = RunSpec(
             name=run.name,
             full_name=run.full_name,
-            save_dir=Path(os.path.abspath(blueprint.save_dir)),
+            save_dir=Path(os.path.abspath(resolved.save_dir)),
             root=run.root,
             params={key: _as_meant(run, key, values) for key in run.params},
             paths=run.paths,
             roles=dict(run.roles),
-            pooled=_pooled(run, blueprint),
+            pooled=_pooled(run, resolved),
             follows=self.origins.follows(run),
             objective=Objective(settings.monitor, settings.mode),
             values=values,
@@ -85,8 +85,8 @@ class Describer:
         released = {
             key: value for key, value in found.released.items() if value != settings.save_dir
         }
-        if data_path and "data" not in blueprint.replaced:
-            inputs = self.project.builder.inputs(blueprint.save_dir)
+        if data_path and "data" not in resolved.replaced:
+            inputs = self.project.builder.inputs(resolved.save_dir)
             hashes = hashes | {"data": inputs.released_digest(data_path)}
         if (released, hashes) == (spec.values, spec.hashes):
             return spec
@@ -104,14 +104,14 @@ class Describer:
 
     def _code(
         self,
-        blueprint: Blueprint,
+        resolved: ResolvedConfig,
         more: Iterable[str],
         run: Sequence[str] | None,
         mentioned: set[str],
     ) -> tuple[RunCode, str]:
         """The run's code, and one hash of the files that its config names. `run` are scripts."""
         project, snapshot = self.project, self.project.snapshot
-        parts = {f"{c.kind} {c.name}": c for c in blueprint.components()}
+        parts = {f"{c.kind} {c.name}": c for c in resolved.components()}
         key = (
             *parts,
             *(more := tuple(more)),
@@ -158,11 +158,11 @@ def _as_meant(run: PlannedRun, key: str, values: dict[str, Any]) -> Any:
     return meant if isinstance(written, str) and not isinstance(meant, str | list) else written
 
 
-def _pooled(run: PlannedRun, blueprint: Blueprint) -> list[str]:
+def _pooled(run: PlannedRun, resolved: ResolvedConfig) -> list[str]:
     """The data is pooled too, if a pooled value has a say in what is loaded."""
-    read = blueprint.hooks("datamodule").read_settings or ()
+    read = resolved.hooks("datamodule").read_settings or ()
     is_read = any(f"task.datamodule.config.{name}" in run.pooled for name in read)
-    may_be_read = "data" in blueprint.replaced and any(
+    may_be_read = "data" in resolved.replaced and any(
         role == "pooled" and run.paths[key] != SEED for key, role in run.roles.items()
     )
     return sorted({*run.pooled, *([DATA] if is_read or may_be_read else [])})

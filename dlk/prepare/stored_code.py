@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlk.config import Plugin
-from dlk.errors import Fault, Place
-from dlk.prepare.moved import Home
+from dlk.errors import Diagnostic, Place
+from dlk.prepare.moved import PathRebaser
 from dlk.process.code import Snapshot
-from dlk.process.modules import Source, module_name
+from dlk.process.modules import SourceFile, module_name
 from dlk.registry import catalog
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.runs.code import copies
@@ -22,14 +22,16 @@ from dlk.runs.folder import RunFolder
 @contextlib.contextmanager
 def stored_code(folder: RunFolder) -> Iterator[None]:
     """Look up the run's components inside this. Its modules stay imported afterwards."""
-    config, record, home = folder.read_config() or {}, folder.read_record(), Home(folder)
+    config, record, home = folder.read_config() or {}, folder.read_record(), PathRebaser(folder)
     place, is_whole = Place(str(folder.config_file)), record and record.code is not None
     kept = copies(folder, record) if record else {}
     targets = [home.plugin_at(target) for target in config.get("_plugins", [])]
     if not is_whole:  # the first release kept only some files, and by their last names
         kept = {key: kept[key] for key in kept.keys() & {Path(target).name for target in targets}}
     present = [(key, copy.file) for key, copy in kept.items() if copy.file.is_file()]
-    snapshot = Snapshot([Source(k, str(f.absolute()), f.read_bytes()) for k, f in present], targets)
+    snapshot = Snapshot(
+        [SourceFile(k, str(f.absolute()), f.read_bytes()) for k, f in present], targets
+    )
     with snapshot.serving():
         make_importable(Path())
         make_importable(Path(home.folder_at(config.get("_run", {}).get("source_dir", "."))))
@@ -46,4 +48,7 @@ def stored_code(folder: RunFolder) -> Iterator[None]:
             used = snapshot.find(key)
             if used and used.digest != copy.digest:
                 message = f"the run's copy of {key} is gone or edited, so this is not its own code."
-                print(Fault(message, Place(str(folder.sources_dir))).as_warning(), file=sys.stderr)
+                print(
+                    Diagnostic(message, Place(str(folder.sources_dir))).as_warning(),
+                    file=sys.stderr,
+                )

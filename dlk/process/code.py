@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from dlk.process.modules import (
     ENDINGS,
     Loader,
-    Source,
+    SourceFile,
     forget,
     importer,
     is_own,
@@ -40,7 +40,7 @@ _NO_PROJECTS = {"pyvenv.cfg", "conda-meta", "run.json"}
 class _Imported(NamedTuple):
     module: ModuleType
     spec: ModuleSpec | None
-    source: Source
+    source: SourceFile
 
 
 _imported: dict[str, _Imported] = {}
@@ -59,7 +59,7 @@ def active() -> Snapshot:
 class Snapshot:
     """It can be pickled, and serves its modules on a machine that lacks their files."""
 
-    def __init__(self, kept: Iterable[Source] = (), plugins: Sequence[str] = ()) -> None:
+    def __init__(self, kept: Iterable[SourceFile] = (), plugins: Sequence[str] = ()) -> None:
         """`kept` is a stored run's code, which then stands in for today's, its `plugins` too."""
         self.taken = time.time()
         self._kept = {source.key: source for source in kept}
@@ -70,7 +70,7 @@ class Snapshot:
             if key not in map(os.path.basename, plugins) and not key.startswith("__main__")
         }
         self._texts: dict[str, bytes] = {}
-        self._plugins: dict[str, Source] = {}
+        self._plugins: dict[str, SourceFile] = {}
         self._imports: dict[str, list[str]] = {}
         self._listed: set[str] = set()
         self._late: list[str] = []
@@ -112,7 +112,7 @@ class Snapshot:
                         elif entry.name.endswith(".py") and entry.is_file():
                             self._read(entry.path)
 
-    def plugin(self, file: str) -> Source | None:
+    def plugin(self, file: str) -> SourceFile | None:
         """A file that `_plugins` names, if there is one."""
         if file not in self._plugins:
             folder, key = os.path.split(file)
@@ -122,19 +122,19 @@ class Snapshot:
             if not kept and not exists:
                 return None
             text = kept.text if kept else self._read(file)
-            self._plugins[file] = Source(key, kept.file if kept and not exists else file, text)
+            self._plugins[file] = SourceFile(key, kept.file if kept and not exists else file, text)
         return self._plugins[file]
 
-    def script(self, file: str) -> Source | None:
+    def script(self, file: str) -> SourceFile | None:
         """A file that another program runs or imports, by its real path."""
         is_there = file in self._texts or os.path.isfile(file)
-        return Source(script_key(file), file, self._read(file)) if is_there else None
+        return SourceFile(script_key(file), file, self._read(file)) if is_there else None
 
     def texts(self) -> Mapping[str, bytes]:
         """All that has been read, by file."""
         return self._texts
 
-    def source_of(self, name: str) -> Source | None:
+    def source_of(self, name: str) -> SourceFile | None:
         """Of a module that has been imported, if it is the user's."""
         if name not in self._modules and name not in ("__main__", "__mp_main__"):
             module = sys.modules.get(name)
@@ -146,11 +146,11 @@ class Snapshot:
             elif module and isinstance(file, str) and is_own_module(file) and os.path.isfile(file):
                 text = self._read(file)
                 text += _UNKNOWN if is_outdated(module, file, text) else b""
-                self._modules[name] = Source(key_of(name, file), file, text)
+                self._modules[name] = SourceFile(key_of(name, file), file, text)
                 _imported[name] = _Imported(module, spec, self._modules[name])
         return self._modules.get(name)
 
-    def reached_from(self, modules: Iterable[str]) -> dict[str, Source]:
+    def reached_from(self, modules: Iterable[str]) -> dict[str, SourceFile]:
         """By key: these modules, the user's others that they have imported, and the late ones."""
         seen, names = set(), [*modules, *self._late]
         found = {}
@@ -163,7 +163,7 @@ class Snapshot:
                     names += self._imported_by(name, source)
         return found
 
-    def certain(self, modules: Iterable[str]) -> list[Source]:
+    def certain(self, modules: Iterable[str]) -> list[SourceFile]:
         """The user's modules that importing these never fails to bring in."""
         names = [*modules]
         for name in names:
@@ -175,7 +175,7 @@ class Snapshot:
         """Whether an import statement in the modules reached so far names this one."""
         return any(module_name(key) in names for names in self._imports.values())
 
-    def find(self, key: str, folders: Iterable[str] = ()) -> Source | None:
+    def find(self, key: str, folders: Iterable[str] = ()) -> SourceFile | None:
         """What a run would get for this key, without importing it. It may add `folders` itself."""
         name = module_name(key)
         known = [*self._plugins.values(), self.source_of(name)]
@@ -192,10 +192,10 @@ class Snapshot:
         ]
         for file in files:
             if is_own_module(file) and (file in self._texts or os.path.isfile(file)):
-                return Source(key, file, self._read(file))
+                return SourceFile(key, file, self._read(file))
         return None
 
-    def edited_since_import(self, sources: Iterable[Source]) -> list[str]:
+    def edited_since_import(self, sources: Iterable[SourceFile]) -> list[str]:
         """The files of modules that have changed since they were read."""
         today = (s for s in sources if s.key not in self._kept and not s.key.startswith("__main__"))
         return [
@@ -207,7 +207,7 @@ class Snapshot:
             self._texts[file] = Path(file).read_bytes()
         return self._texts[file]
 
-    def _imported_by(self, name: str, source: Source) -> Iterable[str]:
+    def _imported_by(self, name: str, source: SourceFile) -> Iterable[str]:
         """A few too many do no harm, as only modules that were imported count."""
         if name not in self._imports:
             package = name if source.key.endswith("__init__.py") else name.rpartition(".")[0]
@@ -252,10 +252,10 @@ class Snapshot:
             file = next((each for each in files if each in self._texts), None)
         if file and not source:
             key = key_of(name, file)
-            source = self._kept.get(key) or Source(key, file, self._read(file))
+            source = self._kept.get(key) or SourceFile(key, file, self._read(file))
         if source:  # under its file's name where it can, so that files beside it are found
             file = file if file and key_of(name, file) == source.key else source.file
-            return spec_of(name, Source(source.key, file, source.text))
+            return spec_of(name, SourceFile(source.key, file, source.text))
         if found is None:
             known = [os.path.abspath(f) for f in folders if os.path.abspath(f) in self._listed]
             if known or any(each.startswith(f"{name}.") for each in self._modules):
@@ -263,7 +263,7 @@ class Snapshot:
                 found.submodule_search_locations = known
         return found
 
-    def _note(self, module: ModuleType, source: Source) -> None:
+    def _note(self, module: ModuleType, source: SourceFile) -> None:
         name, (by, is_eager) = module.__name__, importer()
         if name in _imported and _imported[name].source != source:
             _brought_in.pop(name, None)
@@ -280,7 +280,7 @@ class Snapshot:
         return vars(self) | {"listeners": []}
 
 
-def spec_of(name: str, source: Source) -> ModuleSpec:
+def spec_of(name: str, source: SourceFile) -> ModuleSpec:
     """For a module that is to run from this text, and to be noted in the active snapshot."""
     spec = importlib.util.spec_from_file_location(
         name, source.file, loader=Loader(name, source, _note)
@@ -289,7 +289,7 @@ def spec_of(name: str, source: Source) -> ModuleSpec:
     return spec
 
 
-def _note(module: ModuleType, source: Source) -> None:
+def _note(module: ModuleType, source: SourceFile) -> None:
     active()._note(module, source)
 
 

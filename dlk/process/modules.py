@@ -26,7 +26,7 @@ ENDINGS = (f"{os.sep}__init__.py", ".py")
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     key: str
     """Its path below the folder that it is imported from, such as `models/net.py`."""
     file: str
@@ -47,7 +47,7 @@ class Loader(SourceFileLoader):
     """Its bytecode is valid by content, and kept apart from Python's, which misses quick edits."""
 
     def __init__(
-        self, name: str, source: Source, tell: Callable[[ModuleType, Source], None]
+        self, name: str, source: SourceFile, tell: Callable[[ModuleType, SourceFile], None]
     ) -> None:
         super().__init__(name, source.file)
         self.source, self._tell = source, tell

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 from dlk.process.code import Snapshot
-from dlk.process.modules import ENDINGS, Source, is_own
+from dlk.process.modules import ENDINGS, SourceFile, is_own
 
 _SUFFIXES = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".js", ".lua", ".m", ".pl", ".rb")
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -27,9 +27,9 @@ def named_in(words: Sequence[str], folders: Sequence[str] = (".",)) -> list[str]
     return [file for file in map(os.path.realpath, filter(os.path.isfile, files)) if is_own(file)]
 
 
-def reached_from(files: Iterable[str], snapshot: Snapshot) -> list[Source]:
+def reached_from(files: Iterable[str], snapshot: Snapshot) -> list[SourceFile]:
     """These, the modules that they import, and the scripts that they name, at any depth."""
-    found: dict[str, Source] = {}
+    found: dict[str, SourceFile] = {}
     pending = [(file, os.path.dirname(file)) for file in files]
     while pending:
         file, home = pending.pop()
@@ -43,7 +43,7 @@ def reached_from(files: Iterable[str], snapshot: Snapshot) -> list[Source]:
     return list(found.values())
 
 
-def _read(source: Source, roots: Sequence[str]) -> tuple[list[str], list[str]]:
+def _read(source: SourceFile, roots: Sequence[str]) -> tuple[list[str], list[str]]:
     """The files that it imports, and its words that may name others."""
     text = source.text.decode(errors="replace")
     if not source.file.endswith(".py") and not re.match("#!.*python", text):

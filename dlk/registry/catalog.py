@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from dlk.config import MODULE_KINDS, is_import_path
-from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.process import startup
 from dlk.registry import lightning_alias
 from dlk.registry.builtins import BUILTINS
@@ -76,7 +76,7 @@ def lookup(kind: str, name: str) -> Target:
     if not is_import_path(name):
         known = f"There are: {', '.join(names(kind))}. " if names(kind) else ""
         hint = f"{did_you_mean(name, names(kind))}{known}Yours needs _plugins or an import path."
-        raise ConfigError(Fault(f'there is no {kind} named "{name}".', hint=hint))
+        raise ConfigError(Diagnostic(f'there is no {kind} named "{name}".', hint=hint))
     return import_callable(name)
 
 
@@ -96,10 +96,12 @@ def lookup_any(key: str, name: str) -> tuple[str, Target]:
         return homes[0], lookup(homes[0], name)
     if homes:
         message = f'"{name}" is the name of a {" and of a ".join(homes)}.'
-        raise ConfigError(Fault(message, hint=f"Say which with the key, as in {homes[0]}@{key}."))
+        raise ConfigError(
+            Diagnostic(message, hint=f"Say which with the key, as in {homes[0]}@{key}.")
+        )
     near = did_you_mean(name, [each for kind in block_kinds() for each in names(kind)])
     hint = f"{near}Yours needs _plugins or an import path."
-    raise ConfigError(Fault(f'there is no {key} named "{name}".', hint=hint))
+    raise ConfigError(Diagnostic(f'there is no {key} named "{name}".', hint=hint))
 
 
 def before_users_code() -> None:
@@ -118,7 +120,7 @@ def import_callable(path: str) -> Target:
         if isinstance(error, AttributeError) and error.name and error.obj is not None:
             hint = did_you_mean(error.name, dir(error.obj))
         message = f'cannot import "{path}": {type(error).__name__}: {error}'
-        raise ConfigError(Fault(message, hint=hint)) from None
+        raise ConfigError(Diagnostic(message, hint=hint)) from None
     if not callable(target):
         raise ConfigError(f'"{path}" is not a class or a function.')
     return target

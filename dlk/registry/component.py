@@ -8,7 +8,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from dlk.registry import catalog
 from dlk.registry.factory import Factory
@@ -31,14 +31,6 @@ _SUPPLIED_BY_NAME = {
     "callback": ("dirpath",),
     "logger": ("name", "run_name"),
 }
-
-
-class Problem(NamedTuple):
-    """A fault, at a path under `root`; the plan knows that path's file and line."""
-
-    path: Steps
-    message: str
-    hint: str = ""
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 
 from dlk.config import Plugin
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.process import code
 from dlk.process.modules import forget, home_of, is_served
 from dlk.registry import catalog
@@ -32,7 +32,7 @@ def load_plugins(plugins: Iterable[Plugin]) -> list[ModuleType]:
         catalog.before_users_code()
         is_file = plugin.target.endswith(".py")
         if is_file and not code.active().plugin(plugin.target):
-            faults.append(Fault(f"there is no plugin file {plugin.target}.", plugin.place))
+            faults.append(Diagnostic(f"there is no plugin file {plugin.target}.", plugin.place))
             continue
         try:
             load = _import_file if is_file else importlib.import_module
@@ -41,10 +41,10 @@ def load_plugins(plugins: Iterable[Plugin]) -> list[ModuleType]:
             for kind, name, _ in (entry for entry in catalog.registered() if entry not in before):
                 if (owner := owners.setdefault((kind, name), plugin.target)) != plugin.target:
                     message = f'the {kind} "{name}" is already registered by {owner}.'
-                    faults.append(Fault(message, plugin.place))
+                    faults.append(Diagnostic(message, plugin.place))
         except (Exception, SystemExit) as error:
             message = f"importing {plugin.target} raised {type(error).__name__}: {error}"
-            faults.append(Fault(message, _raised_at(error, plugin.target) or plugin.place))
+            faults.append(Diagnostic(message, _raised_at(error, plugin.target) or plugin.place))
     if faults:
         raise ConfigError(*faults)
     return modules

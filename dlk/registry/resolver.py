@@ -10,13 +10,12 @@ from typing import Any
 import pydantic
 
 from dlk.config import MODULE_KINDS, kind_at, kind_of
-from dlk.errors import ConfigError, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.registry import catalog
 from dlk.registry.component import (
     FACTORY_KINDS,
     LATE_SUPPLIES,
     Component,
-    Problem,
     Steps,
     block_kind,
     open_parameters,
@@ -29,7 +28,7 @@ Child = Component | list[Component] | None
 
 _LOGGERS = ("logger", "loggers")
 _BROKEN = Component("", "", (), object)
-"""Stands for a block whose problems are already noted, so that its owner does not miss it too."""
+"""Stands for a block whose faults are already noted, so that its owner does not miss it too."""
 
 _AS_A_BLOCK = {
     "is_instance_of": '{_name: "a.class_or_function", config: {...}}',
@@ -39,14 +38,14 @@ _AS_A_BLOCK = {
 """By pydantic's name for what a plain value failed to be."""
 
 
-class Resolver:
-    """Turns blocks into components, and gathers their problems instead of stopping at one."""
+class BlockResolver:
+    """Turns blocks into components, and gathers their faults instead of stopping at one."""
 
     def __init__(self, variables: Collection[str], goal: Mapping[str, Any] | None = None) -> None:
         self.variables = variables
         self.goal = goal or {}
         """The study's `monitor` and `mode`, which callbacks and schedulers follow by default."""
-        self.problems: list[Problem] = []
+        self.faults: list[Diagnostic] = []
 
     def resolve(self, path: Steps, block: Mapping[str, Any]) -> Component | None:
         kind, name = kind_at(path), block.get("_name")
@@ -60,12 +59,16 @@ class Resolver:
             hint = f"There are: {known}." if known else "Plain data goes inside config: {...}."
             if children and kind not in catalog.kinds() and "config" not in block:
                 hint = f'For a dict of these blocks, add _name: "builtins.dict". {hint}'
-            self.problems.append(Problem(path, f'the block "{_key(path)}" needs a _name.', hint))
+            self.faults.append(
+                Diagnostic.at(path, f'the block "{_key(path)}" needs a _name.', hint)
+            )
             return None
         try:
             kind, target = catalog.lookup_any(kind, name)
         except ConfigError as error:
-            self.problems += [Problem((*path, "_name"), f.message, f.hint) for f in error.faults]
+            self.faults += [
+                Diagnostic.at((*path, "_name"), f.message, f.hint) for f in error.faults
+            ]
             return None
         component = Component(kind, name, path, target)
         self._set_partial(component, block.get("_partial", kind in FACTORY_KINDS))
@@ -81,7 +84,7 @@ class Resolver:
         items = written if isinstance(written, list) else [written]
         if not all(item is None or isinstance(item, Mapping) for item in items):  # set by a link
             message = f'"{path[-1]}" must be a block or a list of blocks, not {_shown(written)}.'
-            self.problems.append(Problem(path, message))
+            self.faults.append(Diagnostic.at(path, message))
             return _BROKEN
         numbered = [((*path, str(i)), item) for i, item in enumerate(items) if item is not None]
         return [each for pair in numbered if (each := self.resolve(*pair))]
@@ -104,7 +107,7 @@ class Resolver:
         for key in values:
             if not self.is_variable((*path, key)):
                 message = f'nothing reads "{".".join((*path, key))}".'
-                self.problems.append(Problem((*path, key), message, "Link it, or remove it."))
+                self.faults.append(Diagnostic.at((*path, key), message, "Link it, or remove it."))
 
     def is_variable(self, path: Steps) -> bool:
         dotted = ".".join(path)
@@ -261,7 +264,7 @@ class Resolver:
 
     def _add(self, path: Steps, component: Component, message: str, hint: str = "") -> None:
         subject = f'{component.kind} "{component.name}"' if component.kind else component.name
-        self.problems.append(Problem(path, f"{subject} {message}", hint))
+        self.faults.append(Diagnostic.at(path, f"{subject} {message}", hint))
 
 
 def _listed(child: Child) -> list[Component]:

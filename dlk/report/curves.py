@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from dlk.errors import Fault, Place
+from dlk.errors import Diagnostic, Place
 from dlk.report.leaderboard import Leaderboard, Setting
 from dlk.report.noise import Stat
 from dlk.runs.store import is_number
@@ -18,12 +18,12 @@ POINTS_PER_METRIC = 40_000
 LEADERS = 20
 
 
-def read_curves(board: Leaderboard) -> tuple[list[dict[str, Curve]], list[Fault]]:
+def read_curves(board: Leaderboard) -> tuple[list[dict[str, Curve]], list[Diagnostic]]:
     """For each setting, a curve by metric. Beyond the leaders, all share a budget of points."""
     share = max(FEWEST_POINTS, min(MOST_POINTS, POINTS_PER_METRIC // len(board.settings)))
     each = max(1, LEADERS // len(board.groups))
     leaders = {setting for group in board.groups for setting in group.settings[:each]}
-    faults: list[Fault] = []
+    faults: list[Diagnostic] = []
     curves = [
         _pool(setting, MOST_POINTS if setting in leaders else share, faults)
         for setting in board.settings
@@ -31,14 +31,14 @@ def read_curves(board: Leaderboard) -> tuple[list[dict[str, Curve]], list[Fault]
     return curves, faults
 
 
-def _pool(setting: Setting, points: int, faults: list[Fault]) -> dict[str, Curve]:
+def _pool(setting: Setting, points: int, faults: list[Diagnostic]) -> dict[str, Curve]:
     by_seed: dict[str, dict[float, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     epochs = {}
     for seed, run in enumerate(setting.counted.values() or setting.runs):
         try:
             rows = run.folder.read_history()
         except (OSError, ValueError) as error:
-            faults.append(Fault(f"its history cannot be read: {error}.", Place(run.name)))
+            faults.append(Diagnostic(f"its history cannot be read: {error}.", Place(run.name)))
             continue
         for row in rows:
             if not (isinstance(row, dict) and is_number(step := row.pop("step", None))):

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.report.columns import Column, fill_columns
 from dlk.report.noise import Lead, Losses, Stat, weigh
 from dlk.runs import outline
@@ -81,7 +81,7 @@ class Leaderboard:
     """Best first, group by group. A group's first comparison is the one that has its winner."""
     columns: list[Column]
     grouping: Grouping
-    damaged: list[Fault]
+    damaged: list[Diagnostic]
     planned: dict[Hashable, outline.PlannedGroup]
     stage: str | None = None
 
@@ -218,20 +218,20 @@ def load_or_refuse(path: Path) -> list[Leaderboard]:
     return boards
 
 
-def no_runs(path: Path) -> Fault:
+def no_runs(path: Path) -> Diagnostic:
     hint = "Give the save_dir of a config that dlk-train has begun to train."
     if not path.is_dir():
-        return Fault(
+        return Diagnostic(
             "is not a folder." if path.exists() else "does not exist.", Place(str(path)), hint
         )
     for inner in list_folders(path)[:100]:
         if any(folder.is_run() for folder in list_folders(inner.path)[:10]):
             hint = f"Did you mean {inner.path}?"
             break
-    return Fault("holds no runs.", Place(str(path)), hint)
+    return Diagnostic("holds no runs.", Place(str(path)), hint)
 
 
-def rank(save_dir: Path, runs: list[StoredRun], damaged: list[Fault]) -> Leaderboard:
+def rank(save_dir: Path, runs: list[StoredRun], damaged: list[Diagnostic]) -> Leaderboard:
     grouping = Grouping([run.record for run in runs])
     columns = fill_columns(runs, grouping)
     pools: dict[tuple[Comparison, Hashable], dict[StoredRun, Hashable]] = defaultdict(dict)

@@ -14,7 +14,7 @@ import jinja2
 from markupsafe import Markup
 
 from dlk import __version__
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.report import cautions, commands, verdict, wording
 from dlk.report.curves import read_curves
 from dlk.report.leaderboard import Leaderboard, count_states
@@ -40,7 +40,9 @@ def write_page(boards: Sequence[Leaderboard], file: Path) -> None:
         file.write_bytes(page)
     except OSError as error:
         message = f"cannot be written: {error.strerror}."
-        raise ConfigError(Fault(message, Place(str(file)), "Name another file with -o.")) from None
+        raise ConfigError(
+            Diagnostic(message, Place(str(file)), "Name another file with -o.")
+        ) from None
 
 
 def render(boards: Sequence[Leaderboard]) -> str:

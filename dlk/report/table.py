@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dlk.config import is_lineage
-from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.report import cautions
 from dlk.report.columns import short_path
 from dlk.report.leaderboard import UNFINISHED, Leaderboard, Setting, load, twin
@@ -79,11 +79,11 @@ def tabulate(
     boards = [board for board in boards if board.settings]
     down, across = _find_axis(boards, "--rows", rows), _find_axis(boards, "--columns", columns)
     if down and down == across:
-        raise ConfigError(Fault(f'"{down}" cannot be both the rows and the columns.'))
+        raise ConfigError(Diagnostic(f'"{down}" cannot be both the rows and the columns.'))
     metrics = list(dict.fromkeys(name for board in boards for name in board.metrics))
     if metric is not None and metric not in metrics:
         hint = f"{did_you_mean(metric, metrics)}They report: {', '.join(metrics)}."
-        raise ConfigError(Fault(f'--metric: no run reports "{metric}".', hint=hint))
+        raise ConfigError(Diagnostic(f'--metric: no run reports "{metric}".', hint=hint))
     tables = []
     for board in boards:
         header, body = _arrange(board, *_lay_out(board, down, across), metric)
@@ -126,7 +126,7 @@ def _find_axis(boards: Sequence[Leaderboard], flag: str, typed: str | None) -> s
         if paths
         else "This study has none. Add _variants, or list searched paths in _compare."
     )
-    raise ConfigError(Fault(f'{flag}: "{typed}" does not name one compared axis.', hint=hint))
+    raise ConfigError(Diagnostic(f'{flag}: "{typed}" does not name one compared axis.', hint=hint))
 
 
 def _lay_out(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.report import cautions, leaderboard
 from dlk.report.leaderboard import UNFINISHED, Leaderboard
 from dlk.report.wording import counts_text, group_text
@@ -15,7 +15,9 @@ from dlk.runs.store import RunStore, stages, without_descendants
 _MOST_LISTED = 20
 
 
-def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> tuple[RunFolder, list[Fault]]:
+def find_winner(
+    save_dir: Path, *, skip_descendants: bool = False
+) -> tuple[RunFolder, list[Diagnostic]]:
     """The winner's folder, of the last stage if there are stages, and what to say of it.
 
     `skip_descendants` ignores runs fine-tuned from this save_dir's own.
@@ -28,15 +30,15 @@ def find_winner(save_dir: Path, *, skip_descendants: bool = False) -> tuple[RunF
     )
     if board.winner:
         doubts = [*cautions.doubts(board), *_unseen(board), *cautions.left_out(board)]
-        which = [Fault(f"stands for its last stage, {folder.name}.", Place(str(save_dir)))]
-        notes = [Fault(doubt, place).as_warning() for doubt in doubts]
+        which = [Diagnostic(f"stands for its last stage, {folder.name}.", Place(str(save_dir)))]
+        notes = [Diagnostic(doubt, place).as_warning() for doubt in doubts]
         return board.winner, notes if folder == save_dir else which + notes
     if board.settings:
         message, hint = _why_none(board)
-        raise ConfigError(Fault(message, place, hint), *damaged)
+        raise ConfigError(Diagnostic(message, place, hint), *damaged)
     if folder != save_dir and not damaged:
         hint = "Finish the study, or name an earlier stage's folder."
-        raise ConfigError(Fault("is the last stage, and holds no runs.", place, hint))
+        raise ConfigError(Diagnostic("is the last stage, and holds no runs.", place, hint))
     raise ConfigError(*damaged or [leaderboard.no_runs(folder)])
 
 

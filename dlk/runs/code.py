@@ -17,7 +17,7 @@ from typing import Any
 from dlk.hashing import hash_file, hash_text
 from dlk.process import code
 from dlk.process.code import Snapshot
-from dlk.process.modules import Source, module_name, script_file, twin_key
+from dlk.process.modules import SourceFile, module_name, script_file, twin_key
 from dlk.runs.files import write_shared
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import FINISHED, Record
@@ -36,7 +36,7 @@ class RunCode:
     """Where a run's code begins. What these modules import belongs to it too."""
 
     modules: frozenset[str] = frozenset()
-    others: Sequence[Source] = ()
+    others: Sequence[SourceFile] = ()
     """Code that no import brings in."""
     defined_in: Mapping[str, str] = field(default_factory=dict)
     snapshot: Snapshot | None = None
@@ -44,15 +44,15 @@ class RunCode:
     has_scripts: bool = False
     """Another program runs it, so its files go by their paths."""
 
-    def sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, SourceFile]:
         reached = (self.snapshot or code.active()).reached_from(self.modules)
         return dict(sorted((reached | {source.key: source for source in self.others}).items()))
 
-    def certain(self) -> list[Source]:
+    def certain(self) -> list[SourceFile]:
         """The part that is imported before a run begins."""
         return (self.snapshot or code.active()).certain(self.modules)
 
-    def find(self, key: str, folders: Iterable[str] = ()) -> Source | None:
+    def find(self, key: str, folders: Iterable[str] = ()) -> SourceFile | None:
         snapshot = self.snapshot or code.active()
         script = snapshot.script(script_file(key)) if self.has_scripts else None
         return script or snapshot.find(key, folders)
@@ -90,7 +90,7 @@ def copies(folder: RunFolder, record: Record) -> dict[str, Copy]:
     return {key: Copy(home / key, digest) for key, digest in digests.items()}
 
 
-def keep(folder: RunFolder, sources: Collection[Source]) -> list[Source]:
+def keep(folder: RunFolder, sources: Collection[SourceFile]) -> list[SourceFile]:
     """Put these files in the folder, and return those that it could not share with a neighbour."""
     if not sources:
         return []
@@ -130,7 +130,7 @@ def changed_since(
     parts = {part: sources.get(key) for part, key in today.defined_in.items()}
 
     @functools.cache
-    def find(key: str) -> Source | None:
+    def find(key: str) -> SourceFile | None:
         return parts.get(key) or sources.get(key) or today.find(key, stored.import_dirs)
 
     changed = _changes(kept, stored, find)
@@ -191,7 +191,7 @@ def version(record: Record) -> object:
 
 
 def _changes(
-    kept: Mapping[str, Copy], record: Record, other: Callable[[str], Source | Copy | None]
+    kept: Mapping[str, Copy], record: Record, other: Callable[[str], SourceFile | Copy | None]
 ) -> list[str]:
     """A component counts under its name too, as its file may have been renamed."""
     pairs = [*zip(kept, kept, strict=True), *record.defined_in.items()]
@@ -199,15 +199,15 @@ def _changes(
     return list(dict.fromkeys(changed))
 
 
-def _namesakes(name: str, others: Mapping[str, Source | Copy]) -> list[Source | Copy]:
+def _namesakes(name: str, others: Mapping[str, SourceFile | Copy]) -> list[SourceFile | Copy]:
     return [other for key, other in others.items() if key.rpartition("/")[2] == name]
 
 
-def agree(first: Source | Copy, second: Source | Copy) -> bool:
+def agree(first: SourceFile | Copy, second: SourceFile | Copy) -> bool:
     return first.digest == second.digest or _meaning(first) == _meaning(second)
 
 
-def _meaning(source: Source | Copy) -> str:
+def _meaning(source: SourceFile | Copy) -> str:
     """Equal for texts that differ in comments, docstrings and layout alone."""
     if source.digest not in _meanings and source.text is not None:
         with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
@@ -216,7 +216,7 @@ def _meaning(source: Source | Copy) -> str:
     return _meanings.get(source.digest, source.digest)
 
 
-def _only_defines(source: Source | Copy) -> bool:
+def _only_defines(source: SourceFile | Copy) -> bool:
     """Whether importing it binds names of its own and no more, unlike a patch or a setting."""
 
     def are_quiet(calls: Iterable[ast.AST]) -> bool:

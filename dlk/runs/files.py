@@ -73,7 +73,7 @@ def write_shared(path: Path, content: bytes, twins: Iterable[Path]) -> bool:
 
 
 @contextlib.contextmanager
-def taking_turns(lock_file: Path, patience: float = -1) -> Iterator[None]:
+def file_lock(lock_file: Path, patience: float = -1) -> Iterator[None]:
     """Goes on without the lock if it cannot be had: what fails then says why."""
     import filelock
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.hashing import hash_text
 from dlk.runs.files import link_or_copy, replacing, to_json, write_json
 from dlk.runs.record import FINISHED, FORMAT, Record
@@ -163,7 +163,7 @@ class RunFolder:
         if not isinstance(version, int) or version > FORMAT:
             message = f"has format {version!r}, and this dlk reads formats up to {FORMAT}."
             hint = "Upgrade dlk, or move this folder out of its save_dir."
-            raise ConfigError(Fault(message, Place(str(self.path / "run.json")), hint))
+            raise ConfigError(Diagnostic(message, Place(str(self.path / "run.json")), hint))
         return Record.from_json(stored)
 
     def log(self, text: str) -> None:
@@ -266,7 +266,7 @@ class RunFolder:
             return None
         except (OSError, ValueError) as error:
             hint = "Restore it, move the folder away, or train the run anew with --restart."
-            raise ConfigError(Fault(f"cannot be read: {error}.", Place(path), hint)) from None
+            raise ConfigError(Diagnostic(f"cannot be read: {error}.", Place(path), hint)) from None
         return value
 
 

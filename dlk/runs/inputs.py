@@ -16,10 +16,10 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlk.errors import Fault, some
+from dlk.errors import Diagnostic, some
 from dlk.hashing import hash_file, hash_text
 from dlk.process.modules import is_own
-from dlk.runs.files import taking_turns, write_json
+from dlk.runs.files import file_lock, write_json
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.store import stages
 
@@ -98,7 +98,10 @@ class Inputs:
 
     @contextlib.contextmanager
     def watching(
-        self, inputs: Collection[str], warn: Callable[[Fault], None], spoil: Callable[[int], None]
+        self,
+        inputs: Collection[str],
+        warn: Callable[[Diagnostic], None],
+        spoil: Callable[[int], None],
     ) -> Iterator[None]:
         """Train inside this. Afterwards it warns of what happened to the inputs meanwhile.
 
@@ -124,16 +127,18 @@ class Inputs:
                 if new := [name or written for name in made if name not in old]:
                     message = f"{some(new)} appeared in {written} while the runs trained."
                     hint = "dlk takes that for their own cache. If it is new data, pass --restart."
-                    warn(Fault(message, hint=hint))
+                    warn(Diagnostic(message, hint=hint))
                 if anew := [n for n in made.keys() - listed if old.get(n, made[n]) != made[n]]:
                     message = (
                         f"{some(sorted(anew))} in {written} was made anew, with other content."
                     )
                     hint = "If that is other data, the earlier runs differ: pass --restart."
-                    warn(Fault(message, hint=hint))
+                    warn(Diagnostic(message, hint=hint))
                 if self._hash(written, [name for name in names if name in files]) != digest:
                     message = f"{written} changed while the runs trained."
-                    warn(Fault(message, hint="Those that ended after that are marked as stale."))
+                    warn(
+                        Diagnostic(message, hint="Those that ended after that are marked as stale.")
+                    )
                     edited = (files.get(name) for name in names if files.get(name) != listed[name])
                     spoil(min((file.touched if file else began for file in edited), default=began))
             # Runs that outlast this command, as another's or on Slurm, may write more.
@@ -158,7 +163,7 @@ class Inputs:
             return
         with contextlib.suppress(OSError):  # then the runs fail too, with the cause
             self.save_dir.mkdir(parents=True, exist_ok=True)
-            with taking_turns(self.save_dir / _LOCK):
+            with file_lock(self.save_dir / _LOCK):
                 notes = self._read_notes() | changes
                 kept = {key: note for key, note in notes.items() if note != {"made": {}}}
                 write_json(self.save_dir / ".inputs.json", kept)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from dlk.process import code as snapshots
-from dlk.process.modules import Source
+from dlk.process.modules import SourceFile
 from dlk.runs import code
 from dlk.runs.record import Record
 from dlk.runs.spec import Job
@@ -22,7 +22,7 @@ class Keeper:
         """Fills in the record. `earlier` is that of the progress that it goes on from."""
         self._job, self._record, self._earlier = job, record, earlier
         self._sources, self._import_path = job.spec.code.sources(), set(sys.path)
-        self._replaced: list[Source] = []
+        self._replaced: list[SourceFile] = []
         if earlier:
             copies = code.copies(job.folder, earlier)
             changed = job.spec.changed_since(job.folder, earlier)
@@ -33,7 +33,7 @@ class Keeper:
                 self._sources = {source.key: source for source in found} | self._sources
             if changed and job.spec.resumes_from_last:
                 self._replaced = [
-                    Source(k, "", c.text) for k, c in copies.items() if c.text is not None
+                    SourceFile(k, "", c.text) for k, c in copies.items() if c.text is not None
                 ]
         self._saved = self._checkpoints() if self._replaced else None
         record.code = {key: source.digest for key, source in self._sources.items()}

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from dlk.config import with_suffix
-from dlk.errors import ConfigError, Fault, some
+from dlk.errors import ConfigError, Diagnostic, some
 from dlk.runs import identity, recasting, recorder
-from dlk.runs.files import taking_turns
+from dlk.runs.files import file_lock
 from dlk.runs.folder import RunFolder, set_aside
 from dlk.runs.grouping import disagree, group
 from dlk.runs.identity import Relation
@@ -38,7 +38,7 @@ class Matcher:
         self.restart, self.restart_stale, self.supersedes = restart, restart_stale, supersedes
         self.claimed: set[Path] = set()
         """The folders that it has given to jobs."""
-        self.warnings: list[Fault] = []
+        self.warnings: list[Diagnostic] = []
         self._stores: dict[Path, RunStore] = {}
         self._to_set_aside: list[RunFolder] = []
         self._to_recast: dict[Path, recasting.Changes] = {}
@@ -82,7 +82,7 @@ class Matcher:
             spec for spec, job in found.items() if self._staleness.check(job, self._stored(job))
         }
         jobs = {spec: found.get(spec) or Job.new(spec) for spec in specs}
-        conflicts: dict[Fault, list[str]] = defaultdict(list)
+        conflicts: dict[Diagnostic, list[str]] = defaultdict(list)
         for spec in specs if selected is None else selected:
             job, faults = (found[spec], []) if spec in found else self._make_room(spec)
             if (self.restart and (faults or spec in found)) or (
@@ -167,7 +167,7 @@ class Matcher:
         is_earlier = job.folder.path.parent != job.spec.save_dir
         return (is_earlier and job.folder.read_record()) or self.store(job.spec).records[job.name]
 
-    def _make_room(self, spec: RunSpec) -> tuple[Job, list[Fault]]:
+    def _make_room(self, spec: RunSpec) -> tuple[Job, list[Diagnostic]]:
         job = Job.new(spec)
         faults = self._obstacle(job)
         stored = self.store(spec).records.get(spec.name)
@@ -175,7 +175,7 @@ class Matcher:
         if stored and is_same_file and stored.hashes.get("weights") != spec.hashes["weights"]:
             message = f"{spec.started_from} has changed since earlier runs started from it."
             hint = "Those are kept, and new ones train beside them."
-            self.warnings.append(Fault(message, hint=hint))
+            self.warnings.append(Diagnostic(message, hint=hint))
         # The name may belong to the run that a fine-tune starts from, or to another job's run.
         if faults or job.folder.path in self.claimed:
             budget = [str(n) for n in identity.budget(spec) if n and n > 0]
@@ -186,18 +186,20 @@ class Matcher:
         self.claimed.add(job.folder.path)
         return job, faults
 
-    def _obstacle(self, job: Job) -> list[Fault]:
+    def _obstacle(self, job: Job) -> list[Diagnostic]:
         """Why a job that matches no stored run cannot have the folder of its name."""
         store = self.store(job.spec)
         if job.name in store.unreadable:
             return store.unreadable[job.name]
         if stored := store.records.get(job.name):
             found = identity.differences(stored, job.spec)
-            return [Fault(text, job.spec.place(*path.split("."))) for path, text in found.items()]
+            return [
+                Diagnostic(text, job.spec.place(*path.split("."))) for path, text in found.items()
+            ]
         with contextlib.suppress(OSError):
             names = {name for name in os.listdir(job.folder.path) if not name.startswith(".")}
             if names - {"config.json", "log.txt"} and not job.folder.is_run():
-                return [Fault("the folder holds files, and no run.json to say what they are")]
+                return [Diagnostic("the folder holds files, and no run.json to say what they are")]
         return []
 
     def _start_over(self, job: Job) -> Job:
@@ -211,7 +213,7 @@ def set_aside_if(folders: Sequence[RunFolder], condition: Callable[[Record], boo
     """Of folders in one save_dir, each is judged as it is now: another command may have acted."""
     if not folders:
         return 0
-    with taking_turns(folders[0].path.parent / ".replaced.lock"):
+    with file_lock(folders[0].path.parent / ".replaced.lock"):
         found = [f for f in folders if (r := f.read_record()) and condition(r) and not f.is_live()]
         set_aside(found)
     return len(found)
@@ -225,9 +227,9 @@ def _suffixed(spec: RunSpec, tag: str) -> str:
     return with_suffix(spec.name, f"_{'ft-' if spec.started_from else ''}{tag}")
 
 
-def _refusal(conflicts: dict[Fault, list[str]]) -> ConfigError:
+def _refusal(conflicts: dict[Diagnostic, list[str]]) -> ConfigError:
     faults = [
         fault._replace(message=f"{fault.message.removesuffix('.')}, in {some(names)}.")
         for fault, names in conflicts.items()
     ]
-    return ConfigError(*faults, Fault("A different run already has this name.", hint=_RESTART))
+    return ConfigError(*faults, Diagnostic("A different run already has this name.", hint=_RESTART))

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.runs.files import write_json
 from dlk.runs.grouping import disagree, group, group_key, token
 from dlk.runs.spec import Job, RunSpec
@@ -49,7 +49,7 @@ def read(save_dir: Path) -> dict[Hashable, PlannedGroup]:
         return {}
     except (OSError, TypeError, ValueError) as error:
         hint = "The study's command writes it anew."
-        fault = Fault(f"cannot be read: {error}.", Place(str(save_dir / _FILE)), hint)
+        fault = Diagnostic(f"cannot be read: {error}.", Place(str(save_dir / _FILE)), hint)
         raise ConfigError(fault) from None
     return {each.key: each for each in planned}
 

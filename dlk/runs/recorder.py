@@ -20,7 +20,7 @@ from dlk.process import devices, signals
 from dlk.process.seeds import seed_run
 from dlk.runs import identity, output, recasting
 from dlk.runs.context import Diverged, Pruned, RunContext
-from dlk.runs.files import link, link_or_copy, taking_turns, write_json
+from dlk.runs.files import file_lock, link, link_or_copy, write_json
 from dlk.runs.folder import Locked, RunFolder
 from dlk.runs.identity import Relation
 from dlk.runs.keeper import Keeper
@@ -112,7 +112,7 @@ def _keep_start(job: Job, record: Record) -> None:
         try:
             link(source, target)
         except OSError:  # from another disk, which costs one copy for all the runs
-            with taking_turns(job.folder.save_dir / _SHARED_LOCK):
+            with file_lock(job.folder.save_dir / _SHARED_LOCK):
                 if not (shared := job.folder.shared_start(record)).exists():
                     shared.parent.mkdir(exist_ok=True)
                     link_or_copy(source, shared)
@@ -239,7 +239,7 @@ def clean(folder: RunFolder, judged: Record, places: Sequence[Path], *, is_own: 
         for place in places:
             (shutil.rmtree if place.is_dir() and not place.is_symlink() else Path.unlink)(place)
         if folder.start_file in places and (shared := folder.shared_start(record)).exists():
-            with taking_turns(folder.save_dir / _SHARED_LOCK):
+            with file_lock(folder.save_dir / _SHARED_LOCK):
                 if shared.stat().st_nlink == 1:
                     shared.unlink()
         return True

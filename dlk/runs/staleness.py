@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dlk.errors import Fault, some
+from dlk.errors import Diagnostic, some
 from dlk.runs import recorder
 from dlk.runs.code import copies, version
 from dlk.runs.folder import RunFolder
@@ -58,7 +58,7 @@ class Staleness:
         for folder in folders:
             self._found.pop(folder.path, None)
 
-    def warnings(self) -> list[Fault]:
+    def warnings(self) -> list[Diagnostic]:
         """About the findings that are new since the last call."""
         new = {path: each for path, each in self._found.items() if path not in self._told}
         self._told.update(new)
@@ -70,17 +70,17 @@ class Staleness:
             if not any(each.spec for each in new.values() if each.changed):
                 hint = "They are kept, and marked as stale. They are not runs of this command."
             faults.append(
-                Fault(f"{some(files)} {has} changed since {some(names)} trained.", hint=hint)
+                Diagnostic(f"{some(files)} {has} changed since {some(names)} trained.", hint=hint)
             )
         if names := [path.name for path, each in new.items() if each.is_mixed and not each.changed]:
             faults.append(
-                Fault(f"{some(names)} trained partly with other code or data.", hint=usual)
+                Diagnostic(f"{some(names)} trained partly with other code or data.", hint=usual)
             )
         if names := [path.name for path, each in new.items() if each.unknown]:
             files = list(dict.fromkeys(key for each in new.values() for key in each.unknown))
             message = f"{some(files)} may have changed since {some(names)} trained."
             hint = "An earlier dlk trained them, and kept no copy. If so, pass --restart."
-            faults.append(Fault(message, hint=hint))
+            faults.append(Diagnostic(message, hint=hint))
         return faults
 
     def commit(self) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypeGuard
 
 from dlk.config import is_lineage, safe_name
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.runs import identity
 from dlk.runs.code import outdated
 from dlk.runs.files import write_json
@@ -80,14 +80,16 @@ class RunStore:
         """The names of the runs that `read_new` has passed over, as `hides` asked."""
         self.records: dict[str, Record] = {}
         """By name, as `read_new` first found them."""
-        self.unreadable: dict[str, list[Fault]] = {}
+        self.unreadable: dict[str, list[Diagnostic]] = {}
         # Runs stored by other releases have other keys, so there is an index per set of keys.
         self._indexes: dict[frozenset[str], dict[str, list[str]]] = {}
 
     def folder(self, name: str) -> RunFolder:
         return RunFolder(self.save_dir / name)
 
-    def runs(self, names: Collection[str] | None = None) -> tuple[list[StoredRun], list[Fault]]:
+    def runs(
+        self, names: Collection[str] | None = None
+    ) -> tuple[list[StoredRun], list[Diagnostic]]:
         """The runs as they stand now, and a fault for each that cannot be read."""
         wanted = None if names is None else set(names)
         runs, faults = [], []
@@ -144,7 +146,9 @@ def stages(save_dir: Path) -> list[Path]:
         isinstance(n, str) and safe_name(n) == n for n in names
     ):
         hint = "Delete it, and run the study's command again."
-        raise ConfigError(Fault("holds no list of stages.", Place(str(save_dir / _STAGES)), hint))
+        raise ConfigError(
+            Diagnostic("holds no list of stages.", Place(str(save_dir / _STAGES)), hint)
+        )
     return [save_dir / name for name in names]
 
 
@@ -201,7 +205,7 @@ def _read(folder: RunFolder) -> StoredRun | None:
     if wrong or record.state not in STATES:
         message = f'has a record whose "{(wrong or ["state"])[0]}" is not what dlk writes.'
         hint = "Restore it, move the folder away, or train the run anew with --restart."
-        raise ConfigError(Fault(message, Place(str(folder.path)), hint))
+        raise ConfigError(Diagnostic(message, Place(str(folder.path)), hint))
     state = "interrupted" if killed else record.state
     diverged = state == "failed" and record.diverged
     # A run that is being continued to a larger budget still holds the smaller budget's metrics.

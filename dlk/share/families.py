@@ -10,8 +10,8 @@ from typing import Any
 
 from dlk.execute.build import Builder
 from dlk.registry import catalog
-from dlk.registry.blueprint import Blueprint
 from dlk.registry.component import Component
+from dlk.registry.resolved import ResolvedConfig
 from dlk.registry.schema import schema_of
 from dlk.runs.folder import RunFolder
 from dlk.runs.matching import Matcher
@@ -99,16 +99,16 @@ def families(jobs: Sequence[Job], builder: Builder, matcher: Matcher) -> list[Fa
         job, timeline = next(iter(members.items()))
         donors = stored.get((save_dir, key), [])
         is_worth = len(set(members.values())) > 1 or donors or timeline.scheduler == "cooldown"
-        if is_worth and _can_share(builder.blueprints.of(job.spec.root)):
+        if is_worth and _can_share(builder.resolver.resolve(job.spec.root)):
             pairs = list(members.items())
             for start in range(0, len(pairs), _MOST_MEMBERS):
                 kept.append(Family(dict(pairs[start : start + _MOST_MEMBERS]), key, donors))
     return kept
 
 
-def _can_share(blueprint: Blueprint) -> bool:
+def _can_share(resolved: ResolvedConfig) -> bool:
     """A logger, or a callback with files of its own, would miss the beginning."""
-    manager = blueprint.parts["manager"]
+    manager = resolved.parts["manager"]
     parameters = schema_of(manager.target).parameters
     for name, value in manager.arguments.items():
         is_default = name in parameters and repr(value) == repr(parameters[name].default)
@@ -127,8 +127,8 @@ def savings(kin: Sequence[Family], builder: Builder) -> str:
     unknown, stops, is_watched = 0, False, False
     for family in kin:
         spec, timelines = family.jobs[0].spec, [*family.timelines.values()]
-        blueprint = builder.blueprints.of(spec.root)
-        if not timelines[0].scheduler and any(map(_is_given_the_budget, blueprint.components())):
+        resolved = builder.resolver.resolve(spec.root)
+        if not timelines[0].scheduler and any(map(_is_given_the_budget, resolved.components())):
             continue
         unit, per_epoch = "steps", family.known_epoch() or _steps_per_epoch(family, builder)
         if not per_epoch and all(map(_counts_in_epochs, timelines)):
@@ -172,7 +172,7 @@ def _steps_per_epoch(family: Family, builder: Builder) -> int:
     if all(timeline.max_epochs == math.inf for timeline in family.timelines.values()):
         return 1  # steps are all that is counted
     spec = family.jobs[0].spec
-    parts = builder.blueprints.of(spec.root).parts
+    parts = builder.resolver.resolve(spec.root).parts
     datamodule, manager = parts.get("datamodule"), parts["manager"]
     if not datamodule or not catalog.is_builtin("datamodule", datamodule.name):
         return 0

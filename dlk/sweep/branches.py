@@ -10,10 +10,10 @@ from dlk.runs.spec import Job, RunResult
 from dlk.share.families import Family, has_begun
 from dlk.share.points import read_status
 from dlk.sweep.launchers.base import Task
-from dlk.sweep.source import Source
+from dlk.sweep.queue import JobQueue
 
 
-class Branches(Source):
+class Branches(JobQueue):
     def __init__(self, jobs: Sequence[Job], order: Sequence[Job], kin: Sequence[Family]) -> None:
         from dlk.share.branching import Branching
 

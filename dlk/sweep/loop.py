@@ -16,14 +16,16 @@ from dlk.runs.roster import Announcer
 from dlk.runs.spec import Job, RunResult
 from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Launcher, Task
-from dlk.sweep.source import Source
+from dlk.sweep.queue import JobQueue
 from dlk.sweep.view import View
 
 _POLL_SECONDS = 0.2
 
 
 class Loop:
-    def __init__(self, source: Source, launcher: Launcher, view: View, *, fail_fast: bool) -> None:
+    def __init__(
+        self, source: JobQueue, launcher: Launcher, view: View, *, fail_fast: bool
+    ) -> None:
         self.source, self.launcher, self.view = source, launcher, view
         self.fail_fast = fail_fast
         self._running: set[Task] = set()

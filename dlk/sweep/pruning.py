@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dlk.errors import ConfigError
 from dlk.hashing import hash_json
 from dlk.runs.context import RunContext
-from dlk.runs.files import taking_turns, write_json
+from dlk.runs.files import file_lock, write_json
 from dlk.runs.folder import Row, RunFolder
 from dlk.runs.grouping import Grouping, bracket_key, group_key, stratum
 from dlk.runs.identity import budget
@@ -25,7 +25,7 @@ from dlk.runs.spec import Job, RunResult, RunSpec
 from dlk.runs.store import RunStore
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.pruners import Pruner, Rival
-from dlk.sweep.source import Source
+from dlk.sweep.queue import JobQueue
 
 _DECISION = ".verdict.json"
 
@@ -139,7 +139,7 @@ class ShouldPrune:
         if earlier.rung >= rung:
             return earlier.stop and earlier.rung == rung
         # Two seeds that arrive together must not decide differently, nor wait on a hung one.
-        lock = taking_turns(self.bracket.store.save_dir / ".verdicts.lock", patience=10)
+        lock = file_lock(self.bracket.store.save_dir / ".verdicts.lock", patience=10)
         with lock if len(self.seeds) > 1 else contextlib.nullcontext():
             reason = self._reason_to_stop(context, rung)
             write_json(context.folder.path / _DECISION, Decision(rung, bool(reason))._asdict())
@@ -177,10 +177,10 @@ class ShouldPrune:
         return self._validations
 
 
-class Pruning(Source):
-    """A `Source` whose runs are pruned. `left_out` are compared with, and not trained."""
+class Pruning(JobQueue):
+    """A `JobQueue` whose runs are pruned. `left_out` are compared with, and not trained."""
 
-    def __init__(self, source: Source, pruner: Pruner, left_out: Iterable[Job] = ()) -> None:
+    def __init__(self, source: JobQueue, pruner: Pruner, left_out: Iterable[Job] = ()) -> None:
         self.source, self.pruner = source, pruner
         self.jobs = source.jobs
         self._brackets: dict[Hashable, Bracket] = {}

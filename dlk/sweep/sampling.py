@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 from dlk.errors import ConfigError
 from dlk.runs import outline, recorder
-from dlk.runs.files import taking_turns
+from dlk.runs.files import file_lock
 from dlk.sweep.launchers.base import Task
+from dlk.sweep.queue import JobQueue
 from dlk.sweep.samplers import Sampler
-from dlk.sweep.source import Source
 from dlk.sweep.space import Point, Space
 from dlk.sweep.trials import Trial, Trials
 
 
-class Sampling(Source):
+class Sampling(JobQueue):
     """It writes nothing until the first `take`."""
 
     def __init__(self, trials: Trials, sampler: Sampler, say: Callable[[str], None]) -> None:
@@ -35,7 +35,7 @@ class Sampling(Source):
 
     def take(self) -> Task | None:
         while not self._tasks and self._lacking():
-            with taking_turns(self.trials.store.save_dir / ".trials.lock"):
+            with file_lock(self.trials.store.save_dir / ".trials.lock"):
                 self._add_trial()
         if self._outlined != self._wanted:
             self._outlined = dict(self._wanted)

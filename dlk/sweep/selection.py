@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlk.config import Plan, Stage
-from dlk.errors import ConfigError, Fault, Place, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 
 def select(runs: Sequence[Any], glob: str | None, *, may_miss: bool = False) -> list[Any]:
@@ -28,7 +28,7 @@ def no_match(glob: str, names: Sequence[str]) -> ConfigError:
     hint = "With a _sampler it chooses among the trials proposed so far, and there are none."
     if names:
         hint = f"{did_you_mean(glob, names[:1000])}The first run is {names[0]}; * matches anything."
-    return ConfigError(Fault(f'--only "{glob}" matches no run.', Place("command line"), hint))
+    return ConfigError(Diagnostic(f'--only "{glob}" matches no run.', Place("command line"), hint))
 
 
 def needed(plan: Plan, name: str | None) -> list[Stage]:
@@ -40,7 +40,7 @@ def needed(plan: Plan, name: str | None) -> list[Stage]:
         known = f"The stages are: {', '.join(by_name)}." if by_name else "It has no _stages."
         message = f'--stage: this study has no stage "{name}".'
         raise ConfigError(
-            Fault(message, Place("command line"), did_you_mean(name, by_name) + known)
+            Diagnostic(message, Place("command line"), did_you_mean(name, by_name) + known)
         )
     follows = by_name[name].follows
     return [*(needed(plan, follows) if follows else ()), by_name[name]]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk.config import Distribution, Plan, PlannedRun, save_dir_of
-from dlk.errors import Fault
+from dlk.errors import Diagnostic
 from dlk.runs.grouping import disagree
 from dlk.runs.record import Record
 from dlk.runs.store import RunStore
@@ -59,17 +59,17 @@ class Space:
             paths = tuple(run.paths[key] for key, _ in varying)
             self._by_paths[paths][tuple(value for _, value in varying)] = listed
 
-    def faults(self) -> Iterator[Fault]:
+    def faults(self) -> Iterator[Diagnostic]:
         """What no sampler can search."""
         low_names = {run.name: run.linked.digest for run in _flat(self._at(self._lows))}
         for key, each in self.distributions.items():
             if not _is_drawable(each):
-                yield Fault(f'the range of "{key}" is too wide to draw from.', each.place)
+                yield Diagnostic(f'the range of "{key}" is too wide to draw from.', each.place)
             elif self.plan.focus:
                 moved = _flat(self._at(self._lows | {key: each.high}))
                 if any(low_names.get(r.name, r.linked.digest) != r.linked.digest for r in moved):
                     message = f'_focus gives one name to trials that differ in "{key}".'
-                    yield Fault(message, each.place, "Add it to _focus.")
+                    yield Diagnostic(message, each.place, "Add it to _focus.")
 
     def runs(self, point: Point) -> list[PlannedRun]:
         """One for each replicate; none if `_exclude` drops the point."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dlk.config import PlannedRun, Stage, save_dir_of
-from dlk.errors import ConfigError, Fault, SweepFailed
+from dlk.errors import ConfigError, Diagnostic, SweepFailed
 from dlk.prepare.origins import Origins, StandIns
 from dlk.prepare.project import Project
 from dlk.report.wording import counted
@@ -109,7 +109,7 @@ class Stages:
 
     def _check(self, first: Stage, later: Sequence[Stage]) -> Step:
         """The first stage, once all the stages are known to be sound."""
-        faults: list[Fault] = []
+        faults: list[Diagnostic] = []
         try:
             sweep = self._make(self._plan.runs, self._for(first), Origins(self.project, self._plan))
         except ConfigError as error:
@@ -123,23 +123,23 @@ class Stages:
                 self._warnings |= dict.fromkeys(str(each.as_warning()) for each in warnings)
             except ConfigError as error:
                 if new := [fault for fault in error.faults if fault not in faults]:
-                    faults += [*new, Fault(f"That is in {stage}.", stage.node.place)]
+                    faults += [*new, Diagnostic(f"That is in {stage}.", stage.node.place)]
             if not faults and (warning := self._doubt_about_weights(stage, preview.runs)):
                 self._warnings[str(warning.as_warning())] = None
         if faults:
             raise ConfigError(*faults)
         return Step(first, sweep, [])
 
-    def _doubt_about_weights(self, stage: Stage, runs: Sequence[PlannedRun]) -> Fault | None:
+    def _doubt_about_weights(self, stage: Stage, runs: Sequence[PlannedRun]) -> Diagnostic | None:
         if not stage.takes_weights:
             return None
         if not all(has_weights(self.project, run.follows[0]) for run in runs):
             message = f"{stage} takes only values, unless its manager leaves a checkpoint."
-            return Fault(message, stage.node.place, "To say so, add _weights: false.")
+            return Diagnostic(message, stage.node.place, "To say so, add _weights: false.")
         if stage.only_reseeds:
             message = f"{stage} only sets the seed, but its runs start from the winner's weights."
             hint = "To confirm on fresh runs, add _weights: false; to train on, _weights: true."
-            return Fault(message, stage.node.place, hint)
+            return Diagnostic(message, stage.node.place, hint)
         return None
 
     def _step(self, stage: Stage) -> Step:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.report.leaderboard import no_runs
 from dlk.runs import roster
 from dlk.runs.folder import RunFolder
@@ -57,7 +57,7 @@ class Status:
     """Those that are alive."""
     arrays: set[Array] = field(default_factory=set)
     """Slurm's, that hold runs."""
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[Diagnostic] = field(default_factory=list)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -171,7 +171,7 @@ def _held_by_slurm(status: Status) -> dict[str, tuple[Array, str | None]]:
         ids = {slot: queue[slot].id for slot in unended if slot in queue}
     except slurm_queue.SlurmError as error:
         message = f"Slurm cannot be asked ({error}), so a cancelled job's runs show as queued."
-        status.faults.append(Fault(message))
+        status.faults.append(Diagnostic(message))
     status.arrays = {array for array, _ in ids}
     return {name: (slot[0], job) for slot, job in ids.items() for name in sorted(unended[slot])}
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk.config import Plan, PlannedRun, Section
-from dlk.errors import ConfigError, Fault, SweepFailed
+from dlk.errors import ConfigError, Diagnostic, SweepFailed
 from dlk.prepare.checker import Checker
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
-from dlk.registry.resolver import Resolver
+from dlk.registry.resolver import BlockResolver
 from dlk.runs import outline, recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.grouping import token
@@ -29,9 +29,9 @@ from dlk.sweep.launchers.local import Inline, Local
 from dlk.sweep.loop import Loop
 from dlk.sweep.pruners import Median
 from dlk.sweep.pruning import Pruning, shuffled
+from dlk.sweep.queue import JobQueue
 from dlk.sweep.sampling import Sampling
 from dlk.sweep.selection import select
-from dlk.sweep.source import Source
 from dlk.sweep.space import Space
 from dlk.sweep.trials import Trials
 from dlk.sweep.view import View
@@ -76,7 +76,7 @@ class Sweep:
         get_data: Callable[[dict[str, Any]], Any],
         work: Work,
         options: Options,
-        group: Callable[[Sweep, Sequence[Job]], Source] | None = None,
+        group: Callable[[Sweep, Sequence[Job]], JobQueue] | None = None,
         origins: Origins | None = None,
     ) -> None:
         """`group` makes tasks of several runs each, from the jobs in the order to train them."""
@@ -84,7 +84,7 @@ class Sweep:
         origins = origins or Origins(project, project.plan)
         self.project, self.plan = project, origins.plan
         plan = self.plan
-        faults: list[Fault] = []
+        faults: list[Diagnostic] = []
         self.launcher: Launcher = (
             Inline()
             if options.is_inline(plan)
@@ -173,7 +173,7 @@ class Sweep:
                 job = Job(
                     self.jobs[0].spec, RunFolder(Path(scratch, self.jobs[0].name)), debug=True
                 )
-                results = self._train(Source([job], [(job,)]))
+                results = self._train(JobQueue([job], [(job,)]))
         else:
             with serving, self._watching_inputs():
                 self._precompute()
@@ -185,11 +185,13 @@ class Sweep:
             raise SweepFailed.of(results)
         return results
 
-    def source(self) -> Source:
+    def source(self) -> JobQueue:
         if self.trials and self.options.only is None:
             if self.options.fuse:
                 self.view.say("--fuse is not used: a _sampler proposes its trials one at a time.")
-            source: Source = Sampling(self.trials, self.sampler, lambda t: self.view.say_once([t]))
+            source: JobQueue = Sampling(
+                self.trials, self.sampler, lambda t: self.view.say_once([t])
+            )
         else:
             order = shuffled(self.jobs, self.pruner.seed) if self.pruner else self.jobs
             alone = [(job,) for job in order if not job.is_finished]
@@ -198,7 +200,7 @@ class Sweep:
             elif kin := self._families():
                 source = Branches(self.jobs, order, kin)
             else:
-                source = Source(self.jobs, alone)
+                source = JobQueue(self.jobs, alone)
         if self.pruner is None:
             return source
         if self.options.fuse and isinstance(self.pruner, Median) and not self.trials:
@@ -215,7 +217,7 @@ class Sweep:
     def _families(self) -> list[Family]:
         """A pruner would miss the shared steps, and on Slurm no run can wait for another."""
         options, builder = self.options, self.project.builder
-        is_steered = self.trials or self.pruner or builder.blueprints.replaced
+        is_steered = self.trials or self.pruner or builder.resolver.replaced
         if not options.share or options.fuse or options.debug or is_steered or self.launcher.queues:
             return []
         return families(self.jobs, builder, self.matcher)
@@ -230,7 +232,7 @@ class Sweep:
         for job in self._examples:
             watched.setdefault(job.spec.save_dir, set()).update(job.spec.inputs)
 
-        def warn(fault: Fault) -> None:
+        def warn(fault: Diagnostic) -> None:
             self.view.say(str(fault.as_warning()))
 
         def spoil(since: int) -> None:
@@ -250,7 +252,7 @@ class Sweep:
             specs = [job.spec for job in self.jobs if not job.is_finished]
             self.project.builder.precompute(self.trials.probes if self.trials else specs)
 
-    def _train(self, source: Source) -> list[RunResult]:
+    def _train(self, source: JobQueue) -> list[RunResult]:
         self.view.say_once(self.messages)
         if not source.waiting:
             self.launcher = Inline()  # a finished sweep needs no cluster
@@ -270,10 +272,10 @@ def check(
     runs: Sequence[PlannedRun],
     get_data: Callable[[dict[str, Any]], Any],
     options: Options,
-) -> list[Fault]:
+) -> list[Diagnostic]:
     """Raise what a sweep of this plan would, leaving its folders aside. Returns the warnings."""
     plan = origins.plan
-    faults: list[Fault] = []
+    faults: list[Diagnostic] = []
     _build_section("sampler", plan.sampler, None, faults)
     _build_section("pruner", plan.pruner, None, faults)
     for space in map(Space, plan.by_group() if plan.sampler else ()):
@@ -291,22 +293,24 @@ def _isolation(plan: Plan, options: Options) -> Callable[[Callable[[], Any]], An
 
 
 def _build_section(
-    kind: str, section: Section | None, default: str | None, faults: list[Fault]
+    kind: str, section: Section | None, default: str | None, faults: list[Diagnostic]
 ) -> Any:
     """`_launcher`, `_sampler` and `_pruner` are components too. None, if `faults` grew."""
     if section is None and default is None:
         return None
     block = {"_name": section.name, "config": section.config} if section else {"_name": default}
-    resolver = Resolver(variables=())
+    resolver = BlockResolver(variables=())
     component = resolver.resolve((kind,), block)
-    for path, message, hint in resolver.problems:
-        faults.append(Fault(message, section.place(path[-1]) if section else None, hint))
-    if component is None or resolver.problems:
+    for fault in resolver.faults:
+        faults.append(fault._replace(place=section.place(fault.path[-1]) if section else None))
+    if component is None or resolver.faults:
         return None
     try:
         return component.build({})
     except ValueError as error:
-        found = error.faults if isinstance(error, ConfigError) else [Fault(f"_{kind}: {error}")]
+        found = (
+            error.faults if isinstance(error, ConfigError) else [Diagnostic(f"_{kind}: {error}")]
+        )
         faults += [
             f._replace(place=f.place or (section.place() if section else None)) for f in found
         ]

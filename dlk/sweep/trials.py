@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.prepare.checker import Checker
 from dlk.runs import identity
 from dlk.runs.folder import set_aside
@@ -66,7 +66,7 @@ class Trial:
 class Trials:
     """Making one checks the ends of the search. Only `catch_up` writes."""
 
-    def __init__(self, checker: Checker, matcher: Matcher, faults: Sequence[Fault]) -> None:
+    def __init__(self, checker: Checker, matcher: Matcher, faults: Sequence[Diagnostic]) -> None:
         self.checker, self.matcher = checker, matcher
         self.spaces = [Space(plan) for plan in checker.plan.by_group()]
         faults = [*faults, *(fault for space in self.spaces for fault in space.faults())]
@@ -111,7 +111,7 @@ class Trials:
                 " other values, ranges or data, and do not count as trials of this study."
             )
             hint = "They are kept, and `dlk results` lists them."
-            matcher.warnings.append(Fault(message, hint=hint))
+            matcher.warnings.append(Diagnostic(message, hint=hint))
         if self._starts_over:
             self.by_point = {}
             return []
@@ -183,7 +183,7 @@ class Trials:
                 if value != first[key]:
                     message = f"the trials of a _sampler must share one {key}."
                     hint = "Run one study for each."
-                    raise ConfigError(Fault(message, spec.place("config", key), hint))
+                    raise ConfigError(Diagnostic(message, spec.place("config", key), hint))
 
 
 def _concerns(spec: RunSpec, name: str, stored: Record) -> bool:

@@ -24,7 +24,7 @@ from dlk.runs.grouping import group
 from dlk.runs.spec import Job, RunResult
 from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Task
-from dlk.sweep.source import Source
+from dlk.sweep.queue import JobQueue
 
 _MOST_ROWS = 12
 _BAR = 10
@@ -61,7 +61,7 @@ class View:
                 self.say(text)
 
     @contextlib.contextmanager
-    def showing(self, source: Source) -> Iterator[None]:
+    def showing(self, source: JobQueue) -> Iterator[None]:
         self._source = source
         finished = [job for job in source.jobs if job.is_finished]
         before = len(finished)

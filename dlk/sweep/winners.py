@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dlk.config import Plan, PlannedRun, is_lineage
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.execute.build import Start
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
@@ -173,14 +173,14 @@ class Succession(Origins):
             refuse_if_cleaned(file)
             message = f"{self.stage} starts from {file}, which is not there."
             hint = "Train that run anew with --only and --restart, or add _weights: false."
-            raise ConfigError(Fault(message, self.stage.node.place, hint))
+            raise ConfigError(Diagnostic(message, self.stage.node.place, hint))
         return file if file.exists() else None
 
 
 def has_weights(project: Project, run: PlannedRun) -> bool:
     """Whether dlk knows the run to leave a checkpoint. A script or a function need not."""
-    blueprint = project.builder.blueprints.of(run.root)
-    hooks = blueprint.hooks("manager")
+    resolved = project.builder.resolver.resolve(run.root)
+    hooks = resolved.hooks("manager")
     return bool(hooks.needs_imodel or hooks.hash_start)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.runs.context import Diverged, RunContext
 from dlk.runs.files import link
 from dlk.weights import files, frozen, tensors
@@ -51,7 +51,7 @@ class Checkpointer:
         history = last["dlk"]["history"] if last else []
         if not self.best and any(context.record.monitor in row for row in history):
             message = "this checkpoint is missing, and the run cannot end as it would have."
-            raise ConfigError(Fault(message, Place(str(self.path)), files.OWN_HINT))
+            raise ConfigError(Diagnostic(message, Place(str(self.path)), files.OWN_HINT))
         context.resume(last["global_step"] if last else 0, history)
         return last
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from lightning_fabric.utilities.data import AttributeDict
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.runs.files import replacing
 
 Checkpoint = dict[str, Any]
@@ -79,7 +79,7 @@ def load(path: Path, hint: str = "") -> Checkpoint:
         if not isinstance(checkpoint, dict):
             raise ValueError("it holds no mapping")
     except Exception as error:  # a damaged archive can make the unpickler raise anything
-        raise ConfigError(Fault(_explain(error), Place(str(path)), hint)) from None
+        raise ConfigError(Diagnostic(_explain(error), Place(str(path)), hint)) from None
     return checkpoint
 
 
@@ -89,7 +89,9 @@ def load_own(path: Path) -> Checkpoint | None:
         return None
     checkpoint = load(path, OWN_HINT)
     if "dlk" not in checkpoint:
-        raise ConfigError(Fault("dlk did not write this checkpoint.", Place(str(path)), OWN_HINT))
+        raise ConfigError(
+            Diagnostic("dlk did not write this checkpoint.", Place(str(path)), OWN_HINT)
+        )
     return checkpoint
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.weights import files, tensors
 from dlk.weights.files import Checkpoint
 
@@ -58,7 +58,7 @@ def whole(checkpoint: Checkpoint, path: Path, built: Mapping[str, Any]) -> dict[
     if checkpoint.get("shards"):
         message = f"its strategy saved these weights in parts, in {checkpoint['shards']} beside it."
         hint = "Join them with that strategy's own tool, and give the result as --ckpt."
-        raise ConfigError(Fault(message, Place(str(path)), hint))
+        raise ConfigError(Diagnostic(message, Place(str(path)), hint))
     weights, missing = checkpoint["state_dict"], dict(checkpoint.get("left_out", {}))
     if not missing:
         return weights
@@ -80,7 +80,7 @@ def whole(checkpoint: Checkpoint, path: Path, built: Mapping[str, Any]) -> dict[
         f"on {'are' if others else 'is'} not in the model as it is built now{start}."
     )
     hint = "Put back the weights that the run began with, or train it anew with --restart."
-    raise ConfigError(Fault(message, Place(str(path)), hint))
+    raise ConfigError(Diagnostic(message, Place(str(path)), hint))
 
 
 def _starts(checkpoint: Checkpoint, path: Path, seen: set[Path]) -> Iterator[Mapping[str, Any]]:

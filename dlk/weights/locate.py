@@ -7,7 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from dlk.errors import ConfigError, Fault, Place, printable
+from dlk.errors import ConfigError, Diagnostic, Place, printable
 from dlk.runs.folder import RunFolder
 
 
@@ -35,7 +35,7 @@ def find_checkpoint(source: str | os.PathLike[str], *, for_training: bool = Fals
     if not path.is_file():
         refuse_if_cleaned(path)
         hint = "Name a checkpoint file, a trained run's folder, or a sweep's save_dir."
-        raise ConfigError(Fault("there is no such checkpoint.", Place(str(path)), hint))
+        raise ConfigError(Diagnostic("there is no such checkpoint.", Place(str(path)), hint))
     return path
 
 
@@ -45,7 +45,7 @@ def refuse_if_cleaned(file: Path) -> None:
     if run and (why := run.why_no_checkpoint()):
         again = shlex.join(["dlk-train", os.path.relpath(run.config_file), "--restart"])
         hint = f"Its results are kept. To get the weights back, train it anew: {again}"
-        raise ConfigError(Fault(f"{why}.", Place(str(file)), hint))
+        raise ConfigError(Diagnostic(f"{why}.", Place(str(file)), hint))
 
 
 def find_config(source: str | os.PathLike[str], *, with_ckpt: bool = False) -> Path:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.facts import Facts
 from dlk.patterns import describe_unmatched, matches
 from dlk.weights import files, frozen, tensors
@@ -43,7 +43,7 @@ class StartingWeights:
         if not (any(are_tensors) or self._parts) or (is_bare and not all(are_tensors)):
             message = "this file is neither a Lightning checkpoint nor a state dict."
             hint = f"Its keys are: {', '.join(map(str, list(checkpoint)[:_MOST_LISTED]))}."
-            raise ConfigError(Fault(message, Place(str(path)), hint))
+            raise ConfigError(Diagnostic(message, Place(str(path)), hint))
         ours = {} if is_bare else checkpoint.get("dlk", {})
         self.facts = Facts(**ours["facts"]) if ours.get("facts") else None
         self._seed = ours.get("root", {}).get("config", {}).get("seed", 0)
@@ -60,7 +60,7 @@ class StartingWeights:
             frozen.keep(module, [k for k in drawn if not tensors.same(drawn[k], wanted.get(k))])
         given = tensors.renamed(whole, wanted)
         if problem := describe_unmatched(reinit, list(wanted | given)):
-            raise ConfigError(Fault(f"reinit: {problem}", key="config.reinit"))
+            raise ConfigError(Diagnostic.at("config.reinit", f"reinit: {problem}"))
         misfits = []
         for name in (name for name in wanted | given if not matches(name, reinit)):
             if name not in given:
@@ -76,7 +76,7 @@ class StartingWeights:
                 misfits[_MOST_LISTED:] = [f"and {len(misfits) - _MOST_LISTED} more"]
             message = "\n    ".join(["these weights do not fit the model:", *misfits])
             hint = 'To start them afresh, name them in root.config: reinit: ["PATTERN"].'
-            raise ConfigError(Fault(message, Place(str(self.path)), hint))
+            raise ConfigError(Diagnostic(message, Place(str(self.path)), hint))
         kept = {name: value for name, value in given.items() if not matches(name, reinit)}
         module.load_state_dict(kept, strict=False)
 
@@ -126,7 +126,7 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
         if buffer in _STATISTICS
     }
     if problem := describe_unmatched(patterns, [*parameters, *norms]):
-        raise ConfigError(Fault(f"freeze: {problem}", key="config.freeze"))
+        raise ConfigError(Diagnostic.at("config.freeze", f"freeze: {problem}"))
     for name, parameter in parameters.items():
         if matches(name, patterns):
             parameter.requires_grad_(False)
@@ -134,7 +134,7 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
         if matches(name, patterns):  # its statistics stay too, whoever calls `train`
             vars(layer)["train"] = functools.partial(_stay_in_eval, layer.eval())
     if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise ConfigError(Fault("freeze: no parameter is left to train.", key="config.freeze"))
+        raise ConfigError(Diagnostic.at("config.freeze", "freeze: no parameter is left to train."))
 
 
 def _stay_in_eval(layer: nn.Module, mode: bool = True) -> nn.Module:

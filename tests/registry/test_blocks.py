@@ -12,7 +12,7 @@ import torch
 
 import dlk
 from dlk.config import load_plan
-from dlk.registry.resolver import Resolver
+from dlk.registry.resolver import BlockResolver
 
 MINE = """
 import pickle
@@ -95,9 +95,9 @@ def imodel(lab, monkeypatch):
 
 def build(target, **blocks):
     dlk.register("model", "probe")(target)
-    resolver = Resolver(variables=())
+    resolver = BlockResolver(variables=())
     component = resolver.resolve(("task", "imodel", "model"), {"_name": "probe", **blocks})
-    assert resolver.problems == []
+    assert resolver.faults == []
     return component.build({"total_steps": lambda: 10, "steps_per_iteration": lambda: 5})
 
 
@@ -183,9 +183,9 @@ def test_an_annotation_gives_way_to_its_own_default(lab):
 
     assert build(loose, config={"dropout": 0.1, "device": "cuda"}) == (0.1, "cuda")
     for wrong in ({"dropout": "high"}, {"device": 0.5}, {"width": 0.5}):
-        resolver = Resolver(variables=())
+        resolver = BlockResolver(variables=())
         resolver.resolve(("task", "imodel", "model"), block("probe", **wrong))
-        assert "cannot take" in resolver.problems[0].message
+        assert "cannot take" in resolver.faults[0].message
 
 
 def test_a_block_inside_config_gets_a_warning(lab, imodel):
@@ -233,7 +233,7 @@ def test_a_built_in_takes_null_and_lists_too(lab):
     lab.task["manager"]["callback@average"] = block("weight_averaging")
     train = dlk.Train(lab.config)
     assert ["scheduler" in c["root"]["task"]["imodel"] for c in train.configs] == [False, True]
-    resolver = Resolver(variables=())
+    resolver = BlockResolver(variables=())
     manager = resolver.resolve(("task", "manager"), lab.task["manager"])
     assert [c.name for c in manager.children["callbacks"]] == ["early_stopping", "weight_averaging"]
 

@@ -5,7 +5,7 @@ import pytest
 
 import dlk
 from dlk.registry import plugins
-from dlk.registry.resolver import Resolver
+from dlk.registry.resolver import BlockResolver
 
 
 def typed(
@@ -19,9 +19,9 @@ def untyped(lr=0.1, steps=1, on=True, clip=None, tag=""):
 
 
 def build(block, supplies=None):
-    resolver = Resolver(variables=())
+    resolver = BlockResolver(variables=())
     component = resolver.resolve(("model",), block)
-    assert resolver.problems == []
+    assert resolver.faults == []
     return component.build(supplies or {})
 
 

@@ -9,7 +9,7 @@ from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
 from dlk.runs.spec import Job, RunSpec
 from dlk.sweep import view
-from dlk.sweep.source import Source
+from dlk.sweep.queue import JobQueue
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def show(monkeypatch):
         monkeypatch.setenv("TERM", "xterm")
         monkeypatch.setenv("COLUMNS", "80")
         monkeypatch.setattr(view, "_PLAIN_STATUS_SECONDS", 0)
-        source = Source(jobs, [(job,) for job in jobs if not job.is_finished])
+        source = JobQueue(jobs, [(job,) for job in jobs if not job.is_finished])
         shown = view.View(may_animate=True)
         with shown.showing(source):
             while task := source.take():

@@ -16,7 +16,7 @@ from dlk.data.opening import digest_of, existing, files_in, note_unread
 from dlk.data.partition import partition
 from dlk.data.splits import UNSCORED, Splits
 from dlk.data.table import Origin, quote
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.hashing import hash_text
 
 _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")
@@ -67,7 +67,9 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
             splits.digest = hash_text([splits.digest, "words only"])
         if len(sentences) < (4 if split == "all" else 1):
             message = f"{len(sentences)} sentences are too few."
-            raise ConfigError(Fault(message, Place(str(file)), "A blank line ends each sentence."))
+            raise ConfigError(
+                Diagnostic(message, Place(str(file)), "A blank line ends each sentence.")
+            )
         if split in ("all", "train"):
             _refuse_wrong_columns(file, sentences)
         parts = partition(len(sentences)) if split == "all" else {split: range(len(sentences))}
@@ -97,7 +99,7 @@ def _refuse_wrong_columns(path: Path, sentences: list[Sentence]) -> None:
         problem = 'the column of tags holds only "_".'
     else:
         return
-    raise ConfigError(Fault(problem, Place(str(path), sentences[0].line), _CHECK_COLUMNS))
+    raise ConfigError(Diagnostic(problem, Place(str(path), sentences[0].line), _CHECK_COLUMNS))
 
 
 def _fields(line: str) -> list[str]:
@@ -126,7 +128,7 @@ def read_conll(path: Path, word_column: int, tag_column: int | None) -> Reading:
     if shapes and len({c % width for c in columns if -width <= c < width}) < len(columns):
         message = f"its lines have {width} column(s), so the word and the tag cannot be read."
         hint = "Separate them with a tab or a space, and check `word_column` and `tag_column`."
-        raise ConfigError(Fault(message, Place(str(path)), hint))
+        raise ConfigError(Diagnostic(message, Place(str(path)), hint))
 
     sentences: list[Sentence] = []
     faults = []
@@ -152,7 +154,7 @@ def read_conll(path: Path, word_column: int, tag_column: int | None) -> Reading:
         elif len(fields) != width or not all(fields[column] for column in columns):
             message = f"{quote(line)} does not have the {width} columns of the other lines."
             hint = "Each line needs a word and its tag; a blank line ends a sentence."
-            faults.append(Fault(message, Place(str(path), number), hint))
+            faults.append(Diagnostic(message, Place(str(path), number), hint))
         else:
             if not inside:
                 sentences.append(Sentence([], [], number))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dlk import hub
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.hashing import hash_text
 
 Pooling = Literal["mean", "first"]
@@ -52,7 +52,7 @@ class Encoder:
         if any(state[key] != self.state[key] for key in ("digest", "pooling")):
             message = f'the checkpoint was trained on other vectors than "{self.name}" gives now.'
             hint = f'It needs "{state["name"]}" as it was then, with pooling "{state["pooling"]}".'
-            raise ConfigError(Fault(message, hint=hint))
+            raise ConfigError(Diagnostic(message, hint=hint))
 
     def encode(self, columns: Sequence[Sequence[str]], device: torch.device) -> Tensor:
         """A vector for each row of one column of texts, or of two."""
@@ -79,7 +79,7 @@ class Encoder:
             )
         if hub.digest(self.name) != self.state["digest"]:  # its vectors would be kept as the old's
             message = f'"{self.name}" has changed since this command began.'
-            raise ConfigError(Fault(message, hint="Run the command again."))
+            raise ConfigError(Diagnostic(message, hint="Run the command again."))
         if missing := sorted(k for k in found["missing_keys"] if not k.startswith(_UNUSED_PARTS)):
             raise ConfigError(f'"{self.name}" lacks some of its weights, such as {missing[0]}.')
         return (network.get_encoder() if network.config.is_encoder_decoder else network).eval()

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from dlk.data.language.encoder import Encoder
 from dlk.data.table import Table
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.process import signals
 from dlk.runs.files import replacing
 
@@ -83,7 +83,7 @@ class Features:
         except OSError as error:
             message = f"the vectors cannot be kept here: {error.strerror or error}."
             hint = "The environment variable DLK_CACHE names another folder."
-            raise ConfigError(Fault(message, Place(str(self.folder)), hint)) from None
+            raise ConfigError(Diagnostic(message, Place(str(self.folder)), hint)) from None
         finally:
             self.encoder.unload()
 

@@ -12,7 +12,7 @@ from dlk.data.forms import as_table
 from dlk.data.opening import files_in, opened_text
 from dlk.data.table import Origin, Table, listing
 from dlk.data.tables import PICKLES
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 _SPLIT_MARKS = {
     "train": re.compile("train"),
@@ -40,7 +40,7 @@ def only_one(folder: Path, paths: Sequence[Path], role: str, hint: str) -> Path:
     else:
         message = f"no file here is the {role}."
         hint += f" The folder has: {listing(path.name for path in files_in(folder)) or 'no files'}."
-    raise ConfigError(Fault(message, Place(str(folder)), hint))
+    raise ConfigError(Diagnostic(message, Place(str(folder)), hint))
 
 
 def by_split(folder: Path, paths: Iterable[Path], hint: str) -> dict[str, Path]:
@@ -52,12 +52,12 @@ def by_split(folder: Path, paths: Iterable[Path], hint: str) -> dict[str, Path]:
         if matching or split == "train":
             path = only_one(folder, matching, f"{split} split", hint)
             if path in found.values():
-                raise ConfigError(Fault("this name fits two splits.", Place(str(path)), hint))
+                raise ConfigError(Diagnostic("this name fits two splits.", Place(str(path)), hint))
             found[split] = path
     return found
 
 
-def refuse(faults: Iterable[Fault]) -> None:
+def refuse(faults: Iterable[Diagnostic]) -> None:
     """Raise the first few of these, if there are any."""
     faults = list(faults)
     shown, rest = faults[:_SHOWN_FAULTS], faults[_SHOWN_FAULTS:]
@@ -75,7 +75,7 @@ def refuse_structured(path: Path, wanted: str, hint: str) -> None:
     """Read line by line, these would give nonsense and no error."""
     if format_of(path) in (".json", ".jsonl", ".parquet", ".xlsx", *PICKLES):
         message = f"this kind of file cannot be read as {wanted}."
-        raise ConfigError(Fault(message, Place(str(path)), hint))
+        raise ConfigError(Diagnostic(message, Place(str(path)), hint))
 
 
 def input_table(source: Any, columns: Sequence[str], notes: list[str]) -> Table:

@@ -21,7 +21,7 @@ from dlk.data.language.lines import input_table, refuse
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
 from dlk.data.splits import Splits
 from dlk.data.table import quote
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.facts import Facts
 
 _ID_COLUMNS = ("query_id", "document_id")
@@ -191,7 +191,7 @@ class Ranking(LanguageModule):
             lack = f"have no relevant candidate with a worse one among their best {depth}"
             if not len(train):
                 hint = "Check that the qrels and the candidates use the same document ids."
-                raise ConfigError(Fault(f"all training queries {lack}.", hint=hint))
+                raise ConfigError(Diagnostic(f"all training queries {lack}.", hint=hint))
             if train.unused:
                 notes.append(f"train: {train.unused:,} queries {lack}, and teach nothing")
             facts = self.describe(encoder, fitted, Facts())
@@ -232,7 +232,9 @@ def _as_columns(folder: Path, notes: list[str]) -> dict[str, list[Any]]:
     paths = {role: locate(folder, role) for role in ("topics", "documents", "candidates")}
     topics, documents, candidates = read_candidates(paths, notes)
     refuse(
-        Fault(f"the query {quote(c.query)} has no topic.", Place(str(paths["candidates"]), c.line))
+        Diagnostic(
+            f"the query {quote(c.query)} has no topic.", Place(str(paths["candidates"]), c.line)
+        )
         for c in candidates
         if c.query not in topics
     )

@@ -22,7 +22,7 @@ from dlk.data.repeats import note_repeated_texts
 from dlk.data.splits import FEWEST_ALIKE, PLACEHOLDER, Splits
 from dlk.data.table import Origin, listing, name_key, quote
 from dlk.data.values import look_alikes
-from dlk.errors import Fault, Place
+from dlk.errors import Diagnostic, Place
 from dlk.facts import Facts
 
 
@@ -171,7 +171,7 @@ def _note_odd(tags: list[str]) -> Iterator[str]:
         yield f"{listing(bare)}: without a prefix such as B-, each is an entity of one word"
 
 
-def _unseen(data: Mapping[str, Any], tags: list[str]) -> Iterator[Fault]:
+def _unseen(data: Mapping[str, Any], tags: list[str]) -> Iterator[Diagnostic]:
     known = set(tags)
     hint = f"Train has {listing(tags)}. Correct the tag, or add it to train."
     for split, sentences in data.items():
@@ -180,4 +180,4 @@ def _unseen(data: Mapping[str, Any], tags: list[str]) -> Iterator[Fault]:
             for offset, tag in enumerate(sentence.tags):
                 if tag not in known:
                     place = Place(origin.file if origin else split, sentence.line_of(offset))
-                    yield Fault(f"no training sentence has the tag {quote(tag)}.", place, hint)
+                    yield Diagnostic(f"no training sentence has the tag {quote(tag)}.", place, hint)

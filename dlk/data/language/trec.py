@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dlk.data.files import format_of, read_table
 from dlk.data.language.lines import is_table, numbered_lines, refuse
 from dlk.data.table import listing, name_key, quote
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 
 _ID_NAMES = (
     "id",
@@ -53,11 +53,11 @@ def read_texts(
     faults = []
     for place, name, text in _records(path, notes):
         if len(name.split()) != 1:
-            faults.append(Fault(f"the id {quote(name)} is empty or has a space in it.", place))
+            faults.append(Diagnostic(f"the id {quote(name)} is empty or has a space in it.", place))
         elif wanted is None or name in wanted:
             text = " ".join(text.split())
             if texts.setdefault(name, text) != text:
-                faults.append(Fault(f"the id {quote(name)} already has another text.", place))
+                faults.append(Diagnostic(f"the id {quote(name)} already has another text.", place))
     refuse(faults)
     return texts
 
@@ -89,7 +89,7 @@ def _tabbed_records(path: Path) -> Iterator[tuple[Place, str, str]]:
         place = Place(str(path), number)
         if not tab:
             hint = "Write each text on one line, after its id and a tab."
-            raise ConfigError(Fault(f"{quote(line)} has no tab.", place, hint))
+            raise ConfigError(Diagnostic(f"{quote(line)} has no tab.", place, hint))
         yield place, name.strip(), text
 
 
@@ -111,18 +111,20 @@ def _tagged_records(path: Path) -> Iterator[tuple[Place, str, str]]:
                 yield _parse_record(f"{record}</end>", Place(str(path), start))
             start = number
     if _RECORD_START.search(pending):
-        raise ConfigError(Fault("this record is never closed.", Place(str(path), start)))
+        raise ConfigError(Diagnostic("this record is never closed.", Place(str(path), start)))
 
 
 def _parse_record(record: str, place: Place) -> tuple[Place, str, str]:
     ids = ["".join(groups) for groups in _RECORD_ID.findall(record)]
     if len(ids) != 1:
         message = f"this record has {len(ids)} ids."
-        raise ConfigError(Fault(message, place, "Each needs one <num> or <docno>, and an end tag."))
+        raise ConfigError(
+            Diagnostic(message, place, "Each needs one <num> or <docno>, and an end tag.")
+        )
     if "<docno>" in record.lower():
         parts = [text for _, text in _DOCUMENT_TEXT.findall(record)] or [_RECORD_ID.sub("", record)]
     elif not (parts := _TOPIC_TEXT.findall(record)):
-        raise ConfigError(Fault("this topic has no <title> or <query>.", place))
+        raise ConfigError(Diagnostic("this topic has no <title> or <query>.", place))
     return place, ids[0], html.unescape(_TAG.sub(" ", " ".join(parts)))
 
 
@@ -146,7 +148,7 @@ def _rows(path: Path, layout: str, number_at: int) -> Iterator[tuple[int, list[s
         if len(fields) in _WIDTHS[layout] and math.isfinite(value):
             yield number, fields, value
         elif not header:
-            faults.append(Fault(f"{quote(line)} is not `{layout}`.", Place(str(path), number)))
+            faults.append(Diagnostic(f"{quote(line)} is not `{layout}`.", Place(str(path), number)))
     refuse(faults)
 
 
@@ -164,12 +166,14 @@ def read_qrels(path: Path) -> dict[str, dict[str, int]]:
         query, document, place = query_id(fields[0]), fields[-2], Place(str(path), number)
         width = width or len(fields)
         if len(fields) != width:
-            faults.append(Fault(f"this line has {len(fields)} columns, the first {width}.", place))
+            faults.append(
+                Diagnostic(f"this line has {len(fields)} columns, the first {width}.", place)
+            )
         elif not grade.is_integer() or abs(grade) > 1000:
-            faults.append(Fault(f"the grade {fields[-1]} is not a small whole number.", place))
+            faults.append(Diagnostic(f"the grade {fields[-1]} is not a small whole number.", place))
         elif qrels.setdefault(query, {}).setdefault(document, int(grade)) != grade:
             message = f"query {quote(query)} already has another grade for {quote(document)}."
-            faults.append(Fault(message, place))
+            faults.append(Diagnostic(message, place))
     refuse(faults)
     return qrels
 
@@ -183,6 +187,6 @@ def read_run(path: Path) -> list[Candidate]:
         earlier = found.setdefault(candidate[:2], candidate)
         if earlier is not candidate:
             message = f"this query and document are already on line {earlier.line}."
-            faults.append(Fault(message, Place(str(path), number)))
+            faults.append(Diagnostic(message, Place(str(path), number)))
     refuse(faults)
     return list(found.values())

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dlk.process import code as snapshots
-from dlk.process.modules import Source, script_file, script_key
+from dlk.process.modules import SourceFile, script_file, script_key
 from dlk.runs import code
 from dlk.runs.context import RunContext
 
@@ -88,12 +88,12 @@ class ServedCode:
                 return
             self._served.add(file := os.fsdecode(name))
             if file not in self.sources and text is not None:
-                self.sources[file] = Source(script_key(file), file, text)
+                self.sources[file] = SourceFile(script_key(file), file, text)
                 code.keep(self.context.folder, [self.sources[file]])
 
     def _note_edits(self) -> None:
         for file, source in self.sources.items():
             if file not in self._served and os.path.isfile(file):
-                today = Source(source.key, file, Path(file).read_bytes())
+                today = SourceFile(source.key, file, Path(file).read_bytes())
                 if not code.agree(source, today):
                     self._edited.add(file)

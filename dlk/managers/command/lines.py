@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from dlk.errors import Fault
+from dlk.errors import Diagnostic
 from dlk.managers.base import fault_in
 
 _DIGITS = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
@@ -21,7 +21,7 @@ _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+")
 _PROGRESS_BAR = re.compile(r"\d%\||\dit \[")
 
 
-def pattern_faults(patterns: Mapping[str, str]) -> list[Fault]:
+def pattern_faults(patterns: Mapping[str, str]) -> list[Diagnostic]:
     faults = []
     for name, pattern in patterns.items():
         try:

@@ -17,7 +17,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from dlk.errors import ConfigError, Fault, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.managers import base
 from dlk.managers.base import TrainerFailed, fault_in
 from dlk.managers.command import flags, lines
@@ -223,7 +223,7 @@ def _has_shebang(program: str) -> bool:
     return False
 
 
-def _command_faults(words: Sequence[str]) -> Iterator[Fault]:
+def _command_faults(words: Sequence[str]) -> Iterator[Diagnostic]:
     program, *rest = words
     if not shutil.which(program):
         if os.path.isfile(program):
@@ -243,7 +243,7 @@ def _command_faults(words: Sequence[str]) -> Iterator[Fault]:
         yield fault_in("command", f"there is no file {script}.", hint)
 
 
-def _placeholder_faults(parameter: str, words: Iterable[str]) -> Iterator[Fault]:
+def _placeholder_faults(parameter: str, words: Iterable[str]) -> Iterator[Diagnostic]:
     for word in (word for word in words if not re.search(r"\s", word)):  # which is code or prose
         for name in re.findall(r"(?<!\$)\{(\w+)\}", word):
             near = difflib.get_close_matches(name.lower(), ("output", "seed"), 1, 0.75)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk import extras
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.managers.base import GRACE_SECONDS, TrainerFailed, fault_in
 from dlk.process.trees import reaping
 
@@ -33,7 +33,7 @@ class Engine:
             where = os.environ.get("DOCKER_HOST") or "Docker's default address"
             message = f"no container engine answers at {where}: {_cause(error)}."
             hint = "Start Docker, or set DOCKER_HOST to its socket or Podman's."
-            raise ConfigError(Fault(message, hint=hint)) from None
+            raise ConfigError(Diagnostic(message, hint=hint)) from None
 
     def __enter__(self) -> Engine:
         return self
@@ -64,7 +64,9 @@ class Engine:
         # Podman ignores that request, and takes GPUs only by their CDI names.
         if tuple(map(int, re.findall(r"\d+", about["Version"]))) < _PODMAN_WITH_GPUS:
             message = f"gpu: Podman {about['Version']} would start the container without one."
-            raise ConfigError(Fault(message, hint="Its socket gives GPUs from version 5.4 on."))
+            raise ConfigError(
+                Diagnostic(message, hint="Its socket gives GPUs from version 5.4 on.")
+            )
         ids = ["all"] if gpus == -1 else range(gpus) if isinstance(gpus, int) else gpus
         names = [f"nvidia.com/gpu={each}" for each in ids]
         return self._sdk.types.DeviceRequest(driver="cdi", device_ids=names)

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.hashing import hash_file
 from dlk.runs.files import replacing
 
@@ -58,13 +58,15 @@ def read_progress(path: Path, hint: str = "", *, verify: bool = True) -> Progres
     """`verify` also reads the state, to test its checksum."""
     with _opening(path, hint) as archive:
         if _PROGRESS not in archive.namelist():
-            raise ConfigError(Fault("no steps run wrote this checkpoint.", Place(str(path)), hint))
+            raise ConfigError(
+                Diagnostic("no steps run wrote this checkpoint.", Place(str(path)), hint)
+            )
         if verify and (damaged := archive.testzip()):
             raise ValueError(f"its part {damaged} fails its checksum")
         stored = json.loads(archive.read(_PROGRESS))
         if stored["format"] > FORMAT:
             message = f"this checkpoint has format {stored['format']}, which is too new."
-            raise ConfigError(Fault(message, Place(str(path)), "Upgrade dlk."))
+            raise ConfigError(Diagnostic(message, Place(str(path)), "Upgrade dlk."))
         return Progress(**stored)
 
 
@@ -77,7 +79,7 @@ def restore(path: Path, trainer: Any, hint: str = "") -> None:
                 if has_state
                 else "this checkpoint holds no state for the trainer's load_state_dict."
             )
-            raise ConfigError(Fault(message, Place(str(path)), hint))
+            raise ConfigError(Diagnostic(message, Place(str(path)), hint))
         if not has_state:
             return
         with archive.open(_STATE) as member:
@@ -85,7 +87,7 @@ def restore(path: Path, trainer: Any, hint: str = "") -> None:
                 state = pickle.load(member)
             except (ImportError, AttributeError) as error:
                 message = f"this checkpoint's state needs code that is gone: {error}."
-                raise ConfigError(Fault(message, Place(str(path)), hint)) from None
+                raise ConfigError(Diagnostic(message, Place(str(path)), hint)) from None
     trainer.load_state_dict(state)
 
 
@@ -105,4 +107,4 @@ def _opening(path: Path, hint: str) -> Iterator[zipfile.ZipFile]:
         message = f"this checkpoint is damaged, or is none: {error}."
         if isinstance(error, OSError) and error.filename:
             message = f"this checkpoint cannot be read: {error.strerror}."
-        raise ConfigError(Fault(message, Place(str(path)), hint)) from None
+        raise ConfigError(Diagnostic(message, Place(str(path)), hint)) from None

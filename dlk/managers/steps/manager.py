@@ -16,7 +16,7 @@ import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a traine
 from pydantic import PositiveInt
 from threadpoolctl import threadpool_limits
 
-from dlk.errors import ConfigError, Fault, Place
+from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.managers.base import check_monitor, fault_in, import_trainer, modules_of
 from dlk.managers.steps import checkpoint
 from dlk.managers.steps.checkpoint import Progress
@@ -119,7 +119,7 @@ class StepsManager:
             agreed(self.hyperparameters, progress.hyperparameters, last)
             if self.max_steps and progress.step > self.max_steps:
                 message = f"is at step {progress.step}, past max_steps ({self.max_steps})."
-                raise ConfigError(Fault(message, Place(str(last)), "Raise max_steps."))
+                raise ConfigError(Diagnostic(message, Place(str(last)), "Raise max_steps."))
             return progress, last
         if self.context.record.started_from:
             start = self.context.folder.start_file

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import dlk
-from dlk.errors import ConfigError, Fault, describe
+from dlk.errors import ConfigError, Diagnostic, describe
 from dlk.process import code, devices
 from dlk.process.modules import is_own
 from dlk.sweep.launchers.base import Task, Work
@@ -70,5 +70,5 @@ def pack(value: object) -> bytes:
     except Exception as error:  # the object is the user's
         hint = "Create such things inside the step that uses them, not on the Train object."
         message = f"the study cannot be sent to another process: {describe(error)}."
-        raise ConfigError(Fault(message, hint=hint)) from None
+        raise ConfigError(Diagnostic(message, hint=hint)) from None
     return packed

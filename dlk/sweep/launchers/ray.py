@@ -19,7 +19,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from dlk import extras
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.process.devices import ALL_GPUS
 from dlk.runs.spec import Job
 from dlk.runs.store import record_of
@@ -72,7 +72,7 @@ class Ray(Launcher):
             got = f', not "{self.address}"' if self.address else ""
             message = f'launcher "ray" needs the address of a running cluster, as HOST:PORT{got}.'
             hint = "Pass _launcher.address=HOST:6379, or set RAY_ADDRESS. dlk never starts one."
-            raise ConfigError(Fault(message, hint=hint))
+            raise ConfigError(Diagnostic(message, hint=hint))
         if any(amount and amount > 1 and amount % 1 for amount in (cpus, gpus)):
             raise ValueError("Ray takes cpus and gpus above 1 only in whole numbers.")
         self._queue: deque[Task] = deque()
@@ -95,7 +95,7 @@ class Ray(Launcher):
             if not nodes:
                 hint = "Lower cpus or gpus in the config of _launcher; `ray status` lists them."
                 message = f"no Ray node has {self.cpus:g} CPU and {self.gpus:g} GPU for a run."
-                raise ConfigError(Fault(message, hint=hint))
+                raise ConfigError(Diagnostic(message, hint=hint))
             if faults := [fault for node in nodes for fault in self._verdict(node)]:
                 raise ConfigError(*faults)
         except BaseException:
@@ -152,7 +152,7 @@ class Ray(Launcher):
         except Exception as error:  # of many kinds: no answer, another version, a wrong token
             hint = "Start it with `ray start`, and run this command on one of its nodes."
             message = f"cannot attach to a Ray cluster at {self.address}: {error}"
-            raise ConfigError(Fault(message, hint=hint)) from None
+            raise ConfigError(Diagnostic(message, hint=hint)) from None
         if signal.getsignal(signal.SIGTERM) is not handler:
             signal.signal(signal.SIGTERM, handler)
 
@@ -221,12 +221,12 @@ class Ray(Launcher):
             self._nodes[node_id] = _Node(actor, answer, probes)
         return self._nodes[node_id]
 
-    def _verdict(self, node: _Node) -> list[Fault]:
+    def _verdict(self, node: _Node) -> list[Diagnostic]:
         assert node.answer and node.probes
         error = node.answer.exception()
         hint = "Every node needs the same Python, Ray and dlk."
-        faults: list[Fault] = (
-            [Fault(f"a Ray node cannot run dlk: {_last_line(error)}", hint=hint)]
+        faults: list[Diagnostic] = (
+            [Diagnostic(f"a Ray node cannot run dlk: {_last_line(error)}", hint=hint)]
             if error
             else node.answer.result()
         )

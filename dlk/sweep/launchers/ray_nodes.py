@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dlk.errors import ConfigError, Fault, describe
+from dlk.errors import ConfigError, Diagnostic, describe
 from dlk.runs.spec import Job
 from dlk.sweep.launchers.bundle import Bundle
 from dlk.sweep.launchers.host import Host
@@ -41,7 +41,7 @@ class Seat:
 class Node:
     """One for each node, which reserves nothing."""
 
-    def check(self, bundle: Bundle, needs: Mapping[str, Fault]) -> list[Fault]:
+    def check(self, bundle: Bundle, needs: Mapping[str, Diagnostic]) -> list[Diagnostic]:
         """Get ready, or say why runs cannot train here."""
         name = f"the Ray node {socket.gethostname()} ({_address()})"
         faults = [
@@ -54,7 +54,7 @@ class Node:
             bundle.unpack()
         except Exception as error:
             hint = "Install the same packages on every node."
-            faults.append(Fault(f"{name} cannot load the study: {describe(error)}", hint=hint))
+            faults.append(Diagnostic(f"{name} cannot load the study: {describe(error)}", hint=hint))
         return faults
 
     def exchange(self, orders: Sequence[Order], stop: bool) -> dict[int, str]:
@@ -89,12 +89,14 @@ class Needs:
         for written, job in data.items():
             if isinstance(written, str) and (path := Path(written).expanduser()).exists():
                 place = job.spec.place("config", "data_path")
-                self._files[str(path.absolute())] = Fault(f"cannot see {written}.", place, hint)
+                self._files[str(path.absolute())] = Diagnostic(
+                    f"cannot see {written}.", place, hint
+                )
         for weights in filter(None, {job.spec.started_from for job in jobs}):
-            self._files[os.path.abspath(weights)] = Fault(f"cannot see {weights}.", hint=hint)
+            self._files[os.path.abspath(weights)] = Diagnostic(f"cannot see {weights}.", hint=hint)
 
     @contextlib.contextmanager
-    def laid_out(self) -> Iterator[dict[str, Fault]]:
+    def laid_out(self) -> Iterator[dict[str, Diagnostic]]:
         """A folder of the same name proves nothing, so each save_dir gets a file for a while."""
         needs = dict(self._files)
         hint = "Choose one on a file system that all the nodes share, under the same path."
@@ -108,6 +110,6 @@ class Needs:
                     )
                 except OSError as error:
                     message = f"cannot write in {nearest}: {error.strerror}."
-                    raise ConfigError(Fault(message, place)) from None
-                needs[probe.name] = Fault(f"cannot see the save_dir {save_dir}.", place, hint)
+                    raise ConfigError(Diagnostic(message, place)) from None
+                needs[probe.name] = Diagnostic(f"cannot see the save_dir {save_dir}.", place, hint)
             yield needs

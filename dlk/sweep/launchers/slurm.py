@@ -18,7 +18,7 @@ from pathlib import Path
 from pydantic import NonNegativeInt, PositiveInt
 
 from dlk import extras
-from dlk.errors import ConfigError, Fault
+from dlk.errors import ConfigError, Diagnostic
 from dlk.hashing import hash_json
 from dlk.report.wording import counted
 from dlk.runs.identity import digest
@@ -98,13 +98,13 @@ class Slurm(Launcher):
         except SlurmError as error:
             asked = ", ".join(f"{key}={value}" for key, value in self._options.items())
             hint = f"Each job asks for {asked}. See `dlk list launcher slurm`."
-            raise ConfigError(Fault(f"Slurm takes no job: {error}.", hint=hint)) from None
+            raise ConfigError(Diagnostic(f"Slurm takes no job: {error}.", hint=hint)) from None
         held = _held_runs(queue)
         for job in jobs:
             if (holder := held.get(job.folder.path)) and holder[1] != _fingerprint(job):
                 message = f"Slurm job {queue[holder[0]].id} holds a different run named {job.name}."
                 hint = f"Let it end, or run: scancel --name={holder[0][0].name}"
-                raise ConfigError(Fault(message, hint=hint))
+                raise ConfigError(Diagnostic(message, hint=hint))
         if any(job.spec.gpus for job in jobs):
             self._warn_of_idle_gpus()
 

@@ -11,7 +11,7 @@ from dlk.runs.store import state_of
 from dlk.sweep.launchers.base import Task
 
 
-class Source:
+class JobQueue:
     """Tasks in order, and after them the runs that another command had when their turn came."""
 
     def __init__(self, jobs: Sequence[Job], tasks: Iterable[Task]) -> None:
