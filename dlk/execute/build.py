@@ -19,7 +19,7 @@ from dlk.process import devices
 from dlk.process.isolation import isolated
 from dlk.process.seeds import reseed
 from dlk.registry import catalog
-from dlk.registry.hooks import declared_facts, defines
+from dlk.registry.hooks import declared_facts, overrides
 from dlk.registry.resolved import ConfigResolver, ResolvedConfig
 from dlk.runs.context import RunContext
 from dlk.runs.inputs import Inputs
@@ -240,7 +240,7 @@ def initialise(imodel: Any, resolved: ResolvedConfig, start: Start | None) -> No
 
     if imodel is None or not (start or frozen):
         return
-    if not (defines(type(imodel), "setup") or defines(type(imodel), "configure_model")):
+    if not (overrides(type(imodel), "setup") or overrides(type(imodel), "configure_model")):
         apply(imodel)
         return
     # It may make its layers only in those hooks, after which the lightning manager calls this.

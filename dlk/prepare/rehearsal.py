@@ -14,6 +14,7 @@ from dlk.extras import require
 from dlk.process import devices
 from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS, Component
+from dlk.registry.hooks import is_users
 from dlk.registry.resolved import ResolvedConfig
 from dlk.runs.record import usual_mode
 
@@ -138,12 +139,11 @@ def try_alone(component: Component) -> None:
     """torch and Lightning check ranges and combinations in their constructors."""
     if component.kind == "logger" and (package := component.hooks.needs):
         require(package, f'{component.kind} "{component.name}"')
-    libraries = ("torch.", "pytorch_lightning.", "dlk.")
-    if not component.module.startswith(libraries):
+    if is_users(component.target):
         return
     if component.kind == "optimizer" and not component.value("groups"):
         component.build({}, [sys.modules["torch"].zeros(1, 1, requires_grad=True)])
-    elif component.partial or not all(c.module.startswith(libraries) for c in component.walk()):
+    elif component.partial or any(is_users(each.target) for each in component.walk()):
         return
     elif component.kind == "callback":
         component.build({})

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dlk.facts import Facts
 
-if TYPE_CHECKING:
-    from dlk.data.splits import Splits
-    from dlk.runs.folder import RunFolder
-
 Arguments = Mapping[str, Any]
 """The typed values that the config gives, without defaults."""
+
+_LIGHTNINGS_BASES = {"LightningModule", "LightningDataModule", "Callback"}
+_LIGHTNINGS_BASES |= {"ModelHooks", "DataHooks", "CheckpointHooks"}
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,14 @@ class Hooks:
     takes_ckpt: bool = True
     hash_start: Callable[[Path], str] | None = None
     """Checks and hashes a `--ckpt` that the manager reads itself, from `record.started_from`."""
-    inherit: Callable[[Arguments, RunFolder | None, Path | None], Arguments] | None = None
-    """Values to use instead of the given ones, from the `--ckpt` or else from the run's folder."""
+    inherit: Callable[[Arguments, Any, Path | None], Arguments] | None = None
+    """Values to use instead of the given ones, from the `--ckpt` or else the `RunFolder`."""
 
     # Of a datamodule.
     read_settings: Sequence[str] | None = None
     """The parameters that `read` needs. Without them, `data_path` is read as tables."""
-    read: Callable[[str, Arguments], Splits] | None = None
+    read: Callable[[str, Arguments], Any] | None = None
+    """Loads `data_path` as `Splits`."""
     original_splits: Callable[[Any, Arguments], Mapping[str, Any]] = lambda data, _: data
     """The raw rows that it validates and tests on, for an imodel's `_origin_valid_data`."""
     borrows: Mapping[str, tuple[str, str]] = field(default_factory=dict)
@@ -78,7 +79,26 @@ def declared_facts(datamodule: object) -> Facts | None:
     return facts if isinstance(facts, Facts) else None
 
 
-def defines(target: object, method: str) -> bool:
-    """Whether a class has this method from elsewhere than Lightning's base classes."""
-    found = getattr(target, method, None)
-    return found is not None and not found.__module__.startswith("pytorch_lightning.")
+def package_of(thing: object) -> str:
+    """The top-level package that defines a class, a function, or an object's class.
+
+    Lightning counts as "lightning", whichever of its three packages holds the thing.
+    """
+    defined = thing if isinstance(thing, type) or inspect.isroutine(thing) else type(thing)
+    package = (getattr(defined, "__module__", None) or "").partition(".")[0]
+    return "lightning" if package in ("pytorch_lightning", "lightning_fabric") else package
+
+
+def is_users(thing: object) -> bool:
+    """Whether a class, a function or an object's class is foreign to dlk, torch and Lightning."""
+    return package_of(thing) not in ("dlk", "torch", "lightning")
+
+
+def overrides(owner: object, hook: str) -> bool:
+    """Whether a class or an object has a hook other than the default of Lightning's base class."""
+    holders = owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__)
+    holder = next((each for each in holders if hook in getattr(each, "__dict__", ())), None)
+    if holder is None or vars(holder)[hook] is None:
+        return False
+    is_base = isinstance(holder, type) and holder.__name__ in _LIGHTNINGS_BASES
+    return not (is_base and package_of(holder) == "lightning")

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 from dlk.config import kind_of, save_dir_of
 from dlk.errors import Diagnostic, did_you_mean
 from dlk.registry.component import Component, Steps
-from dlk.registry.hooks import Hooks, defines
+from dlk.registry.hooks import Hooks, overrides
 from dlk.registry.resolver import BlockResolver
 from dlk.registry.schema import schema_of
 
@@ -95,7 +95,7 @@ class ConfigResolver:
             self._add(resolved, part, block)
         trains = "imodel" in blocks or "imodel" in self.replaced
         imodel = resolved.parts.get("imodel")
-        has_loaders = imodel and defines(imodel.target, "train_dataloader")
+        has_loaders = imodel and overrides(imodel.target, "train_dataloader")
         if trains and has_data and "datamodule" not in blocks and not has_loaders:
             self._add(resolved, "datamodule", {"_name": "basic"})
         self._require_parts(resolved, blocks, has_data)

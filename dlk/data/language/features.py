@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
 import sys
 import time
 import zipfile
@@ -19,6 +18,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
+from dlk.cache import cache_folder
 from dlk.data.language.encoder import Encoder
 from dlk.data.table import Table
 from dlk.errors import ConfigError, Diagnostic, Place
@@ -32,11 +32,6 @@ TEXTS_PER_FILE = 1024
 Texts = tuple[str, ...]
 
 
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dlk")
-    return Path(os.environ.get("DLK_CACHE") or usual).expanduser().absolute() / "features"
-
-
 class Features:
     """The vectors of some tables' distinct texts. Making one encodes nothing.
 
@@ -46,7 +41,7 @@ class Features:
 
     def __init__(self, encoder: Encoder, tables: Iterable[Table], columns: Sequence[str]) -> None:
         self.encoder, self.columns = encoder, columns
-        self.folder = cache_folder() / encoder.key[:32]
+        self.folder = cache_folder() / "features" / encoder.key[:32]
         distinct = {texts for table in tables for texts in self._texts_of(table)}
         # Neither the order of the rows nor a kill changes a batch, and with it the rounding.
         self._texts = sorted(distinct, key=lambda texts: (-sum(map(len, texts)), texts))
