@@ -212,9 +212,15 @@ def build_imodel(resolved: ResolvedConfig, facts: Callable[[], Facts]) -> Any:
         supplies["facts"] = lambda: known
     reseed(resolved.settings.seed)  # the initial weights follow from the seed alone
     imodel = resolved.parts["imodel"].build(supplies)
-    supplies["total_steps"] = lambda: imodel.trainer.estimated_stepping_batches
+    supplies["total_steps"] = lambda: _total_steps(imodel.trainer)
     supplies["steps_per_iteration"] = lambda: imodel.trainer.steps_per_iteration
     return imodel
+
+
+def _total_steps(trainer: Any) -> Any:
+    """dlk's own Trainer tells this reading of the budget from one by the user's code."""
+    is_ours = hasattr(type(trainer), "steps_for_schedule")
+    return trainer.steps_for_schedule if is_ours else trainer.estimated_stepping_batches
 
 
 def initialise(imodel: Any, resolved: ResolvedConfig, start: Start | None) -> None:

@@ -187,7 +187,7 @@ class _Budget(NoTrainer):
 
     @property
     def estimated_stepping_batches(self) -> float:
-        self._member.context.note_budget_was_read()
+        self._member.context.update_record(depends_on_budget=True)
         return self._member.last_step
 
 

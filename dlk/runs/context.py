@@ -6,15 +6,12 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from dlk.errors import ConfigError, describe, did_you_mean
 from dlk.process import signals
 from dlk.runs.folder import Row, RunFolder
 from dlk.runs.record import Record
-
-if TYPE_CHECKING:
-    from dlk.share.branching import Branching
 
 _ASK_SECONDS = 0.25
 """Between looks for a `dlk stop`."""
@@ -33,6 +30,29 @@ class Follower(Protocol):
     def add(self, row: Row) -> None: ...
 
     def end(self, state: str) -> None: ...
+
+
+class TrainerHook:
+    """What a sweep adds to a run of the lightning manager, such as sharing or fusion.
+
+    The exact loop calls each of a run's `hooks`, and the stock loop calls none.
+    """
+
+    def before_resume(self, context: RunContext) -> None:
+        """The manager is about to look for a checkpoint in the run's folder."""
+
+    def after_resume(self, last: dict[str, Any] | None, context: RunContext) -> None:
+        """The run goes on from the checkpoint `last`, or from its start."""
+
+    def between_steps(self, trainer: Any) -> None:
+        """Nothing is pending, so a checkpoint could be made now."""
+
+    def to_save(self, trainer: Any) -> dict[str, Any]:
+        """Entries for `last.ckpt`, which `after_resume` finds under its key "dlk"."""
+        return {}
+
+    def on_budget_read(self, *, by_schedule: bool) -> None:
+        """The run's length has been read, for a scheduler's `total_steps` or by the user's code."""
 
 
 class RunContext:
@@ -54,13 +74,9 @@ class RunContext:
         self.debug = debug
         self.should_prune = should_prune
         self._write = write
-        self.branching: Branching | None = None
-        self.fusion: Callable[[Any], bool] | None = None
-        """Under `--fuse`: offers some batches to the run's group, and says whether it took them."""
+        self.hooks: list[TrainerHook] = []
         self.savers = 1
         """How many runs take turns in this process, and so share its time for writing."""
-        self.budget_readers: set[str] = set()
-        """The modules whose code has asked how long the run is."""
         self.history: list[Row] = []
         self.metrics: dict[str, float] = {}
         """What becomes `metrics.json` when the run ends."""
@@ -205,24 +221,15 @@ class RunContext:
         self.record.stale = self.record.mixed = True
         self.notice(text)
 
-    def note_fused(self, size: int) -> None:
-        """Call whenever a group of this size has taken steps for it."""
-        if self.savers != size or not self.record.fused:
-            self.savers, self._save_every = size, save_interval(USUAL_SAVE_SECONDS * size)
-            self.record.fused = True
-            self.log(f"fused, in a group of {size}")
+    def update_record(self, **changes: Any) -> None:
+        """Change these fields of `run.json` at once, so that a kill does not lose them."""
+        if any(getattr(self.record, key) != value for key, value in changes.items()):
+            vars(self.record).update(changes)
             self._write(self.folder, self.record)
 
-    def note_shared_steps(self, steps: int, giver: str) -> None:
-        self.record.shared_steps = steps
-        self._write(self.folder, self.record)
-        self.log(f"its first {steps} steps are those of {giver}")
-
-    def note_budget_was_read(self, reader: str = "") -> None:
-        self.budget_readers.add(reader or "unknown")
-        if not self.record.depends_on_budget:
-            self.record.depends_on_budget = True
-            self._write(self.folder, self.record)
+    def pace_among(self, savers: int) -> None:
+        """Space checkpoints out, as this many runs take turns in the process."""
+        self.savers, self._save_every = savers, save_interval(USUAL_SAVE_SECONDS * savers)
 
 
 def save_interval(cost: float) -> float:

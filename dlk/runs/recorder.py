@@ -90,7 +90,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     context = RunContext(
         folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write
     )
-    context.branching = job.branching
+    context.hooks += job.hooks
     context.log(f"attempt {record.attempts} at {job.name}, on {record.threads} thread(s)")
     for notice in record.notices:
         context.log(notice)

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from dlk.errors import Place
 from dlk.facts import Facts
 from dlk.runs.code import RunCode, changed_since
+from dlk.runs.context import RunContext, TrainerHook
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import RULES, Objective, Record
-
-if TYPE_CHECKING:
-    from dlk.runs.context import RunContext
-    from dlk.share.branching import Branching
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +96,7 @@ class Job:
     fused: bool = field(default=False, compare=False)
     debug: bool = field(default=False, compare=False)
     should_prune: Callable[[RunContext], bool] | None = field(default=None, compare=False)
-    branching: Branching | None = field(default=None, compare=False)
+    hooks: tuple[TrainerHook, ...] = field(default=(), compare=False)
 
     @classmethod
     def new(cls, spec: RunSpec, name: str = "") -> Job:

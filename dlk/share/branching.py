@@ -6,7 +6,6 @@ import contextlib
 import json
 import math
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +15,18 @@ from pytorch_lightning.callbacks import EarlyStopping
 from dlk.errors import ConfigError
 from dlk.process import code as snapshots
 from dlk.runs import code
-from dlk.runs.context import RunContext
+from dlk.runs.context import RunContext, TrainerHook
 from dlk.runs.files import write_json
 from dlk.share.families import Family
 from dlk.share.points import Status, best_point, read_points
-from dlk.share.proof import Proof
+from dlk.share.proof import READS_BUDGET, Proof
 from dlk.share.timelines import settings_of, trunks
 from dlk.weights import files
 from dlk.weights.files import Checkpoint
 
 
-class Branching:
-    """A job's `branching`, which the lightning manager calls."""
+class Branching(TrainerHook):
+    """The hook of a run that shares its beginning with others."""
 
     def __init__(self, name: str, family: Family) -> None:
         """It keeps no job, as it is sent to the worker."""
@@ -43,9 +42,10 @@ class Branching:
         """For each run, the step of the point that it will use unless a later one comes."""
         self._is_trunk = False
         """It keeps a point near its own end too, for a later command's longer runs."""
+        self._reads_budget = False
         self._rows = self._waiting = self._per_epoch = self._first = 0
 
-    def adopt(self, context: RunContext) -> None:
+    def before_resume(self, context: RunContext) -> None:
         """Give a run that has not begun the checkpoints that it would have at the latest point."""
         folder = context.folder
         if folder.checkpoint("last").exists():
@@ -70,35 +70,34 @@ class Branching:
             if checkpoint:
                 checkpoint["dlk"] |= context.portable
                 files.save(checkpoint, folder.checkpoint(name))
-        context.note_shared_steps(point.step, point.path.parents[1].name)
+        context.update_record(shared_steps=point.step)
+        context.log(f"its first {point.step} steps are those of {point.path.parents[1].name}")
 
-    def resume(self, last: Checkpoint | None, context: RunContext) -> None:
+    def after_resume(self, last: Checkpoint | None, context: RunContext) -> None:
         self.waited, self._first = (
             (last["dlk"].get("waited"), last["global_step"]) if last else (0, 0)
         )
         if context.record.mixed or context.record.fused or context.record.threads != self.kin[1]:
             self.waited = None
 
-    def to_save(self, context: RunContext) -> dict[str, int]:
+    def on_budget_read(self, *, by_schedule: bool) -> None:
+        self._reads_budget |= not (by_schedule and self.timeline.scheduler)
+
+    def to_save(self, trainer: Any) -> dict[str, int]:
         """What a checkpoint says of the run so far, if it has been of use to others so far."""
         proof = None if self.waited is None else self._proof
-        if proof and (why := proof.why_not_yet() or proof.why_not_now()):
-            self._give_up(context, why)
+        if proof and (why := READS_BUDGET if self._reads_budget else proof.why_not_now()):
+            self._give_up(trainer.context, why)
         return {} if self.waited is None else {"waited": self.waited}
 
-    def between_steps(
-        self,
-        trainer: Any,
-        context: RunContext,
-        dump: Callable[[], tuple[Checkpoint, Checkpoint | None]],
-    ) -> None:
-        """`dump` gives what `last.ckpt` and `best.ckpt` would hold now."""
+    def between_steps(self, trainer: Any) -> None:
+        context = trainer.context
         if not self._per_epoch:
             self._begin(trainer, context)
         if self.waited is None or self._proof is None:
             return
-        if why := self._proof.why_not_yet():
-            self._give_up(context, why)
+        if self._reads_budget:
+            self._give_up(context, READS_BUDGET)
             return
         step, waiting = trainer.global_step, _waiting(trainer)
         has_validated = (len(context.history), waiting) != (self._rows, self._waiting)
@@ -122,7 +121,7 @@ class Branching:
             if why := self._proof.why_not_now() if is_on_time else "an epoch was cut short":
                 self._give_up(context, why)
                 return
-            self._leave_point(context, step, takers, *dump())
+            self._leave_point(context, step, takers, *trainer.journal.checkpoints())
         if passed := [name for name in self._due if name not in due or step >= self._due[name]]:
             self._due = {name: at for name, at in self._due.items() if name not in passed}
             self._tell(context)

@@ -24,7 +24,6 @@ from dlk.runs import code
 from dlk.runs.context import RunContext
 from dlk.share.timelines import Timeline, settings_of
 
-_SCHEDULES_READER = "dlk.execute.build"
 _USUAL_FILES = {"config.json", "run.json", "log.txt", "history.jsonl", "metrics.json"}
 _USUAL_FILES |= {"checkpoints", "plugins", "start.ckpt"}
 _LIGHTNINGS = {*vars(pl.LightningModule()), *vars(pl.LightningDataModule())}
@@ -34,7 +33,7 @@ _SAVING = ("dlk.", "torch.optim.", "torch.nn.")
 """Their objects save all the state that they keep themselves."""
 _NO_USERS = ("dlk.", "torch.", "pytorch_lightning.", "lightning_fabric.")
 _DEPTH, _LARGEST = 6, 2**24
-_READS_BUDGET = "their code reads the budget"
+READS_BUDGET = "their code reads the budget"
 
 
 class Proof:
@@ -67,12 +66,7 @@ class Proof:
                 return "the training loader is not a plain DataLoader over an indexable dataset"
             if getattr(loader, "num_workers", 0) and holds_generator([*self._before.values()]):
                 return "the loader's workers may draw from a generator of their own"
-        return _READS_BUDGET if self._reads_around_the_trainer() else ""
-
-    def why_not_yet(self) -> str:
-        """Cheap enough for every step."""
-        readers = self.context.budget_readers - {_SCHEDULES_READER if self.schedule else ""}
-        return _READS_BUDGET if readers else ""
+        return READS_BUDGET if self._reads_around_the_trainer() else ""
 
     def why_not_now(self) -> str:
         trainer, configs = self.trainer, self.trainer.lr_scheduler_configs

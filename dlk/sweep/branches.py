@@ -21,7 +21,7 @@ class Branches(JobQueue):
         alone = [job for job in order if not job.is_finished and job not in self._families]
         super().__init__(jobs, [(job,) for job in alone])
         self._held = [
-            dataclasses.replace(job, branching=Branching(job.name, family))
+            dataclasses.replace(job, hooks=(Branching(job.name, family),))
             for family in kin
             for job in family.jobs
         ]

@@ -22,7 +22,7 @@ from dlk.fuse.randomness import generator_of
 from dlk.fuse.rehearsal import brief
 from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import flushing_denormals
-from dlk.managers.lightning.internals.stints import Evaluation, Stint, Training
+from dlk.managers.lightning.internals.stints import Evaluation, StepTaker, Stint, Training
 from dlk.managers.lightning.manager import _quiet, _restoring_flags
 from dlk.process import signals
 from dlk.runs import output
@@ -32,7 +32,7 @@ from dlk.runs.spec import Job
 _VERDICT = "a verdict"
 
 
-class Seat:
+class Seat(StepTaker):
     """A run's place in a group. Apart from `turns`, all of this is called in the run's thread."""
 
     context: RunContext
@@ -49,7 +49,7 @@ class Seat:
         """The manager, the imodel and the datamodule, in the order of `Train.run_oneturn`."""
         job, self.context = self.job, context
         root, start = job.spec.root, builder.start_of(job.spec)
-        context.fusion = self.offer
+        context.hooks.append(self)
         if should_prune := context.should_prune:  # all report before any is judged
             context.should_prune = lambda context: self._ask(_VERDICT) or should_prune(context)
         data = builder.data(root)
@@ -72,11 +72,18 @@ class Seat:
             return False
         tape, row, count = answer
         if isinstance(stint, Training):
-            self.context.note_fused(self.size)
+            self._note_fused()
             stint.advance_to(count)
         tape.play(stint, row)
         stint.close()  # type: ignore[attr-defined]
         return True
+
+    def _note_fused(self) -> None:
+        context = self.context
+        if context.savers != self.size or not context.record.fused:
+            context.pace_among(self.size)
+            context.log(f"fused, in a group of {self.size}")
+            context.update_record(fused=True)
 
     def _ask(self, request: Any) -> Any:
         try:

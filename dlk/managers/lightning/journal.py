@@ -40,8 +40,8 @@ class Journal:
 
     def between_steps(self) -> None:
         context, step = self.context, self.trainer.global_step
-        if context.branching:
-            context.branching.between_steps(self.trainer, context, self._both)
+        for hook in context.hooks:
+            hook.between_steps(self.trainer)
         due, stop = context.checkpoint_due(step, self.checkpoint_steps), context.stop_requested
         if self.is_shared:
             flags = torch.tensor([due, stop], device=self.trainer.strategy.root_device).int()
@@ -103,19 +103,20 @@ class Journal:
             return
 
         def dump() -> Checkpoint:  # all in here counts as the cost that paces checkpoints
-            branching = self.context.branching
-            return self._dump(ranks, branching.to_save(self.context) if branching else {})
+            entries = (hook.to_save(self.trainer) for hook in self.context.hooks)
+            return self._dump(ranks, {key: each[key] for each in entries for key in each})
 
         self.checkpointer.save(self.trainer.global_step, dump)
         if not self._has_saved:
             self._has_saved = True
             self._warn_if_unloadable()
 
-    def _both(self) -> tuple[Checkpoint, Checkpoint | None]:
+    def checkpoints(self) -> tuple[Checkpoint, Checkpoint | None]:
+        """What `last.ckpt` and `best.ckpt` would hold now, for a run on one device."""
         last = self.checkpointer.as_last(lambda: self._dump([self.trainer.unsaved_state()], {}))
         return last, self.checkpointer.best
 
-    def _dump(self, ranks: list[dict[str, Any]], more: dict[str, int]) -> Checkpoint:
+    def _dump(self, ranks: list[dict[str, Any]], more: dict[str, Any]) -> Checkpoint:
         ours = {
             "validation_keys": sorted(self._validation_keys),
             "validated_step": self._validated_step,

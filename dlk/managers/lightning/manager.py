@@ -114,13 +114,13 @@ class LightningManager:
         context = self.context
         with _quiet():  # it tries out a Trainer
             if options.why_stock(self.arguments):
-                context.branching = None
-        if context.branching:
-            context.branching.adopt(context)
+                context.hooks.clear()
+        for hook in context.hooks:
+            hook.before_resume(context)
         checkpointer = self._checkpointer = Checkpointer(context)
         last = checkpointer.resume()
-        if context.branching:
-            context.branching.resume(last, context)
+        for hook in context.hooks:
+            hook.after_resume(last, context)
         initialise = vars(_uncompiled(model)).pop("_dlk_after_setup", None)
         is_sharded = options.is_sharded(self.arguments)
         for sentence in self._unheeded:

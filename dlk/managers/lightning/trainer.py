@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -12,7 +13,12 @@ from typing import TYPE_CHECKING, Any
 import filelock
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor, ModelCheckpoint
+from pytorch_lightning.callbacks import (
+    DeviceStatsMonitor,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins.io import CheckpointIO, TorchCheckpointIO
@@ -26,6 +32,8 @@ from dlk.weights.files import Checkpoint
 
 if TYPE_CHECKING:
     from dlk.managers.lightning.journal import Journal
+
+_LIGHTNINGS_FOLDER = os.path.dirname(pl.__file__) + os.sep
 
 
 class Trainer(pl.Trainer):
@@ -159,11 +167,22 @@ class Trainer(pl.Trainer):
         self._note_reader()
         return super().estimated_stepping_batches
 
+    @property
+    def steps_for_schedule(self) -> int | float:
+        """The `total_steps` that dlk gives a scheduler."""
+        self.note_budget_read(by_schedule=True)
+        return super().estimated_stepping_batches
+
     def _note_reader(self) -> None:
-        reader = sys._getframe(2).f_globals.get("__name__", "")
-        is_lightning = reader.startswith("pytorch_lightning.")
-        if self.is_global_zero and (not is_lightning or reader.endswith("stochastic_weight_avg")):
-            self.context.note_budget_was_read(reader)
+        """Lightning's loops read the budget only to know when to stop."""
+        if not sys._getframe(2).f_code.co_filename.startswith(_LIGHTNINGS_FOLDER):
+            self.note_budget_read()
+
+    def note_budget_read(self, *, by_schedule: bool = False) -> None:
+        if self.is_global_zero:
+            self.context.update_record(depends_on_budget=True)
+            for hook in self.context.hooks:
+                hook.on_budget_read(by_schedule=by_schedule)
 
     @property
     def logger(self) -> Any:
@@ -265,6 +284,8 @@ class _Defaults(OwnCallback):
                 trainer.logger = CSVLogger(output, name="")
             if isinstance(callback, ModelCheckpoint) and not (callback.dirpath or trainer.loggers):
                 callback.dirpath = output  # or its last.ckpt would take the place of dlk's
+            if isinstance(callback, StochasticWeightAveraging) and stage == "fit":
+                trainer.note_budget_read()  # it starts and ends by `max_epochs`
 
     def on_exception(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         trainer.preparing.release()

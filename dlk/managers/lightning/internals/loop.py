@@ -169,7 +169,7 @@ class ExactLoop(_FitLoop):
         for loader in self.loaders:
             _set_sampler_epoch(loader, trainer.current_epoch)
         self._enter_loaders()
-        fusion = trainer.context.fusion
+        taker = trainer.step_taker
         advance: Callable[[Any], None] = steps.advance
         if not LeanStep.obstacle(trainer):
             are_ours = all(isinstance(each.loader, Batches) for each in self.loaders)
@@ -183,10 +183,10 @@ class ExactLoop(_FitLoop):
                 if progress.ready % trainer.accumulate_grad_batches == 0:
                     trainer.journal.between_steps()
             try:
-                if fusion and not fusion(stints.Training(trainer)):
-                    fusion = None
+                if taker and not taker.offer(stints.Training(trainer)):
+                    taker = None
                     self._enter_loaders()
-                if not fusion:
+                if not taker:
                     advance(fetcher)
                 steps.on_advance_end(fetcher)
             except StopIteration:

@@ -15,6 +15,7 @@ from dlk.managers.lightning.internals.lean import TRANSFER_HOOKS, LeanStep, list
 from dlk.managers.lightning.internals.logs import QuickLog
 from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import Indexed, is_in_order, is_plain
+from dlk.runs.context import TrainerHook
 
 if TYPE_CHECKING:
     from dlk.managers.lightning.internals.trainer import ExactTrainer
@@ -23,6 +24,14 @@ if TYPE_CHECKING:
 def batch_size(batch: Any) -> int:
     """The weight that `log` gives this batch in a mean."""
     return next(_extract_batch_size(batch), None) or 1
+
+
+class StepTaker(TrainerHook):
+    """A hook that may take a run's steps in the place of its loop."""
+
+    def offer(self, stint: Stint) -> bool:
+        """Whether it has taken these batches, or some of them if they are for training."""
+        raise NotImplementedError
 
 
 class Stint:

@@ -35,6 +35,7 @@ class ExactTrainer(Trainer):
     def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
         self.shares_batches: bool = arguments.get("use_distributed_sampler", True)
         """Whether dlk, and not the user's own sampler, deals the batches out to the ranks."""
+        self.step_taker = next((h for h in context.hooks if isinstance(h, stints.StepTaker)), None)
         self.quick_logs: dict[str, QuickLog] = {}
         with patched(callback_connector, _load_external_callbacks=_external_callbacks):
             super().__init__(context, itersize, **arguments | {"use_distributed_sampler": False})
@@ -82,7 +83,7 @@ class ExactTrainer(Trainer):
 
     def offer(self, loop: Any) -> None:
         """An evaluation has begun. A fused group may take it, or its batches may come quicker."""
-        if self.context.fusion and self.context.fusion(stints.Evaluation(self, loop)):
+        if self.step_taker and self.step_taker.offer(stints.Evaluation(self, loop)):
             return
         loader, *others = loop._combined_loader.flattened
         is_plain = type(loop._data_fetcher) is _PrefetchDataFetcher and not others
