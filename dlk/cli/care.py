@@ -15,7 +15,7 @@ from dlk.cli.results import SaveDir, echo_notes, echo_text
 from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean, printable, some
 
 if TYPE_CHECKING:
-    from dlk.sweep.status import RunStatus, Status
+    from dlk.sweep.status import RunStatus, SweepStatus
 
 _MOST_ROWS = 10
 """Of each state but running."""
@@ -90,23 +90,23 @@ def clean(
     from dlk.report.alignment import as_lines
     from dlk.report.wording import counted
     from dlk.runs.folder import REPLACED, RunFolder
-    from dlk.runs.store import stages
+    from dlk.runs.plan import stages
     from dlk.sweep import cleaning
 
     if RunFolder(save_dir).is_run():
         hint = "Give its save_dir: what can go depends on the other runs."
         raise ConfigError(Diagnostic("is one run.", Place(str(save_dir)), hint))
-    by_reason: dict[str, list[cleaning.Lot]] = defaultdict(list)
-    for lot in cleaning.lots(save_dir, keep):
-        by_reason[lot.kept_for].append(lot)
+    by_reason: dict[str, list[cleaning.Deletion]] = defaultdict(list)
+    for item in cleaning.deletions(save_dir, keep):
+        by_reason[item.kept_for].append(item)
     chosen = by_reason.pop("", [])
 
-    def name(lot: cleaning.Lot) -> str:
-        return os.path.relpath(lot.run.folder.path, save_dir)
+    def name(item: cleaning.Deletion) -> str:
+        return os.path.relpath(item.run.folder.path, save_dir)
 
-    def row(lot: cleaning.Lot) -> list[str]:
-        inside = [str(place.relative_to(lot.run.folder.path)) for place in lot.places]
-        return [name(lot), decimal(cleaning.size_of(lot.places)), ", ".join(inside)]
+    def row(item: cleaning.Deletion) -> list[str]:
+        inside = [str(place.relative_to(item.run.folder.path)) for place in item.places]
+        return [name(item), decimal(cleaning.size_of(item.places)), ", ".join(inside)]
 
     _echo(as_lines([*map(row, chosen)]))
     _echo([f"Kept, as {why}: {some([*map(name, kept)])}." for why, kept in by_reason.items()])
@@ -118,7 +118,7 @@ def clean(
         chosen = cleaning.drop(chosen) if yes else chosen
     except OSError as error:
         raise ConfigError(f"{error.filename}: cannot be deleted: {error.strerror}.") from None
-    counts = Counter("checkpoints" if lot.is_own else "branch points" for lot in chosen)
+    counts = Counter("checkpoints" if item.is_own else "branch points" for item in chosen)
     what = " and ".join(f"the {kind} of {counted(n, 'run')}" for kind, n in counts.items())
     if not chosen:
         _echo(["Nothing to drop."])
@@ -128,7 +128,7 @@ def clean(
         _echo([f"--yes drops {what}, {freed}. Nothing has been deleted."])
 
 
-def _as_json(found: Sequence[Status]) -> dict[str, object]:
+def _as_json(found: Sequence[SweepStatus]) -> dict[str, object]:
     return {
         "counts": sum((Counter(each.counts) for each in found), Counter()),
         "seconds_left": next((s.seconds_left for s in found if s.seconds_left is not None), None),
@@ -141,7 +141,7 @@ def _as_json(found: Sequence[Status]) -> dict[str, object]:
     }
 
 
-def _lines(status: Status) -> Iterator[str]:
+def _lines(status: SweepStatus) -> Iterator[str]:
     from dlk.report.alignment import as_lines
 
     counts = status.counts

@@ -22,7 +22,7 @@ _SAMPLED = "These are the trials known so far: the _sampler proposes the others 
 _WAIT = "wait"
 
 
-class _Row(NamedTuple):
+class _Entry(NamedTuple):
     name: str
     root: dict[str, Any]
     params: dict[str, Any]
@@ -50,12 +50,12 @@ def show_unchecked(
     if plan.sampler:
         print(_SAMPLED, file=sys.stderr)
     known = known_runs(plan)
-    rows = [] if plan.stage else [_Row(r.name, r.root, r.params) for r in select(known, only)]
+    rows = [] if plan.stage else [_Entry(r.name, r.root, r.params) for r in select(known, only)]
     for each in needed(plan, stage):
         runs = plan.previews[each.name].runs if each.follows else known
         for run in select(runs, only_in(each.name, only), may_miss=True):
             rows.append(
-                _Row(run.name, run.root, run.params, _WAIT if each.follows else "train", each)
+                _Entry(run.name, run.root, run.params, _WAIT if each.follows else "train", each)
             )
     if only is not None and not rows:
         raise no_match(only, [run.name for run in known])
@@ -71,13 +71,15 @@ def show_checked(study: Sweep | Stages, *, as_json: bool) -> None:
     if isinstance(study, Stages):
         for step in study.steps.values():
             rows += _rows(step.sweep) if step.sweep else []
-            rows += [_Row(r.name, r.root, r.params, _WAIT, step.stage) for r in study.chosen(step)]
+            rows += [
+                _Entry(r.name, r.root, r.params, _WAIT, step.stage) for r in study.chosen(step)
+            ]
     else:
         rows = _rows(study)
     _show(rows, as_json=as_json)
 
 
-def _rows(sweep: Sweep) -> list[_Row]:
+def _rows(sweep: Sweep) -> list[_Entry]:
     if sweep.sampler:
         each = " for each group" if sweep.plan.runs[0].group else ""
         print(f"{_SAMPLED} It will go on to {sweep.sampler.trials} trials{each}.", file=sys.stderr)
@@ -88,16 +90,18 @@ def _rows(sweep: Sweep) -> list[_Row]:
     if sentence := sweep.savings():
         print(sentence, file=sys.stderr)
     stage = sweep.plan.stage
-    return [_Row(job.name, job.spec.root, job.spec.params, job.action, stage) for job in sweep.jobs]
+    return [
+        _Entry(job.name, job.spec.root, job.spec.params, job.action, stage) for job in sweep.jobs
+    ]
 
 
-def _as_json(row: _Row) -> str:
+def _as_json(row: _Entry) -> str:
     stage = {"stage": row.stage.name} if row.stage else {}
     waits = {"waits_for": row.stage.follows} if row.stage and row.action == _WAIT else {}
     return json.dumps({"name": row.name, **stage, **waits, "config": {"root": row.root}})
 
 
-def _show(rows: Sequence[_Row], *, as_json: bool) -> None:
+def _show(rows: Sequence[_Entry], *, as_json: bool) -> None:
     if as_json:
         print("[", ",\n".join(map(_as_json, rows)), "]", sep="\n")
         return

@@ -24,6 +24,8 @@ INCIDENTAL_KEYS = frozenset(
 )
 ROOT = ("root",)
 SEED = (*ROOT, "config", "seed")
+DATA = (*ROOT, "config", "data_path")
+FOLD = (*ROOT, "task", "datamodule", "config", "fold")
 VARIANT = "variant"
 OWN_KEYS = ("_name", "_base", "_link", "_partial")
 

@@ -11,20 +11,16 @@ from dlk.config.faults import error, quote
 from dlk.config.links import Links, why_missing
 from dlk.config.node import MISSING, Node, Steps, canonical, from_python, value_at
 from dlk.config.overrides import outline
-from dlk.config.paths import ROOT, SEED, block_of, dotted, locate_in_run, split
+from dlk.config.paths import DATA, FOLD, SEED, block_of, dotted, locate_in_run, split
 from dlk.config.runs import Linked, Role
 from dlk.config.saved import Saved
 from dlk.config.sections import read_paths
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 
-_DATA = (*ROOT, "config", "data_path")
-_DATAMODULE = (*ROOT, "task", "datamodule")
-_FOLD = (*_DATAMODULE, "config", "fold")
-_WITH_FOLDS = ("basic", "text")
 _SECTION: dict[Role, str] = {"pooled": "_pool", "compared": "_compare"}
 
 
-class Casting(NamedTuple):
+class AxisRoles(NamedTuple):
     """The roles in one run, which the runs with the same axes and links share."""
 
     roles: dict[str, Role]
@@ -49,18 +45,15 @@ class Roles:
             paths, keys = saved.node.plain.get("paths", {}), saved.node.plain.get("fixed", ())
             self._fixed_keys = {f"root.{paths[key]}": key for key in keys if key in paths}
         self._is_steered = any(document.child(key) for key in ("_sampler", "_pruner"))
-        self._cast: dict[object, tuple[Casting, Links]] = {}
+        self._cast: dict[object, tuple[AxisRoles, Links]] = {}
         self._searched: set[Node] = set()
         self._values: dict[Node, set[str]] = defaultdict(set)
         self._hints: dict[Node, str] = {}
         self.warnings: dict[Diagnostic, None] = {}
 
-    def of(self, run: Linked, keys: Sequence[str], kinds: frozenset[str]) -> Casting:
+    def of(self, run: Linked, keys: Sequence[str], kinds: frozenset[str]) -> AxisRoles:
         """`keys` are the params that the run's choices stand for."""
-        datamodule = value_at(run.document, _DATAMODULE)
-        has_folds = value_at(datamodule, ("_name",)) in _WITH_FOLDS and any(
-            key in datamodule.get("config", ()) for key in ("fold", "folds")
-        )
+        has_folds = not split_settings(run.document["root"]).keys().isdisjoint(("fold", "folds"))
         axes = [(choice.column.order, choice.path) for choice in run.choices]
         key = (run.written.shape, id(run.links), has_folds, *keys, *axes)
         if key not in self._cast:  # the links are kept, so that their id is not used again
@@ -98,12 +91,12 @@ class Roles:
 
     def _work_out(
         self, run: Linked, choices: Mapping[str, Choice], kinds: frozenset[str], has_folds: bool
-    ) -> Casting:
+    ) -> AxisRoles:
         paths: dict[Steps, Role] = {SEED: "pooled"}
         if self._is_steered:  # a sampler or a pruner must not follow a component's luck either
             paths |= {c.path: "pooled" for c in choices.values() if c.path[-1] == "seed"}
         if has_folds:
-            paths[_FOLD] = "pooled"
+            paths[FOLD] = "pooled"
         roles = {key: role for path, role in paths.items() for key in _feeding(path, run, choices)}
         roles |= {key: "compared" for key, c in choices.items() if c.column.source == "label"}
         fixed: dict[str, tuple[Steps, Node]] = {}
@@ -128,7 +121,7 @@ class Roles:
                 roles[key] = role
         # A seed that moves with a learning rate says nothing of how that is to be ranked.
         for key in [key for key in choices if roles.get(key) == "pooled"]:
-            if key in listed or choices[key].path == _FOLD:
+            if key in listed or choices[key].path == FOLD:
                 for partner in _moving_with(choices[key], choices):
                     roles.setdefault(partner, "pooled")
         self._check(run, choices, roles)
@@ -136,7 +129,7 @@ class Roles:
         sources += [c.path for key, c in choices.items() if roles.get(key) == "pooled"]
         reached = {dotted(p) for path in sources for p in run.links.reach_of(_whole(path))}
         ordered = {key: roles[key] for key in (*choices, *fixed) if key in roles}
-        return Casting(ordered, tuple(sorted(reached - {dotted(SEED)})), fixed)
+        return AxisRoles(ordered, tuple(sorted(reached - {dotted(SEED)})), fixed)
 
     def _locate(
         self, entry: Node, run: Linked, choices: Mapping[str, Choice], kinds: frozenset[str]
@@ -168,7 +161,7 @@ class Roles:
                 continue
             if any(c.column.order[0] == column.order[0] for k, c in choices.items() if k in roles):
                 continue
-            if key in _feeding(_DATA, run, choices):
+            if key in _feeding(DATA, run, choices):
                 message = f"{quote(key)} is tuned, so the data set with the best score will win."
                 hint = (
                     f"For a winner on each, add _compare: [{quote(key)}] beside root;"
@@ -179,6 +172,13 @@ class Roles:
                 message = f"{quote(key)} is tuned, so its luckiest value will win."
                 hint = f"To average over it, add _pool: [{quote(key)}] beside root."
                 self.warnings[Diagnostic(message, column.place, hint)] = None
+
+
+def split_settings(root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config of the run's datamodule, if it is one of those whose folds dlk makes."""
+    datamodule = value_at(root, FOLD[1:3])
+    is_builtin = value_at(datamodule, ("_name",)) in ("basic", "text")
+    return datamodule.get("config", {}) if is_builtin else {}
 
 
 def _feeding(path: Steps, run: Linked, choices: Mapping[str, Choice]) -> list[str]:

@@ -23,8 +23,8 @@ from dlk.registry.hooks import declared_facts, overrides
 from dlk.registry.resolved import ConfigResolver, ResolvedConfig
 from dlk.runs.context import RunContext
 from dlk.runs.inputs import Inputs
+from dlk.runs.plan import study_dir
 from dlk.runs.spec import RunSpec
-from dlk.runs.store import study_dir
 
 if TYPE_CHECKING:
     from dlk.weights.start import StartingWeights

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dlk.config import VARIANT, PlannedRun
+from dlk.config.roles import split_settings
 from dlk.errors import Diagnostic, Place
 from dlk.runs.spec import RunSpec
 
@@ -56,17 +57,12 @@ def _has_seen(source: Root, root: Root) -> bool:
         return False
     # In time, a later fold validates on rows that no earlier one has seen.
     is_later = theirs[0] == ours[0] and theirs[1] < ours[1]
-    return not (is_later and _settings(root).get("order_by"))
+    return not (is_later and split_settings(root).get("order_by"))
 
 
 def _folds(root: Root) -> tuple[Any, Any]:
-    settings = _settings(root)
+    settings = split_settings(root)
     return settings.get("folds"), settings.get("fold", 0)
-
-
-def _settings(root: Root) -> Mapping[str, Any]:
-    datamodule = root.get("task", {}).get("datamodule") or {}
-    return datamodule.get("config", {}) if datamodule.get("_name") in ("basic", "text") else {}
 
 
 def _data_path(root: Root) -> Any:

@@ -13,11 +13,12 @@ from typing import Any
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.report.columns import Column, fill_columns
 from dlk.report.noise import Lead, Losses, Stat, weigh
-from dlk.runs import outline
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.grouping import MISSING, SEED, Comparison, Grouping, group, group_key, token
+from dlk.runs.plan import PlannedGroup, read_or_empty
+from dlk.runs.plan import read as read_plan
 from dlk.runs.record import Objective
-from dlk.runs.store import STATES, RunStore, StoredRun, is_number, stages
+from dlk.runs.store import STATES, RunStore, StoredRun, is_number
 
 UNFINISHED = ("running", "interrupted")
 
@@ -82,7 +83,7 @@ class Leaderboard:
     columns: list[Column]
     grouping: Grouping
     damaged: list[Diagnostic]
-    planned: dict[Hashable, outline.PlannedGroup]
+    planned: dict[Hashable, PlannedGroup]
     stage: str | None = None
 
     @cached_property
@@ -102,9 +103,9 @@ class Leaderboard:
         return self.settings[0].group if self.settings and not self.groups[1:] else {}
 
     @property
-    def plan(self) -> outline.PlannedGroup:
+    def plan(self) -> PlannedGroup:
         """Of a board with one group."""
-        return self.planned.get(self.settings[0].group_key) or outline.PlannedGroup()
+        return self.planned.get(self.settings[0].group_key) or PlannedGroup()
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
@@ -209,7 +210,9 @@ def load_or_refuse(path: Path) -> list[Leaderboard]:
         boards = [load(run.parent, [run.name])]
     else:
         own = load(path)
-        staged = [replace(load(folder), stage=folder.name) for folder in stages(path)]
+        # A damaged plan is among `own`'s faults, and must not hide its runs.
+        names = read_or_empty(path).stages
+        staged = [replace(load(path / name), stage=name) for name in names]
         boards = [own, *staged] if own.settings or own.damaged else staged
     if not any(board.settings for board in boards):
         raise ConfigError(
@@ -243,7 +246,7 @@ def rank(save_dir: Path, runs: list[StoredRun], damaged: list[Diagnostic]) -> Le
         setting = Setting(replicates, comparison)
         groups[setting.group_key].append(setting)
     try:
-        planned = outline.read(save_dir)
+        planned = read_plan(save_dir).groups
     except ConfigError as error:
         planned, damaged = {}, [*damaged, *error.faults]
     settings = [s for key in {**planned, **groups} for s in _best_first(groups.get(key, []))]

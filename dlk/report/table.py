@@ -16,8 +16,8 @@ from dlk.report.leaderboard import UNFINISHED, Leaderboard, Setting, load, twin
 from dlk.report.noise import Stat, weigh
 from dlk.report.wording import counted, counts_text, stat_text, value_text
 from dlk.runs.grouping import MISSING, disagree, token
+from dlk.runs.plan import study_dir
 from dlk.runs.record import usual_mode
-from dlk.runs.store import study_dir
 
 
 @dataclass

@@ -10,7 +10,8 @@ from dlk.report import cautions, leaderboard
 from dlk.report.leaderboard import UNFINISHED, Leaderboard
 from dlk.report.wording import counts_text, group_text
 from dlk.runs.folder import RunFolder
-from dlk.runs.store import RunStore, stages, without_descendants
+from dlk.runs.plan import stages
+from dlk.runs.store import RunStore, without_descendants
 
 _MOST_LISTED = 20
 

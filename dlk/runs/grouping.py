@@ -6,14 +6,13 @@ import json
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dlk.config import paths
 from dlk.hashing import hash_json
 from dlk.runs.identity import BUDGET_PATHS
 from dlk.runs.record import Objective, Record
 from dlk.runs.spec import RunSpec
 
-SEED = "config.seed"
-DATA = "config.data_path"
-_FOLD = "task.datamodule.config.fold"
+SEED, DATA, _FOLD = map(paths.dotted, (paths.SEED, paths.DATA, paths.FOLD))
 _CADENCE = ("check_val_every_n_epoch", "val_check_interval", "itersize", "limit_train_batches")
 """What decides how much training lies between two validations."""
 MISSING: Any = object()
@@ -32,7 +31,7 @@ class Comparison(NamedTuple):
         return Objective(self.monitor, self.mode).loss(score)
 
 
-class Keys(NamedTuple):
+class RunKeys(NamedTuple):
     comparison: Comparison
     setting: Hashable
     replicate: Hashable
@@ -54,7 +53,7 @@ class Grouping:
         dated = sorted(runs, key=lambda run: run.started if isinstance(run, Record) else "")
         self._latest_data = {_data_set(r): r.hashes.get("data") for r in dated if DATA in r.pooled}
 
-    def keys(self, run: Run) -> Keys:
+    def keys(self, run: Run) -> RunKeys:
         pooled = self._pooled_in(run)
         data = str(run.hashes.get("data"))
         # Of a pooled data set that has changed, the older runs stay apart.
@@ -66,7 +65,7 @@ class Grouping:
         tokens = [(path, token(run.values.get(path, MISSING))) for path in self.varying]
         values = [None if path in pooled else value for path, value in tokens]
         setting = (comparison, group_key(run), shared_data, start, *values, *_tuned_in_pooled(run))
-        return Keys(comparison, setting, (token(seed_of(run)), stratum(run)))
+        return RunKeys(comparison, setting, (token(seed_of(run)), stratum(run)))
 
     def _pooled_in(self, run: Run) -> set[str]:
         listed = tuple(run.pooled)

@@ -21,7 +21,7 @@ from dlk.hashing import hash_file, hash_text
 from dlk.process.modules import is_own
 from dlk.runs.files import file_lock, write_json
 from dlk.runs.folder import RunFolder, list_folders
-from dlk.runs.store import stages
+from dlk.runs.plan import read_or_empty
 
 _MOST_BYTES_READ = 2**30
 _LOCK = ".inputs.lock"
@@ -156,7 +156,8 @@ class Inputs:
                     folder.rmdir()
 
     def _folders(self) -> list[RunFolder]:
-        return [f for each in (self.save_dir, *stages(self.save_dir)) for f in list_folders(each)]
+        stages = [self.save_dir / name for name in read_or_empty(self.save_dir).stages]
+        return [f for each in (self.save_dir, *stages) for f in list_folders(each)]
 
     def _note(self, changes: dict[str, dict[str, Any]]) -> None:
         if not changes:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dlk.config import with_suffix
 from dlk.errors import ConfigError, Diagnostic, some
-from dlk.runs import identity, recasting, recorder
+from dlk.runs import identity, recorder, roles
 from dlk.runs.files import file_lock
 from dlk.runs.folder import RunFolder, set_aside
 from dlk.runs.grouping import disagree, group
@@ -41,7 +41,7 @@ class Matcher:
         self.warnings: list[Diagnostic] = []
         self._stores: dict[Path, RunStore] = {}
         self._to_set_aside: list[RunFolder] = []
-        self._to_recast: dict[Path, recasting.Changes] = {}
+        self._new_roles: dict[Path, roles.Changes] = {}
         self._staleness = Staleness()
 
     def store(self, spec: RunSpec) -> RunStore:
@@ -58,9 +58,9 @@ class Matcher:
         ]
 
     @property
-    def recasts(self) -> bool:
+    def changes_roles(self) -> bool:
         """Whether `commit` will change stored runs' roles, and so perhaps how they are ranked."""
-        return any(self._to_recast.values())
+        return any(self._new_roles.values())
 
     def match(
         self, specs: Sequence[RunSpec], selected: Collection[RunSpec] | None = None
@@ -74,7 +74,7 @@ class Matcher:
                         found[spec] = job
         for spec, job in found.items():
             stored = self.store(spec).records[job.name]
-            self._to_recast[job.folder.path] = recasting.as_planned(stored, spec)
+            self._new_roles[job.folder.path] = roles.as_planned(stored, spec)
         for spec in specs if not self.restart else ():
             if spec not in found and (job := self._finished_before(spec)):
                 found[spec] = job
@@ -109,8 +109,8 @@ class Matcher:
     def share_roles(self, specs: Sequence[RunSpec]) -> None:
         """Give their roles to the stored runs that no job has, so that all are ranked alike."""
         for save_dir, example in {spec.save_dir: spec for spec in specs}.items():
-            for name, changes in recasting.beside(self.store(example).records, specs).items():
-                self._to_recast.setdefault(save_dir / name, changes)
+            for name, changes in roles.beside(self.store(example).records, specs).items():
+                self._new_roles.setdefault(save_dir / name, changes)
 
     def sets_aside(self, folder: RunFolder) -> bool:
         return any(each.path == folder.path for each in self._to_set_aside)
@@ -120,10 +120,10 @@ class Matcher:
         set_aside_if(self.superseded, self.supersedes)
         for store in self._stores.values():
             store.hidden.clear()
-        for path, changes in self._to_recast.items():
+        for path, changes in self._new_roles.items():
             if changes:
-                recorder.recast(RunFolder(path), changes)
-        self._to_recast = {}
+                recorder.update_roles(RunFolder(path), changes)
+        self._new_roles = {}
         set_aside(self._to_set_aside)
         self._staleness.commit()
         self._to_set_aside = []

@@ -18,7 +18,7 @@ from typing import Any
 from dlk.errors import ConfigError, describe
 from dlk.process import devices, signals
 from dlk.process.seeds import seed_run
-from dlk.runs import identity, output, recasting
+from dlk.runs import identity, output, roles
 from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.runs.files import file_lock, link, link_or_copy, write_json
 from dlk.runs.folder import Locked, RunFolder
@@ -216,15 +216,13 @@ def spoil(folder: RunFolder, since: int) -> None:
                     write(folder, dataclasses.replace(record, stale=True, mixed=True))
 
 
-def recast(folder: RunFolder, changes: recasting.Changes) -> None:
+def update_roles(folder: RunFolder, changes: roles.Changes) -> None:
     """Change the roles of a stored run, also for whoever runs its config.json."""
     with contextlib.suppress(Locked, ConfigError), folder.locked():
         if record := folder.read_record():
             record = dataclasses.replace(record, **changes)
             if (config := folder.read_config()) and "_run" in config:
-                folder.write_config(
-                    config | {"_run": recasting.saved_roles(config["_run"], record)}
-                )
+                folder.write_config(config | {"_run": roles.saved_roles(config["_run"], record)})
             write(folder, record)
 
 

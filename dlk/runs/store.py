@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, TypeGuard
 
-from dlk.config import is_lineage, safe_name
+from dlk.config import is_lineage
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.runs import identity
 from dlk.runs.code import outdated
-from dlk.runs.files import write_json
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.grouping import seed_of
 from dlk.runs.record import FINISHED, Record
@@ -24,7 +22,6 @@ from dlk.runs.spec import Job, RunSpec
 # In the order of the leaderboard.
 STATES = ("done", "pruned", "running", "interrupted", "diverged", "failed")
 
-_STAGES = ".stages.json"
 _SHAPE: dict[str, Any] = {
     **dict.fromkeys(("params", "paths", "roles", "values", "hashes", "defined_in"), dict),
     **dict.fromkeys(("pooled", "import_dirs"), list),
@@ -132,37 +129,6 @@ class RunStore:
             if keys <= form.values.keys()
             for name in index.get(identity.digest(form, keys), ())
         ]
-
-
-def stages(save_dir: Path) -> list[Path]:
-    """The folders of its stages, in order; none for a study without stages."""
-    try:
-        names = json.loads((save_dir / _STAGES).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except (OSError, ValueError):
-        names = None
-    if not isinstance(names, list) or not all(
-        isinstance(n, str) and safe_name(n) == n for n in names
-    ):
-        hint = "Delete it, and run the study's command again."
-        raise ConfigError(
-            Diagnostic("holds no list of stages.", Place(str(save_dir / _STAGES)), hint)
-        )
-    return [save_dir / name for name in names]
-
-
-def study_dir(save_dir: Path) -> Path:
-    """The folder that holds all the stages, if this is one of them."""
-    with contextlib.suppress(ConfigError):
-        if save_dir in stages(save_dir.parent):
-            return save_dir.parent
-    return save_dir
-
-
-def write_stages(save_dir: Path, names: Sequence[str]) -> None:
-    save_dir.mkdir(parents=True, exist_ok=True)
-    write_json(save_dir / _STAGES, list(names))
 
 
 def record_of(job: Job) -> Record | None:

@@ -14,8 +14,9 @@ from dlk.report import leaderboard
 from dlk.report.leaderboard import Leaderboard, Setting
 from dlk.runs import recorder
 from dlk.runs.folder import REPLACED
+from dlk.runs.plan import stages, study_dir
 from dlk.runs.record import FINISHED
-from dlk.runs.store import StoredRun, stages, study_dir
+from dlk.runs.store import StoredRun
 from dlk.share.timelines import split
 from dlk.sweep import status
 
@@ -26,7 +27,7 @@ _SAYS_CHECKPOINT = re.compile(
 
 
 @dataclass
-class Lot:
+class Deletion:
     """Files and folders of one run, that go or stay together."""
 
     run: StoredRun
@@ -37,7 +38,7 @@ class Lot:
     """Its own checkpoints, rather than the points from which others branch."""
 
 
-def lots(path: Path, keep: int) -> list[Lot]:
+def deletions(path: Path, keep: int) -> list[Deletion]:
     """All the weights below a save_dir, or in a stage's folder."""
     boards = leaderboard.load_or_refuse(path)
     # A stage's folder alone does not show what the later ones need.
@@ -45,32 +46,32 @@ def lots(path: Path, keep: int) -> list[Lot]:
     ours = {board.save_dir.resolve() for board in boards}
     every = [*boards, *(leaderboard.load(folder) for folder in chain if folder not in ours)]
     sources = {source for board in every for run, _ in board.runs for source in _sources(run)}
-    found = [lot for b in boards for lot in _judge(b, keep, b.save_dir.resolve() in chain[:-1])]
+    found = [item for b in boards for item in _judge(b, keep, b.save_dir.resolve() in chain[:-1])]
     # A fine-tune in any save_dir holds a hard link to its starting weights.
     dormant = _files(board.save_dir / REPLACED for board in every)
-    for lot in (lot for lot in found if lot.is_own and not lot.kept_for):
-        folder = lot.run.folder
-        own = [place for place in lot.places if place != folder.start_file]
+    for item in (item for item in found if item.is_own and not item.kept_for):
+        folder = item.run.folder
+        own = [place for place in item.places if place != folder.start_file]
         if (folder.save_dir.resolve().name, folder.name) in sources:
-            lot.kept_for = "another run started from it"
+            item.kept_for = "another run started from it"
         elif _linked_elsewhere(_files(own), dormant):
-            lot.kept_for = "a fine-tune started from it, or something else links to it"
+            item.kept_for = "a fine-tune started from it, or something else links to it"
     return found
 
 
-def drop(chosen: Iterable[Lot]) -> list[Lot]:
+def drop(chosen: Iterable[Deletion]) -> list[Deletion]:
     """Returns those that have gone: a command may have taken a run up meanwhile."""
     return [
-        lot
-        for lot in chosen
-        if recorder.clean(lot.run.folder, lot.run.record, lot.places, is_own=lot.is_own)
+        item
+        for item in chosen
+        if recorder.clean(item.run.folder, item.run.record, item.places, is_own=item.is_own)
     ]
 
 
-def size(chosen: Collection[Lot]) -> int:
+def size(chosen: Collection[Deletion]) -> int:
     """The bytes that dropping these frees."""
-    places = {place for lot in chosen for place in lot.places}
-    starters = (lot.run for lot in chosen if lot.run.folder.start_file in lot.places)
+    places = {place for item in chosen for place in item.places}
+    starters = (item.run for item in chosen if item.run.folder.start_file in item.places)
     places |= {run.folder.shared_start(run.record) for run in starters}
     files = _files(places)
     return sum(each.size for each, links in files.items() if links >= each.links)
@@ -80,7 +81,7 @@ def size_of(places: Iterable[Path]) -> int:
     return sum(each.size for each in _files(places))
 
 
-def _judge(board: Leaderboard, keep: int, is_followed: bool) -> Iterator[Lot]:
+def _judge(board: Leaderboard, keep: int, is_followed: bool) -> Iterator[Deletion]:
     now = status.read(board.save_dir)
     pending = {run.name for run in now.runs if run.state in (*status.ACTIVE, "waiting")}
     stored = [run for run, _ in board.runs if run.folder.path.parent == board.save_dir]
@@ -100,11 +101,11 @@ def _judge(board: Leaderboard, keep: int, is_followed: bool) -> Iterator[Lot]:
             for run in (r for r in setting.runs if r.folder.path.parent == board.save_dir):
                 is_finished, points = run.state in FINISHED, run.folder.branches_dir
                 if places := _weights(run):
-                    yield Lot(run, places, reason if is_finished else "unfinished")
+                    yield Deletion(run, places, reason if is_finished else "unfinished")
                 if is_finished and any(points.glob("*/*.ckpt")):
                     is_needed = pending or split(run.record)[0] in unbegun
                     why = "unfinished runs may branch from it" if is_needed else ""
-                    yield Lot(run, [points], why, is_own=False)
+                    yield Deletion(run, [points], why, is_own=False)
 
 
 def _reason(setting: Setting, keep: int, is_open: bool, is_followed: bool) -> str:

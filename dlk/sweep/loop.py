@@ -10,9 +10,9 @@ import time
 from dlk.errors import ConfigError
 from dlk.process import signals
 from dlk.runs import recorder
+from dlk.runs.active import ActiveSweepWriter
 from dlk.runs.folder import Locked
 from dlk.runs.record import FINISHED
-from dlk.runs.roster import Announcer
 from dlk.runs.spec import Job, RunResult
 from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Launcher, Task
@@ -31,11 +31,11 @@ class Loop:
         self._running: set[Task] = set()
         self._results: dict[Job, RunResult] = {}
         self._halted = False
-        self._announcer = Announcer(type(launcher).__name__.lower())
+        self._active = ActiveSweepWriter(type(launcher).__name__.lower())
 
     def run(self) -> list[RunResult]:
         """Raises KeyboardInterrupt or SystemExit(143), after the runs have saved, on a signal."""
-        with signals.catching(repeat_raises=True), self.view.showing(self.source), self._announcer:
+        with signals.catching(repeat_raises=True), self.view.showing(self.source), self._active:
             try:
                 self._loop()
             except signals.Interrupted:
@@ -46,7 +46,7 @@ class Loop:
                 self._settle(task, "")
             is_cut = any(r.state in ("interrupted", "waiting") for r in self._results.values())
             signum = signals.received() or signal.SIGINT * is_cut  # by `dlk stop --only`
-            self._announcer.withdraw(is_complete=not signum and not self._halted)
+            self._active.withdraw(is_complete=not signum and not self._halted)
         if signum:
             self.view.say("Stopped. The same command goes on from here.")
             raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(128 + signum)
@@ -80,7 +80,7 @@ class Loop:
             self.view.refresh(self.launcher.under_way())
 
     def _heed_stop(self) -> None:
-        if self._announcer.stop_requested:
+        if self._active.stop_requested:
             signals.request(signal.SIGINT)
 
     def _fill(self) -> None:
@@ -90,7 +90,7 @@ class Loop:
             self._running.add(task)
             self.view.started(task)
         in_hand = len(self._results) + sum(map(len, self._running))
-        self._announcer.update(self.source.jobs, in_hand + self.source.waiting)
+        self._active.update(self.source.jobs, in_hand + self.source.waiting)
         if tasks:
             self.launcher.submit(tasks)
 

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from dlk.errors import ConfigError
-from dlk.runs import outline, recorder
+from dlk.runs import recorder
 from dlk.runs.files import file_lock
+from dlk.runs.plan import PlannedGroup, write_groups
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue
 from dlk.sweep.samplers import Sampler
@@ -39,10 +40,8 @@ class Sampling(JobQueue):
                 self._add_trial()
         if self._outlined != self._wanted:
             self._outlined = dict(self._wanted)
-            planned = [
-                outline.PlannedGroup(s.group, [], n, s.ranges()) for s, n in self._wanted.items()
-            ]
-            outline.write(self.trials.store, planned)
+            planned = [PlannedGroup(s.group, [], n, s.ranges()) for s, n in self._wanted.items()]
+            write_groups(self.trials.store, planned)
         return super().take()
 
     def _lacking(self) -> dict[Space, int]:

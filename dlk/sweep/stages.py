@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,23 +14,22 @@ from dlk.errors import ConfigError, Diagnostic, SweepFailed
 from dlk.prepare.origins import Origins, StandIns
 from dlk.prepare.project import Project
 from dlk.report.wording import counted
-from dlk.runs import outline
 from dlk.runs.folder import REPLACED
 from dlk.runs.grouping import token
 from dlk.runs.matching import set_aside_if
-from dlk.runs.outline import PlannedGroup
+from dlk.runs.plan import PlannedGroup, read_or_empty, write_groups, write_stages
 from dlk.runs.spec import RunResult
-from dlk.runs.store import RunStore, write_stages
+from dlk.runs.store import RunStore
 from dlk.sweep.selection import needed, no_match, only_in, select
 from dlk.sweep.sweep import Options, Sweep, check
 from dlk.sweep.view import View
-from dlk.sweep.winners import Succession, Undecided, Winner, decide, has_weights, is_displaced
+from dlk.sweep.winners import StageInputs, Undecided, Winner, decide, has_weights, is_displaced
 
 MakeSweep = Callable[[Sequence[PlannedRun], Options, Origins], Sweep]
 
 
 @dataclass
-class Step:
+class StageSweep:
     """A stage, as far as the winners before it are known."""
 
     stage: Stage
@@ -75,7 +73,7 @@ class Stages:
         said = [*self._warnings, *(text for sweep in sweeps for text in sweep.messages)]
         return list(dict.fromkeys(said))
 
-    def chosen(self, step: Step) -> list[PlannedRun]:
+    def chosen(self, step: StageSweep) -> list[PlannedRun]:
         """The waiting runs that `--only` names."""
         return select(step.waiting, only_in(step.stage.name, self.options.only), may_miss=True)
 
@@ -84,7 +82,7 @@ class Stages:
         self._view.say_once(self.messages)
         write_stages(self.save_dir, [stage.name for stage in self._plan.stages])
         for step in self.steps.values():
-            self._outline(step)
+            self._store_waiting(step)
         results: list[RunResult] = []
         changed: set[str | None] = set()
         for name, step in list(self.steps.items()):
@@ -94,7 +92,7 @@ class Stages:
                 step = self.steps[name] = self._step_again(step.stage, results)
                 changed.add(name)
             if is_halted:
-                step = Step(step.stage, None, self._plan.previews[name].runs)
+                step = StageSweep(step.stage, None, self._plan.previews[name].runs)
             else:
                 self._announce(step)
             if step.sweep:
@@ -107,7 +105,7 @@ class Stages:
             raise SweepFailed.of(results, self._faults)
         return results
 
-    def _check(self, first: Stage, later: Sequence[Stage]) -> Step:
+    def _check(self, first: Stage, later: Sequence[Stage]) -> StageSweep:
         """The first stage, once all the stages are known to be sound."""
         faults: list[Diagnostic] = []
         try:
@@ -128,7 +126,7 @@ class Stages:
                 self._warnings[str(warning.as_warning())] = None
         if faults:
             raise ConfigError(*faults)
-        return Step(first, sweep, [])
+        return StageSweep(first, sweep, [])
 
     def _doubt_about_weights(self, stage: Stage, runs: Sequence[PlannedRun]) -> Diagnostic | None:
         if not stage.takes_weights:
@@ -142,7 +140,7 @@ class Stages:
             return Diagnostic(message, stage.node.place, hint)
         return None
 
-    def _step(self, stage: Stage) -> Step:
+    def _step(self, stage: Stage) -> StageSweep:
         assert stage.follows
         before = self.steps[stage.follows].sweep
         if before and stage.follows not in self._outcomes:
@@ -154,11 +152,11 @@ class Stages:
         waiting = [run for run in previews if token(run.follows[0].group) not in decided]
         plan = before.plan.after(stage, [winner.runs for winner in winners]) if before else None
         if plan is None or not plan.runs:
-            return Step(stage, None, waiting)
-        origins = Succession(self.project, plan, winners)
-        return Step(stage, self._make(plan.runs, self._for(stage), origins), waiting)
+            return StageSweep(stage, None, waiting)
+        origins = StageInputs(self.project, plan, winners)
+        return StageSweep(stage, self._make(plan.runs, self._for(stage), origins), waiting)
 
-    def _step_again(self, stage: Stage, so_far: Sequence[RunResult]) -> Step:
+    def _step_again(self, stage: Stage, so_far: Sequence[RunResult]) -> StageSweep:
         try:
             return self._step(stage)
         except ConfigError as error:
@@ -166,10 +164,10 @@ class Stages:
                 raise
             self._view.say(str(error))
             self._faults.append(f"{stage} cannot start")
-            return Step(stage, None, self._plan.previews[stage.name].runs)
+            return StageSweep(stage, None, self._plan.previews[stage.name].runs)
 
     def _decide(self, name: str, sweep: Sweep) -> list[Winner | Undecided]:
-        outcomes = decide(name, sweep.entrants())
+        outcomes = decide(name, sweep.candidates())
         followers = [record for store in self._after(name) for record in store.records.values()]
         for index, each in enumerate(outcomes):
             # Trying one more value from the command line must not undo the stages that followed.
@@ -204,7 +202,7 @@ class Stages:
             store.read_new()
             yield store
 
-    def _announce(self, step: Step) -> None:
+    def _announce(self, step: StageSweep) -> None:
         stage, say = step.stage, self._view.say
         waiting = {token(run.follows[0].group) for run in self.chosen(step)}
         planned = step.sweep.plan.runs if step.sweep and stage.follows else []
@@ -233,7 +231,7 @@ class Stages:
         elif stage.follows and stage.follows not in self._outcomes:
             say(f"  waits for {stage.follows}.")
 
-    def _train(self, step: Step) -> list[RunResult]:
+    def _train(self, step: StageSweep) -> list[RunResult]:
         assert step.sweep
         step.sweep.view.said = self._view.said
         try:
@@ -241,9 +239,9 @@ class Stages:
         except SweepFailed as failure:
             return failure.records
         finally:
-            self._outline(step)
+            self._store_waiting(step)
 
-    def _outline(self, step: Step) -> None:
+    def _store_waiting(self, step: StageSweep) -> None:
         """Tell the reports which groups wait, so that what they hold does not pass for final."""
         if not step.waiting:
             return
@@ -252,14 +250,11 @@ class Stages:
         waiting: dict[Hashable, PlannedGroup] = {}
         for run in step.waiting:
             waiting.setdefault(token(run.group), PlannedGroup(run.group)).runs.append(run.name)
-        old: list[PlannedGroup] = []
-        with contextlib.suppress(ConfigError):
-            old += outline.read(store.save_dir).values()
-        known = {token(each.group): each for each in old}
+        known = {token(each.group): each for each in read_or_empty(store.save_dir).groups.values()}
         # What is only tried out on the command line leaves the study's own results as they are.
         known = waiting | known if self._plan.runs[0].is_edited else known | waiting
         order = dict.fromkeys(token(r.group) for r in self._plan.previews[step.stage.name].runs)
-        outline.write(store, [known[key] for key in order if key in known])
+        write_groups(store, [known[key] for key in order if key in known])
 
     def _waiting(self, run: PlannedRun) -> RunResult:
         path = self.save_dir / str(run.stage) / run.name

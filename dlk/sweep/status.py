@@ -14,10 +14,12 @@ from typing import Any, ClassVar
 
 from dlk.errors import ConfigError, Diagnostic
 from dlk.report.leaderboard import no_runs
-from dlk.runs import roster
+from dlk.runs.active import ActiveSweep
+from dlk.runs.active import read as read_active
 from dlk.runs.folder import RunFolder
+from dlk.runs.plan import stages
 from dlk.runs.record import FINISHED
-from dlk.runs.store import RunStore, StoredRun, stages
+from dlk.runs.store import RunStore, StoredRun
 from dlk.sweep.launchers import slurm_queue
 from dlk.sweep.launchers.slurm_jobs import Array, arrays_in
 from dlk.sweep.selection import only_in, select
@@ -47,13 +49,13 @@ class RunStatus:
 
 
 @dataclass
-class Status:
+class SweepStatus:
     """Of a save_dir without stages, or of one stage."""
 
     save_dir: Path
     stage: str | None = None
     runs: list[RunStatus] = field(default_factory=list)
-    commands: list[roster.Roster] = field(default_factory=list)
+    commands: list[ActiveSweep] = field(default_factory=list)
     """Those that are alive."""
     arrays: set[Array] = field(default_factory=set)
     """Slurm's, that hold runs."""
@@ -85,7 +87,7 @@ class Status:
         return RunFolder(self.save_dir / run.name)
 
 
-def read_or_refuse(path: Path) -> list[Status]:
+def read_or_refuse(path: Path) -> list[SweepStatus]:
     """For a path that a user typed: a save_dir, stage by stage, or one run."""
     if RunFolder(path).is_run():
         whole = read(path.resolve().parent)
@@ -98,15 +100,15 @@ def read_or_refuse(path: Path) -> list[Status]:
     return found
 
 
-def read(save_dir: Path, stage: str | None = None) -> Status:
-    status = Status(save_dir, stage)
+def read(save_dir: Path, stage: str | None = None) -> SweepStatus:
+    status = SweepStatus(save_dir, stage)
     # Before the runs, so that one which starts meanwhile is seen as running.
-    rosters, held = roster.read(save_dir), _held_by_slurm(status)
-    status.commands = [each for each in rosters if each.folder.is_live()]
+    sweeps, held = read_active(save_dir), _held_by_slurm(status)
+    status.commands = [each for each in sweeps if each.folder.is_live()]
     stored, faults = RunStore(save_dir).runs()
     status.faults += faults
     runs = {run.name: run for run in stored if run.folder.path.parent == save_dir}
-    for name in dict.fromkeys([*(name for each in rosters for name in each.runs), *runs, *held]):
+    for name in dict.fromkeys([*(name for each in sweeps for name in each.runs), *runs, *held]):
         run = _stored(runs[name]) if name in runs else RunStatus(name, "waiting")
         attempts = runs[name].record.attempts if name in runs else 0
         is_due = name in held or any(attempts <= c.runs.get(name, -1) for c in status.commands)
@@ -157,7 +159,7 @@ def _is_newer(run: StoredRun, array: Array) -> bool:
     return _written(run) > (array.path / "runs.json").stat().st_mtime
 
 
-def _held_by_slurm(status: Status) -> dict[str, tuple[Array, str | None]]:
+def _held_by_slurm(status: SweepStatus) -> dict[str, tuple[Array, str | None]]:
     arrays = [array for array in arrays_in(status.save_dir) if not array.is_halted]
     unended = {
         (array, index): names
@@ -176,7 +178,9 @@ def _held_by_slurm(status: Status) -> dict[str, tuple[Array, str | None]]:
     return {name: (slot[0], job) for slot, job in ids.items() for name in sorted(unended[slot])}
 
 
-def stop(statuses: Collection[Status], only: str | None) -> list[tuple[Status, RunStatus]]:
+def stop(
+    statuses: Collection[SweepStatus], only: str | None
+) -> list[tuple[SweepStatus, RunStatus]]:
     """Ask runs to save and end, or not to start. Without `only`, the commands stop too."""
     for status in statuses if only is None else ():
         for command in status.commands:
@@ -192,7 +196,9 @@ def stop(statuses: Collection[Status], only: str | None) -> list[tuple[Status, R
     return asked
 
 
-def active(statuses: Collection[Status], only: str | None) -> Iterator[tuple[Status, RunStatus]]:
+def active(
+    statuses: Collection[SweepStatus], only: str | None
+) -> Iterator[tuple[SweepStatus, RunStatus]]:
     for status in statuses:
         glob = only_in(status.stage, only) if status.stage else only
         chosen = select(status.runs, glob, may_miss=True)

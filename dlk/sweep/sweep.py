@@ -17,10 +17,11 @@ from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
 from dlk.registry.resolver import BlockResolver
-from dlk.runs import outline, recorder
+from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.grouping import token
 from dlk.runs.matching import Matcher
+from dlk.runs.plan import write_grid
 from dlk.runs.spec import Job, RunResult
 from dlk.share.families import Family, families, savings
 from dlk.sweep.branches import Branches
@@ -55,7 +56,7 @@ class Options:
         return self.debug or (self.in_process and plan.launcher is None)
 
 
-class Entrants(NamedTuple):
+class Candidates(NamedTuple):
     """One group's runs."""
 
     group: dict[str, Any]
@@ -131,21 +132,21 @@ class Sweep:
     @property
     def is_finished(self) -> bool:
         """Whether `run` would change nothing."""
-        proposes = self.options.only is None and not all(e.is_complete for e in self.entrants())
+        proposes = self.options.only is None and not all(e.is_complete for e in self.candidates())
         is_idle = all(job.is_finished for job in self.jobs) and not self.matcher.superseded
-        return is_idle and not proposes and not self.matcher.recasts
+        return is_idle and not proposes and not self.matcher.changes_roles
 
-    def entrants(self) -> list[Entrants]:
+    def candidates(self) -> list[Candidates]:
         pending = set() if self._has_run else {job for job in self.jobs if not job.is_finished}
-        if self.matcher.recasts:
+        if self.matcher.changes_roles:
             pending = set(self.every_job)
         if self.trials is None:
             runs = {run.name: run for run in self.plan.runs}
-            groups: dict[Hashable, Entrants] = {}
+            groups: dict[Hashable, Candidates] = {}
             for job in self._every_job:
                 run = runs[job.spec.name]
-                entrants = groups.setdefault(token(run.group), Entrants(run.group, {}, pending))
-                entrants.planned[job] = run
+                candidates = groups.setdefault(token(run.group), Candidates(run.group, {}, pending))
+                candidates.planned[job] = run
             return list(groups.values())
         found = []
         for space in self.trials.spaces:
@@ -158,7 +159,7 @@ class Sweep:
             is_complete = self._has_proposed_all or len(trials) >= min(
                 self.sampler.trials, space.size
             )
-            found.append(Entrants(space.group, planned, pending, is_complete))
+            found.append(Candidates(space.group, planned, pending, is_complete))
         return found
 
     @functools.cached_property
@@ -263,7 +264,7 @@ class Sweep:
             self.launcher.pace()
         self.matcher.commit()
         if not self.trials:
-            outline.write_grid(self._every_job, self.matcher.store)
+            write_grid(self._every_job, self.matcher.store)
         return Loop(source, self.launcher, self.view, fail_fast=self.options.fail_fast).run()
 
 

@@ -18,7 +18,7 @@ from dlk.runs import identity
 from dlk.runs.grouping import SEED, disagree, group, seed_of, setting_digest, token
 from dlk.runs.record import Record
 from dlk.runs.store import StoredRun
-from dlk.sweep.sweep import Entrants
+from dlk.sweep.sweep import Candidates
 from dlk.weights.locate import refuse_if_cleaned
 
 _ENDED = ("done", "pruned", "failed", "diverged")
@@ -55,11 +55,11 @@ class Undecided:
     """Whether training the rest of its runs would not help."""
 
 
-def decide(stage: str, groups: Sequence[Entrants]) -> list[Winner | Undecided]:
+def decide(stage: str, groups: Sequence[Candidates]) -> list[Winner | Undecided]:
     """By the leaderboard, among the settings that this command has runs of."""
-    jobs = [job for entrants in groups for job in entrants.planned]
+    jobs = [job for candidates in groups for job in candidates.planned]
     if not jobs:
-        return [Undecided(entrants.group, "it has no runs yet") for entrants in groups]
+        return [Undecided(candidates.group, "it has no runs yet") for candidates in groups]
     save_dir = jobs[0].spec.save_dir
     board = leaderboard.load(save_dir)
     places = {run.name: (run, setting) for setting in board.settings for run in setting.runs}
@@ -69,42 +69,44 @@ def decide(stage: str, groups: Sequence[Entrants]) -> list[Winner | Undecided]:
 
 def _decide(
     stage: str,
-    entrants: Entrants,
+    candidates: Candidates,
     places: Mapping[str, tuple[StoredRun, leaderboard.Setting]],
     overall: leaderboard.Setting | None,
 ) -> Winner | Undecided:
-    jobs = {job.name: job for job in entrants.planned}
+    jobs = {job.name: job for job in candidates.planned}
     ours = [
         places[name]
         for name, job in jobs.items()
         if name in places
-        and job not in entrants.pending
+        and job not in candidates.pending
         and identity.compare(places[name][0].record, job.spec) is identity.Relation.SAME
     ]
     if unfinished := len(jobs) - sum(run.state in _ENDED for run, _ in ours):
-        return Undecided(entrants.group, f"{unfinished} of its {len(jobs)} runs have yet to finish")
-    if not entrants.is_complete or not ours:
-        return Undecided(entrants.group, "its _sampler has more trials to go")
+        return Undecided(
+            candidates.group, f"{unfinished} of its {len(jobs)} runs have yet to finish"
+        )
+    if not candidates.is_complete or not ours:
+        return Undecided(candidates.group, "its _sampler has more trials to go")
     runs = [run for setting in dict.fromkeys(s for _, s in ours) for run in setting.runs]
     board = leaderboard.rank(runs[0].folder.save_dir, sorted(runs, key=lambda r: r.name), [])
     if not any(setting.state == "done" for setting in board.settings):
-        return Undecided(entrants.group, "none of its runs is done", True)
+        return Undecided(candidates.group, "none of its runs is done", True)
     if len(board.comparisons) > 1:
         reason = "its settings differ in their data or monitor, and _compare does not say so"
-        return Undecided(entrants.group, reason, True)
+        return Undecided(candidates.group, reason, True)
     if board.best is None:
-        return Undecided(entrants.group, f"no run reports {board.comparisons[0].monitor}", True)
+        return Undecided(candidates.group, f"no run reports {board.comparisons[0].monitor}", True)
     own = [run for run in board.best.runs if run.name in jobs]
     if lost := [r.name for r in own if r.state != "done" or (board.best.score and r.score is None)]:
         reason = f"its best setting has no result from {lost[0]}, so its lead may be luck"
-        return Undecided(entrants.group, reason, True)
+        return Undecided(candidates.group, reason, True)
     spec = jobs[own[0].name].spec
     is_budget_tuned = len({token(identity.budget(job.spec)) for job in jobs.values()}) > 1
     digest = setting_digest(spec, with_budget=is_budget_tuned)
     is_outdone = overall is not None and not any(run.name in jobs for run in overall.runs)
     winning = {run.name for run in own}
     return Winner(
-        [run for job, run in entrants.planned.items() if job.name in winning],
+        [run for job, run in candidates.planned.items() if job.name in winning],
         list(board.best.counted.values()),
         [*spec.follows, {"stage": stage, "group": group(spec), "setting": digest}],
         overall.first.name if overall and is_outdone else None,
@@ -130,7 +132,7 @@ def is_displaced(record: Record, winners: Sequence[Winner]) -> bool:
     return False
 
 
-class Succession(Origins):
+class StageInputs(Origins):
     """The origins of a later stage's runs."""
 
     def __init__(self, project: Project, plan: Plan, winners: Sequence[Winner]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dlk.process import signals
-from dlk.runs import roster
+from dlk.runs import active
 from dlk.sweep import view
 from dlk.sweep.launchers import slurm, slurm_watch
 
@@ -61,7 +61,7 @@ def test_jobs_that_dlk_stop_cancels_between_two_looks_have_not_failed(sweep, lab
     read_queue = slurm_watch.read_queue
 
     def stop_and_read(arrays):
-        for command in roster.read(Path("runs")):
+        for command in active.read(Path("runs")):
             command.request_stop()
         cluster(queue=[])
         return read_queue(arrays)

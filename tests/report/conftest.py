@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 from dlk.cli.results import report, results
 from dlk.cli.table import table
 from dlk.report import leaderboard, terminal
-from dlk.runs import outline, recorder
+from dlk.runs import plan, recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
-from dlk.runs.store import RunStore, write_stages
+from dlk.runs.store import RunStore
 
 PATHS = {
     "seed": "config.seed",
@@ -65,10 +65,10 @@ class Sweep:
         return self.seeds(losses, params=group | fields.pop("params", {}), **fields)
 
     def plan(self, *groups):
-        outline.write(RunStore(self.path), [outline.PlannedGroup(**each) for each in groups])
+        plan.write_groups(RunStore(self.path), [plan.PlannedGroup(**each) for each in groups])
 
     def stages(self, *names):
-        write_stages(self.path, names)
+        plan.write_stages(self.path, names)
         return [Sweep(self.path / name) for name in names]
 
     def board(self):

@@ -213,8 +213,8 @@ def test_a_real_grid_keeps_its_order_and_knows_what_has_not_started(study, cli):
     for words in ([], ["variant=aardvark"]):
         assert study.dlk("train", study.write(), *words).code == 0
         assert cells(cli, "runs")[1:] == [["zebra", "**0.0000**"], ["aardvark", "1.0000"]]
-    Path("runs/.outline.json").write_text("[{}, 1]")
-    assert ".outline.json: cannot be read" in cli("table", "runs").stderr
+    Path("runs/.plan.json").write_text("[{}, 1]")
+    assert ".plan.json: cannot be read" in cli("table", "runs").stderr
 
 
 def test_a_real_sampler_records_its_range_and_its_trials(study, cli):

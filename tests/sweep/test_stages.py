@@ -7,7 +7,7 @@ import pytest
 
 import dlk
 from dlk.errors import ConfigError, SweepFailed
-from dlk.runs.store import stages
+from dlk.runs.plan import stages
 
 WALKER = """
 import json

@@ -25,13 +25,13 @@ from dlk.runs.spec import Job
 from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 from dlk.sweep.launchers.bundle import Bundle, pack
-from dlk.sweep.launchers.ray_nodes import Needs, Node, Order, Seat
+from dlk.sweep.launchers.ray_nodes import NodeActor, SharedPaths, SlotActor, StartOrder
 
 _RECOUNT_SECONDS = 5
 
 
 @dataclass(eq=False)
-class _Seat:
+class _Slot:
     actor: Any
     answer: Future[Any]
     node: str = ""
@@ -42,12 +42,12 @@ class _Seat:
 
 
 @dataclass(eq=False)
-class _Node:
+class _NodeState:
     actor: Any
     answer: Future[Any] | None
     probes: contextlib.ExitStack | None
     """Until it has passed its check."""
-    orders: list[Order] = field(default_factory=list)
+    orders: list[StartOrder] = field(default_factory=list)
 
 
 class Ray(Launcher):
@@ -76,8 +76,8 @@ class Ray(Launcher):
         if any(amount and amount > 1 and amount % 1 for amount in (cpus, gpus)):
             raise ValueError("Ray takes cpus and gpus above 1 only in whole numbers.")
         self._queue: deque[Task] = deque()
-        self._seats: list[_Seat] = []
-        self._nodes: dict[str, _Node] = {}
+        self._held: list[_Slot] = []
+        self._nodes: dict[str, _NodeState] = {}
         self._unfit: set[str] = set()
         self._losses: Counter[Task] = Counter()
         self._numbers = itertools.count(1)
@@ -85,18 +85,21 @@ class Ray(Launcher):
 
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
         self._ray = extras.require("ray", "--launcher ray")
-        bundle, self._needs, self._workers = Bundle(work), Needs(jobs), workers
+        bundle, self._shared_paths, self._workers = Bundle(work), SharedPaths(jobs), workers
         self._connect()
         try:
             self._bundle = self._ray.put(bundle)
-            self._seat_class, self._node_class = self._ray.remote(Seat), self._ray.remote(Node)
-            self._size_seats(jobs)
+            self._slot_class, self._node_class = (
+                self._ray.remote(SlotActor),
+                self._ray.remote(NodeActor),
+            )
+            self._size_slots(jobs)
             nodes = [self._node(node_id) for node_id in self._count()]
             if not nodes:
                 hint = "Lower cpus or gpus in the config of _launcher; `ray status` lists them."
                 message = f"no Ray node has {self.cpus:g} CPU and {self.gpus:g} GPU for a run."
                 raise ConfigError(Diagnostic(message, hint=hint))
-            if faults := [fault for node in nodes for fault in self._verdict(node)]:
+            if faults := [fault for node in nodes for fault in self._check_result(node)]:
                 raise ConfigError(*faults)
         except BaseException:
             self.close()
@@ -109,22 +112,22 @@ class Ray(Launcher):
         if time.monotonic() - self._counted > _RECOUNT_SECONDS:
             self._count()
         self._dispatch()
-        answers = [seat.answer for seat in self._seats if not seat.node]
+        answers = [slot.answer for slot in self._held if not slot.node]
         answers += [node.answer for node in self._nodes.values() if node.answer]
         concurrent.futures.wait(answers or [Future()], timeout, concurrent.futures.FIRST_COMPLETED)
-        for seat in [seat for seat in self._seats if not seat.node and seat.answer.done()]:
-            if seat.answer.exception():
-                self._release(seat)
+        for slot in [slot for slot in self._held if not slot.node and slot.answer.done()]:
+            if slot.answer.exception():
+                self._release(slot)
             else:
-                seat.node, seat.gpus = seat.answer.result()
+                slot.node, slot.gpus = slot.answer.result()
         done = [key for key, node in self._nodes.items() if node.answer and node.answer.done()]
-        return [ended for node_id in done for ended in self._hear(node_id)]
+        return [ended for node_id in done for ended in self._read_answer(node_id)]
 
     def interrupt(self, signum: int) -> None:
         self._is_stopping = True
 
     def under_way(self) -> list[Task]:
-        return [seat.task for seat in self._seats if seat.task]
+        return [slot.task for slot in self._held if slot.task]
 
     def withdraw(self) -> list[Task]:
         # One that was lost goes on, or is told as lost, so that its folder says what happened.
@@ -133,8 +136,8 @@ class Ray(Launcher):
         return unstarted
 
     def close(self) -> None:
-        for seat in list(self._seats):
-            self._release(seat)
+        for slot in list(self._held):
+            self._release(slot)
         for node_id in list(self._nodes):
             self._dismiss(node_id)
         if not self._is_borrowed:
@@ -160,7 +163,7 @@ class Ray(Launcher):
         nodes = [n for n in self._ray.nodes() if n["Alive"] and n["NodeID"] not in self._unfit]
         return {node["NodeID"]: {"CPU": 0, "GPU": 0} | node["Resources"] for node in nodes}
 
-    def _size_seats(self, jobs: Sequence[Job]) -> None:
+    def _size_slots(self, jobs: Sequence[Job]) -> None:
         nodes = self._resources().values()
         if self.cpus is None:  # a lone run's threads are this machine's cores, which none may have
             largest = max(node["CPU"] for node in nodes) or 1
@@ -181,22 +184,22 @@ class Ray(Launcher):
         return [node_id for node_id, count in room.items() if count]
 
     def _dispatch(self) -> None:
-        """Seat the queued tasks, hold as many seats as there are tasks, and ask each busy node."""
-        for seat in [seat for seat in self._seats if seat.node and not seat.task]:
-            if seat.node in self._unfit:
-                self._release(seat)
-            elif not (node := self._node(seat.node)).probes and (task := self._next_task()):
-                seat.task, seat.number = task, next(self._numbers)
-                node.orders.append(Order(seat.number, pack(task), seat.gpus))
-        idle = sorted((seat for seat in self._seats if not seat.task), key=lambda s: not s.node)
-        for seat in idle[len(self._queue) :]:
-            self._release(seat)
+        """Give queued tasks to free slots, hold a slot for each task, and poll each busy node."""
+        for slot in [slot for slot in self._held if slot.node and not slot.task]:
+            if slot.node in self._unfit:
+                self._release(slot)
+            elif not (node := self._node(slot.node)).probes and (task := self._next_task()):
+                slot.task, slot.number = task, next(self._numbers)
+                node.orders.append(StartOrder(slot.number, pack(task), slot.gpus))
+        idle = sorted((slot for slot in self._held if not slot.task), key=lambda s: not s.node)
+        for slot in idle[len(self._queue) :]:
+            self._release(slot)
         for _ in range(len(self._queue) - len(idle)):
             labels = {"ray.io/node-id": f"!in({','.join(self._unfit)})"} if self._unfit else None
             options = {"num_cpus": self.cpus, "num_gpus": self.gpus, "label_selector": labels}
-            actor = self._seat_class.options(**options).remote()
-            self._seats.append(_Seat(actor, actor.where.remote().future()))
-        for node_id in {seat.node for seat in self._seats if seat.task}:
+            actor = self._slot_class.options(**options).remote()
+            self._held.append(_Slot(actor, actor.where.remote().future()))
+        for node_id in {slot.node for slot in self._held if slot.task}:
             if (node := self._nodes[node_id]).answer is None:
                 node.answer = node.actor.exchange.remote(node.orders, self._is_stopping).future()
                 node.orders = []
@@ -209,19 +212,19 @@ class Ray(Launcher):
                 return task
         return None
 
-    def _node(self, node_id: str) -> _Node:
+    def _node(self, node_id: str) -> _NodeState:
         if node_id not in self._nodes:
             probes = contextlib.ExitStack()
-            needs = probes.enter_context(self._needs.laid_out())
+            needs = probes.enter_context(self._shared_paths.laid_out())
             there = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
             actor = self._node_class.options(
                 num_cpus=0, scheduling_strategy=there(node_id, soft=False)
             ).remote()
             answer = actor.check.remote(self._bundle, needs).future()
-            self._nodes[node_id] = _Node(actor, answer, probes)
+            self._nodes[node_id] = _NodeState(actor, answer, probes)
         return self._nodes[node_id]
 
-    def _verdict(self, node: _Node) -> list[Diagnostic]:
+    def _check_result(self, node: _NodeState) -> list[Diagnostic]:
         assert node.answer and node.probes
         error = node.answer.exception()
         hint = "Every node needs the same Python, Ray and dlk."
@@ -234,29 +237,29 @@ class Ray(Launcher):
         node.answer = node.probes = None
         return faults
 
-    def _hear(self, node_id: str) -> list[Ended]:
+    def _read_answer(self, node_id: str) -> list[Ended]:
         node = self._nodes[node_id]
-        seats = [seat for seat in self._seats if seat.node == node_id]
+        slots = [slot for slot in self._held if slot.node == node_id]
         assert node.answer
         if node.probes:  # it has joined, or come back, since the sweep began
-            if faults := self._verdict(node):
+            if faults := self._check_result(node):
                 print(f"{faults[0].as_warning()}\n  The sweep goes on without it.", file=sys.stderr)
                 self._unfit.add(node_id)
                 self._dismiss(node_id)
             return []
         if error := node.answer.exception():
             cause = f"it was lost with its Ray node: {_last_line(error)}"
-            causes = {seat.number: cause for seat in seats}
+            causes = {slot.number: cause for slot in slots}
             self._dismiss(node_id)
-            for seat in seats:
-                self._release(seat)
+            for slot in slots:
+                self._release(slot)
         else:
             causes, node.answer = node.answer.result(), None
         ended = []
-        for seat in seats:
-            if (task := seat.task) and seat.number in causes:
-                seat.task = None
-                ended += self._end(task, causes[seat.number], is_lost=bool(error))
+        for slot in slots:
+            if (task := slot.task) and slot.number in causes:
+                slot.task = None
+                ended += self._end(task, causes[slot.number], is_lost=bool(error))
         return ended
 
     def _end(self, task: Task, cause: str, *, is_lost: bool) -> list[Ended]:
@@ -270,9 +273,9 @@ class Ray(Launcher):
                 return []
         return [Ended(task, cause)]
 
-    def _release(self, seat: _Seat) -> None:
-        self._seats.remove(seat)
-        self._ray.kill(seat.actor)
+    def _release(self, slot: _Slot) -> None:
+        self._held.remove(slot)
+        self._ray.kill(slot.actor)
 
     def _dismiss(self, node_id: str) -> None:
         node = self._nodes.pop(node_id)

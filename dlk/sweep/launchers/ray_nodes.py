@@ -19,13 +19,13 @@ from dlk.sweep.launchers.host import Host
 _PATIENCE_SECONDS = 3
 
 
-class Order(NamedTuple):
+class StartOrder(NamedTuple):
     number: int
     task: bytes
     gpus: Sequence[str]
 
 
-class Seat:
+class SlotActor:
     """Holds one run's CPUs and GPUs in Ray's books, while the run is a fork of its node's actor.
 
     A task could not: Ray lends a task's CPUs out while it waits for another actor.
@@ -38,7 +38,7 @@ class Seat:
         return context.get_node_id(), [str(gpu) for gpu in context.get_accelerator_ids()["GPU"]]
 
 
-class Node:
+class NodeActor:
     """One for each node, which reserves nothing."""
 
     def check(self, bundle: Bundle, needs: Mapping[str, Diagnostic]) -> list[Diagnostic]:
@@ -57,7 +57,7 @@ class Node:
             faults.append(Diagnostic(f"{name} cannot load the study: {describe(error)}", hint=hint))
         return faults
 
-    def exchange(self, orders: Sequence[Order], stop: bool) -> dict[int, str]:
+    def exchange(self, orders: Sequence[StartOrder], stop: bool) -> dict[int, str]:
         """Start these, and wait a moment for any to end."""
         for order in orders:
             self._host.start(order.number, self._bundle.load(order.task), order.gpus)
@@ -78,7 +78,7 @@ def _appears(path: str) -> bool:
     return os.path.exists(path)
 
 
-class Needs:
+class SharedPaths:
     """The paths that every node must see, each with the fault to report if one does not."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:

@@ -24,24 +24,21 @@ _HOME, _FILE, _STOP = ".commands", "roster.json", "stop"
 
 
 @dataclass
-class Roster:
+class ActiveSweep:
+    """One command's runs in one save_dir. The command lives while it holds `folder`'s lock."""
+
     folder: RunFolder = field(repr=False)
-    """It is locked as a run's is."""
     host: str = ""
     pid: int = 0
     launcher: str = ""
     runs: dict[str, int] = field(default_factory=dict)
-    """Each with the attempts that it had before this command."""
+    """The name of each run to train, with the attempts that it had before this command."""
     to_propose: int = 0
-    """A sampler's runs that have no name yet."""
+    """How many runs a sampler has yet to propose."""
 
     def request_stop(self) -> None:
-        with contextlib.suppress(FileNotFoundError):  # it has just ended
+        with contextlib.suppress(FileNotFoundError):  # the command has just ended
             (self.folder.path / _STOP).touch()
-
-    @property
-    def stop_requested(self) -> bool:
-        return os.path.exists(self.folder.path / _STOP)
 
     def write(self) -> None:
         with contextlib.suppress(OSError):  # such a folder fails its runs, with the cause
@@ -49,69 +46,62 @@ class Roster:
             write_json(self.folder.path / _FILE, content, sync=False)
 
 
-def read(save_dir: Path) -> list[Roster]:
-    """Of the commands that are training, and of the last one if that left runs unstarted."""
-    rosters = []
+def read(save_dir: Path) -> list[ActiveSweep]:
+    """The sweeps of the commands that are training, and of the last if it left runs unstarted."""
+    sweeps = []
     for folder in [*list_folders(save_dir / _HOME), *map(RunFolder, save_dir.glob(f"*/{_HOME}"))]:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            rosters.append(Roster(folder, **json.loads((folder.path / _FILE).read_bytes())))
-    return rosters
+            sweeps.append(ActiveSweep(folder, **json.loads((folder.path / _FILE).read_bytes())))
+    return sweeps
 
 
-class Announcer:
-    """The command's side: a roster in each save_dir that it trains in."""
+class ActiveSweepWriter(contextlib.ExitStack):
+    """Keeps an `ActiveSweep` in each save_dir that this command trains in, locked until exit."""
 
     def __init__(self, launcher: str) -> None:
-        self._launcher = launcher
-        self._rosters: dict[Path, Roster] = {}
-        self._locks = contextlib.ExitStack()
+        super().__init__()
+        self._process = socket.gethostname(), os.getpid(), launcher
+        self._sweeps: dict[Path, ActiveSweep] = {}
         self._seen, self._written_at, self._is_behind = 0, 0.0, False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        self._locks.close()
 
     @property
     def stop_requested(self) -> bool:
-        return any(roster.stop_requested for roster in self._rosters.values())
+        return any(os.path.exists(each.folder.path / _STOP) for each in self._sweeps.values())
 
     def update(self, jobs: Sequence[Job], wanted: int) -> None:
-        """Call before any new job starts. `wanted` is how many this command trains in all."""
+        """List the new jobs, before any starts. `wanted` is how many this command trains in all."""
         for save_dir in () if self._seen else {job.folder.save_dir for job in jobs}:
             for old in (old for old in read(save_dir) if not old.folder.is_live()):
                 shutil.rmtree(old.folder.path, ignore_errors=True)
         for job in (job for job in jobs[self._seen :] if not job.is_finished):
             job.folder.forget_stop()
-            self._roster(job.folder.save_dir).runs[job.name] = job.seen_attempts
+            self._sweep_in(job.folder.save_dir).runs[job.name] = job.seen_attempts
             self._is_behind = True
         self._seen = len(jobs)
         if self._is_behind and time.monotonic() - self._written_at > len(jobs) / 10_000:
-            named = sum(len(roster.runs) for roster in self._rosters.values())
-            for roster in self._rosters.values():
-                roster.to_propose = max(wanted - named, 0)
-                roster.write()
+            named = sum(len(sweep.runs) for sweep in self._sweeps.values())
+            for sweep in self._sweeps.values():
+                sweep.to_propose = max(wanted - named, 0)
+                sweep.write()
             self._written_at, self._is_behind = time.monotonic(), False
 
     def withdraw(self, *, is_complete: bool) -> None:
-        self._locks.close()
-        for save_dir, roster in self._rosters.items():
-            hosts = (save_dir / name for name in roster.runs if (save_dir / name).is_dir())
+        """Remove the lists as the command ends, but keep one that has unstarted runs."""
+        self.close()
+        for save_dir, sweep in self._sweeps.items():
+            hosts = (save_dir / name for name in sweep.runs if (save_dir / name).is_dir())
             with contextlib.suppress(OSError):
                 if not is_complete and (host := next(hosts, None)):
-                    roster.write()
-                    roster.folder.path.rename(host / _HOME)
-            shutil.rmtree(roster.folder.path, ignore_errors=True)
+                    sweep.write()
+                    sweep.folder.path.rename(host / _HOME)
+            shutil.rmtree(sweep.folder.path, ignore_errors=True)
             with contextlib.suppress(OSError):  # another command's is there
                 (save_dir / _HOME).rmdir()
 
-    def _roster(self, save_dir: Path) -> Roster:
-        if save_dir not in self._rosters:
+    def _sweep_in(self, save_dir: Path) -> ActiveSweep:
+        if save_dir not in self._sweeps:
             folder = RunFolder(save_dir / _HOME / os.urandom(6).hex())
             with contextlib.suppress(OSError):
-                self._locks.enter_context(folder.locked())
-            self._rosters[save_dir] = Roster(
-                folder, socket.gethostname(), os.getpid(), self._launcher
-            )
-        return self._rosters[save_dir]
+                self.enter_context(folder.locked())
+            self._sweeps[save_dir] = ActiveSweep(folder, *self._process)
+        return self._sweeps[save_dir]
