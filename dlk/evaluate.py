@@ -20,9 +20,9 @@ from dlk.data.splits import Splits
 from dlk.data.tables import PICKLES
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute.data import load_data
+from dlk.files import to_json
 from dlk.managers.lightning.manager import LightningManager
 from dlk.runs.context import RunContext
-from dlk.runs.files import to_json
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
 from dlk.trained import TrainedRun, no_bytecode, rebuild

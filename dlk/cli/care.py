@@ -27,7 +27,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every run.")] = False,
 ) -> None:
     """Show what is running, where, how far, and the time left."""
-    from dlk.runs.files import to_json
+    from dlk.files import to_json
     from dlk.sweep.status import read_or_refuse
 
     found = read_or_refuse(save_dir)

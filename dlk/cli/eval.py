@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from dlk.cli.predict import Overrides, Run
-from dlk.runs.files import to_json
+from dlk.files import to_json
 
 
 def evaluate(

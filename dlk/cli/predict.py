@@ -14,7 +14,7 @@ from typing import IO, Annotated
 import typer
 
 from dlk.errors import ConfigError, Diagnostic, Place
-from dlk.runs.files import replacing
+from dlk.files import replacing
 
 Run = Annotated[
     str, typer.Argument(help="A checkpoint, a run folder (its best) or a sweep (its winner).")

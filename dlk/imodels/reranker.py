@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from dlk.errors import ConfigError
 from dlk.extras import require
 from dlk.facts import Facts, require_task
+from dlk.files import replacing
 from dlk.imodels.base import Batch, IModel
-from dlk.runs.files import replacing
 
 _MEASURES = {"map": "AP", "ndcg10": "nDCG@10", "mrr": "RR", "p10": "P@10"}
 

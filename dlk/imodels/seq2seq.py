@@ -17,9 +17,9 @@ from dlk.data.language.tokenizer import Tokenizer
 from dlk.errors import ConfigError
 from dlk.extras import require
 from dlk.facts import Facts, require_task
+from dlk.files import replacing
 from dlk.imodels.base import Batch, IModel
 from dlk.optim.losses import IGNORED
-from dlk.runs.files import replacing
 
 
 class Output(NamedTuple):

@@ -6,9 +6,9 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 
+from dlk.files import file_lock
 from dlk.loggers.base import Logger
 from dlk.runs.context import RunContext
-from dlk.runs.files import file_lock
 from dlk.runs.folder import Row
 
 _STATUS = {"done": "FINISHED", "failed": "FAILED"}

@@ -16,11 +16,11 @@ from dlk.config import Plan, PlannedRun, Plugin, load_plan, safe_name
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute.build import Builder, Start
 from dlk.prepare.moved import PathRebaser
-from dlk.process import code
 from dlk.registry import catalog
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.registry.resolved import ConfigResolver
 from dlk.runs.folder import RunFolder
+from dlk.usercode import snapshot as snapshots
 from dlk.weights.locate import find_checkpoint, find_config, refuse_if_cleaned
 
 
@@ -39,7 +39,7 @@ class Project:
         self._rebaser = PathRebaser(
             None if isinstance(source, Mapping) else RunFolder(source.parent)
         )
-        self.snapshot = code.Snapshot()
+        self.snapshot = snapshots.Snapshot()
         with self.snapshot.serving():
             self.plan = load_plan(
                 source,
@@ -146,7 +146,7 @@ class Project:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         catalog.restore(state["_registered"])
-        vars(self).update(state, snapshot=code.active())
+        vars(self).update(state, snapshot=snapshots.active())
         for folder in self.import_dirs:
             make_importable(folder)
         # By name where possible: a launcher has shipped the source under it.

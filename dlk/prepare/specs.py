@@ -19,14 +19,15 @@ from dlk.execute.data import own_input
 from dlk.hashing import hash_text
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
-from dlk.prepare.script import script_code
 from dlk.prepare.values import Values
-from dlk.process import devices, scripts
+from dlk.process import devices
 from dlk.registry.resolved import ResolvedConfig, Settings
 from dlk.runs.code import PLUGIN, RunCode
 from dlk.runs.grouping import DATA, SEED
 from dlk.runs.record import Objective
 from dlk.runs.spec import RunSpec
+from dlk.usercode import scripts
+from dlk.usercode.notebook import script_code
 
 
 class SpecBuilder:

@@ -11,12 +11,12 @@ from pathlib import Path
 from dlk.config import Plugin
 from dlk.errors import Diagnostic, Place
 from dlk.prepare.moved import PathRebaser
-from dlk.process.code import Snapshot
-from dlk.process.modules import SourceFile, module_name
 from dlk.registry import catalog
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.runs.code import copies
 from dlk.runs.folder import RunFolder
+from dlk.usercode.modules import SourceFile, module_name
+from dlk.usercode.snapshot import Snapshot
 
 
 @contextlib.contextmanager

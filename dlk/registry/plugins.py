@@ -16,9 +16,9 @@ from types import ModuleType
 
 from dlk.config import Plugin
 from dlk.errors import ConfigError, Diagnostic, Place
-from dlk.process import code
-from dlk.process.modules import forget, home_of, is_served
 from dlk.registry import catalog
+from dlk.usercode import snapshot as snapshots
+from dlk.usercode.modules import forget, home_of, is_served
 
 _ours: set[str] = set()
 _folders: set[str] = set()
@@ -31,7 +31,7 @@ def load_plugins(plugins: Iterable[Plugin]) -> list[ModuleType]:
     for plugin in plugins:
         catalog.before_users_code()
         is_file = plugin.target.endswith(".py")
-        if is_file and not code.active().plugin(plugin.target):
+        if is_file and not snapshots.active().plugin(plugin.target):
             faults.append(Diagnostic(f"there is no plugin file {plugin.target}.", plugin.place))
             continue
         try:
@@ -70,7 +70,7 @@ def make_importable(folder: Path) -> None:
 
 
 def _import_file(path: str) -> ModuleType:
-    source = code.active().plugin(path)
+    source = snapshots.active().plugin(path)
     assert source
     path, name = source.file, Path(source.key).stem
     make_importable(Path(path).parent)
@@ -82,7 +82,7 @@ def _import_file(path: str) -> ModuleType:
             name = f"dlk_plugin_{hashlib.sha256(path.encode()).hexdigest()[:12]}"
     _ours.add(name)
     # It runs each time: a notebook must see its edits, and its components must register again.
-    spec = code.spec_of(name, source)
+    spec = snapshots.spec_of(name, source)
     assert spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

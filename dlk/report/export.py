@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dlk.files import to_json
 from dlk.report import cautions
 from dlk.report.leaderboard import Leaderboard, Setting, load_or_refuse
 from dlk.report.wording import group_text
-from dlk.runs.files import to_json
 from dlk.runs.store import StoredRun
 
 if TYPE_CHECKING:

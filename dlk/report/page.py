@@ -15,12 +15,12 @@ from markupsafe import Markup
 
 from dlk import __version__
 from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.files import to_json
 from dlk.report import cautions, commands, verdict, wording
 from dlk.report.curves import read_curves
 from dlk.report.leaderboard import Leaderboard, count_states
 from dlk.report.page_data import exact, page_data
 from dlk.report.table import tabulate
-from dlk.runs.files import to_json
 from dlk.runs.store import StoredRun, is_number
 
 _SCRIPTS = "common state filter table charts curves effects grid compare"

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from dlk.errors import ConfigError
+from dlk.files import to_json
 from dlk.report.export import csv_cell
-from dlk.runs.files import to_json
 
 Rows = Iterable[Mapping[str, Any]]
 

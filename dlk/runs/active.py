@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dlk.runs.files import write_json
+from dlk.files import write_json
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.spec import Job
 

@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dlk.files import write_shared
 from dlk.hashing import hash_file, hash_text
-from dlk.process import code
-from dlk.process.code import Snapshot
-from dlk.process.modules import SourceFile, module_name, script_file, twin_key
-from dlk.runs.files import write_shared
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import FINISHED, Record
+from dlk.usercode import snapshot as snapshots
+from dlk.usercode.modules import SourceFile, module_name, script_file, twin_key
+from dlk.usercode.snapshot import Snapshot
 
 PLUGIN = "plugin "
 """In `defined_in`, before its key."""
@@ -45,15 +45,15 @@ class RunCode:
     """Another program runs it, so its files go by their paths."""
 
     def sources(self) -> dict[str, SourceFile]:
-        reached = (self.snapshot or code.active()).reached_from(self.modules)
+        reached = (self.snapshot or snapshots.active()).reached_from(self.modules)
         return dict(sorted((reached | {source.key: source for source in self.others}).items()))
 
     def certain(self) -> list[SourceFile]:
         """The part that is imported before a run begins."""
-        return (self.snapshot or code.active()).certain(self.modules)
+        return (self.snapshot or snapshots.active()).certain(self.modules)
 
     def find(self, key: str, folders: Iterable[str] = ()) -> SourceFile | None:
-        snapshot = self.snapshot or code.active()
+        snapshot = self.snapshot or snapshots.active()
         script = snapshot.script(script_file(key)) if self.has_scripts else None
         return script or snapshot.find(key, folders)
 
@@ -136,7 +136,7 @@ def changed_since(
     changed = _changes(kept, stored, find)
     if changed or not today.is_like(stored):
         return changed
-    snapshot = today.snapshot or code.active()
+    snapshot = today.snapshot or snapshots.active()
     # A plugin that comes or goes, with what it alone imports, matters by what importing it does.
     come = {module_name(key) for p, key in today.defined_in.items() if p not in stored.defined_in}
     used = {source.key for source in snapshot.certain(today.modules - come)}

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.files import link_or_copy, replacing, to_json, write_json
 from dlk.hashing import hash_text
-from dlk.runs.files import link_or_copy, replacing, to_json, write_json
 from dlk.runs.record import FINISHED, FORMAT, Record
 
 Row = dict[str, Any]

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk.errors import Diagnostic, some
+from dlk.files import file_lock, write_json
 from dlk.hashing import hash_file, hash_text
-from dlk.process.modules import is_own
-from dlk.runs.files import file_lock, write_json
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.plan import read_or_empty
+from dlk.usercode.modules import is_own
 
 _MOST_BYTES_READ = 2**30
 _LOCK = ".inputs.lock"

@@ -8,11 +8,11 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from dlk.process import code as snapshots
-from dlk.process.modules import SourceFile
 from dlk.runs import code
 from dlk.runs.record import Record
 from dlk.runs.spec import Job
+from dlk.usercode import snapshot as snapshots
+from dlk.usercode.modules import SourceFile
 
 _OF_CODE = ("code", "defined_in", "coded", "hashes", "stale", "mixed")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from dlk.config import with_suffix
 from dlk.errors import ConfigError, Diagnostic, some
+from dlk.files import file_lock
 from dlk.runs import identity, recorder, roles
-from dlk.runs.files import file_lock
 from dlk.runs.folder import RunFolder, set_aside
 from dlk.runs.grouping import disagree, group
 from dlk.runs.identity import Relation

@@ -15,7 +15,7 @@ from typing import Any
 
 from dlk.config import safe_name
 from dlk.errors import ConfigError, Diagnostic, Place
-from dlk.runs.files import file_lock, write_json
+from dlk.files import file_lock, write_json
 from dlk.runs.grouping import disagree, group, group_key, token
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.store import RunStore

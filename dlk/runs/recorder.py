@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from dlk.errors import ConfigError, describe
+from dlk.files import file_lock, link, link_or_copy, write_json
 from dlk.process import devices, signals
 from dlk.process.seeds import seed_run
 from dlk.runs import identity, output, roles
 from dlk.runs.context import Diverged, Pruned, RunContext
-from dlk.runs.files import file_lock, link, link_or_copy, write_json
 from dlk.runs.folder import Locked, RunFolder
 from dlk.runs.identity import Relation
 from dlk.runs.keeper import Keeper

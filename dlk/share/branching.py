@@ -13,14 +13,14 @@ import torch
 from pytorch_lightning.callbacks import EarlyStopping
 
 from dlk.errors import ConfigError
-from dlk.process import code as snapshots
+from dlk.files import write_json
 from dlk.runs import code
 from dlk.runs.context import RunContext, TrainerHook
-from dlk.runs.files import write_json
 from dlk.share.families import Family
 from dlk.share.points import Status, best_point, read_points
 from dlk.share.proof import READS_BUDGET, Proof
 from dlk.share.timelines import settings_of, trunks
+from dlk.usercode import snapshot as snapshots
 from dlk.weights import files
 from dlk.weights.files import Checkpoint
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlk.process import code
 from dlk.runs.folder import RunFolder
 from dlk.share.timelines import Timeline, parting
+from dlk.usercode import snapshot as snapshots
 
 
 class Status(NamedTuple):
@@ -37,7 +37,7 @@ class Point(NamedTuple):
             return False
         # A script's definitions cannot be looked up, so they are part of `kin`.
         files = {k: digest for k, digest in self.code.items() if not k.startswith("__main__")}
-        found = {key: code.active().find(key) for key in files}
+        found = {key: snapshots.active().find(key) for key in files}
         is_same_code = all(source and source.digest == files[k] for k, source in found.items())
         return is_same_code and self.step <= parting(self.timeline, timeline, self.per_epoch)
 

@@ -19,10 +19,10 @@ from torchmetrics import Metric, MetricCollection
 
 from dlk.managers.lightning.attributes import holds_generator, summary
 from dlk.managers.lightning.loader import Indexed
-from dlk.process.modules import module_name
 from dlk.runs import code
 from dlk.runs.context import RunContext
 from dlk.share.timelines import Timeline, settings_of
+from dlk.usercode.modules import module_name
 
 _USUAL_FILES = {"config.json", "run.json", "log.txt", "history.jsonl", "metrics.json"}
 _USUAL_FILES |= {"checkpoints", "plugins", "start.ckpt"}

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlk.errors import ConfigError
+from dlk.files import file_lock, write_json
 from dlk.hashing import hash_json
 from dlk.runs.context import RunContext
-from dlk.runs.files import file_lock, write_json
 from dlk.runs.folder import Row, RunFolder
 from dlk.runs.grouping import Grouping, bracket_key, group_key, stratum
 from dlk.runs.identity import budget

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from dlk.errors import ConfigError
+from dlk.files import file_lock
 from dlk.runs import recorder
-from dlk.runs.files import file_lock
 from dlk.runs.plan import PlannedGroup, write_groups
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue

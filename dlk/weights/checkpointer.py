@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.files import link
 from dlk.runs.context import Diverged, RunContext
-from dlk.runs.files import link
 from dlk.weights import files, frozen, tensors
 from dlk.weights.files import Checkpoint
 

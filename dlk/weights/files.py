@@ -14,7 +14,7 @@ import torch
 from lightning_fabric.utilities.data import AttributeDict
 
 from dlk.errors import ConfigError, Diagnostic, Place
-from dlk.runs.files import replacing
+from dlk.files import replacing
 
 Checkpoint = dict[str, Any]
 

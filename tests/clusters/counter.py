@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 import dlk
+from dlk.files import write_json
 from dlk.process import signals
 from dlk.runs.context import RunContext
-from dlk.runs.files import write_json
 
 IMPORTED_BY = os.getpid()
 

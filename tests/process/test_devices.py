@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from dlk import files
 from dlk.process import devices, seeds
 from dlk.process.isolation import how_it_ended
-from dlk.runs import files
 
 SEES = """
 import json, os

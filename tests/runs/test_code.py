@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import dlk
-from dlk.process.outdated import is_outdated
+from dlk.usercode.outdated import is_outdated
 
 SEEDS = "--search", "seed=[0, 1]"
 

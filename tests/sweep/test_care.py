@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from dlk.runs import files, recorder
+from dlk import files
+from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.sweep import status
 

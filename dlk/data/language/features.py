@@ -22,8 +22,8 @@ from dlk.cache import cache_folder
 from dlk.data.language.encoder import Encoder
 from dlk.data.table import Table
 from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.files import replacing
 from dlk.process import signals
-from dlk.runs.files import replacing
 
 KEY = "features"
 """The batch key of the vectors."""

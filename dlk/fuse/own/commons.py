@@ -10,7 +10,7 @@ from typing import Any
 from dlk.fuse.own.fingerprint import Print, fingerprint
 from dlk.managers.lightning.attributes import summary
 from dlk.managers.lightning.internals.stints import Stint
-from dlk.process.modules import is_served
+from dlk.usercode.modules import is_served
 
 _LARGEST = 2**16
 

@@ -10,10 +10,10 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from dlk.process import code as snapshots
-from dlk.process.modules import SourceFile, script_file, script_key
 from dlk.runs import code
 from dlk.runs.context import RunContext
+from dlk.usercode import snapshot as snapshots
+from dlk.usercode.modules import SourceFile, script_file, script_key
 
 _MOST_BYTES = 5_000_000
 """Of files that no import statement names. One beyond these is recorded as it is imported."""
@@ -71,7 +71,7 @@ class ServedCode:
 
     @property
     def variables(self) -> dict[str, str]:
-        folders = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+        folders = [str(Path(snapshots.__file__).with_name("site")), os.environ.get("PYTHONPATH")]
         return {
             "_DLK_CODE": str(self._folder),
             "PYTHONPATH": os.pathsep.join(filter(None, folders)),

@@ -26,12 +26,13 @@ from dlk.managers.command.flags import Style
 from dlk.managers.command.habits import Habits
 from dlk.managers.command.program import Program, running
 from dlk.managers.reports import Reports, read_metrics
-from dlk.process import modules, scripts, signals
+from dlk.process import signals
 from dlk.process.isolation import how_it_ended
 from dlk.process.signals import Interrupted
 from dlk.runs import output
 from dlk.runs.context import Pruned, RunContext
 from dlk.runs.grouping import SEED
+from dlk.usercode import modules, scripts
 
 _LINES_SHOWN = 8
 _LAST_WORDS_SECONDS = 0.5

@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 
 from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.files import replacing
 from dlk.hashing import hash_file
-from dlk.runs.files import replacing
 
 FORMAT = 1
 _PROGRESS, _STATE = "progress.json", "state.pkl"

@@ -17,6 +17,7 @@ from pydantic import PositiveInt
 from threadpoolctl import threadpool_limits
 
 from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.files import replacing, write_json
 from dlk.managers.base import check_monitor, fault_in, import_trainer, modules_of
 from dlk.managers.steps import checkpoint
 from dlk.managers.steps.checkpoint import Progress
@@ -26,7 +27,6 @@ from dlk.process.seeds import derive_seed, reseed
 from dlk.process.signals import Interrupted
 from dlk.registry.catalog import import_callable
 from dlk.runs.context import Pruned, RunContext, numbers
-from dlk.runs.files import replacing, write_json
 from dlk.runs.folder import RunFolder
 
 DEBUG_STEPS = 3

@@ -9,9 +9,10 @@ from typing import Any
 
 import dlk
 from dlk.errors import ConfigError, Diagnostic, describe
-from dlk.process import code, devices
-from dlk.process.modules import is_own
+from dlk.process import devices
 from dlk.sweep.launchers.base import Task, Work
+from dlk.usercode import snapshot as snapshots
+from dlk.usercode.modules import is_own
 
 _for_good = contextlib.ExitStack()
 
@@ -23,7 +24,7 @@ class Bundle:
         self._version = dlk.__version__
         self._directory = os.getcwd()
         self._import_dirs = [folder for folder in map(os.path.abspath, sys.path) if is_own(folder)]
-        self._snapshot = code.active()
+        self._snapshot = snapshots.active()
         self._packed = pack(work)
         self._work: Work | None = None
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlk.runs.files import write_json
+from dlk.files import write_json
 from dlk.runs.store import state_of
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.launchers.bundle import Bundle, pack

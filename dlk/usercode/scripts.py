@@ -9,8 +9,8 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
-from dlk.process.code import Snapshot
-from dlk.process.modules import ENDINGS, SourceFile, is_own
+from dlk.usercode.modules import ENDINGS, SourceFile, is_own
+from dlk.usercode.snapshot import Snapshot
 
 _SUFFIXES = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".js", ".lua", ".m", ".pl", ".rb")
 _COMMENT = re.compile(r"(^|\s)#.*")

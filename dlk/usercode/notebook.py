@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from dlk.process.modules import SourceFile
-from dlk.process.outdated import gist, nested
+from dlk.usercode.modules import SourceFile
+from dlk.usercode.outdated import gist, nested
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from dlk.process.modules import (
+from dlk.usercode.modules import (
     ENDINGS,
     Loader,
     SourceFile,
@@ -30,7 +30,7 @@ from dlk.process.modules import (
     script_key,
     twin_key,
 )
-from dlk.process.outdated import is_outdated
+from dlk.usercode.outdated import is_outdated
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
 """Of `read_ahead`. A module beyond them is read when it is imported, and is recorded as well."""

@@ -13,10 +13,7 @@ import sys
 from importlib import machinery
 
 _HOME = os.path.dirname(os.path.abspath(__file__))
-_LIBRARIES = (
-    os.path.dirname(os.__file__),
-    os.path.dirname(os.path.dirname(os.path.dirname(_HOME))),
-)
+_LIBRARIES = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(_HOME)))
 _LIBRARIES = tuple(os.path.realpath(folder) + os.sep for folder in _LIBRARIES)
 _FOLDER = os.environ.get("_DLK_CODE", "")
 _snapshot = {}

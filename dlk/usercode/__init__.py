@@ -1,0 +1,1 @@
+"""The user's code and what it reads: finding it, serving it to runs, storing and comparing it."""
