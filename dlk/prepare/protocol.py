@@ -27,7 +27,7 @@ def leaks(run: PlannedRun, sources: Sequence[Root]) -> Iterator[Diagnostic]:
 
 
 def idle_variants(runs: Sequence[PlannedRun], specs: Sequence[RunSpec]) -> Iterator[Diagnostic]:
-    """An ablation that sets a value to what it already is would show that the value is no help."""
+    """A warning for each variant that trains another's runs, and so would seem to be no help."""
     trained: dict[tuple[str, Place], list[object]] = defaultdict(list)
     for run, spec in zip(runs, specs, strict=True):
         if variant := _variant(run):
@@ -39,7 +39,7 @@ def idle_variants(runs: Sequence[PlannedRun], specs: Sequence[RunSpec]) -> Itera
 
 
 def variants_at_fault(runs: Sequence[PlannedRun], faulty: Sequence[PlannedRun]) -> list[Diagnostic]:
-    """A line that all variants share may be wrong for only some of them."""
+    """Notes that name the faulty variants, where a shared line is wrong for only some."""
     found = dict.fromkeys(filter(None, map(_variant, faulty)))
     if len(found) == len(set(map(_variant, runs))):
         return []

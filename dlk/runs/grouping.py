@@ -38,7 +38,7 @@ class RunKeys(NamedTuple):
 
 
 class Grouping:
-    """Derived from the runs at hand, and never stored: old records gain new defaults."""
+    """Sorts runs into settings. It is derived from the runs at hand, and never stored."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.varying = _varying_paths(runs)
@@ -85,13 +85,13 @@ def group_key(run: Run) -> Hashable:
 
 
 def pooled_values(run: Run) -> dict[str, Any]:
-    """The searched values that set it apart from its replicates with the same seed, by path."""
+    """The searched values that set a run apart from its replicates with the same seed, by path."""
     keys = (key for key in run.params if run.roles.get(key) == "pooled")
     return {run.paths[key]: run.params[key] for key in keys if run.paths.get(key, SEED) != SEED}
 
 
 def stratum(run: Run) -> Hashable:
-    """Equal for the replicates that differ in their seed alone."""
+    """A key that is equal for the replicates that differ in their seed alone."""
     if not run.pooled:
         return None
     fold = {_FOLD: run.values.get(_FOLD)} if _FOLD in run.pooled else {}
@@ -99,7 +99,7 @@ def stratum(run: Run) -> Hashable:
 
 
 def setting_digest(spec: RunSpec, *, with_budget: bool) -> str:
-    """Equal for the replicates of a setting, whatever other runs and defaults there come to be."""
+    """A hash that a setting's replicates share, whatever other runs and defaults are added."""
     left_out = [SEED, *spec.pooled, *(() if with_budget else BUDGET_PATHS)]
     values = {
         path: value
@@ -111,7 +111,7 @@ def setting_digest(spec: RunSpec, *, with_budget: bool) -> str:
 
 
 def bracket_key(spec: RunSpec) -> Hashable:
-    """Equal for runs whose scores can be compared after as many validations, as a pruner does."""
+    """A key for the runs whose scores a pruner can compare after as many validations."""
     cadence = [spec.values.get(f"task.manager.config.{key}") for key in _CADENCE]
     return spec.save_dir, spec.objective, group_key(spec), _unpooled_data(spec), token(cadence)
 
@@ -126,7 +126,7 @@ def seed_of(run: Run) -> Any:
 
 
 def token(value: Any) -> Hashable:
-    """Equal for equal values. To Lightning 1 and 1.0 differ, so they do here too."""
+    """A hashable form of a value. To Lightning 1 and 1.0 differ, so they do here too."""
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True)
     return None if value is MISSING else repr(value)
@@ -137,7 +137,7 @@ def _unpooled_data(spec: RunSpec) -> str | None:
 
 
 def _tuned_in_pooled(run: Run) -> list[tuple[str, Hashable]]:
-    """As a dropout that is tuned while the whole model is pooled."""
+    """The tuned values inside pooled blocks, such as a dropout while the model is pooled."""
     tuned = (key for key in run.paths if run.pooled and key not in run.roles)
     inside = (key for key in tuned if _touches(run.paths[key], run.pooled))
     return [(run.paths[key], token(run.params.get(key))) for key in inside]
@@ -150,7 +150,7 @@ def _data_set(run: Run) -> Hashable:
 
 
 def _touches(path: str, others: Sequence[str]) -> bool:
-    """Whether it is one of them, or lies in or around one."""
+    """Whether `path` is one of `others`, or lies in or around one."""
     return any(f"{path}.".startswith(f"{o}.") or o.startswith(f"{path}.") for o in others)
 
 

@@ -40,7 +40,7 @@ class StageSweep:
 
 
 class Stages:
-    """Like a `Sweep`, making one checks everything and writes nothing, and `run` trains."""
+    """A study's stages. Making one checks everything and writes nothing, and `run` trains."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Stages:
         return select(step.waiting, only_in(step.stage.name, self.options.only), may_miss=True)
 
     def run(self) -> list[RunResult]:
-        """Raises `SweepFailed` at the end, if a run failed or a group cannot go on."""
+        """Train each stage. Raises `SweepFailed` at the end, if a run or a group failed."""
         self._view.say_once(self.messages)
         write_stages(self.save_dir, [stage.name for stage in self._plan.stages])
         for step in self.steps.values():
@@ -106,7 +106,7 @@ class Stages:
         return results
 
     def _check(self, first: Stage, later: Sequence[Stage]) -> StageSweep:
-        """The first stage, once all the stages are known to be sound."""
+        """Check every stage, and return the first."""
         faults: list[Diagnostic] = []
         try:
             sweep = self._make(self._plan.runs, self._for(first), Origins(self.project, self._plan))
@@ -261,7 +261,7 @@ class Stages:
         return RunResult(run.name, "waiting", run.params, {}, path)
 
     def _for(self, stage: Stage) -> Options:
-        """`--restart` with `--stage` spares the stages that it needs."""
+        """A stage's options. `--restart` with `--stage` spares the stages before that one."""
         options = self.options
         restart = options.restart and options.stage in (None, stage.name)
         return dataclasses.replace(options, only=only_in(stage.name, options.only), restart=restart)

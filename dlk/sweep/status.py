@@ -36,13 +36,13 @@ class RunStatus:
     stage: str | None = None
     host: str | None = None
     job: str | None = None
-    """Slurm's."""
+    """The id of its Slurm job."""
     step: int | None = None
     fraction: float | None = None
     monitor: str | None = None
     metric: float | None = None
     seconds: float | None = None
-    """That it has trained."""
+    """How long the run has trained."""
     seconds_left: float | None = None
     error: str | None = None
     full_name: ClassVar[None] = None
@@ -50,15 +50,14 @@ class RunStatus:
 
 @dataclass
 class SweepStatus:
-    """Of a save_dir without stages, or of one stage."""
+    """The runs and live commands of a save_dir without stages, or of one stage."""
 
     save_dir: Path
     stage: str | None = None
     runs: list[RunStatus] = field(default_factory=list)
     commands: list[ActiveSweep] = field(default_factory=list)
-    """Those that are alive."""
     arrays: set[Array] = field(default_factory=set)
-    """Slurm's, that hold runs."""
+    """The Slurm job arrays that hold runs."""
     faults: list[Diagnostic] = field(default_factory=list)
 
     @property
@@ -69,7 +68,7 @@ class SweepStatus:
 
     @property
     def seconds_left(self) -> float | None:
-        """If as many go on side by side as now. None while nothing shows how long a run takes."""
+        """The sweep's time left at today's number of workers; None until a run shows its pace."""
         lefts = [run.seconds_left for run in self.runs if run.state == "running"]
         known, usual = [left for left in lefts if left is not None], self.usual_seconds
         if not known or usual is None:
@@ -88,7 +87,7 @@ class SweepStatus:
 
 
 def read_or_refuse(path: Path) -> list[SweepStatus]:
-    """For a path that a user typed: a save_dir, stage by stage, or one run."""
+    """The status of a path that a user typed: a save_dir, stage by stage, or one run."""
     if RunFolder(path).is_run():
         whole = read(path.resolve().parent)
         runs = [run for run in whole.runs if run.name == path.resolve().name]
@@ -149,7 +148,7 @@ def _latest(run: StoredRun) -> dict[str, Any]:
 
 
 def _written(run: StoredRun) -> float:
-    """When its record was, which for a running one is when the attempt began."""
+    """When the run's record was written, which for a running one is when the attempt began."""
     with contextlib.suppress(OSError):
         return (run.folder.path / "run.json").stat().st_mtime
     return time.time()

@@ -182,7 +182,7 @@ class View:
 
 
 def _shortened(name: str, width: int) -> str:
-    """Cut in the middle: the seeds of one setting differ only at the end."""
+    """The name, cut in the middle to fit: the seeds of one setting differ only at the end."""
     if cell_len(name) <= width:
         return name
     end = set_cell_size(name[::-1], width // 3)[::-1]

@@ -56,7 +56,7 @@ class Undecided:
 
 
 def decide(stage: str, groups: Sequence[Candidates]) -> list[Winner | Undecided]:
-    """By the leaderboard, among the settings that this command has runs of."""
+    """Each group's winner by the leaderboard, among the settings that this command plans."""
     jobs = [job for candidates in groups for job in candidates.planned]
     if not jobs:
         return [Undecided(candidates.group, "it has no runs yet") for candidates in groups]
@@ -133,7 +133,7 @@ def is_displaced(record: Record, winners: Sequence[Winner]) -> bool:
 
 
 class StageInputs(Origins):
-    """The origins of a later stage's runs."""
+    """What a later stage's runs take from the winners before them: lineage and weights."""
 
     def __init__(self, project: Project, plan: Plan, winners: Sequence[Winner]) -> None:
         super().__init__(project, plan)

@@ -27,17 +27,17 @@ class Ended(NamedTuple):
 
 
 class Launcher(ABC):
-    """Its constructor's typed parameters are the `config` of `_launcher`."""
+    """A place for tasks to run. Its constructor's parameters are the `config` of `_launcher`."""
 
     in_process: ClassVar[bool] = False
     queues: ClassVar[bool] = False
-    """It takes all the tasks at once, so that the command can be left."""
+    """Whether the launcher takes all the tasks at once, so that the command can be left."""
     slots: int = 1
-    """How many tasks it takes at a time; known after `open`."""
+    """How many tasks the launcher takes at a time; known after `open`."""
 
     @property
     def side_by_side(self) -> int:
-        """How many of those can run at once."""
+        """How many tasks can run at once."""
         return self.slots
 
     @abstractmethod

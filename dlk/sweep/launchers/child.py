@@ -18,20 +18,21 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, cast
 
-from dlk.process import devices, signals
+from dlk.process import devices, signals, startup
 from dlk.process.isolation import how_it_ended
 from dlk.runs import output
 from dlk.sweep.launchers.base import Ended, Task, Work
 from dlk.sweep.launchers.bundle import Bundle, pack
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+FORKABLE = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+"""With these set before torch is imported, a fork can still use several threads, and CUDA."""
 
 
 class Children:
     """The tasks that run on one machine: the command's own, a Ray node or a Slurm job's."""
 
     def __init__(self, work: Work, *, reuses: bool = False) -> None:
-        """With `reuses`, a child whose task left no trace waits for another, until `kill`."""
+        """With `reuses`, a child whose task only started a program takes the next such task."""
         importlib.import_module("filelock")  # or each fork would import it anew
         self._work, self._reuses = work, reuses
         self._bundle = work if isinstance(work, Bundle) else None
@@ -40,7 +41,7 @@ class Children:
         self._idle: list[Child] = []
 
     def start(self, task: Task, gpus: Sequence[str] | None = None) -> None:
-        """Without `gpus`, the task sees all that this process does."""
+        """Start a task on these GPUs. Without `gpus`, it sees all that this process sees."""
         environment = {"OMP_NUM_THREADS": str(task[0].spec.threads)}
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -57,7 +58,7 @@ class Children:
         self.gpus[child] = gpus or ()
 
     def collect(self, timeout: float) -> list[Ended]:
-        multiprocessing.connection.wait([child.news for child in self.gpus], timeout)
+        multiprocessing.connection.wait([child.end_handle for child in self.gpus], timeout)
         ended = []
         for child in list(self.gpus):
             if child.has_gone_idle():
@@ -82,12 +83,26 @@ class Children:
             child.finish()
 
 
+class NodeChildren(Children):
+    """The tasks on a cluster's machine, which loads code and data once, and forks the runs."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        os.environ.update(FORKABLE)
+        super().__init__(bundle)
+
+    def start(self, task: Task, gpus: Sequence[str] | None = None) -> None:
+        with contextlib.suppress(Exception):  # the child meets it again, and fails with it
+            self._work.warm(task)
+        startup.freeze_heap()  # or each child's first collection would copy the whole heap
+        super().start(task, gpus)
+
+
 def _can_fork(task: Task) -> bool:
     return devices.can_fork(task[0].spec.threads)
 
 
 class Child:
-    """Forked from this warm process, or else spawned, for which `work` must be a `Bundle`."""
+    """One task's process: a fork of this one, or a new Python, whose `work` must be a `Bundle`."""
 
     def __init__(
         self, work: Work, task: Task, environment: Mapping[str, str], *, fork: bool, stays: bool
@@ -109,8 +124,8 @@ class Child:
         orders.close()
 
     @property
-    def news(self) -> Any:
-        """What to wait on for the end of its task."""
+    def end_handle(self) -> Any:
+        """The handle that becomes ready when the child's task ends."""
         return self._orders if self._stays else self.process.sentinel
 
     def has_gone_idle(self) -> bool:
@@ -130,12 +145,12 @@ class Child:
         return True
 
     def stop(self, signum: int) -> None:
-        """Have it save and end as on this signal. On Windows, a real one would kill it."""
+        """Have the task save and end as on this signal. On Windows, a real one would kill it."""
         with contextlib.suppress(OSError):  # it has ended
             self._orders.send(signum)
 
     def finish(self) -> str:
-        """Call once the process has ended, or has been killed: why, if it could not say."""
+        """Reap the process once it has ended, and return the cause of `Ended`."""
         self.process.join()
         code = self.process.exitcode
         self.process.close()
@@ -171,7 +186,7 @@ def _main(
             orders.send(None)
             task = cast(Task, pickle.loads(tasks.get()))
         answer.send(cause[:2000])
-        for signum in _STOP_SIGNALS:
+        for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, signal.SIG_IGN)
         sys.stdout.flush()
         sys.stderr.flush()

@@ -35,7 +35,7 @@ class _Slot:
     actor: Any
     answer: Future[Any]
     node: str = ""
-    """Known once Ray has placed it."""
+    """The id of the slot's node, once Ray has placed it."""
     gpus: Sequence[str] = ()
     task: Task | None = None
     number: int = 0
@@ -46,7 +46,7 @@ class _NodeState:
     actor: Any
     answer: Future[Any] | None
     probes: contextlib.ExitStack | None
-    """Until it has passed its check."""
+    """The probe files of its check, until the node has passed that."""
     orders: list[StartOrder] = field(default_factory=list)
 
 

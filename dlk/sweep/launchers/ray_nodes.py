@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import tempfile
 import time
@@ -13,8 +14,9 @@ from typing import NamedTuple
 
 from dlk.errors import ConfigError, Diagnostic, describe
 from dlk.runs.spec import Job
+from dlk.sweep.launchers.base import Task
 from dlk.sweep.launchers.bundle import Bundle
-from dlk.sweep.launchers.host import Host
+from dlk.sweep.launchers.child import NodeChildren
 
 _PATIENCE_SECONDS = 3
 
@@ -39,17 +41,18 @@ class SlotActor:
 
 
 class NodeActor:
-    """One for each node, which reserves nothing."""
+    """Runs a node's tasks as its forks. It reserves no CPU or GPU itself."""
 
     def check(self, bundle: Bundle, needs: Mapping[str, Diagnostic]) -> list[Diagnostic]:
-        """Get ready, or say why runs cannot train here."""
+        """Load the study, and return the reasons why runs cannot train on this node."""
         name = f"the Ray node {socket.gethostname()} ({_address()})"
         faults = [
             fault._replace(message=f"{name} {fault.message}")
             for path, fault in needs.items()
             if not _appears(path)
         ]
-        self._bundle, self._host = bundle, Host(bundle)
+        self._bundle, self._children = bundle, NodeChildren(bundle)
+        self._numbers: dict[Task, int] = {}
         try:
             bundle.unpack()
         except Exception as error:
@@ -58,10 +61,13 @@ class NodeActor:
         return faults
 
     def exchange(self, orders: Sequence[StartOrder], stop: bool) -> dict[int, str]:
-        """Start these, and wait a moment for any to end."""
+        """Start these tasks, wait a moment, and return the causes of those that ended."""
         for order in orders:
-            self._host.start(order.number, self._bundle.load(order.task), order.gpus)
-        return self._host.collect(0.1, stop=stop)
+            self._children.start(task := self._bundle.load(order.task), order.gpus)
+            self._numbers[task] = order.number
+        if stop:
+            self._children.stop(signal.SIGTERM)
+        return {self._numbers.pop(task): cause for task, cause in self._children.collect(0.1)}
 
 
 def _address() -> str:
@@ -71,7 +77,7 @@ def _address() -> str:
 
 
 def _appears(path: str) -> bool:
-    """A network file system can take a moment to show a new file."""
+    """Whether a path exists, given a moment for a network file system to show it."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not os.path.exists(path) and time.monotonic() < deadline:
         time.sleep(0.2)
@@ -97,7 +103,7 @@ class SharedPaths:
 
     @contextlib.contextmanager
     def laid_out(self) -> Iterator[dict[str, Diagnostic]]:
-        """A folder of the same name proves nothing, so each save_dir gets a file for a while."""
+        """Yield the paths, with a probe file for each save_dir: its name alone proves nothing."""
         needs = dict(self._files)
         hint = "Choose one on a file system that all the nodes share, under the same path."
         with contextlib.ExitStack() as probes:

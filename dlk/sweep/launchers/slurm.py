@@ -26,10 +26,10 @@ from dlk.runs.spec import Job
 from dlk.sweep.launchers import slurm_queue
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 from dlk.sweep.launchers.bundle import Bundle
-from dlk.sweep.launchers.host import FORKABLE
+from dlk.sweep.launchers.child import FORKABLE
 from dlk.sweep.launchers.slurm_jobs import Array, arrays_in, home, run_job
-from dlk.sweep.launchers.slurm_queue import Options, Queue, SlurmError
-from dlk.sweep.launchers.slurm_watch import Watch
+from dlk.sweep.launchers.slurm_queue import Queue, SbatchOptions, SlurmError
+from dlk.sweep.launchers.slurm_watch import JobWatcher
 
 _OURS = ("array", "job-name", "output", "error", "signal", "dependency", "wrap", "no-requeue")
 _RETRY_SECONDS = 30
@@ -66,16 +66,16 @@ class Slurm(Launcher):
         if "time" in more:
             raise ValueError("give the time limit as minutes, not in sbatch.")
         named = {"partition": partition, "gres": gpus and f"gpu:{gpus}", "mem": memory}
-        self._options: Options = {
+        self._options: SbatchOptions = {
             "nodes": 1,
             "time": minutes,
             "requeue": True,
             **{key: value for key, value in named.items() if value},
             **{key: value for key, value in more.items() if value is not False},
         }
-        self._watch = Watch()
+        self._watch = JobWatcher()
         self._backlog: list[Task] = []
-        """What Slurm has had no room for."""
+        """The tasks that Slurm's submit limit has had no room for."""
         self._retry_time, self._retry_size = 0.0, 0
         self._is_tidy = self._is_left = self._is_halted = False
 
@@ -136,7 +136,7 @@ class Slurm(Launcher):
         return self._watch.under_way()
 
     def interrupt(self, signum: int) -> None:
-        """Only Ctrl-C cancels: SIGTERM is also what a logout or a login node's reboot sends."""
+        """Cancel the jobs on Ctrl-C only: a logout or a login node's reboot sends SIGTERM."""
         if signum == signal.SIGINT:
             self._halt(only_pending=False)
         else:
@@ -166,7 +166,7 @@ class Slurm(Launcher):
                 print(f"warning: cannot cancel {array.name}: {error}", file=sys.stderr)
 
     def _warn_of_idle_gpus(self) -> None:
-        """A job gets no GPU unless it asks, and a run then takes the CPU without a word."""
+        """Warn if the jobs ask for none of a partition's GPUs, and so would train on the CPU."""
         variables = [name for name in os.environ if name.startswith("SBATCH_")]
         if any(re.search("gres|gpu", key, re.I) for key in [*self._options, *variables]):
             return
@@ -295,7 +295,7 @@ def _held_runs(queue: Queue) -> dict[Path, tuple[tuple[Array, int], str]]:
 
 
 def _remove_old(arrays: set[Array]) -> None:
-    """After a day, when neither a person nor another command is likely to be reading them."""
+    """Delete the folders of ended arrays after a day, when nobody is likely to be reading them."""
     for array in arrays:
         if time.time() - os.path.getmtime(array.path) > 24 * 3600:
             shutil.rmtree(array.path, ignore_errors=True)
@@ -303,7 +303,7 @@ def _remove_old(arrays: set[Array]) -> None:
 
 @contextlib.contextmanager
 def _ignoring_hang_up() -> Iterator[None]:
-    """Someone may log out as soon as the first array is in, and all of them must be."""
+    """Ignore SIGHUP, as someone may log out before the last array has been submitted."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ValueError):  # not the main thread
             before = signal.signal(signal.SIGHUP, signal.SIG_IGN)

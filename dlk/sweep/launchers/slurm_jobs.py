@@ -15,7 +15,7 @@ from dlk.files import write_json
 from dlk.runs.store import state_of
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.launchers.bundle import Bundle, pack
-from dlk.sweep.launchers.host import Host
+from dlk.sweep.launchers.child import NodeChildren
 
 Manifest = list[dict[str, str]]
 """For each job of an array, the names of its runs, each with a hash of what the run is."""
@@ -23,7 +23,7 @@ Manifest = list[dict[str, str]]
 
 @dataclass(frozen=True)
 class Array:
-    """The folder is written before `sbatch` runs, and names the jobs, so none is ever unknown."""
+    """A job array's folder. It is written before `sbatch` runs, so no job is ever unknown."""
 
     path: Path
 
@@ -48,7 +48,7 @@ class Array:
         return self.path.name
 
     def read(self) -> tuple[Manifest, int]:
-        """Its runs, and how many of its jobs may run at once."""
+        """The array's runs, and how many of its jobs may run at once."""
         stored = json.loads((self.path / "runs.json").read_bytes())
         return stored["jobs"], stored["parallel"]
 
@@ -64,7 +64,7 @@ class Array:
         write_json(self.path / f"ended-{index}.json", causes, sync=False)
 
     def halt(self) -> None:
-        """Have its jobs start no further run."""
+        """Have the array's jobs start no further run."""
         (self.path / "halted").touch()
 
     @property
@@ -92,7 +92,7 @@ def run_job(array: Array, index: int, requeues: int) -> None:
     for signum in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(signum, lambda received, frame: signals.add(received))
     bundle, shares = pickle.loads((array.path / "work.pkl").read_bytes())
-    host, ended = Host(bundle), array.ended(index)
+    children, ended = NodeChildren(bundle), array.ended(index)
     for task in bundle.load(shares)[index]:
         if task[0].name in ended:
             continue
@@ -100,14 +100,16 @@ def run_job(array: Array, index: int, requeues: int) -> None:
             return
         if signals:
             break
-        host.start(0, task)
-        while not (causes := host.collect(0.2, stop=bool(signals))):
-            pass
+        children.start(task)
+        while not (results := children.collect(0.2)):
+            if signals:
+                children.stop(signal.SIGTERM)
+        cause = results[0].cause
         # Slurm signals a job's processes one by one, so the run may know before this one does.
         unasked = (job for job in task if not job.folder.is_stopped)
-        if signals or (not causes[0] and "interrupted" in map(state_of, unasked)):
+        if signals or (not cause and "interrupted" in map(state_of, unasked)):
             break
-        ended |= {job.name: causes[0] for job in task}
+        ended |= {job.name: cause for job in task}
         array.write_ended(index, ended)
     else:
         return

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dlk.sweep.launchers.slurm_jobs import Array
 
-Options = Mapping[str, str | int | bool]
+SbatchOptions = Mapping[str, str | int | bool]
 
 
 class SlurmError(Exception):
@@ -42,7 +42,7 @@ def read_queue(arrays: Iterable[Array]) -> Queue:
     return queue
 
 
-def try_out(options: Options) -> None:
+def try_out(options: SbatchOptions) -> None:
     """Raise what `sbatch` would say against such a job, and submit nothing."""
     flags = [f"--{key}" if value is True else f"--{key}={value}" for key, value in options.items()]
     try:
@@ -53,17 +53,17 @@ def try_out(options: Options) -> None:
 
 
 def is_full(error: SlurmError) -> bool:
-    """Whether it is about the limit on submitted jobs, which counts an array's pending ones too."""
+    """Whether the error is about the limit on submitted jobs, pending array jobs included."""
     return bool(re.search("(Max|Grp)SubmitJob", str(error)))
 
 
 def has_jobs() -> bool:
-    """Without any job of this user's to end, a full queue will never have room."""
+    """Whether this user has jobs. Without any to end, a full queue will never have room."""
     return bool(_run("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "-o", "%i"))
 
 
 def has_gpus(partitions: str | None) -> bool:
-    """Whether one of these partitions has any, or else the default one."""
+    """Whether one of these partitions, or else the default one, has GPUs."""
     for line in _run("sinfo", "--noheader", "-o", "%P %G"):
         name, _, resources = line.partition(" ")
         is_asked = name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*")

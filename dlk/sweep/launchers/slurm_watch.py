@@ -19,7 +19,7 @@ Slot = tuple[Array, int]
 _QUICKEST_SECONDS, _SLOWEST_SECONDS = 0.5, 30
 
 
-class Watch:
+class JobWatcher:
     def __init__(self) -> None:
         self._tasks: dict[Job, Task] = {}
         self._causes: dict[Job, str] = {}
@@ -46,11 +46,11 @@ class Watch:
 
     @property
     def size(self) -> int:
-        """How many Slurm jobs it follows."""
+        """How many Slurm jobs are being followed."""
         return len(self._runs)
 
     def under_way(self) -> list[Task]:
-        """A job that has started trains its tasks in turn."""
+        """The current task of each started job, which trains its tasks in turn."""
         return [self._tasks[jobs[0]] for slot in self._started if (jobs := self._runs.get(slot))]
 
     def halt(self) -> set[Array]:
