@@ -26,8 +26,8 @@ from dlk.runs import recorder
 from dlk.runs.context import RunContext
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job
+from dlk.sweep.search.space import known_runs
 from dlk.sweep.selection import needed
-from dlk.sweep.space import known_runs
 from dlk.sweep.stages import Stages
 from dlk.sweep.sweep import Options, Sweep
 

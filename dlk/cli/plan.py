@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dlk.config import Stage, load_plan
 from dlk.report.alignment import as_lines
 from dlk.report.wording import counted
+from dlk.sweep.search.space import known_runs
 from dlk.sweep.selection import needed, no_match, only_in, select
-from dlk.sweep.space import known_runs
 
 if TYPE_CHECKING:
     from dlk.sweep.stages import Stages

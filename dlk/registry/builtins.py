@@ -61,12 +61,12 @@ BUILTINS: dict[str, dict[str, str]] = {
         "slurm": "dlk.sweep.launchers.slurm:Slurm",
     },
     "sampler": {
-        "random": "dlk.sweep.samplers:Random",
-        "tpe": "dlk.sweep.samplers:TPE",
+        "random": "dlk.sweep.search.samplers:Random",
+        "tpe": "dlk.sweep.search.samplers:TPE",
     },
     "pruner": {
-        "asha": "dlk.sweep.pruners:ASHA",
-        "median": "dlk.sweep.pruners:Median",
+        "asha": "dlk.sweep.search.pruners:ASHA",
+        "median": "dlk.sweep.search.pruners:Median",
     },
     "logger": {
         "mlflow": "dlk.loggers.mlflow:MLflow",

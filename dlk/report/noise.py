@@ -63,15 +63,10 @@ def weigh(best: Losses, others: Sequence[Losses]) -> list[Lead]:
 
 
 def two_sided_p(t: float, freedom: int) -> float:
-    """Student's distribution, by its finite series. scipy would double a command's time."""
-    angle = math.atan(abs(t) / math.sqrt(freedom))
-    odd = freedom % 2
-    term, total = math.cos(angle) ** odd, 0.0
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    inside = math.sin(angle) * total
-    return max(0.0, 1 - ((angle + inside) * 2 / math.pi if odd else inside))
+    """The two-sided p-value of Student's t, with this many degrees of freedom."""
+    from scipy.special import stdtr  # slow to import, and most commands test nothing
+
+    return float(2 * stdtr(freedom, -abs(t)))
 
 
 def _test(best: Losses, other: Losses) -> Lead:

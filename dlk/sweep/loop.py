@@ -23,10 +23,8 @@ _POLL_SECONDS = 0.2
 
 
 class Loop:
-    def __init__(
-        self, source: JobQueue, launcher: Launcher, view: View, *, fail_fast: bool
-    ) -> None:
-        self.source, self.launcher, self.view = source, launcher, view
+    def __init__(self, queue: JobQueue, launcher: Launcher, view: View, *, fail_fast: bool) -> None:
+        self.queue, self.launcher, self.view = queue, launcher, view
         self.fail_fast = fail_fast
         self._running: set[Task] = set()
         self._results: dict[Job, RunResult] = {}
@@ -34,8 +32,8 @@ class Loop:
         self._active = ActiveSweepWriter(type(launcher).__name__.lower())
 
     def run(self) -> list[RunResult]:
-        """Raises KeyboardInterrupt or SystemExit(143), after the runs have saved, on a signal."""
-        with signals.catching(repeat_raises=True), self.view.showing(self.source), self._active:
+        """Train the queue's runs. After a signal, raises KeyboardInterrupt or SystemExit(143)."""
+        with signals.catching(repeat_raises=True), self.view.showing(self.queue), self._active:
             try:
                 self._loop()
             except signals.Interrupted:
@@ -50,7 +48,7 @@ class Loop:
         if signum:
             self.view.say("Stopped. The same command goes on from here.")
             raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(128 + signum)
-        return [_final(job, self._results.get(job)) for job in self.source.jobs]
+        return [_final(job, self._results.get(job)) for job in self.queue.jobs]
 
     def _loop(self) -> None:
         is_stopping = False
@@ -73,7 +71,7 @@ class Loop:
                 for task, cause in ended:
                     self._running.remove(task)
                     self._settle(task, cause)
-            elif self.source.waiting and not self._halted:
+            elif self.queue.waiting and not self._halted:
                 time.sleep(_POLL_SECONDS)  # for runs that another command is training
             else:
                 return
@@ -85,12 +83,12 @@ class Loop:
 
     def _fill(self) -> None:
         tasks = []
-        while len(self._running) < self.launcher.slots and (task := self.source.take()):
+        while len(self._running) < self.launcher.slots and (task := self.queue.take()):
             tasks.append(task)
             self._running.add(task)
             self.view.started(task)
         in_hand = len(self._results) + sum(map(len, self._running))
-        self._active.update(self.source.jobs, in_hand + self.source.waiting)
+        self._active.update(self.queue.jobs, in_hand + self.queue.waiting)
         if tasks:
             self.launcher.submit(tasks)
 
@@ -98,7 +96,7 @@ class Loop:
         for job in task:
             result, notices = _outcome(job, cause)
             self._results[job] = result
-            self.source.tell(job, result)
+            self.queue.tell(job, result)
             self.view.ended(job, result, notices)
             self._halted |= self.fail_fast and result.state == "failed"
 
@@ -134,7 +132,7 @@ def _result(
 
 
 def _final(job: Job, result: RunResult | None) -> RunResult:
-    """A run that this command did not train may have been finished, before or meanwhile."""
+    """A run's result, also if another command finished it, before or meanwhile."""
     if result and result.trained:
         return result
     with contextlib.suppress(ConfigError):

@@ -65,7 +65,9 @@ class Stages:
         is_empty = not any((step.sweep and step.sweep.jobs) or self.chosen(step) for step in steps)
         if is_empty and options.only is not None:
             sweeps = [step.sweep for step in steps if step.sweep]
-            raise no_match(options.only, [job.name for each in sweeps for job in each.every_job])
+            raise no_match(
+                options.only, [job.name for each in sweeps for job in each.search.every_job]
+            )
 
     @property
     def messages(self) -> list[str]:

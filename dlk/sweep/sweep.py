@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dlk.config import Plan, PlannedRun, Section
 from dlk.errors import ConfigError, Diagnostic, SweepFailed
@@ -19,22 +19,20 @@ from dlk.process.isolation import isolated
 from dlk.registry.resolver import BlockResolver
 from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
-from dlk.runs.grouping import token
 from dlk.runs.matching import Matcher
-from dlk.runs.plan import write_grid
 from dlk.runs.spec import Job, RunResult
 from dlk.share.families import Family, families, savings
 from dlk.sweep.branches import Branches
 from dlk.sweep.launchers.base import Launcher, Work
 from dlk.sweep.launchers.local import Inline, Local
 from dlk.sweep.loop import Loop
-from dlk.sweep.pruners import Median
-from dlk.sweep.pruning import Pruning, shuffled
 from dlk.sweep.queue import JobQueue
-from dlk.sweep.sampling import Sampling
-from dlk.sweep.selection import select
-from dlk.sweep.space import Space
-from dlk.sweep.trials import Trials
+from dlk.sweep.search.base import Candidates, Strategy
+from dlk.sweep.search.grid import GridSearch
+from dlk.sweep.search.pruners import Median
+from dlk.sweep.search.pruning import Pruning, shuffled
+from dlk.sweep.search.sampled import SampledSearch
+from dlk.sweep.search.space import Space
 from dlk.sweep.view import View
 
 
@@ -42,7 +40,7 @@ from dlk.sweep.view import View
 class Options:
     workers: int | None = None
     in_process: bool = False
-    """Unless the config names a launcher."""
+    """Whether to train in the caller's process, unless the config names a launcher."""
     only: str | None = None
     restart: bool = False
     debug: bool = False
@@ -56,19 +54,8 @@ class Options:
         return self.debug or (self.in_process and plan.launcher is None)
 
 
-class Candidates(NamedTuple):
-    """One group's runs."""
-
-    group: dict[str, Any]
-    planned: dict[Job, PlannedRun]
-    pending: Collection[Job]
-    """Those that the command is about to train, or to give other roles."""
-    is_complete: bool = True
-    """False while its sampler has trials to propose."""
-
-
 class Sweep:
-    """Making one checks everything and writes nothing; `run` trains."""
+    """The runs of one plan. The constructor checks them and writes nothing; `run` trains."""
 
     def __init__(
         self,
@@ -93,7 +80,7 @@ class Sweep:
         )
         self.isolate = _isolation(plan, options)
         """How this process calls a user's code: it must stay fit to fork the runs."""
-        self._has_run = self._has_proposed_all = False
+        self._has_run = False
         self.sampler = _build_section("sampler", plan.sampler, None, faults)
         self.pruner = _build_section("pruner", plan.pruner, None, faults)
         self.checker = Checker(
@@ -104,19 +91,20 @@ class Sweep:
             restart_stale=options.restart_stale,
             supersedes=origins.supersedes,
         )
-        self.trials = Trials(self.checker, self.matcher, faults) if plan.sampler else None
-        if self.trials is None:
-            specs = self.checker.specs(runs, faults)
-            chosen = select(specs, options.only, may_miss=bool(plan.stage) and not options.debug)
-            jobs = {} if options.debug else self.matcher.match(specs, chosen)
-            self.jobs = [jobs.get(spec) or Job.new(spec) for spec in chosen]
-            self._every_job = list(jobs.values())
-            self.matcher.share_roles([] if options.debug else specs)
-        elif options.debug:
-            self.jobs = [*map(Job.new, self.trials.to_debug(self.sampler, options.only))]
+        self.search: Strategy = (
+            SampledSearch(self.checker, self.matcher, self.sampler, faults)
+            if plan.sampler
+            else GridSearch(self.checker, self.matcher, runs, faults)
+        )
+        if options.debug:
+            self.search.jobs = [*map(Job.new, self.search.to_debug(options.only))]
+            self.search.examples = self.search.jobs
         else:
-            self.jobs = self.trials.open(options.only)
-            self.matcher.share_roles(self.trials.probes)
+            self.search.open(options.only)
+
+    @property
+    def jobs(self) -> list[Job]:
+        return self.search.jobs
 
     @property
     def messages(self) -> list[str]:
@@ -125,49 +113,26 @@ class Sweep:
         return [*(str(warning.as_warning()) for warning in warnings), *self.checker.notes]
 
     @property
-    def every_job(self) -> list[Job]:
-        """Also those that `--only` leaves out."""
-        return self.trials.jobs if self.trials else self._every_job
-
-    @property
     def is_finished(self) -> bool:
         """Whether `run` would change nothing."""
-        proposes = self.options.only is None and not all(e.is_complete for e in self.candidates())
+        groups = self.search.candidates() if self.options.only is None else ()
         is_idle = all(job.is_finished for job in self.jobs) and not self.matcher.superseded
-        return is_idle and not proposes and not self.matcher.changes_roles
+        return (
+            is_idle and all(each.is_complete for each in groups) and not self.matcher.changes_roles
+        )
 
     def candidates(self) -> list[Candidates]:
         pending = set() if self._has_run else {job for job in self.jobs if not job.is_finished}
         if self.matcher.changes_roles:
-            pending = set(self.every_job)
-        if self.trials is None:
-            runs = {run.name: run for run in self.plan.runs}
-            groups: dict[Hashable, Candidates] = {}
-            for job in self._every_job:
-                run = runs[job.spec.name]
-                candidates = groups.setdefault(token(run.group), Candidates(run.group, {}, pending))
-                candidates.planned[job] = run
-            return list(groups.values())
-        found = []
-        for space in self.trials.spaces:
-            trials = self.trials.of(space)
-            planned = {
-                job: run
-                for t in trials
-                for job, run in zip(t.jobs, space.runs(t.point), strict=True)
-            }
-            is_complete = self._has_proposed_all or len(trials) >= min(
-                self.sampler.trials, space.size
-            )
-            found.append(Candidates(space.group, planned, pending, is_complete))
-        return found
+            pending = set(self.search.every_job)
+        return [each._replace(pending=pending) for each in self.search.candidates()]
 
     @functools.cached_property
     def view(self) -> View:
         return View(may_animate=not self.launcher.in_process)
 
     def run(self) -> list[RunResult]:
-        """Raises `SweepFailed` at the end, if any run failed."""
+        """Train what is missing. Raises `SweepFailed` at the end, if any run failed."""
         serving = self.project.snapshot.serving()
         if self.options.debug:
             with serving, tempfile.TemporaryDirectory(prefix="dlk-debug-") as scratch:
@@ -178,66 +143,57 @@ class Sweep:
         else:
             with serving, self._watching_inputs():
                 self._precompute()
-                source = self.source()
-                results = self._train(source)
+                results = self._train(self.queue())
             self._has_run = True
-            self._has_proposed_all = self.options.only is None and not source.waiting
         if any(result.state == "failed" for result in results):
             raise SweepFailed.of(results)
         return results
 
-    def source(self) -> JobQueue:
-        if self.trials and self.options.only is None:
-            if self.options.fuse:
-                self.view.say("--fuse is not used: a _sampler proposes its trials one at a time.")
-            source: JobQueue = Sampling(
-                self.trials, self.sampler, lambda t: self.view.say_once([t])
-            )
-        else:
-            order = shuffled(self.jobs, self.pruner.seed) if self.pruner else self.jobs
-            alone = [(job,) for job in order if not job.is_finished]
-            if self._group:
-                source = self._group(self, order)
-            elif kin := self._families():
-                source = Branches(self.jobs, order, kin)
-            else:
-                source = JobQueue(self.jobs, alone)
-        if self.pruner is None:
-            return source
-        if self.options.fuse and isinstance(self.pruner, Median) and not self.trials:
+    def queue(self) -> JobQueue:
+        """The runs to train, each with its pruner if there is one."""
+        search = self.search
+        if self.options.fuse and search.is_sequential:
+            self.view.say("--fuse is not used: a _sampler proposes its trials one at a time.")
+        elif self.options.fuse and isinstance(self.pruner, Median):
             self.view.say("--fuse: median needs finished runs; asha also prunes within a group.")
-        chosen = set(self.jobs)
-        left_out = [job for job in self.every_job if job not in chosen and job.seen_attempts]
-        return Pruning(source, self.pruner, left_out)
+        queue = search.queue(self._schedule, lambda text: self.view.say_once([text]))
+        return Pruning(queue, self.pruner, search.every_job) if self.pruner else queue
+
+    def _schedule(self, jobs: Sequence[Job]) -> JobQueue:
+        order = shuffled(jobs, self.pruner.seed) if self.pruner else jobs
+        if self._group:
+            return self._group(self, order)
+        if sharing := self._families(jobs):
+            return Branches(jobs, order, sharing)
+        return JobQueue(jobs, [(job,) for job in order if not job.is_finished])
 
     def savings(self) -> str:
         """What shared beginnings will save, in a sentence; or nothing."""
         with self.project.snapshot.serving():
-            return savings(self._families(), self.project.builder)
+            return savings(self._families(self.jobs), self.project.builder)
 
-    def _families(self) -> list[Family]:
-        """A pruner would miss the shared steps, and on Slurm no run can wait for another."""
+    def _families(self, jobs: Sequence[Job]) -> list[Family]:
+        """The sets of runs that share a beginning.
+
+        A pruner would miss the shared steps, and on Slurm no run can wait for another.
+        """
         options, builder = self.options, self.project.builder
-        is_steered = self.trials or self.pruner or builder.resolver.replaced
+        is_steered = self.sampler or self.pruner or builder.resolver.replaced
         if not options.share or options.fuse or options.debug or is_steered or self.launcher.queues:
             return []
-        return families(self.jobs, builder, self.matcher)
-
-    @property
-    def _examples(self) -> list[Job]:
-        return [*map(Job.new, self.trials.probes)] if self.trials else self.jobs
+        return families(jobs, builder, self.matcher)
 
     @contextlib.contextmanager
     def _watching_inputs(self) -> Iterator[None]:
         watched: dict[Path, set[str]] = {}
-        for job in self._examples:
+        for job in self.search.examples:
             watched.setdefault(job.spec.save_dir, set()).update(job.spec.inputs)
 
         def warn(fault: Diagnostic) -> None:
             self.view.say(str(fault.as_warning()))
 
         def spoil(since: int) -> None:
-            for job in (job for job in self.every_job if not job.is_finished):
+            for job in (job for job in self.search.every_job if not job.is_finished):
                 recorder.spoil(job.folder, since)
 
         with contextlib.ExitStack() as stack:
@@ -247,25 +203,25 @@ class Sweep:
             yield
 
     def _precompute(self) -> None:
-        """Elsewhere than on this machine, or in the caller's process, the first run does it."""
+        """Fill the caches that local workers share. Under other launchers the first run does."""
         self.view.say_once(self.messages)
         if isinstance(self.launcher, Local):
-            specs = [job.spec for job in self.jobs if not job.is_finished]
-            self.project.builder.precompute(self.trials.probes if self.trials else specs)
+            specs = [job.spec for job in self.search.examples if not job.is_finished]
+            self.project.builder.precompute(specs)
 
-    def _train(self, source: JobQueue) -> list[RunResult]:
+    def _train(self, queue: JobQueue) -> list[RunResult]:
         self.view.say_once(self.messages)
-        if not source.waiting:
+        if not queue.waiting:
             self.launcher = Inline()  # a finished sweep needs no cluster
-        elif any(code.sources() for code in {job.spec.code for job in self._examples}):
+        elif any(code.sources() for code in {job.spec.code for job in self.search.examples}):
             self.project.snapshot.read_ahead()
-        self.launcher.open(self.work, self._examples, self.options.workers)
-        if self.trials and self.options.only is None:
+        self.launcher.open(self.work, self.search.examples, self.options.workers)
+        if self.search.is_sequential:
             self.launcher.pace()
         self.matcher.commit()
-        if not self.trials:
-            write_grid(self._every_job, self.matcher.store)
-        return Loop(source, self.launcher, self.view, fail_fast=self.options.fail_fast).run()
+        if not self.options.debug:
+            self.search.write_plan()
+        return Loop(queue, self.launcher, self.view, fail_fast=self.options.fail_fast).run()
 
 
 def check(
@@ -296,7 +252,7 @@ def _isolation(plan: Plan, options: Options) -> Callable[[Callable[[], Any]], An
 def _build_section(
     kind: str, section: Section | None, default: str | None, faults: list[Diagnostic]
 ) -> Any:
-    """`_launcher`, `_sampler` and `_pruner` are components too. None, if `faults` grew."""
+    """Build the `_launcher`, `_sampler` or `_pruner`; or add to `faults` and return None."""
     if section is None and default is None:
         return None
     block = {"_name": section.name, "config": section.config} if section else {"_name": default}

@@ -18,7 +18,7 @@ from dlk.runs import identity
 from dlk.runs.grouping import SEED, disagree, group, seed_of, setting_digest, token
 from dlk.runs.record import Record
 from dlk.runs.store import StoredRun
-from dlk.sweep.sweep import Candidates
+from dlk.sweep.search.base import Candidates
 from dlk.weights.locate import refuse_if_cleaned
 
 _ENDED = ("done", "pruned", "failed", "diverged")

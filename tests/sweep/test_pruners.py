@@ -9,7 +9,7 @@ import pytest
 from dlk import Train
 from dlk.errors import SweepFailed
 from dlk.runs.folder import RunFolder
-from dlk.sweep.pruners import ASHA, Median, Rival
+from dlk.sweep.search.pruners import ASHA, Median, Rival
 from dlk.train import make_sweep
 
 SLOPE = """
@@ -197,7 +197,7 @@ def test_a_job_carries_the_finished_curves_to_another_machine(lab, study, monkey
     lab.train()
     study("range(13)")
     sweep = make_sweep(Train(lab.config))
-    (job,) = pickle.loads(pickle.dumps(sweep.source().take()))
+    (job,) = pickle.loads(pickle.dumps(sweep.queue().take()))
     reads, read = Counter(), RunFolder.read_history
     monkeypatch.setattr(RunFolder, "read_history", lambda f: reads.update([f.name]) or read(f))
     sweep.work((job,))

@@ -11,8 +11,8 @@ import pytest
 from dlk import Train
 from dlk.config import Distribution
 from dlk.errors import ConfigError, SweepFailed
-from dlk.sweep import samplers, sampling
-from dlk.sweep.space import rounded
+from dlk.sweep.search import sampled, samplers
+from dlk.sweep.search.space import rounded
 from dlk.train import make_sweep
 
 BOWL = """
@@ -122,7 +122,7 @@ def test_a_killed_study_loses_no_trial_and_repeats_only_the_run_in_hand(lab, stu
 @pytest.mark.parametrize("takes", [7, 8], ids=["before its first seed", "between its seeds"])
 def test_a_trial_that_was_proposed_is_kept(lab, study, monkeypatch, takes):
     study(X | {"seed": [0, 1]})
-    take, calls = sampling.Sampling.take, []
+    take, calls = sampled.TrialQueue.take, []
 
     def take_and_die(self):
         calls.append(take(self))
@@ -131,7 +131,7 @@ def test_a_trial_that_was_proposed_is_kept(lab, study, monkeypatch, takes):
         return calls[-1]
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(sampling.Sampling, "take", take_and_die)
+        patch.setattr(sampled.TrialQueue, "take", take_and_die)
         lab.train()
     results = lab.train("_sampler.seed=5")  # which would propose something else
 
@@ -178,10 +178,10 @@ def test_a_larger_budget_continues_the_same_trials(lab, study):
 def test_a_trial_scores_the_mean_of_its_seeds(lab, study):
     study(X | {"seed": [0, 4]}, trials=1)
     results = lab.train()
-    (trial,) = make_sweep(Train(lab.config)).trials.by_point.values()
+    (trial,) = make_sweep(Train(lab.config)).search.by_point.values()
 
     mean = statistics.fmean(result.metrics["val_loss"] for result in results)
-    assert trial.outcome() == samplers.Outcome(trial.point, "done", mean)
+    assert trial.outcome() == samplers.TrialOutcome(trial.point, "done", mean)
 
 
 def test_lists_alone_are_sampled_without_repeats_until_none_is_left(lab, study, capsys):

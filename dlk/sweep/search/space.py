@@ -28,7 +28,7 @@ _INSIDE = 0.4321
 """Where a range is probed besides its ends: no whole number, which would pass for an int."""
 
 
-class Point(NamedTuple):
+class TrialPoint(NamedTuple):
     """One trial's values."""
 
     listed: Listed
@@ -36,7 +36,7 @@ class Point(NamedTuple):
 
 
 class Space:
-    """Of one group."""
+    """The points that a sampler may propose for one group."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.distributions = plan, plan.distributions
@@ -60,7 +60,7 @@ class Space:
             self._by_paths[paths][tuple(value for _, value in varying)] = listed
 
     def faults(self) -> Iterator[Diagnostic]:
-        """What no sampler can search."""
+        """The faults of ranges that cannot be drawn from, or that `_focus` hides."""
         low_names = {run.name: run.linked.digest for run in _flat(self._at(self._lows))}
         for key, each in self.distributions.items():
             if not _is_drawable(each):
@@ -71,8 +71,8 @@ class Space:
                     message = f'_focus gives one name to trials that differ in "{key}".'
                     yield Diagnostic(message, each.place, "Add it to _focus.")
 
-    def runs(self, point: Point) -> list[PlannedRun]:
-        """One for each replicate; none if `_exclude` drops the point."""
+    def runs(self, point: TrialPoint) -> list[PlannedRun]:
+        """A point's runs, one for each replicate; none if `_exclude` drops the point."""
         return self._at(self._lows | dict(point.drawn)).get(point.listed, [])
 
     def ranges(self) -> dict[str, list[Any]]:
@@ -83,7 +83,7 @@ class Space:
         return {**listed, **{k: [d.kind, d.low, d.high] for k, d in self.distributions.items()}}
 
     def sampled_keys(self, listed: Listed) -> list[str]:
-        """A distribution inside one candidate of a block exists only beside that candidate."""
+        """The keys drawn beside these values: a block's candidate may have ranges of its own."""
         return [key for key in self.distributions if key in self.settings[listed].params]
 
     def choose(self, choose: Choose) -> Listed:
@@ -102,7 +102,7 @@ class Space:
             self._narrow(follow)
         return self._chosen[listed]
 
-    def point_of(self, record: Record) -> Point | None:
+    def point_of(self, record: Record) -> TrialPoint | None:
         """Where a stored run lies, unless that is outside this space."""
         if disagree(self.group, record.params):
             return None
@@ -122,7 +122,7 @@ class Space:
                 if not each.low <= value <= each.high:
                     return None
                 drawn.append((key, value if is_whole else float(value)))
-            return Point(listed, tuple(drawn))
+            return TrialPoint(listed, tuple(drawn))
         return None
 
     @functools.cached_property
@@ -134,13 +134,13 @@ class Space:
         }
         return sum(math.prod(counts[k] for k in self.sampled_keys(s)) for s in self.settings)
 
-    def every_point(self) -> Iterator[Point]:
-        """Of a space whose size is finite."""
+    def every_point(self) -> Iterator[TrialPoint]:
+        """All the points of a space whose size is finite."""
         for listed in self.settings:
             keys = self.sampled_keys(listed)
             ends = [self.distributions[key] for key in keys]
             for values in itertools.product(*(range(int(e.low), int(e.high) + 1) for e in ends)):
-                yield Point(listed, tuple(zip(keys, values, strict=True)))
+                yield TrialPoint(listed, tuple(zip(keys, values, strict=True)))
 
     def _narrow(self, pick: Callable[[str, str, list[str]], int]) -> Listed:
         left = self._tables
@@ -178,7 +178,7 @@ class Space:
 
 
 def rounded(distribution: Distribution, value: float) -> float:
-    """Short enough for a folder's name, and fine enough for a narrow range."""
+    """A drawn value, short enough for a folder's name and fine enough for a narrow range."""
     kind, low, high, _ = distribution
     if kind == "randint":
         return int(value)

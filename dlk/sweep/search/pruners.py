@@ -18,10 +18,10 @@ class Rival(NamedTuple):
 
 
 class Pruner(ABC):
-    """Its constructor's typed parameters are the `config` of `_pruner`."""
+    """A rule for stopping. Its constructor's typed parameters are the `config` of `_pruner`."""
 
     seed: int = 0
-    """Of the order in which a grid is visited."""
+    """Seeds the order in which a grid is visited."""
 
     @abstractmethod
     def is_rung(self, validations: int) -> bool:

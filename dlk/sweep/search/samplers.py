@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from dlk.config import Distribution
-from dlk.sweep.space import Point, Space, rounded
+from dlk.sweep.search.space import Space, TrialPoint, rounded
 
 if TYPE_CHECKING:
     import optuna
@@ -23,10 +23,10 @@ _BLIND_DRAWS = 200
 _MOST_TO_LIST = 200_000
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     """How a trial went, over its seeds."""
 
-    point: Point
+    point: TrialPoint
     state: Literal["done", "pruned", "failed", "running"]
     loss: float = 0.0
     """The mean of the monitor, signed so that lower is better."""
@@ -35,33 +35,35 @@ class Outcome(NamedTuple):
 
 
 class Sampler(ABC):
-    """Its constructor's typed parameters are the `config` of `_sampler`."""
+    """Proposes points. Its constructor's typed parameters are the `config` of `_sampler`."""
 
     def __init__(self, trials: TrialCount = 20, seed: NonNegativeInt = 0) -> None:
         self.trials, self.seed = trials, seed
 
     @abstractmethod
     def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
-        """A fresh one: one that was kept would go on where a resumed study's starts over."""
+        """A new Optuna sampler. A kept one would go on where a resumed study's starts over."""
 
-    def caution(self, history: Sequence[Outcome]) -> str:
+    def caution(self, history: Sequence[TrialOutcome]) -> str:
         """What the user should know, given the history from which the last trial is proposed."""
         return ""
 
-    def proposals(self, space: Space, number: int, history: Sequence[Outcome]) -> Iterator[Point]:
+    def proposals(
+        self, space: Space, number: int, history: Sequence[TrialOutcome]
+    ) -> Iterator[TrialPoint]:
         """Points for trial `number`. The caller takes the first that is new and can train."""
         import optuna
 
-        chance = random.Random(f"{self.seed} {number}")
-        informed = _study(self.optuna_sampler(chance.getrandbits(32)))
+        rng = random.Random(f"{self.seed} {number}")
+        informed = _study(self.optuna_sampler(rng.getrandbits(32)))
         informed.add_trials(_frozen(space, outcome) for outcome in history)
         for _ in range(_INFORMED_DRAWS):
             yield _draw(informed, space)
-        blind = _study(optuna.samplers.RandomSampler(chance.getrandbits(32)))
+        blind = _study(optuna.samplers.RandomSampler(rng.getrandbits(32)))
         for _ in range(_BLIND_DRAWS):
             yield _draw(blind, space)
-        if space.size <= _MOST_TO_LIST:  # chance would be slow to find the last few
-            yield from chance.sample(points := list(space.every_point()), len(points))
+        if space.size <= _MOST_TO_LIST:  # random draws would be slow to find the last few
+            yield from rng.sample(points := list(space.every_point()), len(points))
 
 
 class Random(Sampler):
@@ -72,7 +74,9 @@ class Random(Sampler):
 
         return optuna.samplers.RandomSampler(seed)
 
-    def proposals(self, space: Space, number: int, history: Sequence[Outcome]) -> Iterator[Point]:
+    def proposals(
+        self, space: Space, number: int, history: Sequence[TrialOutcome]
+    ) -> Iterator[TrialPoint]:
         return super().proposals(space, number, ())
 
 
@@ -85,7 +89,7 @@ class TPE(Sampler):
         super().__init__(trials, seed)
         self.startup = startup
 
-    def caution(self, history: Sequence[Outcome]) -> str:
+    def caution(self, history: Sequence[TrialOutcome]) -> str:
         if sum(outcome.state != "running" for outcome in history) >= self.startup:
             return ""
         return (
@@ -116,7 +120,7 @@ def _study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _draw(study: optuna.Study, space: Space) -> Point:
+def _draw(study: optuna.Study, space: Space) -> TrialPoint:
     import optuna
 
     trial = study.ask()
@@ -130,10 +134,10 @@ def _draw(study: optuna.Study, space: Space) -> Point:
             value = trial.suggest_float(key, each.low, each.high, log=each.kind == "loguniform")
         drawn.append((key, rounded(each, value)))
     study.tell(trial, state=optuna.trial.TrialState.FAIL)  # so that the next draw ignores it
-    return Point(listed, tuple(drawn))
+    return TrialPoint(listed, tuple(drawn))
 
 
-def _frozen(space: Space, outcome: Outcome) -> optuna.trial.FrozenTrial:
+def _frozen(space: Space, outcome: TrialOutcome) -> optuna.trial.FrozenTrial:
     from optuna.distributions import CategoricalDistribution
     from optuna.trial import TrialState, create_trial
 

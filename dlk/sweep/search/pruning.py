@@ -24,8 +24,8 @@ from dlk.runs.record import FINISHED, Record
 from dlk.runs.spec import Job, RunResult, RunSpec
 from dlk.runs.store import RunStore
 from dlk.sweep.launchers.base import Task
-from dlk.sweep.pruners import Pruner, Rival
 from dlk.sweep.queue import JobQueue
+from dlk.sweep.search.pruners import Pruner, Rival
 
 _DECISION = ".verdict.json"
 
@@ -43,7 +43,7 @@ class Curve(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """A run's latest. A resume cuts the history back, so the history cannot hold it."""
+    """A run's latest verdict. A resume cuts the history back, so that cannot hold it."""
 
     rung: int = 0
     stop: bool = False
@@ -178,38 +178,35 @@ class ShouldPrune:
 
 
 class Pruning(JobQueue):
-    """A `JobQueue` whose runs are pruned. `left_out` are compared with, and not trained."""
+    """Wraps a queue, so that its runs are pruned against all of `every_job`, which may grow."""
 
-    def __init__(self, source: JobQueue, pruner: Pruner, left_out: Iterable[Job] = ()) -> None:
-        self.source, self.pruner = source, pruner
-        self.jobs = source.jobs
+    def __init__(self, queue: JobQueue, pruner: Pruner, every_job: Sequence[Job]) -> None:
+        self.queue, self.pruner, self.jobs = queue, pruner, queue.jobs
+        self._every_job, self._entered = every_job, 0
         self._brackets: dict[Hashable, Bracket] = {}
         self._should_prune: dict[Job, ShouldPrune] = {}
-        self._entered = 0
-        self._left_out = list(left_out)
 
     @property
     def waiting(self) -> int:
-        return self.source.waiting
+        return self.queue.waiting
 
     def take(self) -> Task | None:
-        task = self.source.take()
-        if not task:
+        if not (task := self.queue.take()):
             return None
         # A setting's seeds always come together: all of a grid's at once, or one trial's.
-        new = [*self._left_out, *self.jobs[self._entered :]]
+        new = self._every_job[self._entered :]
         grouping = Grouping([job.spec for job in new])
         for job in new:
             setting = self._entered, grouping.keys(job.spec).setting
             self._should_prune[job] = self._bracket(job).enter(job, setting)
             if job.is_finished:
                 self._bracket(job).curve(job.name)
-        self._left_out, self._entered = [], len(self.jobs)
+        self._entered += len(new)
         return tuple(dataclasses.replace(job, should_prune=self._should_prune[job]) for job in task)
 
     def tell(self, job: Job, result: RunResult) -> None:
         self._bracket(job).curve(job.name)  # now, or every later run would read it for itself
-        self.source.tell(job, result)
+        self.queue.tell(job, result)
 
     def _bracket(self, job: Job) -> Bracket:
         if (key := bracket_key(job.spec)) not in self._brackets:
@@ -218,8 +215,9 @@ class Pruning(JobQueue):
 
 
 def shuffled(jobs: Sequence[Job], seed: int) -> list[Job]:
-    """Grids tend to improve as written, and then little is pruned. A setting's seeds stay together.
+    """The jobs in a random order, with each setting's seeds together.
 
+    Grids tend to improve as written, and then little is pruned.
     Sorting by a hash keeps the order of the old points when new ones are added.
     """
     tuned = {job: _tuned(job.spec) for job in jobs}

@@ -1,0 +1,1 @@
+"""Which runs a sweep trains, and which it stops early."""
