@@ -12,8 +12,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning.utilities.model_helpers import is_overridden
-
 from dlk.data.files import FORMATS, format_of, read_table
 from dlk.data.opening import existing
 from dlk.data.splits import Splits
@@ -22,6 +20,7 @@ from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute.data import load_data
 from dlk.files import to_json
 from dlk.managers.lightning.manager import LightningManager
+from dlk.registry import hooks
 from dlk.runs.context import RunContext
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Record
@@ -139,12 +138,12 @@ def _test(
 ) -> dict[str, float]:
     module = trained.for_trainer(trained.untrained())
     sources = [source for source in (module, datamodule) if source is not None]
-    if not is_overridden("test_step", module):
+    if not hooks.overrides(module, "test_step"):
         raise trained.error(f"{type(module).__name__} has no test_step.")
-    if not any(is_overridden("test_dataloader", source) for source in sources):
+    if not any(hooks.overrides(source, "test_dataloader") for source in sources):
         raise trained.error(f"{type(sources[-1]).__name__} has no test_dataloader.")
     vars(module).update(_origin_valid_data=data.get("valid"), _origin_test_data=data.get("test"))
-    if any(is_overridden("setup", source) for source in sources):
+    if any(hooks.overrides(source, "setup") for source in sources):
         # The run's test came after a fit, whose `setup` it may lean on. Other data may have no
         # training files, and then gets the `setup` of a test alone.
         with contextlib.suppress(*(() if is_as_trained else (OSError,))):

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from pytorch_lightning.utilities import move_data_to_device
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from rich.console import Console
 from rich.progress import track
 
@@ -21,6 +20,7 @@ from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.imodels.base import IModel
 from dlk.managers.lightning import inference
 from dlk.process.seeds import reseed
+from dlk.registry import hooks
 from dlk.trained import rebuild
 
 Row = dict[str, Any]
@@ -36,7 +36,7 @@ class Predict:
         self._trained = trained = rebuild(run, overrides)
         self._imodel = imodel = trained.for_trainer(trained.imodel())
         self._datamodule = trained.datamodule() if trained.reads_raw_input else None
-        if self._datamodule and not is_overridden("predict_step", imodel):
+        if self._datamodule and not hooks.overrides(imodel, "predict_step"):
             hint = "Add predict_step(self, batch), returning one result for each row."
             raise trained.error(f"{type(imodel).__name__} has no predict_step.", hint)
 
@@ -53,7 +53,7 @@ class Predict:
             yield from self._over_own_loader()
             return
         batches = self._read(source)
-        if type(self._imodel).__module__.startswith("dlk."):
+        if hooks.package_of(self._imodel) == "dlk":
             yield from self._without_hooks(batches)
         elif len(batches):
             sizes = [len(indices) for indices in batches.order()]
@@ -77,7 +77,7 @@ class Predict:
     def _over_own_loader(self) -> Iterator[Row]:
         trained, datamodule = self._trained, self._datamodule or self._trained.datamodule()
         sources = [source for source in (self._imodel, datamodule) if source is not None]
-        if not any(is_overridden("predict_dataloader", source) for source in sources):
+        if not any(hooks.overrides(source, "predict_dataloader") for source in sources):
             if trained.reads_raw_input:
                 raise trained.error("there is nothing to predict on.", "Name a file as INPUT.")
             message = f"{type(sources[-1]).__name__} has no predict_dataloader."

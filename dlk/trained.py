@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import pytorch_lightning as pl
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from dlk.config import is_import_path, kind_at, kind_of, load_plan
@@ -24,7 +23,7 @@ from dlk.facts import Facts
 from dlk.managers.lightning.inference import Restoring, set_up_as_for_fit
 from dlk.prepare.stored_code import stored_code
 from dlk.process.seeds import reseed
-from dlk.registry import catalog
+from dlk.registry import catalog, hooks
 from dlk.registry.component import FACTORY_KINDS, Steps
 from dlk.registry.plugins import load_plugins
 from dlk.registry.resolved import ConfigResolver, ResolvedConfig
@@ -122,9 +121,9 @@ class TrainedRun:
         """With its weights, in eval mode. It reads data only if its layers cannot do without."""
         module = self.untrained()
         # Layers that are made in `setup` may be made for one stage, or from the training data.
-        has_setup = is_overridden("setup", module, pl.LightningModule)
+        has_setup = hooks.overrides(module, "setup")
         stages = ["", "predict", "fit"] if has_setup else [""]
-        makes_layers = type(module).configure_model is not pl.LightningModule.configure_model
+        makes_layers = hooks.overrides(module, "configure_model")
         if makes_layers and self.checkpoint.get("left_out"):
             stages = [*stages[:2], "fit"]  # frozen ones may follow from the run's seed
         for stage in stages:

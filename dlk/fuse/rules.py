@@ -12,7 +12,8 @@ from dlk.imodels.base import IModel
 from dlk.loggers.tensorboard import TensorBoard
 from dlk.managers.lightning.arguments import why_stock
 from dlk.managers.lightning.callbacks import EarlyStopping
-from dlk.managers.lightning.manager import LightningManager, _quiet
+from dlk.managers.lightning.flags import quiet
+from dlk.managers.lightning.manager import LightningManager
 from dlk.optim.optimizers import SGD, Adam, AdamW
 from dlk.prepare.rehearsal import describe, group_patterns
 from dlk.registry import catalog
@@ -85,7 +86,7 @@ def kin(job: Job, resolved: ResolvedConfig) -> str:
     for name in _OF_THE_PROCESS:
         if settings.get(name) not in (None, False, "auto"):
             raise Unfusable(f"the manager sets {name}")
-    with _quiet():  # the first call builds a Trainer
+    with quiet():  # the first call builds a Trainer
         if why := why_stock(settings):
             raise Unfusable(why)
     for each in manager.walk():

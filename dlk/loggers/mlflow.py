@@ -19,7 +19,7 @@ class MLflow(Logger):
     """One MLflow run for each run. `tracking_uri` defaults to MLflow's own setting."""
 
     needs = "mlflow"
-    for_lightning = "dlk.managers.lightning.loggers:MLflow"
+    for_lightning = "dlk.managers.lightning.loggers:LightningMLflow"
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ class TensorBoard(Logger):
     """Writes to the run's folder, unless `save_dir` names one for the whole sweep."""
 
     needs = "tensorboard"
-    for_lightning = "dlk.managers.lightning.loggers:TensorBoard"
+    for_lightning = "dlk.managers.lightning.loggers:LightningTensorBoard"
 
     def __init__(self, context: RunContext, save_dir: str, name: str = "") -> None:
         super().__init__(context)

@@ -20,7 +20,7 @@ class WandB(Logger):
     """
 
     needs = "wandb"
-    for_lightning = "dlk.managers.lightning.loggers:WandB"
+    for_lightning = "dlk.managers.lightning.loggers:LightningWandB"
 
     def __init__(
         self,

@@ -17,7 +17,10 @@ _has_used_threads = False
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """How many this process may use, by its affinity and by a container's quota."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
 
 
 def gpus() -> list[str]:
@@ -48,7 +51,7 @@ def _ask_nvidia_smi() -> list[str]:
 
 
 def cuda_has_started() -> bool:
-    """On Linux. The driver knows of more than torch does: `is_available`, or any backward pass."""
+    """Whether this process has started CUDA, as `is_available` or any backward pass does."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return True

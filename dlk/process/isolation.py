@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def isolated(function: Callable[[], T]) -> T:
-    """Its result, which must be plain data, or its error. Where runs are spawned, a plain call."""
+    """Call `function`, whose result must be plain data, in a fork; or here, if none can be made."""
     if not devices.can_fork(threads=1):
         return function()
     context = multiprocessing.get_context("fork")
@@ -43,7 +43,7 @@ def isolated(function: Callable[[], T]) -> T:
 
 
 def how_it_ended(code: int) -> str:
-    """Of a process that could not say so itself."""
+    """Why a process ended, in words, from its exit code."""
     if code >= 0:
         return f"its process exited with status {code}"
     name = signal.Signals(-code).name

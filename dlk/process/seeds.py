@@ -13,7 +13,7 @@ def derive_seed(*position: int | str) -> int:
 
 
 def seed_run(seed: int) -> None:
-    """At a run's start. It also seeds what `reseed` leaves alone: a GPU that has yet to start."""
+    """Seed all that `reseed` does, and a GPU that has yet to start. It is too slow for a step."""
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
     reseed(seed)

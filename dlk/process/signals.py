@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import multiprocessing
 import multiprocessing.util
@@ -61,6 +62,7 @@ def interrupting(is_wanted: Callable[[], bool], grace: float) -> Iterator[None]:
         yield
         return
     has_left, caller = threading.Event(), threading.get_ident()
+    signum = getattr(signal, "SIGUSR1", signal.SIGABRT)  # Windows has none for users
 
     def handle(signum: int, frame: object) -> None:
         if not has_left.is_set():
@@ -69,17 +71,20 @@ def interrupting(is_wanted: Callable[[], bool], grace: float) -> Iterator[None]:
     def watch() -> None:
         while not has_left.wait(0.1):
             if is_wanted() and not has_left.wait(grace):
-                signal.pthread_kill(caller, signal.SIGUSR1)  # which also ends a sleep or a wait
+                if hasattr(signal, "pthread_kill"):
+                    signal.pthread_kill(caller, signum)  # which also ends a sleep or a wait
+                else:
+                    _thread.interrupt_main(signum)
                 return
 
-    previous, watcher = signal.signal(signal.SIGUSR1, handle), threading.Thread(target=watch)
+    previous, watcher = signal.signal(signum, handle), threading.Thread(target=watch)
     try:
         watcher.start()
         yield
     finally:
         has_left.set()
         watcher.join()
-        signal.signal(signal.SIGUSR1, previous or signal.SIG_DFL)
+        signal.signal(signum, previous or signal.SIG_DFL)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ _LIGHT = {"Metric": "metric", "MetricCollection": "collections", "__version__": 
 
 
 def prepare() -> None:
-    """Call before torch is imported, in a process that exists to run one sweep."""
+    """Set up a process that exists to run one sweep. Call this before torch is imported."""
     # Runs are forked from this process, and may use several threads only if it never has.
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # nor may it start CUDA
@@ -23,14 +23,14 @@ def prepare() -> None:
 
 
 def freeze_heap() -> None:
-    """Call before the runs begin, so that their collections visit only their own objects."""
+    """Exempt what exists from garbage collection, so that a run's visits only its own objects."""
     gc.freeze()
     if gc.get_threshold() == _WHILE_IMPORTING:
         gc.set_threshold(*_USUAL)
 
 
 def stop_deferring() -> None:
-    """Call before importing a user's code, which then finds every package as it always is."""
+    """Load all of torchmetrics, so that a user's code finds it as it always is."""
     package = sys.modules.get("torchmetrics")
     if package is None or not vars(package).pop("_deferred", False):
         return

@@ -14,7 +14,7 @@ from dlk.runs.folder import Row, RunFolder
 from dlk.runs.record import Record
 
 _ASK_SECONDS = 0.25
-"""Between looks for a `dlk stop`."""
+"""The time between two looks for a `dlk stop`."""
 USUAL_SAVE_SECONDS = 0.002
 
 
@@ -92,7 +92,7 @@ class RunContext:
 
     @property
     def stop_requested(self) -> bool:
-        """When true, save and raise `dlk.Interrupted`."""
+        """Whether the run has been asked to stop. If so, save and raise `dlk.Interrupted`."""
         if not self._is_stopped and time.monotonic() - self._asked_at > _ASK_SECONDS:
             self._asked_at, self._is_stopped = time.monotonic(), self.folder.is_stopped
         return self._is_stopped or bool(signals.received())
@@ -139,7 +139,7 @@ class RunContext:
         return None
 
     def consult_pruner(self) -> None:
-        """Call after each row that holds the monitor, unless it is the last. Raises `Pruned`."""
+        """Raise `Pruned` if the pruner ends the run. Call it after each score but the last."""
         if self.should_prune and self.should_prune(self):
             raise Pruned
 
@@ -178,7 +178,7 @@ class RunContext:
         return f"test_{key}"
 
     def checkpoint_due(self, step: int, every: int | None) -> bool:
-        """Every so many steps or else by the clock, and before stopping."""
+        """Whether to save now: `every` so many steps or else by the clock, and before stopping."""
         if step == self._saved_step:
             return False
         if every:
@@ -195,7 +195,7 @@ class RunContext:
         self._save_every = save_interval((self._saved_at - began) * self.savers)
 
     def show_progress(self, step: int, fraction: Callable[[], float | None]) -> None:
-        """Cheap enough for every step: its process writes at most 16 times a second."""
+        """Tell the live view how far the run is. It is cheap enough to call at every step."""
         if time.monotonic() - self._shown_at < max(1, self.savers / 16):
             return
         self._shown_at = time.monotonic()

@@ -16,10 +16,10 @@ from dlk.errors import ConfigError
 from dlk.files import write_json
 from dlk.runs import code
 from dlk.runs.context import RunContext, TrainerHook
-from dlk.share.families import Family
-from dlk.share.points import Status, best_point, read_points
-from dlk.share.proof import READS_BUDGET, Proof
-from dlk.share.timelines import settings_of, trunks
+from dlk.share.families import BranchFamily
+from dlk.share.guard import READS_BUDGET, SharingGuard
+from dlk.share.points import TrunkStatus, best_point, read_points
+from dlk.share.schedules import settings_of, trunks
 from dlk.usercode import snapshot as snapshots
 from dlk.weights import files
 from dlk.weights.files import Checkpoint
@@ -28,13 +28,17 @@ from dlk.weights.files import Checkpoint
 class Branching(TrainerHook):
     """The hook of a run that shares its beginning with others."""
 
-    def __init__(self, name: str, family: Family) -> None:
-        """It keeps no job, as it is sent to the worker."""
-        self.name, self.family, self.timeline = name, family.timelines, family.timelines[name]
-        self.kin, self.donors, self._stored_steps = family.kin, family.donors, family.stored_steps
+    def __init__(self, name: str, family: BranchFamily) -> None:
+        # It keeps no job, as it is sent to the worker.
+        self.name, self.family, self.schedule = name, family.schedules, family.schedules[name]
+        self.compatibility_key, self.source_runs, self._stored_steps = (
+            family.compatibility_key,
+            family.source_runs,
+            family.stored_steps,
+        )
         self.waited: int | None = 0
-        """As in a `Point`; None once the run is known to be of no use to others."""
-        self._proof: Proof | None = None
+        """As in a `BranchPoint`; None once the run is known to be of no use to others."""
+        self._guard: SharingGuard | None = None
         self._due: dict[str, float] = {}
         """The step at which each run that waits for this one parts from it."""
         self._ends: set[float] = set()
@@ -50,8 +54,8 @@ class Branching(TrainerHook):
         folder = context.folder
         if folder.checkpoint("last").exists():
             return
-        points = (each for each in read_points(self.donors) if each.has_gpu == _has_gpu())
-        if not (point := best_point(points, self.timeline, self.kin)):
+        points = (each for each in read_points(self.source_runs) if each.has_gpu == _has_gpu())
+        if not (point := best_point(points, self.schedule, self.compatibility_key)):
             return
         try:
             last = files.load(point.path / "last.ckpt")
@@ -59,12 +63,14 @@ class Branching(TrainerHook):
         except ConfigError:  # damaged, or just replaced by a later one
             return
         for state in last["callbacks"].values():
-            if "wait_count" in state and self.timeline.patience < math.inf:
-                state["patience"] = self.timeline.patience
-        if schedule := self.timeline.schedule(point.per_epoch):
-            theirs = settings_of(point.timeline.schedule(point.per_epoch))
+            if "wait_count" in state and self.schedule.patience < math.inf:
+                state["patience"] = self.schedule.patience
+        if scheduler := self.schedule.lr_scheduler(point.per_epoch):
+            theirs = settings_of(point.schedule.lr_scheduler(point.per_epoch))
             state = {k: v for k, v in last["lr_schedulers"][0].items() if k not in theirs}
-            last["lr_schedulers"][0] = state | {k: v for k, v in settings_of(schedule).items() if k}
+            last["lr_schedulers"][0] = state | {
+                k: v for k, v in settings_of(scheduler).items() if k
+            }
         code.keep(folder, [*filter(None, map(snapshots.active().find, point.code))])
         for name, checkpoint in (("best", best), ("last", last)):
             if checkpoint:
@@ -77,16 +83,20 @@ class Branching(TrainerHook):
         self.waited, self._first = (
             (last["dlk"].get("waited"), last["global_step"]) if last else (0, 0)
         )
-        if context.record.mixed or context.record.fused or context.record.threads != self.kin[1]:
+        if (
+            context.record.mixed
+            or context.record.fused
+            or context.record.threads != self.compatibility_key[1]
+        ):
             self.waited = None
 
     def on_budget_read(self, *, by_schedule: bool) -> None:
-        self._reads_budget |= not (by_schedule and self.timeline.scheduler)
+        self._reads_budget |= not (by_schedule and self.schedule.scheduler)
 
     def to_save(self, trainer: Any) -> dict[str, int]:
         """What a checkpoint says of the run so far, if it has been of use to others so far."""
-        proof = None if self.waited is None else self._proof
-        if proof and (why := READS_BUDGET if self._reads_budget else proof.why_not_now()):
+        guard = None if self.waited is None else self._guard
+        if guard and (why := READS_BUDGET if self._reads_budget else guard.why_not_now()):
             self._give_up(trainer.context, why)
         return {} if self.waited is None else {"waited": self.waited}
 
@@ -94,7 +104,7 @@ class Branching(TrainerHook):
         context = trainer.context
         if not self._per_epoch:
             self._begin(trainer, context)
-        if self.waited is None or self._proof is None:
+        if self.waited is None or self._guard is None:
             return
         if self._reads_budget:
             self._give_up(context, READS_BUDGET)
@@ -114,14 +124,14 @@ class Branching(TrainerHook):
         takers = [
             n for n, patience in due.items() if step == self._due[n] or waiting == patience - 1
         ]
-        if self._is_trunk and has_validated and waiting == self.timeline.patience - 1:
+        if self._is_trunk and has_validated and waiting == self.schedule.patience - 1:
             takers.append(self.name)
         if takers or step in self._ends:
             is_on_time = trainer.current_epoch == step // self._per_epoch
-            if why := self._proof.why_not_now() if is_on_time else "an epoch was cut short":
+            if why := self._guard.why_not_now() if is_on_time else "an epoch was cut short":
                 self._give_up(context, why)
                 return
-            self._leave_point(context, step, takers, *trainer.journal.checkpoints())
+            self._leave_point(context, step, takers, *trainer.recorder.checkpoints())
         if passed := [name for name in self._due if name not in due or step >= self._due[name]]:
             self._due = {name: at for name, at in self._due.items() if name not in passed}
             self._tell(context)
@@ -141,17 +151,17 @@ class Branching(TrainerHook):
                 self._due[name] = step
         self._is_trunk = bool(self._due) or len(names) == 1
         # For a later command, whose runs may be longer, or cool down in other ways.
-        schedule, last = self.timeline.schedule(per_epoch), self.timeline.steps(per_epoch) - 1
-        if self.timeline.scheduler == "cooldown" and schedule:
-            self._ends.add(min(schedule.start, last))
-        elif self._is_trunk and self.timeline.scheduler not in ("linear", "cosine"):
+        scheduler, last = self.schedule.lr_scheduler(per_epoch), self.schedule.steps(per_epoch) - 1
+        if self.schedule.scheduler == "cooldown" and scheduler:
+            self._ends.add(min(scheduler.start, last))
+        elif self._is_trunk and self.schedule.scheduler not in ("linear", "cosine"):
             self._ends.add(last)
         self._ends = {step for step in (*self._ends, *self._due.values()) if step > self._first}
         if self.waited is None or not self._ends:
             self._give_up(context, "")
             return
-        self._proof = Proof(trainer, context, self.timeline, per_epoch)
-        if why := self._proof.why_not_at_all():
+        self._guard = SharingGuard(trainer, context, self.schedule, per_epoch)
+        if why := self._guard.why_not_at_all():
             self._give_up(context, why)
             return
         self._rows, self._waiting = len(context.history), _waiting(trainer)
@@ -184,7 +194,7 @@ class Branching(TrainerHook):
                 "per_epoch": self._per_epoch,
                 "has_gpu": _has_gpu(),
             }
-            about |= {"timeline": self.timeline, "kin": self.kin, "code": digests}
+            about |= {"timeline": self.schedule, "kin": self.compatibility_key, "code": digests}
             (partial / "point.json").write_text(json.dumps(about))
             shutil.rmtree(home / str(step), ignore_errors=True)
             partial.rename(home / str(step))
@@ -202,7 +212,7 @@ class Branching(TrainerHook):
     def _tell(self, context: RunContext) -> None:
         if len(self.family) > 1 or self.waited is not None:
             passed = [name for name in self.family if name not in self._due]
-            status = Status(max(self._per_epoch, 0), None if self.waited is None else passed)
+            status = TrunkStatus(max(self._per_epoch, 0), None if self.waited is None else passed)
             home: Path = context.folder.branches_dir
             with contextlib.suppress(OSError):
                 home.mkdir(exist_ok=True)

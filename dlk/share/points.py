@@ -1,4 +1,4 @@
-"""A trunk's `.branches/` folder: how far it has come, and a checkpoint for each parting."""
+"""A trunk's `.branches/` folder: how far it has come, and a checkpoint for each branch."""
 
 from __future__ import annotations
 
@@ -9,57 +9,60 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk.runs.folder import RunFolder
-from dlk.share.timelines import Timeline, parting
+from dlk.share.schedules import Schedule, branch_step
 from dlk.usercode import snapshot as snapshots
 
 
-class Status(NamedTuple):
+class TrunkStatus(NamedTuple):
     per_epoch: int = 0
     """Optimizer steps; 0 until the run has set its data up."""
     passed: list[str] | None = None
     """The runs that have nothing more to wait for; None if that is all of them."""
 
 
-class Point(NamedTuple):
+class BranchPoint(NamedTuple):
     path: Path
+    schedule: Schedule
+    compatibility_key: list[Any]
+    """The family, the threads, the versions of the libraries, and where the code comes from."""
     step: int
     waited: int
     """The most validations in a row that brought no gain."""
     per_epoch: int
-    timeline: Timeline
-    kin: list[Any]
-    """The family, the threads, the versions of the libraries, and where the code comes from."""
     code: dict[str, str]
     has_gpu: bool
 
-    def serves(self, timeline: Timeline, kin: list[Any]) -> bool:
-        if self.kin != kin or self.waited >= timeline.patience:
+    def serves(self, schedule: Schedule, compatibility_key: list[Any]) -> bool:
+        if self.compatibility_key != compatibility_key or self.waited >= schedule.patience:
             return False
-        # A script's definitions cannot be looked up, so they are part of `kin`.
+        # A script's definitions cannot be looked up, so they are part of `compatibility_key`.
         files = {k: digest for k, digest in self.code.items() if not k.startswith("__main__")}
         found = {key: snapshots.active().find(key) for key in files}
         is_same_code = all(source and source.digest == files[k] for k, source in found.items())
-        return is_same_code and self.step <= parting(self.timeline, timeline, self.per_epoch)
+        return is_same_code and self.step <= branch_step(self.schedule, schedule, self.per_epoch)
 
 
-def read_status(folder: RunFolder) -> Status | None:
+def read_status(folder: RunFolder) -> TrunkStatus | None:
     with contextlib.suppress(OSError, ValueError, TypeError):
-        return Status(**json.loads((folder.branches_dir / "status.json").read_bytes()))
+        return TrunkStatus(**json.loads((folder.branches_dir / "status.json").read_bytes()))
     return None
 
 
-def read_points(folders: Iterable[RunFolder]) -> list[Point]:
-    """The latest first."""
+def read_points(folders: Iterable[RunFolder]) -> list[BranchPoint]:
+    """The branch points in these run folders, the latest first."""
     points = []
     for file in (
         file for folder in folders for file in folder.branches_dir.glob("[0-9]*/point.json")
     ):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            point = Point(file.parent, **json.loads(file.read_bytes()))
-            points.append(point._replace(timeline=Timeline(*point.timeline)))
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            about = json.loads(file.read_bytes())
+            schedule, key = Schedule(*about.pop("timeline")), about.pop("kin")
+            points.append(BranchPoint(file.parent, schedule, key, **about))
     return sorted(points, key=lambda point: -point.step)
 
 
-def best_point(points: Iterable[Point], timeline: Timeline, kin: list[Any]) -> Point | None:
-    """The first that a run with this timeline would pass through itself."""
-    return next((point for point in points if point.serves(timeline, kin)), None)
+def best_point(
+    points: Iterable[BranchPoint], schedule: Schedule, compatibility_key: list[Any]
+) -> BranchPoint | None:
+    """The first point that a run with this schedule would pass through itself."""
+    return next((point for point in points if point.serves(schedule, compatibility_key)), None)

@@ -7,22 +7,24 @@ import dataclasses
 from collections.abc import Sequence
 
 from dlk.runs.spec import Job, RunResult
-from dlk.share.families import Family, has_begun
+from dlk.share.families import BranchFamily, has_begun
 from dlk.share.points import read_status
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue
 
 
 class Branches(JobQueue):
-    def __init__(self, jobs: Sequence[Job], order: Sequence[Job], kin: Sequence[Family]) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], order: Sequence[Job], families: Sequence[BranchFamily]
+    ) -> None:
         from dlk.share.branching import Branching
 
-        self._families = {job: family for family in kin for job in family.jobs}
+        self._families = {job: family for family in families for job in family.jobs}
         alone = [job for job in order if not job.is_finished and job not in self._families]
         super().__init__(jobs, [(job,) for job in alone])
         self._held = [
             dataclasses.replace(job, hooks=(Branching(job.name, family),))
-            for family in kin
+            for family in families
             for job in family.jobs
         ]
         # A long trunk that began last would leave the other workers idle.

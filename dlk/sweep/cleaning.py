@@ -17,7 +17,7 @@ from dlk.runs.folder import REPLACED
 from dlk.runs.plan import stages, study_dir
 from dlk.runs.record import FINISHED
 from dlk.runs.store import StoredRun
-from dlk.share.timelines import split
+from dlk.share.schedules import split
 from dlk.sweep import status
 
 _SAYS_CHECKPOINT = re.compile(

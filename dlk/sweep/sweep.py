@@ -21,7 +21,7 @@ from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
-from dlk.share.families import Family, families, savings
+from dlk.share.families import BranchFamily, families, savings
 from dlk.sweep.branches import Branches
 from dlk.sweep.launchers.base import Launcher, Work
 from dlk.sweep.launchers.local import Inline, Local
@@ -172,7 +172,7 @@ class Sweep:
         with self.project.snapshot.serving():
             return savings(self._families(self.jobs), self.project.builder)
 
-    def _families(self, jobs: Sequence[Job]) -> list[Family]:
+    def _families(self, jobs: Sequence[Job]) -> list[BranchFamily]:
         """The sets of runs that share a beginning.
 
         A pruner would miss the shared steps, and on Slurm no run can wait for another.

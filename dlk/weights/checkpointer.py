@@ -34,7 +34,7 @@ class Checkpointer:
         self._displaced = context.folder.checkpoint("best-before-end")
         self._unwritten = False
         self.best = files.load_own(self.path)
-        self.base: frozen.Base | None = None
+        self.base: frozen.FrozenWeights | None = None
         """The frozen weights to leave out of every checkpoint."""
 
     @property

@@ -16,7 +16,7 @@ from dlk.weights import files, tensors
 from dlk.weights.files import Checkpoint
 
 
-class Base:
+class FrozenWeights:
     """The frozen parameters that a run begins with: built with the model, or loaded into it.
 
     It keeps a copy, as the best weights may date from before some were thawed and trained.

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -176,6 +177,21 @@ def test_a_gpu_that_starts_during_a_run_has_the_runs_seed(lab, monkeypatch):
     monkeypatch.setattr(torch.cuda, "manual_seed_all", queued.append)
     lab.train("seed=5")
     assert queued == [5]
+
+
+def test_a_function_is_interrupted_without_the_signals_that_windows_lacks(monkeypatch):
+    from dlk.process import signals
+
+    monkeypatch.delattr(signal, "SIGUSR1")
+    monkeypatch.delattr(signal, "pthread_kill")
+    with pytest.raises(signals.Interrupted), signals.interrupting(lambda: True, grace=0):
+        for _ in range(6000):
+            time.sleep(0.01)
+
+
+def test_the_cores_are_those_of_a_containers_quota(monkeypatch):
+    monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda _: 1)
+    assert devices.cores() == 1
 
 
 def test_runs_are_stopped_without_the_signals_that_windows_lacks(sweep_on, monkeypatch):

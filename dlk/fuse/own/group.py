@@ -22,8 +22,8 @@ from dlk.fuse.randomness import generator_of
 from dlk.fuse.rehearsal import brief
 from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import flushing_denormals
+from dlk.managers.lightning.flags import quiet, restoring_flags
 from dlk.managers.lightning.internals.stints import Evaluation, StepTaker, Stint, Training
-from dlk.managers.lightning.manager import _quiet, _restoring_flags
 from dlk.process import signals
 from dlk.runs import output
 from dlk.runs.context import RunContext
@@ -116,7 +116,7 @@ class Group:
     def seated(self) -> Iterator[None]:
         """Bring each run to its first stint. Those that are left at the end are interrupted."""
         # Each run's manager enters these too, but the runs leave them in any order.
-        with _quiet(), _restoring_flags():
+        with quiet(), restoring_flags():
             try:
                 for job in self._jobs:
                     if name := self._start(job):

@@ -9,11 +9,11 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader
 
-from dlk.managers.lightning.manager import _quiet, _restoring_flags
+from dlk.managers.lightning.flags import quiet, restoring_flags
 from dlk.managers.lightning.ranks import Rank
+from dlk.registry.hooks import overrides
 from dlk.weights.files import Checkpoint
 
 Restore = Callable[[pl.LightningModule], None]
@@ -45,7 +45,7 @@ def set_up_as_for_fit(module: pl.LightningModule, datamodule: Any) -> None:
         raise _SetUp
 
     stopping = _replacing(module, "configure_optimizers", stop)
-    with _quiet(), _restoring_flags(), stopping, contextlib.suppress(_SetUp):
+    with quiet(), restoring_flags(), stopping, contextlib.suppress(_SetUp):
         _trainer(accelerator="cpu", max_epochs=1).fit(module, datamodule=datamodule)
     module.trainer = None
 
@@ -59,14 +59,14 @@ def predict(
     **arguments: Any,
 ) -> None:
     """Run `Trainer.predict` on one device, keeping no output. `loader` replaces the run's."""
-    asks_datamodule = loader is not None or is_overridden("predict_dataloader", datamodule)
+    asks_datamodule = loader is not None or overrides(datamodule, "predict_dataloader")
     source = datamodule if asks_datamodule else module
     own = source.predict_dataloader
 
     def loaders() -> Any:
         return _hidden(own()) if loader is None else loader
 
-    with _quiet(), _restoring_flags(), _replacing(source, "predict_dataloader", loaders):
+    with quiet(), restoring_flags(), _replacing(source, "predict_dataloader", loaders):
         trainer = _trainer(
             accelerator="cuda" if torch.cuda.is_available() else "cpu",
             callbacks=[restoring, _Reporting(on_batch)],

@@ -23,6 +23,7 @@ from torch.utils.data import (
 
 from dlk.data.batches import Batches
 from dlk.process.seeds import derive_seed, reseed
+from dlk.registry.hooks import package_of
 
 Key = tuple[int, Any]
 """The seed under which a batch is built, and its indices."""
@@ -70,7 +71,7 @@ def is_whole(loader: Any) -> bool:
 
 
 def is_in_order(loader: Any) -> bool:
-    """Whether a plain loader gives its rows as they stand, and so needs no chance for that."""
+    """Whether a plain loader gives its rows as they stand, and so draws no random order."""
     if isinstance(loader, Batches):
         return not loader.shuffle
     batches = loader.batch_sampler
@@ -251,7 +252,7 @@ class Indexed(Replayed):
             return
         batches = self.loader.batch_sampler
         samplers = (batches, getattr(batches, "sampler", batches))
-        if not all(type(s).__module__.startswith("torch.") for s in samplers):
+        if not all(package_of(s) == "torch" for s in samplers):
             for earlier in missed:
                 self._seed_order(earlier, 0)
                 self._draw()

@@ -32,7 +32,7 @@ class _Closer:
         pass
 
 
-class TensorBoard(loggers.TensorBoardLogger):
+class LightningTensorBoard(loggers.TensorBoardLogger):
     needs = "tensorboard"
 
     def __init__(self, context: RunContext, save_dir: str, name: str = "") -> None:
@@ -49,7 +49,7 @@ class TensorBoard(loggers.TensorBoardLogger):
         return writer
 
 
-class MLflow(loggers.MLFlowLogger):
+class LightningMLflow(loggers.MLFlowLogger):
     needs = "mlflow"
 
     def __init__(
@@ -84,7 +84,7 @@ class MLflow(loggers.MLFlowLogger):
         pass
 
 
-class WandB(loggers.WandbLogger):
+class LightningWandB(loggers.WandbLogger):
     """Each attempt is a folder, under the run's one id: a module may have logged media there."""
 
     needs = "wandb"

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal
 
@@ -15,18 +13,18 @@ import torch
 import torch.distributed as dist
 from pydantic import Field, NonNegativeInt, PositiveInt
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.utilities.model_helpers import is_overridden
-from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from dlk.managers.lightning import arguments as options
-from dlk.managers.lightning.journal import Journal
+from dlk.managers.lightning.flags import quiet, restoring_flags
 from dlk.managers.lightning.ranks import claim_for_sharding, group_of_one, run_ranks
+from dlk.managers.lightning.recording import TrainingRecorder
 from dlk.managers.lightning.stock import StockTrainer
 from dlk.managers.lightning.trainer import Trainer
 from dlk.managers.lightning.warm_up import warm_up
 from dlk.process import signals
 from dlk.process.devices import ALL_GPUS
 from dlk.process.seeds import reseed
+from dlk.registry.hooks import overrides
 from dlk.runs.context import Pruned, RunContext
 from dlk.weights import files, frozen, tensors
 from dlk.weights.checkpointer import Checkpointer
@@ -95,7 +93,7 @@ class LightningManager:
         if arguments.get("itersize") and "val_check_interval" in arguments:
             raise ValueError("give itersize or val_check_interval, not both")
         own = ("checkpoint_steps", "checkpoint_frozen", "itersize")
-        with _quiet(), _restoring_flags():
+        with quiet(), restoring_flags():
             options.check({key: value for key, value in arguments.items() if key not in own})
         return {"max_epochs": options.with_budget(arguments).get("max_epochs")}
 
@@ -112,7 +110,7 @@ class LightningManager:
 
     def fit(self, model: pl.LightningModule, datamodule: Any = None) -> None:
         context = self.context
-        with _quiet():  # it tries out a Trainer
+        with quiet():  # it tries out a Trainer
             if options.why_stock(self.arguments):
                 context.hooks.clear()
         for hook in context.hooks:
@@ -137,7 +135,7 @@ class LightningManager:
 
         def fit_rank(rank: int) -> None:
             trainer = self.trainer = first if rank == 0 else self._trainer(rank, stock=stock)
-            journal = Journal(trainer, context, checkpointer, last, self.checkpoint_steps)
+            recorder = TrainingRecorder(trainer, checkpointer, last, self.checkpoint_steps)
             trainer.after_setup = after_setup
             reseed(context.seed)
             resume_from = trainer.path_of(last, "last") if last else None
@@ -145,12 +143,12 @@ class LightningManager:
             with trainer.together():
                 if rank == 0:  # alone, it cannot look at weights that are in shards
                     parameters = () if is_sharded else model.named_parameters()
-                    checkpointer.end_training(parameters, journal.dump_weights)
+                    checkpointer.end_training(parameters, recorder.dump_weights)
                     self._conclude(checkpointer)
             if is_sharded:
                 self._tested = self._test_sharded(trainer, model, datamodule)
 
-        with _quiet(), _restoring_flags(), signals.sheltering_children():
+        with quiet(), restoring_flags(), signals.sheltering_children():
             stock = self._needs_stock_loop(last)
             first = self._trainer(0, stock=stock)
             try:
@@ -191,7 +189,7 @@ class LightningManager:
         if not _can_test(model, datamodule):
             load_best(_uncompiled(model))
             return []
-        with _quiet(), _restoring_flags():
+        with quiet(), restoring_flags():
             trainer = self.trainer or self._trainer(
                 0, stock=bool(options.why_stock(self.arguments))
             )
@@ -212,10 +210,10 @@ class LightningManager:
         reseed(self.context.seed)
         return trainer.test(model, datamodule=datamodule, ckpt_path=path, verbose=False)
 
-    def _base_of(self, module: pl.LightningModule) -> frozen.Base:
+    def _base_of(self, module: pl.LightningModule) -> frozen.FrozenWeights:
         start, own_link = self.context.record.started_from, self.context.folder.start_file
         starts = [f"../{own_link.name}", start] if start else []
-        return frozen.Base(module, _WEIGHT_TYPES.get(module.trainer.precision), starts)
+        return frozen.FrozenWeights(module, _WEIGHT_TYPES.get(module.trainer.precision), starts)
 
     def _needs_stock_loop(self, last: Checkpoint | None) -> bool:
         why = options.why_stock(self.arguments)
@@ -273,39 +271,6 @@ def _uncompiled(model: Any) -> pl.LightningModule:
 
 
 def _can_test(model: pl.LightningModule, datamodule: Any) -> bool:
-    sources = [source for source in (datamodule, _uncompiled(model)) if source is not None]
-    has_data = any(is_overridden("test_dataloader", source) for source in sources)
-    return has_data and is_overridden("test_step", _uncompiled(model))
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence Lightning's banners and tips, and the warnings about choices that dlk has made."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    loggers = [logger for logger in loggers if logger.level != logging.WARNING]  # each is slow
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=PossibleUserWarning)
-        warnings.filterwarnings("ignore", module="pytorch_lightning.utilities._pytree")
-        warnings.filterwarnings("ignore", ".*(Total length of|LeafSpec)")
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
-
-
-@contextlib.contextmanager
-def _restoring_flags() -> Iterator[None]:
-    """A Trainer sets these for the whole process, and the next run must not inherit them."""
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark = torch.backends.cudnn.benchmark
-    try:
-        yield
-    finally:
-        if deterministic != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
-        torch.backends.cudnn.benchmark = benchmark
+    module = _uncompiled(model)
+    has_data = any(overrides(source, "test_dataloader") for source in (datamodule, module))
+    return has_data and overrides(module, "test_step")

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from dlk.data.batches import Batches, Rows
 from dlk.managers.lightning.loader import seed_for
+from dlk.managers.lightning.recording import TrainingRecorder
 from dlk.managers.lightning.trainer import OwnCallback, Trainer
 from dlk.process.seeds import reseed
 from dlk.process.signals import Interrupted
@@ -30,6 +31,8 @@ class StockTrainer(Trainer):
     dlk's own file then holds no weights, and names that folder under the key `shards`.
     """
 
+    recorder: TrainingRecorder
+
     def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
         self._reporter = _Reporter()
         arguments["callbacks"] = [self._reporter, *arguments["callbacks"]]
@@ -43,10 +46,10 @@ class StockTrainer(Trainer):
     def fit(self, model: Any, *arguments: Any, **keywords: Any) -> None:
         super().fit(model, *arguments, **keywords)
         is_changed = self.overrides("on_train_end")
-        if self.enable_validation and (self.journal.needs_validation() or is_changed):
+        if self.enable_validation and (self.recorder.needs_validation() or is_changed):
             self.validate(model, datamodule=self.datamodule, verbose=False)
             with self.together():
-                self.journal.settle(epoch=max(self.current_epoch - 1, 0), epoch_ended=False)
+                self.recorder.settle(epoch=max(self.current_epoch - 1, 0), epoch_ended=False)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self._unsaved = checkpoint["dlk"]["ranks"][self.global_rank]
@@ -145,7 +148,7 @@ class _Take:
 
 
 class _Reporter(OwnCallback):
-    """Tells the journal what the exact loop would. It comes before the user's callbacks."""
+    """Tells the recorder what the exact loop would. It comes before the user's callbacks."""
 
     def __init__(self) -> None:
         self.batch = 0
@@ -170,10 +173,10 @@ class _Reporter(OwnCallback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
         self._epoch, self.batch = trainer.current_epoch, index
         with trainer.together():
-            trainer.journal.settle(epoch=trainer.current_epoch, epoch_ended=False)
+            trainer.recorder.settle(epoch=trainer.current_epoch, epoch_ended=False)
         if index % trainer.accumulate_grad_batches == 0:
             with trainer.together():
-                trainer.journal.between_steps()
+                trainer.recorder.between_steps()
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._before = dict(trainer.callback_metrics)
@@ -181,18 +184,18 @@ class _Reporter(OwnCallback):
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         latest = trainer.callback_metrics
         if not trainer.sanity_checking:
-            trainer.journal.validated(
+            trainer.recorder.validated(
                 {k: v for k, v in latest.items() if v is not self._before.get(k)}
             )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer)
         with trainer.together():
-            trainer.journal.save()
+            trainer.recorder.save()
 
     def _end_epoch(self, trainer: Any) -> None:
         """Called from the next hook, as the module's `on_train_epoch_end` follows a callback's."""
         epoch, self._epoch, self.batch = self._epoch, None, 0
         if epoch is not None:
             with trainer.together():
-                trainer.journal.settle(epoch=epoch, epoch_ended=True)
+                trainer.recorder.settle(epoch=epoch, epoch_ended=True)

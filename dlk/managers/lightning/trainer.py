@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import filelock
 import pytorch_lightning as pl
-import torch
 from pytorch_lightning.callbacks import (
     DeviceStatsMonitor,
     LearningRateMonitor,
@@ -20,26 +19,23 @@ from pytorch_lightning.callbacks import (
     StochasticWeightAveraging,
 )
 from pytorch_lightning.loggers import CSVLogger
-from pytorch_lightning.loggers.logger import DummyLogger
-from pytorch_lightning.plugins.io import CheckpointIO, TorchCheckpointIO
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
+from dlk.managers.lightning.checkpoint_io import InMemoryIO
+from dlk.managers.lightning.stand_ins import NoLogger, NoModelCheckpoint
 from dlk.process.signals import Interrupted
+from dlk.registry.hooks import overrides
 from dlk.runs.context import RunContext
-from dlk.weights import files
 from dlk.weights.files import Checkpoint
-
-if TYPE_CHECKING:
-    from dlk.managers.lightning.journal import Journal
 
 _LIGHTNINGS_FOLDER = os.path.dirname(pl.__file__) + os.sep
 
 
 class Trainer(pl.Trainer):
-    """One rank's. It reports to a journal, and notes who reads the budget."""
+    """The Trainer of one rank. It reports to a recorder, and notes who reads the budget."""
 
-    journal: Journal
+    recorder: Any = None
+    """The `TrainingRecorder`, from the start of `fit`."""
     callbacks: list[pl.Callback]
     datamodule: pl.LightningDataModule | None
     overfit_batches: float
@@ -55,7 +51,7 @@ class Trainer(pl.Trainer):
         arguments["callbacks"] = [_Defaults(context), *arguments["callbacks"]]
         super().__init__(**arguments)
         strategy = self.strategy
-        self.files = strategy.checkpoint_io = Files(strategy.checkpoint_io)
+        self.files = strategy.checkpoint_io = InMemoryIO(strategy.checkpoint_io)
         self.preparing = filelock.FileLock(context.folder.path.parent / ".prepare.lock")
         _precede(strategy, "setup_environment", self._wait_to_prepare)
         _precede(strategy, "load_checkpoint", self._finish_setup)
@@ -92,9 +88,9 @@ class Trainer(pl.Trainer):
 
     def dump(self, *, weights_only: bool) -> Checkpoint:
         # The module's own hook may expect all that it would find in any checkpoint.
-        weights_only &= not is_overridden("on_load_checkpoint", self.lightning_module)
+        weights_only &= not overrides(self.lightning_module, "on_load_checkpoint")
         # A callback, such as weight averaging, may change which weights are saved.
-        is_edited = any(is_overridden("on_save_checkpoint", c) for c in self.callbacks)
+        is_edited = any(overrides(c, "on_save_checkpoint") for c in self.callbacks)
         checkpoint = self.whole_checkpoint(weights_only=weights_only and not is_edited)
         if weights_only:
             for key in ("loops", "callbacks", "optimizer_states", "lr_schedulers"):
@@ -105,7 +101,7 @@ class Trainer(pl.Trainer):
     def overrides(self, hook: str) -> bool:
         """Whether the module, or a callback other than dlk's, has this hook."""
         listeners = [self.lightning_module, *self.callbacks]
-        return any(is_overridden(hook, x) for x in listeners if not isinstance(x, OwnCallback))
+        return any(overrides(x, hook) for x in listeners if not isinstance(x, OwnCallback))
 
     def takes_index(self, hook: str) -> bool:
         """Whether this step of the module has a parameter for the batch's index."""
@@ -131,8 +127,8 @@ class Trainer(pl.Trainer):
 
     def _wait_to_prepare(self) -> None:
         """Runs take turns from `prepare_data` to the end of `setup`, which reads what it wrote."""
-        sources = [each for each in (self.datamodule, self.lightning_module) if each is not None]
-        if self.is_global_zero and any(is_overridden("prepare_data", each) for each in sources):
+        sources = self.datamodule, self.lightning_module
+        if self.is_global_zero and any(overrides(each, "prepare_data") for each in sources):
             while not self.context.stop_requested:
                 with suppress(filelock.Timeout):
                     self.preparing.acquire(timeout=1)
@@ -188,7 +184,7 @@ class Trainer(pl.Trainer):
     def logger(self) -> Any:
         if self.loggers:
             return self.loggers[0]
-        return _NoLogger(self.context) if self.has_default_logging else None
+        return NoLogger(self.context) if self.has_default_logging else None
 
     @logger.setter
     def logger(self, logger: Any) -> None:
@@ -196,7 +192,8 @@ class Trainer(pl.Trainer):
 
     @property
     def checkpoint_callback(self) -> Any:
-        return super().checkpoint_callback or _OwnCheckpoints(self)
+        checkpointer = self.recorder and self.recorder.checkpointer
+        return super().checkpoint_callback or NoModelCheckpoint(self.context, checkpointer)
 
 
 def _precede(owner: object, method: str, first: Callable[[], None]) -> None:
@@ -209,65 +206,8 @@ def _precede(owner: object, method: str, first: Callable[[], None]) -> None:
     setattr(owner, method, both)
 
 
-class _NoLogger:
-    """Code written for a stock Trainer counts on its default logger. This one is false."""
-
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
-        self.log_dir = self.save_dir = str(context.folder.output_dir)
-
-    def __bool__(self) -> bool:
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._context.folder.output_dir.mkdir(exist_ok=True)
-        self._context.notice(
-            "Your code writes to the Trainer's logger, and the run has none, so that is dropped. "
-            "Give the manager a logger block, or `logger: true` for Lightning's default."
-        )
-        return getattr(DummyLogger(), name)
-
-
-class _OwnCheckpoints:
-    """Such code counts on a default ModelCheckpoint too. This tells of dlk's, and is false."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._folder = trainer, trainer.context.folder
-        self.monitor, self.mode = trainer.context.record.monitor, trainer.context.record.mode
-
-    def __bool__(self) -> bool:
-        return False
-
-    @property
-    def dirpath(self) -> str:
-        self._folder.output_dir.mkdir(exist_ok=True)
-        return str(self._folder.output_dir)
-
-    @property
-    def best_model_path(self) -> str:
-        if journal := getattr(self._trainer, "journal", None):
-            journal.checkpointer.write_best()
-        return self._path("best")
-
-    @property
-    def last_model_path(self) -> str:
-        return self._path("last")
-
-    @property
-    def best_model_score(self) -> torch.Tensor | None:
-        journal = getattr(self._trainer, "journal", None)
-        score = journal.checkpointer.metrics.get(self.monitor) if journal else None
-        return None if score is None else torch.tensor(score)
-
-    def _path(self, name: str) -> str:
-        path = self._folder.checkpoint(name)
-        return str(path) if path.exists() else ""
-
-
 class OwnCallback(pl.Callback):
-    """One that dlk adds."""
+    """A callback that dlk adds, and that so rules out none of its shortcuts."""
 
 
 class _Defaults(OwnCallback):
@@ -293,36 +233,3 @@ class _Defaults(OwnCallback):
     def on_test_batch_start(self, *args: Any, **kwargs: Any) -> None:
         if self.context.stop_requested:  # training is saved, so it need not wait for a long test
             raise Interrupted
-
-
-class Files(CheckpointIO):
-    """Trades checkpoints with Lightning in memory, and makes users' own saves atomic."""
-
-    def __init__(self, given: CheckpointIO) -> None:
-        self.theirs = None if type(given) is TorchCheckpointIO else given
-        self.held: dict[Path, Checkpoint | None] = {}
-        """A load of one of these paths takes the checkpoint from here, and a save puts it here."""
-
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Checkpoint:
-        if held := self.held.pop(Path(path), None):
-            return held
-        if self.theirs:
-            return self.theirs.load_checkpoint(path, *args, **kwargs)
-        return files.load(Path(path))
-
-    def save_checkpoint(
-        self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
-    ) -> None:
-        if Path(path) in self.held:
-            self.held[Path(path)] = checkpoint
-        elif self.theirs:
-            self.theirs.save_checkpoint(checkpoint, path, storage_options=storage_options)
-        else:
-            files.save(checkpoint, Path(path))
-
-    def remove_checkpoint(self, path: Any) -> None:
-        (self.theirs or TorchCheckpointIO()).remove_checkpoint(path)
-
-    def teardown(self) -> None:
-        if self.theirs:
-            self.theirs.teardown()

@@ -18,6 +18,7 @@ from dlk.managers.lightning.internals.logs import QuickLog
 from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.trainer import OwnCallback, Trainer
 from dlk.optim.quick import quick_step
+from dlk.registry.hooks import is_users, overrides
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _BATCH_HOOKS = (
@@ -37,14 +38,10 @@ _BATCH_HOOKS = (
 
 def listener(trainer: Trainer, hooks: Iterable[str]) -> str:
     """Who has one of these hooks, in words that follow "because"; or ""."""
-    owners: list[tuple[Any, type]] = [(trainer.lightning_module, pl.LightningModule)]
-    owners += [(trainer.datamodule, pl.LightningDataModule)] * (trainer.datamodule is not None)
-    owners += [(c, pl.Callback) for c in trainer.callbacks if not isinstance(c, OwnCallback)]
-    for owner, base in owners:
-        for hook in hooks:
-            stock = getattr(base, hook, None)
-            if stock and (hook in vars(owner) or getattr(type(owner), hook) is not stock):
-                return f"{type(owner).__name__} has the hook {hook}"
+    callbacks = (each for each in trainer.callbacks if not isinstance(each, OwnCallback))
+    for owner in (trainer.lightning_module, trainer.datamodule, *callbacks):
+        if hook := next((hook for hook in hooks if overrides(owner, hook)), ""):
+            return f"{type(owner).__name__} has the hook {hook}"
     return ""
 
 
@@ -135,7 +132,7 @@ def _needs_no_closure(optimizer: torch.optim.Optimizer) -> bool:
     """Lightning runs the forward pass inside `step`, and so after whatever is hooked before it."""
     own_step = vars(optimizer).get("step")
     return (
-        type(optimizer).__module__.startswith(("torch.optim.", "dlk."))
+        not is_users(optimizer)
         and not isinstance(optimizer, torch.optim.LBFGS)
         and not optimizer._optimizer_step_pre_hooks
         and (own_step is None or hasattr(own_step, "_wrapped_by_lr_sched"))

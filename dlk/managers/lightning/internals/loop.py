@@ -10,23 +10,29 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning_fabric.utilities.data import _set_sampler_epoch
 from pytorch_lightning.loops import _FitLoop
+from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.trainer.call import _call_callback_hooks, _call_lightning_module_hook
 from torch.utils.data import DataLoader
 
 from dlk.data.batches import Batches
-from dlk.managers.lightning.internals import sharing, state, stints
+from dlk.managers.lightning.internals import distributed, state, stints
+from dlk.managers.lightning.internals.base import ExactBase, LoopBase
 from dlk.managers.lightning.internals.lean import LeanStep
 from dlk.managers.lightning.internals.logs import Results
 from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import (
     Indexed,
     Replayed,
+    batch_of,
+    holds_tensors,
+    is_in_order,
     is_plain,
     is_whole,
     resumable,
@@ -35,12 +41,9 @@ from dlk.managers.lightning.loader import (
 from dlk.process.seeds import reseed
 from dlk.weights.tensors import digests
 
-if TYPE_CHECKING:
-    from dlk.managers.lightning.internals.trainer import ExactTrainer
 
-
-class ExactLoop(_FitLoop):
-    trainer: ExactTrainer
+class ExactLoop(LoopBase):
+    trainer: ExactBase
     resumed: dict[str, Any] | None = None
     _checked: Any = None
     is_due = False
@@ -50,18 +53,11 @@ class ExactLoop(_FitLoop):
         super().__init__(stock.trainer, stock.min_epochs, stock.max_epochs)
         self.epoch_loop = stock.epoch_loop
         self.seed = seed
-        self.groups_before_epoch: list[int] = []
-        """How many parameter groups each optimizer had before `on_train_epoch_start`."""
+        self.groups_before_epoch = []
+        hooks = self.trainer.context.hooks
+        self._step_taker = next((h for h in hooks if isinstance(h, stints.StepTaker)), None)
         self.epoch_loop._results = Results(training=True)
         self.epoch_loop.val_loop._results = Results(training=False)
-
-    @property
-    def loaders(self) -> list[Replayed]:
-        return [] if self._combined_loader is None else self._combined_loader.flattened
-
-    @property
-    def mid_epoch(self) -> bool:
-        return self.epoch_progress.total.ready > self.epoch_progress.total.completed
 
     def setup_data(self) -> None:
         if self._combined_loader is None or self._should_reload_train_dl:
@@ -87,7 +83,7 @@ class ExactLoop(_FitLoop):
             loader.shuffle = False
         shards = trainer.world_size if trainer.shares_batches and is_whole(loader) else 1
         if shards > 1 and isinstance(loader, DataLoader) and not is_plain(loader):
-            loader, shards = sharing.with_distributed_sampler(trainer, loader), 1
+            loader, shards = distributed.with_distributed_sampler(trainer, loader), 1
         return resumable(
             process(loader), self.seed, self._built_in_epoch, trainer.global_rank, shards
         )
@@ -133,11 +129,11 @@ class ExactLoop(_FitLoop):
             loop.on_iteration_done()
 
     def _run_epochs(self) -> None:
-        trainer, journal = self.trainer, self.trainer.journal
+        trainer, recorder = self.trainer, self.trainer.recorder
         was_cut = False
         while self.mid_epoch or not self.done:
             if not self.mid_epoch:
-                journal.between_steps()
+                recorder.between_steps()
                 self.setup_data()
                 self._reseed("epoch start")
                 self.groups_before_epoch = [len(each.param_groups) for each in trainer.optimizers]
@@ -149,16 +145,18 @@ class ExactLoop(_FitLoop):
                 was_cut = self._run_batches()
             if was_cut:
                 # A larger `max_steps` must find the epoch still open.
-                journal.settle(epoch=epoch, epoch_ended=False)
-                journal.save()
+                recorder.settle(epoch=epoch, epoch_ended=False)
+                recorder.save()
                 self._validate_last_steps()
             self._reseed("epoch end")
             self.on_advance_end()
-            journal.settle(epoch=epoch, epoch_ended=True, closing=was_cut)
+            recorder.settle(epoch=epoch, epoch_ended=True, closing=was_cut)
         if not was_cut:
-            journal.save()
+            recorder.save()
             self._validate_last_steps()
-            journal.settle(epoch=max(trainer.current_epoch - 1, 0), epoch_ended=False, closing=True)
+            recorder.settle(
+                epoch=max(trainer.current_epoch - 1, 0), epoch_ended=False, closing=True
+            )
 
     def _run_batches(self) -> bool:
         """Finish the epoch, and say whether `max_steps` cut it short."""
@@ -169,7 +167,7 @@ class ExactLoop(_FitLoop):
         for loader in self.loaders:
             _set_sampler_epoch(loader, trainer.current_epoch)
         self._enter_loaders()
-        taker = trainer.step_taker
+        taker = self._step_taker
         advance: Callable[[Any], None] = steps.advance
         if not LeanStep.obstacle(trainer):
             are_ours = all(isinstance(each.loader, Batches) for each in self.loaders)
@@ -179,9 +177,9 @@ class ExactLoop(_FitLoop):
             fetcher._stop_profiler = steps._on_after_fetch
         while not steps.done:
             if progress.ready > entered_at:
-                trainer.journal.settle(epoch=trainer.current_epoch, epoch_ended=False)
+                trainer.recorder.settle(epoch=trainer.current_epoch, epoch_ended=False)
                 if progress.ready % trainer.accumulate_grad_batches == 0:
-                    trainer.journal.between_steps()
+                    trainer.recorder.between_steps()
             try:
                 if taker and not taker.offer(stints.Training(trainer)):
                     taker = None
@@ -213,11 +211,11 @@ class ExactLoop(_FitLoop):
         self.on_run_end()
         if trainer.strategy.reduce_boolean_decision(weights() != before, all=False):
             self._validate_now()
-            trainer.journal.settle_final_weights(epoch=max(trainer.current_epoch - 1, 0))
+            trainer.recorder.settle_final_weights(epoch=max(trainer.current_epoch - 1, 0))
 
     def _validate_last_steps(self) -> None:
         """Steps taken since the last validation would otherwise be wasted."""
-        if self.trainer.journal.needs_validation():
+        if self.trainer.recorder.needs_validation():
             self._validate_now()
 
     def _validate_now(self) -> None:
@@ -243,15 +241,28 @@ class ExactLoop(_FitLoop):
             skipped = {"_verify_dataloader_idx_requirement": lambda: None} if is_checked else {}
             with patched(loop, **skipped):  # it reads the hooks' signatures, at some cost
                 on_run_start()
-            trainer.offer(loop)
+            self.offer(loop)
 
         reseed(seed)
-        shared = sharing.validating(trainer) if trainer.world_size > 1 else contextlib.nullcontext()
+        shared = (
+            distributed.validating(trainer) if trainer.world_size > 1 else contextlib.nullcontext()
+        )
         with patched(loop, on_run_start=start), shared:
             logged = run()
         if logged:
-            trainer.journal.validated({key: each[key] for each in logged for key in each})
+            trainer.recorder.validated({key: each[key] for each in logged for key in each})
         return logged
+
+    def offer(self, loop: Any) -> None:
+        """An evaluation has begun. A fused group may take it, or its batches may come quicker."""
+        if self._step_taker and self._step_taker.offer(stints.Evaluation(self.trainer, loop)):
+            return
+        loader, *others = loop._combined_loader.flattened
+        is_simple = type(loop._data_fetcher) is _PrefetchDataFetcher and not others
+        if is_simple and holds_tensors(loader) and is_in_order(loader):
+            order = itertools.islice(loader.batch_sampler, loop.max_batches[0])
+            batches = ((batch_of(loader, rows), index, 0) for index, rows in enumerate(order))
+            loop._data_fetcher.iterator = batches
 
     def _reseed(self, purpose: str) -> None:
         trainer = self.trainer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -15,16 +15,14 @@ from pytorch_lightning.utilities import move_data_to_device
 from torchmetrics import Metric, MetricCollection
 
 from dlk.errors import ConfigError
-
-if TYPE_CHECKING:
-    from dlk.managers.lightning.internals.trainer import ExactTrainer
+from dlk.managers.lightning.internals.base import ExactBase
 
 _LOG_FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 _GROUPING = ("_groups", "_groups_checked", "_state_is_copy")
 """A collection's metrics share their tensors, and without this each would add a batch to them."""
 
 
-def capture(trainer: ExactTrainer) -> dict[str, Any]:
+def capture(trainer: ExactBase) -> dict[str, Any]:
     module = trainer.lightning_module
     modules = dict(module.named_modules())
     names = {parameter: name for name, parameter in module.named_parameters()}
@@ -59,7 +57,7 @@ def capture(trainer: ExactTrainer) -> dict[str, Any]:
     }
 
 
-def put_back(trainer: ExactTrainer, saved: dict[str, Any]) -> None:
+def put_back(trainer: ExactBase, saved: dict[str, Any]) -> None:
     module, loop = trainer.lightning_module, trainer.fit_loop
     state = move_data_to_device(saved, module.device)
     trainer.should_stop = state["should_stop"]

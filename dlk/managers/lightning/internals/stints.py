@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from pytorch_lightning.utilities.data import _extract_batch_size
 
+from dlk.managers.lightning.internals.base import ExactBase
 from dlk.managers.lightning.internals.lean import TRANSFER_HOOKS, LeanStep, listener
 from dlk.managers.lightning.internals.logs import QuickLog
 from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import Indexed, is_in_order, is_plain
 from dlk.runs.context import TrainerHook
-
-if TYPE_CHECKING:
-    from dlk.managers.lightning.internals.trainer import ExactTrainer
 
 
 def batch_size(batch: Any) -> int:
@@ -41,7 +39,7 @@ class Stint:
     position = 0
     takes_index: bool
 
-    def __init__(self, trainer: ExactTrainer, hook: str) -> None:
+    def __init__(self, trainer: ExactBase, hook: str) -> None:
         self.trainer, self.module, self.hook = trainer, trainer.lightning_module, hook
         self.device, self.seed = trainer.strategy.root_device, trainer.context.seed
 
@@ -80,7 +78,7 @@ class Stint:
 class Training(Stint):
     """The next training steps, up to the first after which the loop has something to do."""
 
-    def __init__(self, trainer: ExactTrainer) -> None:
+    def __init__(self, trainer: ExactBase) -> None:
         super().__init__(trainer, "training_step")
         self._loop = trainer.fit_loop.epoch_loop
         self._replayed = trainer.fit_loop.loaders[0]
@@ -125,7 +123,7 @@ class Training(Stint):
         trainer, loop = self.trainer, self._loop
         periods = (
             self._validation_period(),
-            (trainer.journal.checkpoint_steps, self.step),
+            (trainer.recorder.checkpoint_steps, self.step),
             (trainer.loggers and vars(trainer)["log_every_n_steps"], loop._batches_that_stepped),
             (trainer.should_stop, 0),  # it waits for `min_steps`, and asks after each
         )
@@ -169,7 +167,7 @@ class Training(Stint):
 class Evaluation(Stint):
     """All the batches of a validation or a test, after the hooks of its start."""
 
-    def __init__(self, trainer: ExactTrainer, loop: Any) -> None:
+    def __init__(self, trainer: ExactBase, loop: Any) -> None:
         self._stage = "test" if trainer.testing else "validation"
         super().__init__(trainer, f"{self._stage}_step")
         self._loop, self.loader = loop, loop._combined_loader.flattened[0]

@@ -4,39 +4,33 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-import itertools
 from typing import Any
 
 from lightning_fabric.utilities.registry import _load_external_callbacks
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder
-from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.plugins import DoublePrecision
 from pytorch_lightning.trainer.connectors import callback_connector
 from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from pytorch_lightning.trainer.states import RunningStage, TrainerFn
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from dlk.managers.lightning.internals import state, stints
-from dlk.managers.lightning.internals.logs import QuickLog
+from dlk.managers.lightning.internals import state
+from dlk.managers.lightning.internals.base import ExactBase
 from dlk.managers.lightning.internals.loop import ExactLoop
 from dlk.managers.lightning.internals.patching import patched
-from dlk.managers.lightning.loader import Replayed, batch_of, holds_tensors, is_in_order
-from dlk.managers.lightning.trainer import Trainer
+from dlk.managers.lightning.loader import Replayed
+from dlk.registry.hooks import overrides
 from dlk.runs.context import RunContext
 from dlk.weights.files import Checkpoint
 
 
-class ExactTrainer(Trainer):
+class ExactTrainer(ExactBase):
     fit_loop: ExactLoop
-    reload_dataloaders_every_n_epochs: int
     _checkpoint_connector: _Restorer
 
     def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
-        self.shares_batches: bool = arguments.get("use_distributed_sampler", True)
-        """Whether dlk, and not the user's own sampler, deals the batches out to the ranks."""
-        self.step_taker = next((h for h in context.hooks if isinstance(h, stints.StepTaker)), None)
-        self.quick_logs: dict[str, QuickLog] = {}
+        self.shares_batches = arguments.get("use_distributed_sampler", True)
+        self.quick_logs = {}
         with patched(callback_connector, _load_external_callbacks=_external_callbacks):
             super().__init__(context, itersize, **arguments | {"use_distributed_sampler": False})
         self.fit_loop = ExactLoop(self.fit_loop, context.seed)
@@ -61,7 +55,7 @@ class ExactTrainer(Trainer):
 
     def whole_checkpoint(self, *, weights_only: bool) -> Checkpoint:
         connector = self._checkpoint_connector
-        if not weights_only or is_overridden("on_save_checkpoint", self.lightning_module):
+        if not weights_only or overrides(self.lightning_module, "on_save_checkpoint"):
             return connector.dump_checkpoint(weights_only)
         with patched(connector, _get_loops_state_dict=dict):  # most of its cost, and dropped
             return connector.dump_checkpoint(weights_only)
@@ -81,17 +75,6 @@ class ExactTrainer(Trainer):
             return self.fit_loop.epoch_loop.val_loop._results
         return super()._results
 
-    def offer(self, loop: Any) -> None:
-        """An evaluation has begun. A fused group may take it, or its batches may come quicker."""
-        if self.step_taker and self.step_taker.offer(stints.Evaluation(self, loop)):
-            return
-        loader, *others = loop._combined_loader.flattened
-        is_plain = type(loop._data_fetcher) is _PrefetchDataFetcher and not others
-        if is_plain and holds_tensors(loader) and is_in_order(loader):
-            order = itertools.islice(loader.batch_sampler, loop.max_batches[0])
-            batches = ((batch_of(loader, rows), index, 0) for index, rows in enumerate(order))
-            loop._data_fetcher.iterator = batches
-
     def _run_stage(self) -> Any:
         self._checkpoint_connector.restore_postponed()
         self.fit_loop.is_due = self.training
@@ -99,7 +82,7 @@ class ExactTrainer(Trainer):
 
         def start() -> None:
             on_run_start()
-            self.offer(loop)
+            self.fit_loop.offer(loop)
 
         with patched(loop, on_run_start=start):
             return super()._run_stage()

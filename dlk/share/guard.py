@@ -21,7 +21,7 @@ from dlk.managers.lightning.attributes import holds_generator, summary
 from dlk.managers.lightning.loader import Indexed
 from dlk.runs import code
 from dlk.runs.context import RunContext
-from dlk.share.timelines import Timeline, settings_of
+from dlk.share.schedules import Schedule, settings_of
 from dlk.usercode.modules import module_name
 
 _USUAL_FILES = {"config.json", "run.json", "log.txt", "history.jsonl", "metrics.json"}
@@ -36,21 +36,21 @@ _DEPTH, _LARGEST = 6, 2**24
 READS_BUDGET = "their code reads the budget"
 
 
-class Proof:
+class SharingGuard:
     """Make one before the first step. Each `why_not` is in words that follow "because"."""
 
     def __init__(
-        self, trainer: Any, context: RunContext, timeline: Timeline, per_epoch: int
+        self, trainer: Any, context: RunContext, schedule: Schedule, per_epoch: int
     ) -> None:
-        self.trainer, self.context, self.timeline = trainer, context, timeline
-        self.schedule = timeline.schedule(per_epoch)
+        self.trainer, self.context, self.schedule = trainer, context, schedule
+        self.scheduler = schedule.lr_scheduler(per_epoch)
         self._before = dict(self._unsaved())
 
     def why_not_at_all(self) -> str:
         trainer = self.trainer
         if not trainer.lightning_module.automatic_optimization:
             return "the imodel optimises by hand"
-        if self.timeline.patience < math.inf and _is_own(
+        if self.schedule.patience < math.inf and _is_own(
             trainer.lightning_module.configure_callbacks
         ):
             return "configure_callbacks may replace their early stopping"
@@ -70,9 +70,9 @@ class Proof:
 
     def why_not_now(self) -> str:
         trainer, configs = self.trainer, self.trainer.lr_scheduler_configs
-        if self.schedule and not (
+        if self.scheduler and not (
             len(configs) == 1
-            and settings_of(configs[0].scheduler) == settings_of(self.schedule)
+            and settings_of(configs[0].scheduler) == settings_of(self.scheduler)
             # One that steps less often has had only rates on which the runs agree.
             and configs[0].scheduler.last_epoch <= trainer.global_step
         ):
@@ -87,9 +87,9 @@ class Proof:
     def _reads_around_the_trainer(self) -> bool:
         """Only the Trainer's own properties tell who asks, so other ways show in the text."""
         ways = [rb"fit_loop\.(\w+\.)?max_(epochs|steps)", rb"\.fraction_done\b"]
-        if hasattr(self.schedule, "total_steps"):
+        if hasattr(self.scheduler, "total_steps"):
             ways.append(rb"(?<!self)\.total_steps\b")
-        if self.timeline.patience < math.inf:
+        if self.schedule.patience < math.inf:
             ways.append(rb"(?<!self)\.patience\b")
         kept = code.copies(self.context.folder, self.context.record).values()
         return any(re.search(b"|".join(ways), copy.text or b"") for copy in kept)

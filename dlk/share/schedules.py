@@ -19,7 +19,7 @@ SCHEDULES = ("constant", "cooldown", "milestones", "linear", "cosine")
 """Each is a factor that follows from the step alone."""
 
 
-class Timeline(NamedTuple):
+class Schedule(NamedTuple):
     max_epochs: float = math.inf
     max_steps: float = math.inf
     patience: float = math.inf
@@ -30,48 +30,48 @@ class Timeline(NamedTuple):
     def steps(self, per_epoch: int) -> float:
         return min(self.max_epochs * per_epoch, self.max_steps)
 
-    def schedule(self, per_epoch: int) -> Any:
+    def lr_scheduler(self, per_epoch: int) -> Any:
         """The run's scheduler as it would be built; None if it has none, or cannot have it."""
-        return _schedule(self, per_epoch) if self.scheduler else None
+        return _lr_scheduler(self, per_epoch) if self.scheduler else None
 
 
 def is_stopper(name: str) -> bool:
-    """dlk's, or the one of Lightning's on which it is built."""
+    """Whether a callback is dlk's early stopping, or Lightning's on which that is built."""
     lightnings = r"(pytorch_lightning|lightning\.pytorch)\.[\w.:]+[.:]EarlyStopping"
     return name == "early_stopping" or bool(re.fullmatch(lightnings, name))
 
 
-def split(run: Run) -> tuple[str, Timeline]:
-    """A hash of all that the runs of one family share, and this run's timeline."""
+def split(run: Run) -> tuple[str, Schedule]:
+    """A hash of all that the runs of one family share, and this run's schedule."""
     values = {k: v for k, v in run.values.items() if k not in identity.BUDGET_PATHS}
     max_epochs, max_steps = map(identity.limit, identity.budget(run))
-    timeline = Timeline(max_epochs, max_steps)
+    schedule = Schedule(max_epochs, max_steps)
     blocks = {k.removesuffix("._name"): v for k, v in values.items() if k.endswith("._name")}
     stoppers = [path for path, name in blocks.items() if is_stopper(name)]
     if len(stoppers) == 1:
-        timeline = timeline._replace(patience=values.pop(f"{stoppers[0]}.config.patience"))
+        schedule = schedule._replace(patience=values.pop(f"{stoppers[0]}.config.patience"))
     schedulers = [path for path in blocks if "scheduler" in path.rpartition(".")[2]]
     if len(schedulers) == 1 and blocks[path := schedulers[0]] in SCHEDULES:
         inside = [key for key in values if key.startswith(f"{path}.config.")]
         arguments = {key.rpartition(".")[2]: values.pop(key) for key in sorted(inside)}
-        timeline = timeline._replace(scheduler=blocks[path], arguments=json.dumps(arguments))
+        schedule = schedule._replace(scheduler=blocks[path], arguments=json.dumps(arguments))
         values[f"{path}._name"] = None
     inputs = [run.hashes.get("data"), run.hashes.get("weights")]
-    return hash_text([json.dumps([values, inputs], sort_keys=True)]), timeline
+    return hash_text([json.dumps([values, inputs], sort_keys=True)]), schedule
 
 
-def in_order(timeline: Timeline) -> tuple[float, float, float]:
-    """The longest first: it is the trunk of the others."""
-    return -timeline.max_steps, -timeline.max_epochs, -timeline.patience
+def in_order(schedule: Schedule) -> tuple[float, float, float]:
+    """A sort key that puts the longest run first: it is the trunk of the others."""
+    return -schedule.max_steps, -schedule.max_epochs, -schedule.patience
 
 
-def parting(first: Timeline, second: Timeline, per_epoch: int) -> float:
+def branch_step(first: Schedule, second: Schedule, per_epoch: int) -> float:
     """The most steps after which both are in one state, and have one rate for the next.
 
     A run takes its last step itself, so that it ends in its own way. Patience is left aside.
     """
     both = min(first.steps(per_epoch), second.steps(per_epoch)) - 1
-    one, other = first.schedule(per_epoch), second.schedule(per_epoch)
+    one, other = first.lr_scheduler(per_epoch), second.lr_scheduler(per_epoch)
     if first.scheduler and not (one and other):
         return 0
     if one is None or settings_of(one) == settings_of(other):
@@ -84,18 +84,18 @@ def parting(first: Timeline, second: Timeline, per_epoch: int) -> float:
 
 
 def trunks(
-    timelines: Sequence[Timeline], stored: Sequence[int], per_epoch: int
+    schedules: Sequence[Schedule], stored: Sequence[int], per_epoch: int
 ) -> list[tuple[int | None, float]]:
     """For each of these, in order: the earlier one that it stays with longest, and how long.
 
     One that starts from a `stored` step is no trunk for those that part before it.
     """
     found: list[tuple[int | None, float]] = []
-    for index, timeline in enumerate(timelines):
+    for index, schedule in enumerate(schedules):
         earlier = [
-            (step, other.patience >= timeline.patience, -place)
-            for place, other in enumerate(timelines[:index])
-            if (step := parting(timeline, other, per_epoch)) >= stored[place]
+            (step, other.patience >= schedule.patience, -place)
+            for place, other in enumerate(schedules[:index])
+            if (step := branch_step(schedule, other, per_epoch)) >= stored[place]
         ]
         steps, _, place = max(earlier, default=(0, False, 0))
         found.append((-place if steps else None, steps))
@@ -110,29 +110,31 @@ def settings_of(schedule: Any) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _schedule(timeline: Timeline, per_epoch: int) -> Any:
+def _lr_scheduler(schedule: Schedule, per_epoch: int) -> Any:
     import torch
 
     from dlk.optim.optimizers import SGD
 
     target, arguments = (
-        catalog.lookup("scheduler", timeline.scheduler),
-        json.loads(timeline.arguments),
+        catalog.lookup("scheduler", schedule.scheduler),
+        json.loads(schedule.arguments),
     )
     if "total_steps" in schema_of(target).parameters and "total_steps" not in arguments:
-        if timeline.steps(per_epoch) == math.inf:
+        if schedule.steps(per_epoch) == math.inf:
             return None
-        arguments["total_steps"] = int(timeline.steps(per_epoch))
+        arguments["total_steps"] = int(schedule.steps(per_epoch))
     return target(SGD([torch.zeros(1)], lr=1.0), **arguments)
 
 
-def _factors(timeline: Timeline, per_epoch: int, length: int) -> Any:
-    steps = timeline.steps(per_epoch)
-    return _all_factors(timeline, per_epoch, length if steps == math.inf else int(steps))[:length]
+def _factors(schedule: Schedule, per_epoch: int, length: int) -> Any:
+    steps = schedule.steps(per_epoch)
+    return _all_factors(schedule, per_epoch, length if steps == math.inf else int(steps))[:length]
 
 
 @functools.lru_cache(maxsize=128)
-def _all_factors(timeline: Timeline, per_epoch: int, length: int) -> Any:
+def _all_factors(schedule: Schedule, per_epoch: int, length: int) -> Any:
     import numpy as np
 
-    return np.fromiter(map(timeline.schedule(per_epoch).factor_at, range(length)), float, length)
+    return np.fromiter(
+        map(schedule.lr_scheduler(per_epoch).factor_at, range(length)), float, length
+    )

@@ -5,22 +5,20 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.trainer.states import RunningStage
 from torchmetrics import Metric
 
+from dlk.managers.lightning.internals.base import ExactBase
 from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.loader import is_whole
-
-if TYPE_CHECKING:
-    from dlk.managers.lightning.internals.trainer import ExactTrainer
 
 _GATHERING = {"all_gather", "all_gather_object", "all_reduce", "gather_object"}
 
 
-def with_distributed_sampler(trainer: ExactTrainer, loader: Any) -> Any:
+def with_distributed_sampler(trainer: ExactBase, loader: Any) -> Any:
     """A training DataLoader as Lightning would rebuild it for this rank."""
     prepare: Any = trainer._data_connector._prepare_dataloader
     with patched(trainer._accelerator_connector, use_distributed_sampler=True):
@@ -32,7 +30,7 @@ def with_distributed_sampler(trainer: ExactTrainer, loader: Any) -> Any:
 
 
 @contextlib.contextmanager
-def validating(trainer: ExactTrainer) -> Iterator[None]:
+def validating(trainer: ExactBase) -> Iterator[None]:
     """Every rank takes the whole split, so that no metric counts a padded repeat.
 
     If the user's code splits it or gathers from the ranks, all goes as under a stock Trainer.

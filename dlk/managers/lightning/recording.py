@@ -9,24 +9,24 @@ import torch.distributed as dist
 
 from dlk.managers.lightning.trainer import Trainer
 from dlk.process.signals import Interrupted
-from dlk.runs.context import RunContext, numbers
+from dlk.registry.hooks import package_of
+from dlk.runs.context import numbers
 from dlk.weights import files
 from dlk.weights.checkpointer import Checkpointer
 from dlk.weights.files import Checkpoint
 
 
-class Journal:
-    """Every rank has one, and only rank 0's writes."""
+class TrainingRecorder:
+    """Writes a run's history and checkpoints for its loop. Every rank has one; rank 0's writes."""
 
     def __init__(
         self,
         trainer: Trainer,
-        context: RunContext,
         checkpointer: Checkpointer,
         last: Checkpoint | None,
         checkpoint_steps: int | None,
     ) -> None:
-        self.trainer, self.context, self.checkpointer = trainer, context, checkpointer
+        self.trainer, self.context, self.checkpointer = trainer, trainer.context, checkpointer
         self.checkpoint_steps = checkpoint_steps
         self.is_writer, self.is_shared = trainer.is_global_zero, trainer.world_size > 1
         saved = last["dlk"] if last else {}
@@ -34,7 +34,7 @@ class Journal:
         self._validated_step: int | None = saved.get("validated_step")
         self._unsettled: dict[str, float] | None = None
         self._has_saved = False
-        trainer.journal = self
+        trainer.recorder = self
         if last:
             trainer.resume(last)
 
@@ -55,7 +55,7 @@ class Journal:
             context.show_progress(step, self.trainer.fraction_done)
 
     def validated(self, metrics: dict[str, Any]) -> None:
-        """The row waits for `settle`, so that an epoch's training means can join it."""
+        """Note a validation. Its row waits for `settle`, so that the epoch's means can join it."""
         latest = self.trainer.latest_metrics()
         unlogged = {key: value for key, value in latest.items() if key.startswith("val")}
         self._unsettled = numbers(unlogged | metrics)
@@ -66,6 +66,7 @@ class Journal:
         return self._validated_step != self.trainer.global_step
 
     def settle(self, *, epoch: int, epoch_ended: bool, closing: bool = False) -> None:
+        """Write the pending row, offer its weights as the best, and consult the pruner."""
         validation, self._unsettled = self._unsettled, None
         if (validation is None and not epoch_ended) or not self.is_writer:
             return
@@ -126,7 +127,7 @@ class Journal:
 
     def _warn_if_unloadable(self) -> None:
         parts = [self.trainer.lightning_module, self.trainer.datamodule, *self.trainer.callbacks]
-        if all(part is None or type(part).__module__.startswith("dlk.") for part in parts):
+        if all(part is None or package_of(part) == "dlk" for part in parts):
             return
         if classes := files.unloadable(self.context.folder.checkpoint("last")):
             self.context.notice(
