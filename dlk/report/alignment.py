@@ -1,22 +1,19 @@
-"""Rows of text, lined up."""
+"""Rows of text, lined up whole. A terminal's width is rich.table's job."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 Grid = Sequence[Sequence[str]]
 
 
 def aligned(grid: Grid) -> list[list[str]]:
-    """Each cell, padded to the width that its column has on a terminal."""
+    """Each cell of a grid, padded to the width of its column."""
     widths = [max(map(cell_len, column)) for column in zip_longest(*grid, fillvalue="")]
-    return [
-        [text + " " * (width - cell_len(text)) for text, width in zip(row, widths, strict=False)]
-        for row in grid
-    ]
+    return [list(map(set_cell_size, row, widths)) for row in grid]
 
 
 def as_lines(grid: Grid) -> list[str]:
-    """Without the columns that are empty in every row."""
+    """A line for each row of a grid, without the columns that are empty in every row."""
     return ["  ".join(filter(None, row)).rstrip() for row in aligned(grid)]

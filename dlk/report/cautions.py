@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dlk.report.columns import Column, short_path
+from dlk.report.columns import ValueColumn, short_path
 from dlk.report.leaderboard import UNFINISHED, Leaderboard, Setting
 from dlk.report.wording import counted, group_text, setting_text, stat_text, value_text
 from dlk.runs.grouping import MISSING, token
@@ -25,6 +25,7 @@ _SHAPES_THE_LOSS = re.compile(
 
 
 def every(board: Leaderboard) -> list[str]:
+    """All the notes that follow a group's table."""
     return [*_edges(board), *doubts(board)]
 
 
@@ -141,7 +142,7 @@ def _incomparable(board: Leaderboard) -> Iterator[str]:
 
 
 def use_different_data(settings: Sequence[Setting]) -> bool:
-    """Pooled data sets do not count: each replicate has the same one in every setting."""
+    """Whether the settings' data differs. Pooled data sets are compared replicate by replicate."""
     seen: dict[Any, Any] = {}
     return len({setting.comparison.data for setting in settings}) > 1 or any(
         seen.setdefault(replicate, data := run.record.hashes.get("data")) != data
@@ -176,9 +177,9 @@ def _edges(board: Leaderboard) -> Iterator[str]:
 
 
 def _range(
-    ranges: Mapping[str, list[Any]], settings: Sequence[Setting], column: Column
+    ranges: Mapping[str, list[Any]], settings: Sequence[Setting], column: ValueColumn
 ) -> tuple[float, float, bool, float] | None:
-    """Its ends, whether it is logarithmic, and the share at either end that counts as the edge."""
+    """A searched number's ends, whether they are on a log scale, and the share that is edge."""
     kind, *values = ranges.get(column.label, ["list"])
     if kind != "list":  # a sampler seldom draws the very end of its range
         return (values[0], values[1], kind == "loguniform", 0.05) if values[0] < values[1] else None

@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from dlk.errors import ConfigError
 from dlk.runs.grouping import MISSING, SEED, Grouping, token
 from dlk.runs.store import StoredRun
 
 
-class Column(NamedTuple):
+class ValueColumn(NamedTuple):
+    """A column of the leaderboard that shows one config value."""
+
     label: str
     path: str
     """As `Record.values` spells it; empty for the data and the starting weights."""
     searched: bool = False
 
 
-def fill_columns(runs: list[StoredRun], grouping: Grouping) -> list[Column]:
+def fill_columns(runs: list[StoredRun], grouping: Grouping) -> list[ValueColumn]:
     """Choose the columns, searched ones first and the seed last, and fill each run's cells."""
     varying, seeds = grouping.varying, grouping.pooled
     labels: dict[str, str] = {}
@@ -38,14 +41,18 @@ def fill_columns(runs: list[StoredRun], grouping: Grouping) -> list[Column]:
     for path in sorted((p for p in varying if p not in table), key=precedence):
         cells = [run.record.values.get(path, MISSING) for run in runs]
         marks = [token(cell) for cell in cells]
-        if path == SEED or not (path in seeds or _is_implied(path, marks, tokens, written)):
+        if path == SEED or not (
+            path in seeds
+            or _is_in_block(path, marks, tokens)
+            or _is_linked(path, marks, tokens, runs)
+        ):
             table[path], tokens[path] = cells, marks
 
-    columns = [Column(label, path, True) for path, label in labels.items()]
+    columns = [ValueColumn(label, path, True) for path, label in labels.items()]
     for path in list(table)[len(labels) :]:
         short = short_path(path)
         taken = any(short_path(p) == short for p in table if p != path) or short in labels.values()
-        columns.append(Column(path if taken else short, path))
+        columns.append(ValueColumn(path if taken else short, path))
     for column in columns:
         for run, cell in zip(runs, table[column.path], strict=True):
             if cell is not MISSING:
@@ -96,25 +103,50 @@ def _block(path: str) -> str:
     return outer if last in ("_name", "_base") else ""
 
 
-def _is_implied(
-    path: str, marks: list[Hashable], tokens: Mapping[str, list[Hashable]], searched: Iterable[str]
-) -> bool:
+def _is_in_block(path: str, marks: list[Hashable], tokens: Mapping[str, list[Hashable]]) -> bool:
+    """Whether `path` belongs to a block that has a column, and changes only with that block."""
     choosers = [tokens[p] for p in tokens if path.startswith(f"{_block(p) or p}.")]
     choosers += [tokens[p] for p in tokens if p.startswith(f"{path}.")]
     # A parameter that takes a block has a value of its own only in the runs that give it none.
     slot = ".".join(path.rsplit(".config.", 1))
     choosers += [tokens[p] for p in tokens if slot != path and f"{p}.".startswith(f"{slot}.")]
-    if choosers:
-        choices = list(zip(*choosers, strict=True))
-        if len(set(zip(choices, marks, strict=True))) == len(set(choices)):
-            return True
-    # Folders do not record links. Equal values count as one only where a link is likely.
-    leaf = path[path.rfind(".") :]
-    sources = {*searched, *(p for p in tokens if p.startswith("config.") or p.endswith(leaf))}
-    return len(set(marks) - {None}) > 1 and any(
-        all(mark is None or mark == other for mark, other in zip(marks, tokens[p], strict=True))
-        for p in sources - {SEED}
-    )
+    return _follows(marks, choosers)
+
+
+def _is_linked(
+    path: str, marks: list[Hashable], tokens: Mapping[str, list[Hashable]], runs: list[StoredRun]
+) -> bool:
+    """Whether a link fills `path`, and the columns so far tell its value in every run."""
+    run = next(run for run in runs if path in run.record.values)
+    try:
+        links = (run.folder.read_config() or {}).get("_run", {}).get("links", {})
+    except ConfigError:
+        return False
+    targets = (target for each in links.values() for target in each)
+    is_target = any(f"{path}.".startswith(f"{target}.") for target in targets)
+    return is_target and _follows(marks, [tokens[p] for p in tokens if p != SEED])
+
+
+def _follows(marks: list[Hashable], columns: list[list[Hashable]]) -> bool:
+    """Whether runs that agree in all these columns also agree in `marks`."""
+    rows = list(zip(*columns, strict=True))
+    return bool(columns) and len(set(zip(rows, marks, strict=True))) == len(set(rows))
+
+
+def short_names(labels: Iterable[str]) -> dict[str, str]:
+    """For each dotted label, its shortest ending that no other has: `lr` for `optimizer.lr`."""
+    labels = list(labels)
+
+    def shortest(label: str) -> str:
+        steps = label.split(".")
+        for start in reversed(range(1, len(steps))):
+            ending = ".".join(steps[start:])
+            is_shared = sum(f".{other}".endswith(f".{ending}") for other in labels) > 1
+            if steps[start][:1].isalpha() and not is_shared:
+                return ending
+        return label
+
+    return {label: shortest(label) for label in labels}
 
 
 def short_path(path: str) -> str:
@@ -124,12 +156,13 @@ def short_path(path: str) -> str:
     return ".".join(step for step in steps[max(start - 1, 0) :] if step != "config") or path
 
 
-def _hash_columns(runs: list[StoredRun], columns: list[Column]) -> list[Column]:
+def _hash_columns(runs: list[StoredRun], columns: list[ValueColumn]) -> list[ValueColumn]:
+    """Columns for the data and the starting weights, where those vary and no value shows it."""
     added = []
     taken = {column.label for column in columns}
 
     def add(label: str, cells: Iterable[str]) -> None:
-        added.append(Column(f"({label})" if label in taken else label, ""))
+        added.append(ValueColumn(f"({label})" if label in taken else label, ""))
         for run, cell in zip(runs, cells, strict=True):
             run.cells[added[-1].label] = cell
 

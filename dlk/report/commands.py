@@ -20,7 +20,7 @@ def reproduce(run: StoredRun) -> str:
 
 
 def fine_tune(run: StoredRun) -> str | None:
-    """None for a run without weights. Where the run has one learning rate, two lower are tried."""
+    """The command that fine-tunes from a run with weights, at two lower rates if it has one."""
     if not run.folder.checkpoint("best").is_file():
         return None
     folder = _argument(run.folder.path)

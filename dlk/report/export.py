@@ -49,7 +49,7 @@ def as_csv(boards: Sequence[Leaderboard], *, per_run: bool) -> str:
 
 
 def json_array(items: Iterable[dict[str, Any]]) -> str:
-    """With an object on each line."""
+    """A JSON array with an object on each line."""
     return "[\n" + ",\n".join(map(to_json, items)) + "\n]\n"
 
 
@@ -121,7 +121,7 @@ def _setting_item(board: Leaderboard, setting: Setting) -> dict[str, Any]:
 
 
 def _flat(boards: Sequence[Leaderboard], per_run: bool) -> list[list[Any]]:
-    """A header and the rows."""
+    """The leaderboards as one flat table: a header, and a row for each setting or run."""
     columns = (c for b in boards for c in (b.columns if per_run else b.setting_columns))
     labels = list(dict.fromkeys(column.label for column in columns))
     metrics = list(dict.fromkeys(name for board in boards for name in board.metrics))
@@ -132,30 +132,23 @@ def _flat(boards: Sequence[Leaderboard], per_run: bool) -> list[list[Any]]:
     if not per_run and any(setting.missing for board in boards for setting in board.settings):
         last.append("incomplete")
 
-    def row(board: Leaderboard, s: Setting, values: Iterable[Any], **own: Any) -> list[Any]:
-        own |= {"stage": board.stage, "group": group_text(s.group)}
+    def row(board: Leaderboard, run: StoredRun | None, s: Setting) -> list[Any]:
+        own: dict[str, Any] = {"stage": board.stage, "group": group_text(s.group), "n": s.n}
+        if run:
+            own |= {"name": run.name, "state": run.state, "stale": bool(run.record.stale)}
+            values = [*map(run.cells.get, labels), *map(run.metrics.get, metrics)]
+        else:
+            own |= {"name": s.first.name, "state": s.state, "stale": s.is_stale}
+            own |= {"rank": s.rank, "incomplete": bool(s.missing)}
+            stats = (s.stat(name) or (None, None) for name in metrics)
+            values = [*map(params(board, s).get, labels), *(x for each in stats for x in each[:2])]
         return [*(own[key] for key in first), *values, *(own[key] for key in last)]
 
-    def run_row(board: Leaderboard, run: StoredRun, setting: Setting) -> list[Any]:
-        values = [*map(run.cells.get, labels), *map(run.metrics.get, metrics)]
-        return row(
-            board, setting, values, name=run.name, state=run.state, stale=bool(run.record.stale)
-        )
-
-    def setting_row(board: Leaderboard, s: Setting) -> list[Any]:
-        stats = [s.stat(name) or (None, None) for name in metrics]
-        values = [*map(params(board, s).get, labels), *(x for stat in stats for x in stat[:2])]
-        marks = {"stale": s.is_stale, "incomplete": bool(s.missing)}
-        return row(board, s, values, rank=s.rank, state=s.state, n=s.n, name=s.first.name, **marks)
-
-    if per_run:
-        rows = [run_row(board, *pair) for board in boards for pair in board.runs]
-    else:
-        rows = [setting_row(board, setting) for board in boards for setting in board.settings]
     taken = {*first, *last}
     titles = metrics if per_run else [name + suffix for name in metrics for suffix in ("", "_sd")]
     titles = distinct(titles, "metrics", taken)
-    return [[*first, *distinct(labels, "params", taken), *titles, *last], *rows]
+    header = [*first, *distinct(labels, "params", taken), *titles, *last]
+    return [header, *(row(board, *pair) for board in boards for pair in board.rows(per_run))]
 
 
 def csv_cell(value: Any) -> Any:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dlk.errors import ConfigError, Diagnostic, Place
-from dlk.report.columns import Column, fill_columns
+from dlk.report.columns import ValueColumn, fill_columns
 from dlk.report.noise import Lead, Losses, Stat, weigh
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.grouping import MISSING, SEED, Comparison, Grouping, group, group_key, token
@@ -75,12 +75,12 @@ class Setting:
 
 @dataclass
 class Leaderboard:
-    """Of a save_dir without stages, or of one stage. Ask each of its `groups` for a winner."""
+    """The settings of a save_dir, or of one stage. Each of its `groups` has its own winner."""
 
     save_dir: Path
     settings: list[Setting]
     """Best first, group by group. A group's first comparison is the one that has its winner."""
-    columns: list[Column]
+    columns: list[ValueColumn]
     grouping: Grouping
     damaged: list[Diagnostic]
     planned: dict[Hashable, PlannedGroup]
@@ -104,8 +104,17 @@ class Leaderboard:
 
     @property
     def plan(self) -> PlannedGroup:
-        """Of a board with one group."""
+        """What the last command planned for this board's group. The board has only one."""
         return self.planned.get(self.settings[0].group_key) or PlannedGroup()
+
+    @cached_property
+    def to_go(self) -> tuple[int, str] | None:
+        """How many of one group's "trial"s, or else of its "run"s, have yet to end, if any."""
+        runs = [run for run, _ in self.runs]
+        trials = self.plan.trials - len({run.record.trial for run in runs} - {None})
+        left = len({*self.plan.runs} - {run.name for run in runs})
+        left += sum(run.state in UNFINISHED for run in runs)
+        return (trials, "trial") if trials > 0 else (left, "run") if left else None
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
@@ -152,12 +161,16 @@ class Leaderboard:
 
         return sorted(((run, s) for s in self.settings for run in s.runs), key=place)
 
+    def rows(self, per_run: bool) -> Sequence[tuple[StoredRun | None, Setting]]:
+        """The rows of its table: each run with its setting, or each setting alone."""
+        return self.runs if per_run else [(None, setting) for setting in self.settings]
+
     @cached_property
-    def setting_columns(self) -> list[Column]:
+    def setting_columns(self) -> list[ValueColumn]:
         return [column for column in self.columns if column.path not in self.grouping.pooled]
 
     @cached_property
-    def tuned_columns(self) -> list[Column]:
+    def tuned_columns(self) -> list[ValueColumn]:
         """What sets a group's settings apart, without the values that the group itself implies."""
         if not self.compared:
             return self.setting_columns
@@ -183,11 +196,13 @@ class Leaderboard:
             names.update(dict.fromkeys(run.metrics))
         monitors = {comparison.monitor for comparison in self.comparisons}
         leading = sorted(names, key=lambda n: (n not in monitors, not n.startswith("val")))
-        paired = (each for name in leading for each in (name, twin(name)) if each in names)
+        paired = (
+            each for name in leading for each in (name, test_metric_for(name)) if each in names
+        )
         return list(dict.fromkeys(paired))
 
 
-def twin(metric: str) -> str:
+def test_metric_for(metric: str) -> str:
     """The test metric that goes with a validation metric: `test/acc` for `val/acc`."""
     prefix = next((p for p in ("validation", "valid", "val") if metric.startswith(p)), None)
     return f"test{metric.removeprefix(prefix)}" if prefix else metric
@@ -204,7 +219,7 @@ def load(save_dir: Path, names: Collection[str] | None = None) -> Leaderboard:
 
 
 def load_or_refuse(path: Path) -> list[Leaderboard]:
-    """For a path that a user typed: a save_dir, stage by stage, or one run. Some board has runs."""
+    """The leaderboards of a save_dir's stages, or of one run. Refuses a path without runs."""
     if RunFolder(path).is_run():
         run = path if path.name not in ("", "..") else path.resolve()
         boards = [load(run.parent, [run.name])]

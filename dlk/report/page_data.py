@@ -8,7 +8,7 @@ import statistics
 from typing import Any
 
 from dlk.report import wording
-from dlk.report.columns import Column
+from dlk.report.columns import ValueColumn
 from dlk.report.leaderboard import Leaderboard, Setting
 from dlk.runs.grouping import Comparison
 from dlk.runs.store import StoredRun, is_number
@@ -105,7 +105,7 @@ def _run(board: Leaderboard, run: StoredRun, apart: dict[str, str]) -> dict[str,
     }
 
 
-def _cells(values: dict[str, Any], columns: list[Column]) -> list[list[Any]]:
+def _cells(values: dict[str, Any], columns: list[ValueColumn]) -> list[list[Any]]:
     labels = (column.label for column in columns)
     return [
         _cell(wording.value_text(values[k]), values[k]) if k in values else ["-"] for k in labels
@@ -116,8 +116,8 @@ def _cell(text: str, value: Any) -> list[Any]:
     return [text, value] if is_number(value) else [text]
 
 
-def _scale(board: Leaderboard, column: Column, sampled: bool) -> str | None:
-    """ "log" or "linear" for a range of numbers, and None for a few values."""
+def _scale(board: Leaderboard, column: ValueColumn, sampled: bool) -> str | None:
+    """A column's axis: "log" or "linear" for a range of numbers, and None for a few values."""
     for group in board.groups:
         kind, *_ = group.plan.ranges.get(column.label, ["list"])
         if kind in ("uniform", "loguniform"):

@@ -12,7 +12,7 @@ from dlk.config import is_lineage
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.report import cautions
 from dlk.report.columns import short_path
-from dlk.report.leaderboard import UNFINISHED, Leaderboard, Setting, load, twin
+from dlk.report.leaderboard import Leaderboard, Setting, load, test_metric_for
 from dlk.report.noise import Stat, weigh
 from dlk.report.wording import counted, counts_text, stat_text, value_text
 from dlk.runs.grouping import MISSING, disagree, token
@@ -22,8 +22,10 @@ from dlk.runs.record import usual_mode
 
 @dataclass
 class Cell:
+    """One group's winner, shown by one metric."""
+
     board: Leaderboard
-    """Of its group."""
+    """The leaderboard of its group."""
     metric: str
     stat: Stat | None
     lack: str
@@ -50,16 +52,16 @@ class Cell:
         return stat_text(self.stat) + (f" ({'; '.join(marks)})" if marks else "")
 
 
-class Row(NamedTuple):
+class PaperRow(NamedTuple):
     labels: list[str]
     cells: list[Cell | None]
-    """None for a group without runs."""
+    """A cell is None for a group without runs."""
 
 
-class Table(NamedTuple):
+class PaperTable(NamedTuple):
     stage: str | None
     header: list[str]
-    rows: list[Row]
+    rows: list[PaperRow]
     caption: str
     mixes_metrics: bool
 
@@ -74,7 +76,7 @@ def tabulate(
     columns: str | None = None,
     metric: str | None = None,
     mode: str | None = None,
-) -> list[Table]:
+) -> list[PaperTable]:
     """A table for each stage that has runs. An axis or the metric need not be in them all."""
     boards = [board for board in boards if board.settings]
     down, across = _find_axis(boards, "--rows", rows), _find_axis(boards, "--columns", columns)
@@ -90,12 +92,12 @@ def tabulate(
         earlier = _earlier(board, boards)
         caption = [*_finish(board, earlier, body, mode), *_absences(board, earlier)]
         shown = {cell.metric for row in body for cell in row.cells if cell}
-        tables.append(Table(board.stage, header, body, " ".join(caption), len(shown) > 1))
+        tables.append(PaperTable(board.stage, header, body, " ".join(caption), len(shown) > 1))
     return tables
 
 
 def _earlier(board: Leaderboard, boards: Sequence[Leaderboard]) -> list[Leaderboard]:
-    """The stages that it went on from, the nearest first, also if only its own folder was named."""
+    """The stages that a board went on from, nearest first, even if only its folder was named."""
     lineage, folder = board.settings[0].first.record.follows, board.save_dir.resolve()
     if not is_lineage(lineage) or (study := study_dir(folder)) == folder:
         return []
@@ -146,7 +148,7 @@ def _lay_out(
 
 def _arrange(
     board: Leaderboard, down: list[str], across: list[str], metric: str | None
-) -> tuple[list[str], list[Row]]:
+) -> tuple[list[str], list[PaperRow]]:
     labels: dict[Hashable, list[str]] = {}
     titles: dict[Hashable, str] = {}
     grid: dict[tuple[Hashable, Hashable], Cell] = {}
@@ -156,15 +158,17 @@ def _arrange(
         )
         labels[row] = [_label(each.group, axis) for axis in down]
         monitor = each.comparisons[0].monitor
-        shown = metric or (twin(monitor) if twin(monitor) in board.metrics else monitor)
+        shown = metric or (
+            test_metric_for(monitor) if test_metric_for(monitor) in board.metrics else monitor
+        )
         titles[column] = ", ".join(_title(each.group, axis) for axis in across)
         grid[row, column] = _cell(each, shown)
-    rows = [Row(labels[row], [grid.get((row, column)) for column in titles]) for row in labels]
+    rows = [PaperRow(labels[row], [grid.get((row, column)) for column in titles]) for row in labels]
     return [*down, *(titles.values() if across else [_metrics(grid.values())])], rows
 
 
 def _finish(
-    board: Leaderboard, earlier: list[Leaderboard], rows: list[Row], mode: str | None
+    board: Leaderboard, earlier: list[Leaderboard], rows: list[PaperRow], mode: str | None
 ) -> list[str]:
     """Mark the cells, and return the sentences that explain them."""
     columns = [list(filter(None, each)) for each in zip(*(row.cells for row in rows), strict=True)]
@@ -198,9 +202,7 @@ def _absences(board: Leaderboard, earlier: list[Leaderboard]) -> Iterator[str]:
         followed = [e for e in before.groups if not all(disagree(e.group, g) for g in ours)]
         if before is earlier[0] and (left := len(before.groups) - len(followed)) > len(absent):
             yield f"It has no runs for {counted(left, 'group')} of stage {before.stage}."
-        if count := sum(
-            _cell(e, e.comparisons[0].monitor).lack.endswith("to go") for e in followed
-        ):
+        if count := sum(bool(each.to_go) for each in followed):
             yield (
                 f"The table may change, as stage {before.stage} has runs to go in"
                 f" {counted(count, 'group')}."
@@ -215,7 +217,7 @@ def _label(group: dict[str, Any], axis: str) -> str:
 
 
 def _title(group: dict[str, Any], axis: str) -> str:
-    """A name speaks for itself, and a number does not."""
+    """A column's heading. A name speaks for itself, and a number gets its axis."""
     label = _label(group, axis)
     return label if isinstance(group.get(axis), str | dict) else f"{axis}={label}"
 
@@ -223,17 +225,12 @@ def _title(group: dict[str, Any], axis: str) -> str:
 def _cell(board: Leaderboard, metric: str) -> Cell:
     best, runs = board.best, [run for run, _ in board.runs]
     stat = best.stat(metric) if best else None
-    unfinished = sum(run.state in UNFINISHED for run in runs)
-    unstarted = len({*board.plan.runs} - {run.name for run in runs})
-    unproposed = board.plan.trials - len({run.record.trial for run in runs} - {None})
     if best and stat:
         wanted = max(len(best.counted) + len(best.missing), *(s.n for s in board.ranked or [best]))
         if stat.n < wanted:
             return Cell(board, metric, stat, f"{stat.n} of {counted(wanted, board.replicate_noun)}")
-    if unproposed > 0:
-        return Cell(board, metric, stat, f"{counted(unproposed, 'trial')} to go")
-    if unfinished or unstarted:
-        return Cell(board, metric, stat, f"{counted(unfinished + unstarted, 'run')} to go")
+    if board.to_go:
+        return Cell(board, metric, stat, f"{counted(*board.to_go)} to go")
     if stat:
         return Cell(board, metric, stat, "")
     if any(run.state == "done" for run in runs):
@@ -267,7 +264,7 @@ def _how_chosen(
 
 def _mode(board: Leaderboard, metric: str) -> str | None:
     for monitor, mode, *_ in board.comparisons:
-        if twin(metric) == twin(monitor):
+        if test_metric_for(metric) == test_metric_for(monitor):
             return mode
     return usual_mode(metric)
 
@@ -312,7 +309,7 @@ def _embolden(board: Leaderboard, column: list[Cell], mode: str | None) -> Itera
 
 
 def _use_different_data(winners: Sequence[Setting]) -> bool:
-    """Each datamodule hashes a file in its own way, so between two of them its path decides."""
+    """Whether the winners' data differs. Two datamodules hash a file apart, so its path decides."""
     by_reader: dict[object, list[Setting]] = {}
     for winner in winners:
         reader = winner.first.record.values.get("task.datamodule._name")

@@ -2,47 +2,33 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections import Counter
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.segment import Segment, Segments
-from rich.style import Style
+from rich.table import Table
+from rich.text import Text
 
 from dlk.errors import printable
-from dlk.report import cautions, verdict
-from dlk.report.leaderboard import Comparison, Leaderboard, Setting, twin
-from dlk.report.wording import (
-    comparison_text,
-    counted,
-    counts_text,
-    group_text,
-    number_text,
-    stat_text,
-    states_text,
-    value_text,
-)
+from dlk.report import cautions, verdict, wording
+from dlk.report.alignment import as_lines
+from dlk.report.columns import short_names
+from dlk.report.leaderboard import Leaderboard, Setting, test_metric_for
 from dlk.runs.store import StoredRun
 
-_GAP = "  "
+_GAP = 2
 _FEWEST_ROWS = 3
+_NARROWEST_VALUE = 10
 _STYLES = {"done": "", "running": "cyan", "failed": "red", "diverged": "red"}
 
 
-class _Column(NamedTuple):
+class _TextColumn(NamedTuple):
     title: str
     cells: list[str]
-    role: str
-    """Either "fixed", "value", "metric", "extra" (a metric that may be left out) or "name"."""
-    width: int
-
-
-class _Row(NamedTuple):
-    setting: Setting
-    run: StoredRun | None
+    role: Literal["fixed", "value", "metric", "extra", "name"]
+    """An "extra" is a metric that a narrow terminal may leave out."""
 
 
 def print_leaderboards(
@@ -53,176 +39,121 @@ def print_leaderboards(
     limit: int | None = None,
 ) -> None:
     """Print each stage's and group's table and answer. A stage's groups share `limit` rows."""
-    width = console.width if console.is_terminal else None
-    lines: list[tuple[str, str]] = []
     for board in boards:
         if board.stage:
-            lines += [("", "")] if lines else []
-            lines.append((printable(f"== Stage {board.stage} =="), "bold"))
+            say(console, *[""] * (board is not boards[0]), f"== Stage {board.stage} ==", style="b")
+        share = limit and max(_FEWEST_ROWS, limit // len(board.groups)) if board.compared else limit
         for group in board.groups:
             if board.compared:
-                lines += [("", "")] if lines else []
-                lines.append((printable(group_text(group.group)), "bold underline"))
-            share = (
-                limit and max(_FEWEST_ROWS, limit // len(board.groups)) if board.compared else limit
-            )
-            lines += _group_lines(group, per_run, share, width)
-        for note in cautions.left_out(board):
-            lines += [(part, "red") for part in _wrap(printable(note), width)]
-    encoding = console.encoding
-    segments = []
-    for text, style in lines:
-        look = Style.parse(style) if style and console.is_terminal else None
-        written = text.encode(encoding, "backslashreplace").decode(encoding)
-        segments += [Segment(written, look), Segment.line()]
-    console.print(Segments(segments), soft_wrap=True, end="")
+                say(console, *[""] * bool(board.stage or group is not board.groups[0]))
+                say(console, wording.group_text(group.group), style="bold underline")
+            _print_group(console, group, per_run, share)
+        say(console, *cautions.left_out(board), style="red")
 
 
-def _group_lines(
-    board: Leaderboard, per_run: bool, limit: int | None, width: int | None
-) -> list[tuple[str, str]]:
-    every = (
-        [_Row(s, run) for run, s in board.runs]
-        if per_run
-        else [_Row(s, None) for s in board.settings]
-    )
-    rows = every[:limit]
-    lines = _table(board, rows, per_run, width) if rows else []
-    prose = []
-    if hidden := every[len(rows) :]:
-        runs = [run for row in hidden for run in ([row.run] if row.run else row.setting.runs)]
-        more = counted(len(hidden), "more run" if per_run else "more setting")
-        prose.append((f"... and {more} ({counts_text(runs)}); `dlk results` lists all.", "dim"))
-    prose += [("", "")] if rows and not board.compared else []
-    prose += [(line, "" if i else "bold") for i, line in enumerate(verdict.answer(board))]
-    prose += [(note, "yellow") for note in cautions.every(board)]
-    lines += [(part, style) for text, style in prose for part in _wrap(printable(text), width)]
+def say(console: Console, *lines: str, style: str = "", wrap: bool = True) -> None:
+    """Print lines that may hold users' text. Only a terminal wraps them."""
+    for line in lines:
+        console.print(Text(printable(line), style), soft_wrap=not (wrap and console.is_terminal))
+
+
+def _print_group(console: Console, board: Leaderboard, per_run: bool, limit: int | None) -> None:
+    every = board.rows(per_run)
+    shown = every[:limit]
+    for comparison, rows in itertools.groupby(shown, lambda row: row[1].comparison):
+        if board.comparisons[1:]:
+            say(console, *[""] * (comparison != board.comparisons[0]))
+            say(console, wording.comparison_text(comparison), style="underline")
+        _print_rows(console, board, list(rows))
+    if hidden := every[len(shown) :]:
+        runs = [each for run, setting in hidden for each in ([run] if run else setting.runs)]
+        more = wording.counted(len(hidden), "more run" if per_run else "more setting")
+        note = f"... and {more} ({wording.counts_text(runs)}); `dlk results` lists all."
+        say(console, note, style="dim")
+    say(console, *[""] * bool(shown and not board.compared))
+    result, *margin = verdict.answer(board)
+    say(console, result, style="bold")
+    say(console, *margin)
+    say(console, *cautions.every(board), style="yellow")
     if board.winner:  # never wrapped, so that it can be copied
-        lines.append((printable(f"Winning run: {board.winner.path}"), "dim"))
-    return lines
+        say(console, f"Winning run: {board.winner.path}", style="dim", wrap=False)
 
 
-def _table(
-    board: Leaderboard, rows: list[_Row], per_run: bool, width: int | None
-) -> list[tuple[str, str]]:
-    whole = _columns(board, rows, per_run)
-    columns, folded = (whole, []) if width is None else _fit(whole, width)
-    header = _line(columns, [column.title for column in columns])
-    lines: list[tuple[str, str]] = []
-    previous = None
-    for index, (setting, run) in enumerate(rows):
-        if setting.comparison != previous:
-            if len(board.comparisons) > 1:
-                lines += [("", "")] if lines else []
-                lines.append((printable(comparison_text(setting.comparison)), "underline"))
-            lines.append((header, "bold"))
-            previous = setting.comparison
+def _print_rows(
+    console: Console, board: Leaderboard, rows: Sequence[tuple[StoredRun | None, Setting]]
+) -> None:
+    whole = _columns(board, [run for run, _ in rows if run], [setting for _, setting in rows])
+    if not console.is_terminal:
+        grid = zip(*([column.title, *column.cells] for column in whole), strict=True)
+        console.file.write("".join(f"{line}\n" for line in as_lines(list(grid))))
+        return
+    columns, left_out = _fit(whole, console.width)
+    table = Table(box=None, padding=(0, _GAP // 2), pad_edge=False, header_style="bold")
+    for column in columns:
+        is_whole = column.role == "metric" and console.width >= 70
+        table.add_column(Text(column.title), overflow="fold", no_wrap=is_whole)
+    for index, (run, setting) in enumerate(rows):
         wins = setting is board.best and (run is None or run.state == "done")
         style = "green" if wins else _STYLES.get((run or setting).state, "dim")
-        lines.append((_line(columns, [column.cells[index] for column in columns]), style))
-        if folded:
-            pairs = ", ".join(f"{column.title}={column.cells[index]}" for column in folded)
-            lines += [(part, "dim") for part in _wrap(pairs, width, "    ")]
-    if left_out := [c.title for c in whole if c.role == "extra" and c not in columns]:
+        table.add_row(*(Text(column.cells[index]) for column in columns), style=style)
+    console.print(table)
+    if left_out:
         note = f"Too wide to show: {', '.join(left_out)}. A pipe or --csv has every column."
-        lines += [(part, "dim") for part in _wrap(note, width)]
-    return lines
+        say(console, note, style="dim")
 
 
-def _columns(board: Leaderboard, rows: list[_Row], per_run: bool) -> list[_Column]:
-    columns = []
-
-    def add(title: str, role: str, texts: list[str]) -> None:
-        cells = [printable(text) for text in texts]
-        widest = max(map(cell_len, {printable(title), *cells}))
-        columns.append(_Column(printable(title), cells, role, widest))
-
-    runs = [row.run for row in rows if row.run]
-    settings = [row.setting for row in rows]
-    add("#", "fixed", _places(rows) if per_run else [str(s.rank or "") for s in settings])
-    cells = [(row.run or row.setting).cells for row in rows]
-    pooled = [column for column in board.columns if column not in board.setting_columns]
-    for column in [*board.tuned_columns, *pooled] if per_run else board.tuned_columns:
-        label = column.label
-        add(label, "value", [value_text(c[label]) if label in c else "-" for c in cells])
-    main = {name for c in board.comparisons for name in (c.monitor, twin(c.monitor))}
+def _columns(
+    board: Leaderboard, runs: list[StoredRun], settings: list[Setting]
+) -> list[_TextColumn]:
+    """The table's columns: with a cell for each of `runs`, or without runs for each setting."""
+    count = itertools.count(1)
+    places = [next(count) if run.state == "done" and run.score is not None else "" for run in runs]
+    ranks = [str(rank or "") for rank in places or [setting.rank for setting in settings]]
+    digits = max(map(len, ranks))
+    columns = [_TextColumn("#".rjust(digits), [rank.rjust(digits) for rank in ranks], "fixed")]
+    pooled = [column for column in board.columns if runs and column not in board.setting_columns]
+    values = [each.cells for each in runs] or [each.cells for each in settings]
+    for label in (column.label for column in (*board.tuned_columns, *pooled)):
+        texts = [wording.value_text(each[label]) if label in each else "-" for each in values]
+        columns.append(_TextColumn(label, texts, "value"))
+    main = {name for c in board.comparisons for name in (c.monitor, test_metric_for(c.monitor))}
     for name in board.metrics:
-        if per_run:
-            texts = [number_text(run.metrics.get(name)) for run in runs]
-        else:
-            texts = [stat_text(setting.stat(name)) for setting in settings]
-        add(name, "metric" if name in main else "extra", texts)
-    if per_run:
-        add("state", "fixed", [states_text([run]) for run in runs])
-        add("name", "name", [run.name for run in runs])
+        texts = [wording.number_text(run.metrics.get(name)) for run in runs]
+        texts = texts or [wording.stat_text(setting.stat(name)) for setting in settings]
+        columns.append(_TextColumn(name, texts, "metric" if name in main else "extra"))
+    if runs:
+        columns.append(_TextColumn("state", [wording.states_text([r]) for r in runs], "fixed"))
+        columns.append(_TextColumn("name", [run.name for run in runs], "name"))
     else:
-        add("n", "metric", [str(setting.n) for setting in settings])
-        add("state", "fixed", [states_text(setting.runs) for setting in settings])
-    return columns
+        states = [wording.states_text(setting.runs) for setting in settings]
+        columns.append(_TextColumn("n", [str(setting.n) for setting in settings], "metric"))
+        columns.append(_TextColumn("state", states, "fixed"))
+    return [_TextColumn(printable(c.title), [*map(printable, c.cells)], c.role) for c in columns]
 
 
-def _places(rows: list[_Row]) -> list[str]:
-    seen: Counter[Comparison] = Counter()
-    places = []
-    for setting, run in rows:
-        seen[setting.comparison] += 1
-        ranks = run and run.state == "done" and run.score is not None
-        places.append(str(seen[setting.comparison]) if ranks else "")
-    return places
+def _fit(columns: list[_TextColumn], width: int) -> tuple[list[_TextColumn], list[str]]:
+    """The columns that a terminal shows, for rich to wrap, and the metrics that it leaves out."""
 
+    def room(some: list[_TextColumn]) -> int:
+        return width + _GAP - sum(max(map(cell_len, {c.title, *c.cells})) + _GAP for c in some)
 
-def _fit(columns: list[_Column], width: int) -> tuple[list[_Column], list[_Column]]:
-    """The columns that fit in `width`, and those that go on a line below each row instead."""
-
-    def fits(some: list[_Column]) -> bool:
-        return sum(column.width + len(_GAP) for column in some) - len(_GAP) <= width
-
-    def without_extras(some: list[_Column]) -> list[_Column]:
-        some = list(some)
-        for column in reversed([c for c in some if c.role == "extra"]):
-            if not fits(some):
-                some.remove(column)
-        return some
-
-    values = [column for column in columns if column.role == "value"]
-    if fits(columns):
+    if room(columns) >= 0:
         return columns, []
-    # The values already say what a name says.
-    columns = [column for column in columns if column.role != "name" or not values]
-    leaves = Counter(column.title.rpartition(".")[2] for column in values)
-    brief = []
-    for column in columns:
-        leaf = column.title.rpartition(".")[2]
-        if (
-            column.role == "value"
-            and leaves[leaf] == 1
-            and not leaf.startswith("_")
-            and leaf.isidentifier()
-        ):
-            column = column._replace(title=leaf, width=max(map(cell_len, {leaf, *column.cells})))
-        brief.append(column)
-    for option in (columns, without_extras(brief)):
-        if fits(option):
-            return option, []
-    # One long value, as `started_from` is, must not take the short ones out of the table.
-    widest = max(range(len(brief)), key=lambda i: brief[i].width * (brief[i].role == "value"))
-    if values[1:] and fits(option := without_extras(brief[:widest] + brief[widest + 1 :])):
-        return option, [columns[widest]]
-    rest = without_extras([column for column in columns if column.role not in ("value", "name")])
-    return rest, values or [column for column in columns if column.role == "name"]
-
-
-def _line(columns: list[_Column], texts: list[str]) -> str:
-    parts = []
-    for column, text in zip(columns, texts, strict=True):
-        padding = " " * (column.width - (len(text) if text.isascii() else cell_len(text)))
-        parts.append(padding + text if column.title == "#" else text + padding)
-    return _GAP.join(parts).rstrip()
-
-
-def _wrap(text: str, width: int | None, indent: str = "") -> list[str]:
-    if width is None or not text:
-        return [text]
-    return textwrap.wrap(
-        text, width, initial_indent=indent, subsequent_indent=indent or "  ", break_on_hyphens=False
-    )
+    values = [column for column in columns if column.role == "value"]
+    short = short_names(column.title for column in values)
+    columns = [
+        column._replace(title=short[column.title]) if column.role == "value" else column
+        for column in columns
+        if column.role != "name" or not values  # the values already say what a name says
+    ]
+    left_out: list[str] = []
+    for column in reversed([column for column in columns if column.role == "extra"]):
+        if room(columns) < 0:
+            columns.remove(column)
+            left_out.insert(0, column.title)
+    rest = [column for column in columns if column.role != "value"]
+    if values and room(columns) < 0 and room(rest) < _NARROWEST_VALUE * len(values):
+        pairs = ([f"{short[column.title]}={cell}" for cell in column.cells] for column in values)
+        joined = [", ".join(row) for row in zip(*pairs, strict=True)]
+        columns = [rest[0], _TextColumn("values", joined, "value"), *rest[1:]]
+    return columns, left_out

@@ -3,44 +3,37 @@
 from __future__ import annotations
 
 import re
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.text import Text
 
 from dlk.errors import printable
 from dlk.report import export, latex
-from dlk.report.alignment import aligned
-from dlk.report.table import Cell, Table
+from dlk.report.alignment import aligned, as_lines
+from dlk.report.table import Cell, PaperTable
+from dlk.report.terminal import say
 
 # An underscore inside a word is plain text already.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def print_tables(tables: Sequence[Table], console: Console) -> None:
-    """A star marks what is bold, since a pipe has no bold."""
+def print_tables(tables: Sequence[PaperTable], console: Console) -> None:
+    """Print tables as text, with a star on what is bold."""
     for table in tables:
-        grid = _grid(table, printable, bold="{} *", incomplete="{}")
-        styles = [["bold"] * len(table.header)]
-        styles += [[*[""] * len(row.labels), *map(_style, row.cells)] for row in table.rows]
-        lines = [Text()] if table is not tables[0] else []
-        for texts, looks in zip(aligned(grid), styles, strict=True):
-            lines.append(Text("  ").join(map(Text, texts, looks)))
-            lines[-1].rstrip()
-        caption = printable(table.caption.replace("Bold is", "Bold (*) is"))
-        parts = textwrap.wrap(caption, console.width) if console.is_terminal else [caption]
-        lines += [Text(), *(Text(part, "dim") for part in parts)]
-        console.print(Text("\n").join(lines), soft_wrap=True)
+        header, *rows = as_lines(_grid(table, printable, bold="{} *", incomplete="{}"))
+        say(console, *[""] * (table is not tables[0]), header, style="bold", wrap=False)
+        say(console, *rows, "", wrap=False)
+        star = " A star stands for bold." * any(cell.bold for cell in table.cells)
+        say(console, table.caption + star, style="dim")
 
 
-def as_markdown(tables: Sequence[Table]) -> str:
+def as_markdown(tables: Sequence[PaperTable]) -> str:
     def escape(text: str) -> str:
         return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
-    def one(table: Table) -> str:
+    def one(table: PaperTable) -> str:
         header, *rows = aligned(_grid(table, escape, bold="**{}**", incomplete="*{}*"))
         rule = ["-" * max(3, cell_len(title)) for title in header]
         lines = [f"| {' | '.join(texts)} |" for texts in (header, rule, *rows)]
@@ -49,8 +42,8 @@ def as_markdown(tables: Sequence[Table]) -> str:
     return "\n".join(map(one, tables))
 
 
-def as_latex(tables: Sequence[Table]) -> str:
-    def one(table: Table) -> str:
+def as_latex(tables: Sequence[PaperTable]) -> str:
+    def one(table: PaperTable) -> str:
         grid = _grid(table, latex.escape, bold=r"\textbf{{{}}}", incomplete=r"\textit{{{}}}")
         header, *rows = (rf"    {' & '.join(texts)} \\" for texts in aligned(grid))
         labels, cells = table.rows[0]
@@ -72,12 +65,12 @@ def as_latex(tables: Sequence[Table]) -> str:
     return "\n".join(map(one, tables))
 
 
-def as_json(tables: Sequence[Table]) -> str:
+def as_json(tables: Sequence[PaperTable]) -> str:
     return export.json_array(_item(table, cell) for table in tables for cell in table.cells)
 
 
-def as_csv(tables: Sequence[Table]) -> str:
-    """A row for each cell."""
+def as_csv(tables: Sequence[PaperTable]) -> str:
+    """Tables as CSV, with a row for each cell."""
     pairs = [(table, cell) for table in tables for cell in table.cells]
     items = [_item(table, cell) for table, cell in pairs]
     stage = ["stage"] if any(table.stage for table in tables) else []
@@ -98,7 +91,7 @@ def as_csv(tables: Sequence[Table]) -> str:
     return export.csv_text([header, *rows])
 
 
-def _item(table: Table, cell: Cell) -> dict[str, Any]:
+def _item(table: PaperTable, cell: Cell) -> dict[str, Any]:
     best = cell.board.best
     mean, sd, n = cell.stat or (None, None, 0)
     return {
@@ -115,7 +108,7 @@ def _item(table: Table, cell: Cell) -> dict[str, Any]:
 
 
 def _grid(
-    table: Table, escape: Callable[[str], str], *, bold: str, incomplete: str
+    table: PaperTable, escape: Callable[[str], str], *, bold: str, incomplete: str
 ) -> list[list[str]]:
     """The header and the rows, with `bold` or `incomplete` formatted around such a cell."""
 
@@ -126,10 +119,6 @@ def _grid(
 
     rows = ([*map(escape, row.labels), *map(text, row.cells)] for row in table.rows)
     return [list(map(escape, table.header)), *rows]
-
-
-def _style(cell: Cell | None) -> str:
-    return "" if cell is None else "bold" if cell.bold else "yellow" if cell.lack else ""
 
 
 FORMATS = {"markdown": as_markdown, "latex": as_latex, "csv": as_csv, "json": as_json}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlk.report.leaderboard import Leaderboard, Setting, twin
+from dlk.report.leaderboard import Leaderboard, Setting, test_metric_for
 from dlk.report.wording import (
     counted,
     counts_text,
@@ -37,8 +37,8 @@ def answer(board: Leaderboard) -> list[str]:
         scores += f" over {best.n} of {counted(best.n + len(best.missing), board.replicate_noun)}"
     elif best.n > 1:
         scores += f" over {counted(best.n, board.replicate_noun)}"
-    if twin(monitor) != monitor and (test := best.stat(twin(monitor))):
-        scores += f" ({twin(monitor)} {stat_text(test)})"
+    if test_metric_for(monitor) != monitor and (test := best.stat(test_metric_for(monitor))):
+        scores += f" ({test_metric_for(monitor)} {stat_text(test)})"
     result = f"{title(board)}: {setting_text(board, best)}, with {scores}."
     return [result, _margin(board)] if board.leads else [result]
 

@@ -23,7 +23,7 @@ from dlk.sweep import status
 _SAYS_CHECKPOINT = re.compile(
     r".*\.ckpt|.*(ckpt|checkpoint).*\.(pt|pth|pth\.tar|bin|safetensors)", re.IGNORECASE
 )
-"""Of a path in `output/`, where any other file may be a result."""
+"""Matches the paths of checkpoints in `output/`, where any other file may be a result."""
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Deletion:
     kept_for: str = ""
     """Why they stay, if they do."""
     is_own: bool = True
-    """Its own checkpoints, rather than the points from which others branch."""
+    """Whether these are the run's own checkpoints, and not points from which others branch."""
 
 
 def deletions(path: Path, keep: int) -> list[Deletion]:
@@ -60,7 +60,7 @@ def deletions(path: Path, keep: int) -> list[Deletion]:
 
 
 def drop(chosen: Iterable[Deletion]) -> list[Deletion]:
-    """Returns those that have gone: a command may have taken a run up meanwhile."""
+    """Delete these, and return those that have gone: a command may have taken a run up since."""
     return [
         item
         for item in chosen
@@ -140,8 +140,8 @@ def _sources(run: StoredRun) -> Iterator[tuple[str, str]]:
 
 
 @dataclass(frozen=True)
-class _File:
-    """The same for all its hard links."""
+class _Inode:
+    """A file on disk, which is the same for all its hard links."""
 
     device: int
     inode: int
@@ -149,17 +149,17 @@ class _File:
     links: int
 
 
-def _files(places: Iterable[Path]) -> Counter[_File]:
-    """Each, with how many of its names lie in these places."""
-    found: Counter[_File] = Counter()
+def _files(places: Iterable[Path]) -> Counter[_Inode]:
+    """Each file in these places, with how many of its names lie there."""
+    found: Counter[_Inode] = Counter()
     for place in places:
         below = (os.path.join(top, name) for top, _, names in os.walk(place) for name in names)
         for file in below if place.is_dir() and not place.is_symlink() else [place]:
             with contextlib.suppress(FileNotFoundError):  # a live run replaces its files
                 stat = os.lstat(file)
-                found[_File(stat.st_dev, stat.st_ino, stat.st_size, stat.st_nlink)] += 1
+                found[_Inode(stat.st_dev, stat.st_ino, stat.st_size, stat.st_nlink)] += 1
     return found
 
 
-def _linked_elsewhere(files: Counter[_File], harmless: Counter[_File]) -> bool:
+def _linked_elsewhere(files: Counter[_Inode], harmless: Counter[_Inode]) -> bool:
     return any(file.links > names + harmless[file] for file, names in files.items())

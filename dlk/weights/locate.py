@@ -40,7 +40,7 @@ def find_checkpoint(source: str | os.PathLike[str], *, for_training: bool = Fals
 
 
 def refuse_if_cleaned(file: Path) -> None:
-    """For a checkpoint that is not there."""
+    """Raise an error that says so, if `dlk clean` dropped this missing checkpoint."""
     run = next((run for run in map(RunFolder, file.absolute().parents) if run.is_run()), None)
     if run and (why := run.why_no_checkpoint()):
         again = shlex.join(["dlk-train", os.path.relpath(run.config_file), "--restart"])
@@ -49,7 +49,7 @@ def refuse_if_cleaned(file: Path) -> None:
 
 
 def find_config(source: str | os.PathLike[str], *, with_ckpt: bool = False) -> Path:
-    """A sweep's folder stands for its winner; with `--ckpt`, for the same as there."""
+    """The config file that a path names. A sweep's folder stands for its winner's."""
     path = Path(source).expanduser()
     if not os.path.isdir(path):
         return path

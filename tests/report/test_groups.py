@@ -245,12 +245,12 @@ def test_names_stay_text_in_every_format(odd, cli):
     source = cli("table", odd.path, "--latex").stdout
     assert source.isascii()
     assert r"{[}x{]} \& 50\% \#1\_a" in source
-    assert r"na\"{i}ve $\lambda$ {[}U+4E2D{]}" in source
+    assert r"na{\"\i}ve \ensuremath{\lambda} {[}U+4E2D{]}" in source
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
 def test_the_latex_compiles_with_booktabs_alone(odd, cli, tmp_path):
-    odd.cell([0.1], "".join(map(chr, range(1, 200))), "".join(map(chr, range(0x390, 0x3D0))))
+    odd.cell([0.1], "".join(map(chr, range(1, 0x190))), "".join(map(chr, range(0x390, 0x3D0))))
     source = cli("table", odd.path, "--latex", "--metric", "test_#1%").stdout
     (tmp_path / "paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{source}\end{{document}}"

@@ -112,10 +112,17 @@ def test_what_a_link_implies_gets_no_column_and_a_linked_seed_still_pools(sweep)
     for width in (8, 16):
         for seed in (0, 1):
             linked = {"task.imodel.model.config.size": width, "task.datamodule.config.seed": seed}
-            sweep.add(0.1, seed=seed, params={"width": width}, values=linked)
+            folder = sweep.add(0.1, seed=seed, params={"width": width}, values=linked)
+            folder.write_config({"_run": {"links": {"config.width": [*linked][:1]}}})
     board = sweep.board()
     assert labels(board) == ["width", "seed"]
     assert [setting.score.n for setting in board.settings] == [2, 2]
+
+
+def test_a_value_that_only_happens_to_equal_a_searched_one_keeps_its_column(sweep):
+    for width in (8, 16):
+        sweep.add(0.1, params={"width": width}, values={"task.imodel.model.config.size": width})
+    assert labels(sweep.board()) == ["width", "model.size", "seed"]
 
 
 def test_what_a_searched_block_implies_gets_no_column(sweep):
