@@ -107,7 +107,7 @@ def _columns(
 ) -> list[_TextColumn]:
     """The table's columns: with a cell for each of `runs`, or without runs for each setting."""
     count = itertools.count(1)
-    places = [next(count) if run.state == "done" and run.score is not None else "" for run in runs]
+    places = [next(count) if r.state == "done" and r.score is not None else None for r in runs]
     ranks = [str(rank or "") for rank in places or [setting.rank for setting in settings]]
     digits = max(map(len, ranks))
     columns = [_TextColumn("#".rjust(digits), [rank.rjust(digits) for rank in ranks], "fixed")]
