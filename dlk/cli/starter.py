@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlk.errors import ConfigError, Diagnostic, Place
-from dlk.managers.base import plain_text
 from dlk.managers.command.habits import declarations
+from dlk.managers.lines import plain_text
 
 _PATIENCE_SECONDS = 120
 _PARSERS = re.compile(r"\b(argparse|optparse|click|typer|hydra|tyro|fire|absl)\b|Parser\b|--help")

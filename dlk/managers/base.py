@@ -1,14 +1,15 @@
-"""What managers share. One has `fit` and `test`, and any of the hooks in `registry/hooks.py`."""
+"""The base of the managers that run a program or a callable, and what they share."""
 
 from __future__ import annotations
 
-import re
+import contextlib
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dlk.errors import ConfigError, Diagnostic
+from dlk.process import devices
 from dlk.registry.catalog import import_callable
 from dlk.registry.resolved import Settings
 from dlk.runs.context import RunContext
@@ -16,28 +17,45 @@ from dlk.runs.context import RunContext
 GRACE_SECONDS = 10
 """How long a trainer that is not dlk's has to save, once it has been asked to stop."""
 
-_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
 
 class TrainerFailed(RuntimeError):
     """A trainer that is not dlk's, or what it left behind, has failed the run."""
 
 
+class BaseManager:
+    """A manager of a trainer that is not dlk's. A subclass adds `fit` and its hooks."""
+
+    takes_ckpt = False
+    context: RunContext
+
+    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
+        return self.context.metrics
+
+    def check_monitor(self, metrics: Mapping[str, float]) -> None:
+        """A monitor that the config chose must be among the metrics; the default need not be."""
+        context = self.context
+        if context.record.monitor in metrics:
+            return
+        if metrics and context.record.monitor != Settings.monitor:
+            context.score(metrics)
+        context.notice(
+            f'No "{context.record.monitor}" was reported, so nothing is ranked by it. '
+            f"Reported: {', '.join(metrics) or 'nothing'}. The key monitor of root.config chooses."
+        )
+
+    @contextlib.contextmanager
+    def limited_threads(self) -> Iterator[None]:
+        """Hold the libraries that are loaded by now to the run's threads."""
+        from threadpoolctl import threadpool_limits
+
+        threads = self.context.record.threads
+        with threadpool_limits(threads), devices.threads(threads):
+            yield
+
+
 def fault_in(parameter: str, message: str, hint: str = "") -> Diagnostic:
     """A fault in one of a manager's parameters, to be shown at that line."""
     return Diagnostic.at(f"task.manager.config.{parameter}", f"{parameter}: {message}", hint)
-
-
-def check_monitor(context: RunContext, metrics: Mapping[str, float]) -> None:
-    """A monitor that the config chose must be among the metrics; the default need not be."""
-    if context.record.monitor in metrics:
-        return
-    if metrics and context.record.monitor != Settings.monitor:
-        context.score(metrics)
-    context.notice(
-        f'No "{context.record.monitor}" was reported, so nothing is ranked by it. '
-        f"Reported: {', '.join(metrics) or 'nothing'}. The key monitor of root.config chooses."
-    )
 
 
 def import_trainer(parameter: str, path: str) -> Callable[..., Any]:
@@ -56,7 +74,7 @@ def modules_of(path: str) -> list[str]:
 
 
 def missing_inputs(inputs: Iterable[tuple[str, Path]]) -> list[Diagnostic]:
-    """Each comes with the parameter that names it."""
+    """A fault for each input that does not exist. Each comes with the parameter that names it."""
     return [
         fault_in(parameter, f"there is no file or folder {path}.")
         for parameter, path in inputs
@@ -65,7 +83,7 @@ def missing_inputs(inputs: Iterable[tuple[str, Path]]) -> list[Diagnostic]:
 
 
 def words_of(command: str | Sequence[str]) -> list[str]:
-    """A string is split at its unquoted spaces, and no shell ever sees it."""
+    """The words of a command. A string is split at its unquoted spaces, and never by a shell."""
     try:
         words = shlex.split(command) if isinstance(command, str) else list(command)
     except ValueError as error:
@@ -75,13 +93,8 @@ def words_of(command: str | Sequence[str]) -> list[str]:
     return words
 
 
-def plain_text(line: str) -> str:
-    """Without colours, and whatever else would steer a terminal."""
-    return _CONTROL.sub("", line)
-
-
 def filled_in(value: Any, seed: int, output: Path) -> Any:
-    """With the run's own `{output}` and `{seed}`, in strings at any depth."""
+    """The value with the run's `{output}` and `{seed}` filled in, in strings at any depth."""
     if isinstance(value, dict):
         return {key: filled_in(item, seed, output) for key, item in value.items()}
     if isinstance(value, list):
@@ -91,10 +104,3 @@ def filled_in(value: Any, seed: int, output: Path) -> Any:
     if isinstance(value, str):
         return value.replace("{seed}", str(seed)).replace("{output}", str(output))
     return value
-
-
-def run_variables(context: RunContext) -> dict[str, str]:
-    """What a script or a function finds in its environment."""
-    pools = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-    ours = {"DLK_OUTPUT": str(context.folder.output_dir), "DLK_SEED": str(context.seed)}
-    return dict.fromkeys(pools, str(context.record.threads)) | ours

@@ -15,28 +15,25 @@ from typing import Any
 import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a function may import late)
 import pydantic
 from pydantic import NonNegativeInt
-from threadpoolctl import threadpool_limits
 
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.managers import base
 from dlk.managers.base import TrainerFailed, fault_in
-from dlk.managers.reports import Reports
-from dlk.process import devices, signals, trees
+from dlk.managers.reporting import ReportingManager
+from dlk.process import signals, trees
 from dlk.process.seeds import reseed
 from dlk.registry.schema import REQUIRED, Parameter, schema_of
-from dlk.runs.context import Pruned, RunContext, numbers
+from dlk.runs.context import RunContext, numbers
 
 _SUPPLIED = {"seed": "{seed}", "output": "{output}"}
 
 
-class FunctionManager:
+class FunctionManager(ReportingManager):
     """Calls `function(**args)`, which returns a dict of metrics, or yields one as it goes.
 
     `function` is an import path. Its parameters `seed` and `output` get the run's, unless `args`
     sets them. The content of the files and folders in `inputs` is part of the run.
     """
-
-    takes_ckpt = False
 
     def __init__(
         self,
@@ -61,46 +58,26 @@ class FunctionManager:
     def source_modules(cls, arguments: Mapping[str, Any]) -> list[str]:
         return base.modules_of(arguments["function"])
 
-    @classmethod
-    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
-        return int(arguments.get("gpus", 1))
-
-    def fit(self, model: None = None, datamodule: None = None) -> None:
-        context, threads = self.context, self.context.record.threads
-        context.folder.output_dir.mkdir(exist_ok=True)
-        reports = Reports(context)
-        mark = os.urandom(16).hex()
-        with (
-            trees.ending_started(mark),
-            _environment(base.run_variables(context) | {trees.MARK: mark}),
-        ):
+    def train(self) -> dict[str, float]:
+        context, mark = self.context, os.urandom(16).hex()
+        with trees.ending_started(mark), _environment(self.variables() | {trees.MARK: mark}):
             function, had_torch = base.import_trainer("function", self.function), _has_torch()
             # A generator is let go on to its next report, as it may be in the midst of saving.
             grace = base.GRACE_SECONDS * inspect.isgeneratorfunction(inspect.unwrap(function))
             with (
-                threadpool_limits(threads),
-                devices.threads(threads),
+                self.limited_threads(),
                 signals.interrupting(lambda: context.stop_requested, grace),
             ):
                 reseed(context.seed)
                 returned = function(**self._keywords(schema_of(function).parameters))
                 if isinstance(returned, Generator):
-                    returned = self._follow(returned, reports)
+                    returned = self._follow(returned)
         if _has_torch() and not had_torch:
             context.notice(
                 f'"{self.function}" imported torch too late for the seed to reach it. Import torch '
                 "at the top of its module, or seed it from the parameter `seed`."
             )
-        final = {} if returned is None else self._metrics(returned, "returned")
-        if not reports.conclude(final):
-            monitor, names = context.record.monitor, dict.fromkeys([*reports.names(), *final])
-            raise TrainerFailed(
-                f'"{self.function}" ended without reporting the monitor, "{monitor}". '
-                f"{did_you_mean(monitor, names)}It reported: {', '.join(names) or 'nothing'}."
-            )
-
-    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
-        return self.context.metrics
+        return {} if returned is None else self._metrics(returned, "returned")
 
     def _keywords(self, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
         supplied = {key: value for key, value in _SUPPLIED.items() if key in parameters}
@@ -108,9 +85,9 @@ class FunctionManager:
         filled = base.filled_in(supplied | copy.deepcopy(self.args), seed, output)
         return {k: parameters[k].convert(v) if k in parameters else v for k, v in filled.items()}
 
-    def _follow(self, generator: Generator[Any, None, Any], reports: Reports) -> Any:
-        """What it returns."""
-        context = self.context
+    def _follow(self, generator: Generator[Any, None, Any]) -> Any:
+        """Take each yield as a report, and return what the generator returns."""
+        context, reports = self.context, self.reports
         with contextlib.closing(generator):
             while True:
                 try:
@@ -124,11 +101,7 @@ class FunctionManager:
                 if context.record.monitor in report:
                     if context.debug:
                         return None
-                    try:
-                        context.consult_pruner()
-                    except Pruned:
-                        context.keep_metrics(reports.best(is_cut=True))
-                        raise
+                    context.consult_pruner()
 
     def _metrics(self, given: Any, how: str) -> dict[str, float]:
         if not isinstance(given, Mapping):
@@ -166,7 +139,7 @@ def _has_torch() -> bool:
 
 @contextlib.contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Put back afterwards, as this may be the caller's own process."""
+    """Set variables, and put them back afterwards, as this may be the caller's own process."""
     before = {key: os.environ[key] for key in variables if key in os.environ}
     os.environ.update(variables)
     try:

@@ -39,7 +39,7 @@ class Reports:
         return self._step
 
     def add(self, report: Report) -> None:
-        """Raises `Diverged`."""
+        """Add a report to the history. Raises `Diverged`."""
         self._held.append(report)
         if self._earlier and not report.keys() & {self.monitor, *_POSITIONS}:
             return
@@ -66,7 +66,7 @@ class Reports:
         return result
 
     def conclude(self, final: Report) -> bool:
-        """Keep the run's result, given the trainer's own. Whether that holds the monitor."""
+        """Keep the run's result, given the trainer's own. Say whether it has the monitor."""
         best = self.best()
         if final and (self.context.divergent(final) or (self.monitor in final and not best)):
             self.add(final)

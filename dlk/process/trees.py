@@ -39,7 +39,7 @@ class Tree(NamedTuple):
         return os.getpgid(process.pid) == self.group or process.environ().get(MARK) == self.mark
 
     def send(self, signum: int) -> bool:
-        """Whether it has any member."""
+        """Send a signal to each member, and say whether there was any."""
         import psutil
 
         for process in (members := self.members()):

@@ -11,7 +11,7 @@ import pytest
 
 import dlk
 from dlk import ConfigError, SweepFailed
-from dlk.managers.command.lines import Reader
+from dlk.managers.command.patterns import LineReader
 
 RUN = Path("runs/tiny")
 PATTERN = {"val_loss": "val loss ([0-9.]+)"}
@@ -146,7 +146,7 @@ def test_each_value_is_one_argument_whatever_it_holds(lab, script, style, words)
     ],
 )
 def test_a_pattern_reads_the_whole_number(line, value):
-    assert Reader(PATTERN, pytest.fail).report_in(line) == (
+    assert LineReader(PATTERN, pytest.fail).report_in(line) == (
         {} if value is None else {"val_loss": value}
     )
 
@@ -166,12 +166,12 @@ def test_a_pattern_reads_the_whole_number(line, value):
 )
 def test_commas_and_further_groups(pattern, line, value, is_doubted):
     notices = []
-    assert Reader({"ppl": pattern}, notices.append).report_in(line) == {"ppl": value}
+    assert LineReader({"ppl": pattern}, notices.append).report_in(line) == {"ppl": value}
     assert bool(notices) == is_doubted
 
 
 def test_a_progress_bar_reports_each_value_once():
-    reader = Reader(PATTERN, pytest.fail)
+    reader = LineReader(PATTERN, pytest.fail)
     drawn = [f"Epoch 1: {done}%|##  | val loss {x}" for done, x in [(10, 3), (20, 3), (30, 2)]]
     reports = [*map(reader.report_in, [*drawn, "val loss 2"])]
     assert reports == [{"val_loss": 3}, {}, {"val_loss": 2}, {"val_loss": 2}]

@@ -17,15 +17,16 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from dlk.errors import ConfigError, Diagnostic, did_you_mean
+from dlk.errors import ConfigError, Diagnostic
 from dlk.managers import base
 from dlk.managers.base import TrainerFailed, fault_in
-from dlk.managers.command import flags, lines
+from dlk.managers.command import flags, patterns
 from dlk.managers.command.code import ServedCode, all_that_was_read
 from dlk.managers.command.flags import Style
 from dlk.managers.command.habits import Habits
 from dlk.managers.command.program import Program, running
-from dlk.managers.reports import Reports, read_metrics
+from dlk.managers.reporting import ReportingManager
+from dlk.managers.reports import read_metrics
 from dlk.process import signals
 from dlk.process.isolation import how_it_ended
 from dlk.process.signals import Interrupted
@@ -38,15 +39,13 @@ _LINES_SHOWN = 8
 _LAST_WORDS_SECONDS = 0.5
 
 
-class CommandManager:
+class CommandManager(ReportingManager):
     """Runs `command` with `args` as flags in a `style`, and never through a shell.
 
     {output} and {seed} are filled in. It reports by the regular expressions in `metrics`, by
     printing a JSON object on a line, or in {output}/metrics.json. The content of the files and
     folders in `inputs` is part of the run.
     """
-
-    takes_ckpt = False
 
     def __init__(
         self,
@@ -60,7 +59,7 @@ class CommandManager:
     ) -> None:
         self.context, self.command = context, _words(command)
         self.args, self.style = args or {}, style
-        self._reader = lines.Reader(metrics or {}, context.notice)
+        self._reader = patterns.LineReader(metrics or {}, context.notice)
         self._last_lines: deque[str] = deque(maxlen=_LINES_SHOWN)
         self._pruned_at: float | None = None
 
@@ -72,7 +71,7 @@ class CommandManager:
             *_command_faults(words),
             *_placeholder_faults("command", words),
             *_placeholder_faults("args", flags.flags(args, "--key=value", Habits([]))),
-            *lines.pattern_faults(arguments.get("metrics") or {}),
+            *patterns.pattern_faults(arguments.get("metrics") or {}),
             *base.missing_inputs(("inputs", each) for each in inputs),
         ]
         if faults:
@@ -88,19 +87,13 @@ class CommandManager:
         return [*[program] * is_script, *scripts.named_in(named)]
 
     @classmethod
-    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
-        return int(arguments.get("gpus", 1))
-
-    @classmethod
     def warm_up(cls) -> None:
         all_that_was_read()
 
-    def fit(self, model: None = None, datamodule: None = None) -> None:
+    def train(self) -> dict[str, float]:
         context, folder = self.context, self.context.folder
         metrics_file = folder.output_dir / "metrics.json"
-        folder.output_dir.mkdir(exist_ok=True)
         metrics_file.unlink(missing_ok=True)
-        reports = Reports(context)
         with ServedCode(context) as served, open(folder.log_file, "a", encoding="utf-8") as log:
             inline = [
                 word.encode(errors="replace") for word in self.command if "-c" in self.command
@@ -112,17 +105,12 @@ class CommandManager:
                 words = self._command_line(habits, folder.plain_output_dir())
             self._mind_the_seed(words, habits)
             context.log(f"running: {shlex.join(words)}")
-            ours = base.run_variables(context) | served.variables | {"PYTHONUNBUFFERED": "1"}
+            ours = self.variables() | served.variables | {"PYTHONUNBUFFERED": "1"}
             with running(words, os.environ | ours, log) as program:
-                is_whole = self._follow(program, reports, served)
+                is_whole = self._follow(program, served)
         if is_whole and (status := program.process.returncode):
             raise TrainerFailed(f"{how_it_ended(status)}. {self._end_of_output()}")
-        final = read_metrics(metrics_file, context) if is_whole and metrics_file.is_file() else {}
-        if not reports.conclude(final):
-            raise TrainerFailed(self._why_unreported([*reports.names(), *final]))
-
-    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
-        return self.context.metrics
+        return read_metrics(metrics_file, context) if is_whole and metrics_file.is_file() else {}
 
     def _command_line(self, habits: Habits, output: Path) -> list[str]:
         for_hydra, seed = self.style == "key=value" and habits.is_hydras, self.context.seed
@@ -145,28 +133,27 @@ class CommandManager:
                 'the same. Add seed: "{seed}" to args, or have it read DLK_SEED.'
             )
 
-    def _follow(self, program: Program, reports: Reports, served: ServedCode) -> bool:
-        """Whether it ran to its end, which with --debug it need not."""
+    def _follow(self, program: Program, served: ServedCode) -> bool:
+        """Take the reports, and say whether it ran to its end, as under --debug it need not."""
         context = self.context
         try:
             while not program.has_ended:
                 if context.stop_requested:
                     raise Interrupted
                 for line in program.read():
-                    if self._take(line, reports) and context.debug:
+                    if self._take(line) and context.debug:
                         program.stop()
                         return False
                 if self._pruned_at and time.monotonic() - self._pruned_at > _LAST_WORDS_SECONDS:
                     raise Pruned
                 served.keep_used()
-                context.show_progress(reports.step, lambda: None)
+                context.show_progress(self.reports.step, lambda: None)
         except Interrupted:
             for line in program.stop():  # it may save after these, and never print them again
                 if report := self._reader.report_in(line):
-                    reports.add(report)
+                    self.reports.add(report)
             raise
         except Pruned:
-            context.keep_metrics(reports.best(is_cut=True))
             program.stop()
             raise
         # Slurm signals every process of a job, and a script may then save and exit with 0.
@@ -176,8 +163,8 @@ class CommandManager:
             raise Interrupted
         return True
 
-    def _take(self, line: str, reports: Reports) -> bool:
-        """Whether the line reports the monitor."""
+    def _take(self, line: str) -> bool:
+        """Take a line of output, and say whether it reports the monitor."""
         context = self.context
         if line.strip():
             self._last_lines.append(line[:300])
@@ -189,7 +176,7 @@ class CommandManager:
         if is_scored and self._pruned_at:
             raise Pruned
         if report:
-            reports.add(report)
+            self.reports.add(report)
         if is_scored:
             try:
                 context.consult_pruner()
@@ -197,17 +184,11 @@ class CommandManager:
                 self._pruned_at = time.monotonic()
         return is_scored
 
-    def _why_unreported(self, names: Sequence[str]) -> str:
-        monitor = self.context.record.monitor
-        if pattern := self._reader.patterns.get(monitor):
+    def why_unreported(self) -> str:
+        why = "It has no pattern in metrics, and is in no JSON line or metrics.json."
+        if pattern := self._reader.patterns.get(self.context.record.monitor):
             why = f'No line gave a number for the pattern "{pattern.pattern}".'
-        else:
-            why = (
-                f"{did_you_mean(monitor, names)}It has no pattern in metrics, and is in no JSON "
-                f"line or metrics.json. Reported: {', '.join(dict.fromkeys(names)) or 'nothing'}."
-            )
-        message = f'it ended without reporting the monitor, "{monitor}".'
-        return f"{message} {why} {self._end_of_output()}"
+        return f" {why} {self._end_of_output()}"
 
     def _end_of_output(self) -> str:
         shown = "".join(f"\n    {line}" for line in self._last_lines)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import io
 import os
 import selectors
 import signal
@@ -13,23 +11,25 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
-from dlk.managers.base import GRACE_SECONDS, TrainerFailed, plain_text
+from dlk.managers.base import GRACE_SECONDS, TrainerFailed
+from dlk.managers.lines import LineSplitter
 from dlk.process import trees
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 1
-"""For what it leaves behind, such as a `tee`, to close the output."""
-_LONGEST_LINE = 1_000_000
+"""How long what a program leaves behind, such as a `tee`, has to close the output."""
 
 
 class Program:
+    """A started process, whose output is read without blocking."""
+
     def __init__(self, process: subprocess.Popen[bytes], tree: trees.Tree, log: IO[str]) -> None:
         self.process, self._tree, self._log = process, tree, log
         self._exited_at: float | None = None
         # Apart, or a progress bar on stderr would cut into the lines on stdout.
         self._streams = selectors.DefaultSelector()
         for pipe in filter(None, (process.stdout, process.stderr)):
-            self._streams.register(pipe, selectors.EVENT_READ, _Lines())
+            self._streams.register(pipe, selectors.EVENT_READ, LineSplitter())
 
     @property
     def has_ended(self) -> bool:
@@ -55,7 +55,7 @@ class Program:
         return lines
 
     def stop(self) -> list[str]:
-        """Ask it to save and end, and return its last lines."""
+        """Ask the program to save and end, and return its last lines."""
         lines = []
         self._tree.send(signal.SIGTERM)
         deadline = time.monotonic() + GRACE_SECONDS
@@ -102,19 +102,3 @@ def running(
             yield program
         finally:
             program.close()
-
-
-class _Lines:
-    """Bytes as they come, into lines. A carriage return ends one too."""
-
-    def __init__(self) -> None:
-        utf8 = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
-        self._rest = ""
-
-    def split(self, chunk: bytes) -> list[str]:
-        """An empty chunk is the end."""
-        *lines, self._rest = (self._rest + self._decoder.decode(chunk, not chunk)).split("\n")
-        if self._rest and (not chunk or len(self._rest) > _LONGEST_LINE):
-            lines, self._rest = [*lines, self._rest], ""
-        return [plain_text(line) for line in lines]

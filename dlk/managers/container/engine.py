@@ -25,6 +25,8 @@ class Mount(NamedTuple):
 
 
 class Engine:
+    """A connection to the container engine."""
+
     def __init__(self) -> None:
         self._sdk = extras.require("docker", 'the manager "container"')
         try:
@@ -56,7 +58,7 @@ class Engine:
         return found
 
     def gpu_request(self, gpus: int | Sequence[str]) -> Any:
-        """`gpus` are their ids, or how many; -1 is all of them."""
+        """The engine's request for GPUs, given by their ids or as a count; -1 is all of them."""
         about = self._api.version()
         if not any("Podman" in part["Name"] for part in about.get("Components") or ()):
             which = {"count": gpus} if isinstance(gpus, int) else {"device_ids": list(gpus)}
@@ -90,7 +92,7 @@ class Engine:
         gpus: int | Sequence[str],
         shm_size: str | None,
     ) -> Iterator[str]:
-        """A started container's id."""
+        """Start a container, yield its id, and remove it afterwards."""
         types = self._sdk.types
         host = self._api.create_host_config(
             mounts=[types.Mount(m.target, str(m.source), "bind", m.read_only) for m in mounts],
@@ -116,7 +118,7 @@ class Engine:
                 self._remove(container)
 
     def logs(self, container: str) -> Iterator[bytes]:
-        """Both streams from their beginning, until the container ends."""
+        """A container's stdout and stderr from their beginning, until the container ends."""
         yield from self._api.logs(container, stream=True, follow=True)
 
     def wait(self, container: str) -> int:

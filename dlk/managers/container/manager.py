@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import itertools
 import json
 import os
 import re
 import shlex
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,8 +17,9 @@ from pydantic import Field, NonNegativeInt, StrictBool
 
 from dlk.errors import ConfigError
 from dlk.managers import base
-from dlk.managers.base import TrainerFailed, fault_in
+from dlk.managers.base import BaseManager, TrainerFailed, fault_in
 from dlk.managers.container.engine import Engine, Mount
+from dlk.managers.lines import LineSplitter
 from dlk.managers.reports import EXAMPLE, read_metrics
 from dlk.process import devices
 from dlk.process.signals import Interrupted
@@ -33,15 +33,13 @@ _INPUT_NAME = re.compile(r"\w[\w.-]*")
 _FULL_SHM = re.compile("bus error|shared memory", re.IGNORECASE)
 
 
-class ContainerManager:
+class ContainerManager(BaseManager):
     """Runs `/train --json ARGS` in an image, and reads its /output/metrics.json.
 
     `inputs` names files and folders to mount read-only; ARGS holds their paths, and `opts`.
     `command` replaces /train. `gpu` is true for all the visible GPUs, or how many.
     `shm_size`, such as "8g", is the size of /dev/shm, through which loader workers pass batches.
     """
-
-    takes_ckpt = False
 
     def __init__(
         self,
@@ -119,11 +117,8 @@ class ContainerManager:
             raise TrainerFailed(f"the container wrote no /output/metrics.json. {EXAMPLE}")
         metrics = read_metrics(metrics_file, context)
         context.add_row(1, 0, metrics)
-        base.check_monitor(context, metrics)
+        self.check_monitor(metrics)
         context.keep_metrics(metrics)
-
-    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
-        return self.context.metrics
 
     def _run(self, engine: Engine, label: str) -> int:
         context = self.context
@@ -136,7 +131,7 @@ class ContainerManager:
         args = {"inputs": paths, "opts": self.opts, "output": "/output", "seed": context.seed}
         arguments = ["--json", json.dumps(args)]
         context.log(f"running in {self.image}: {shlex.join([*self.command, *arguments])}")
-        with engine.running(
+        running = engine.running(
             self.image,
             self.command,
             arguments,
@@ -145,42 +140,31 @@ class ContainerManager:
             environment={"OMP_NUM_THREADS": str(context.record.threads)},
             gpus=self._gpus(),
             shm_size=self.shm_size,
-        ) as container:
-            status: Future[int] = Future()
-            follower = threading.Thread(
-                target=self._follow, args=(engine, container, status), daemon=True
-            )
-            follower.start()
-            while follower.is_alive():
+        )
+        # A thread follows it, as the engine's calls block and a signal only sets a flag.
+        with ThreadPoolExecutor(1) as thread, running as container:
+            status = thread.submit(self._follow, engine, container)
+            while not wait([status], 0.1).done:
                 if context.stop_requested:
                     engine.stop(container)
-                    follower.join(5)  # for its last words
+                    wait([status], 5)  # for its last words
                     raise Interrupted
-                follower.join(0.1)
             return status.result()
 
-    def _follow(self, engine: Engine, container: str, status: Future[int]) -> None:
-        """In a thread, as both calls block and a signal only sets a flag."""
-        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        try:
-            with open(self.context.folder.log_file, "a", encoding="utf-8") as log:
-                for chunk in engine.logs(container):
-                    text = decoder.decode(chunk)
-                    print(text, end="", file=log, flush=True)
-                    self._show(text)
-            status.set_result(engine.wait(container))
-        except Exception as error:
-            status.set_exception(error)
-
-    def _show(self, text: str) -> None:
-        lines = [base.plain_text(line) for line in text.splitlines()]
-        self._last_line = next((line for line in reversed(lines) if line.strip()), self._last_line)
-        shown = "".join(f"{self.context.folder.name} | {line}\n" for line in lines)
-        with contextlib.suppress(OSError):  # a closed terminal must not cost the run
-            print(shown, end="", file=output.terminal(), flush=True)
+    def _follow(self, engine: Engine, container: str) -> int:
+        """Copy the container's output to the log and the terminal, and return its exit status."""
+        splitter, folder = LineSplitter(), self.context.folder
+        with open(folder.log_file, "a", encoding="utf-8") as log:
+            for chunk in itertools.chain(engine.logs(container), [b""]):
+                for line in splitter.split(chunk):
+                    self._last_line = line if line.strip() else self._last_line
+                    print(line, file=log, flush=True)
+                    with contextlib.suppress(OSError):  # a closed terminal must not cost the run
+                        print(f"{folder.name} | {line}", file=output.terminal(), flush=True)
+        return engine.wait(container)
 
     def _gpus(self) -> int | Sequence[str]:
-        """The engine does not see CUDA_VISIBLE_DEVICES, by which launchers hand out GPUs."""
+        """The GPUs to ask for. The engine does not see the launcher's CUDA_VISIBLE_DEVICES."""
         ids = devices.listed_gpus()
         if not self.gpu or ids is None:
             return -1 if self.gpu is True else int(self.gpu)

@@ -14,15 +14,13 @@ from typing import Any
 
 import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a trainer may import late)
 from pydantic import PositiveInt
-from threadpoolctl import threadpool_limits
 
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import replacing, write_json
-from dlk.managers.base import check_monitor, fault_in, import_trainer, modules_of
+from dlk.managers.base import BaseManager, fault_in, import_trainer, modules_of
 from dlk.managers.steps import checkpoint
 from dlk.managers.steps.checkpoint import Progress
 from dlk.managers.steps.hyperparameters import agreed, has_null, inherited
-from dlk.process import devices
 from dlk.process.seeds import derive_seed, reseed
 from dlk.process.signals import Interrupted
 from dlk.registry.catalog import import_callable
@@ -33,13 +31,15 @@ DEBUG_STEPS = 3
 _RESTART = "Restore it, or train the run anew with --restart."
 
 
-class StepsManager:
+class StepsManager(BaseManager):
     """Calls `trainer(hyperparameters)` once, and what that returns once a step.
 
     `trainer` is an import path. A step returns a dict of metrics or any JSON state. The callable's
     `state_dict()` is saved every `checkpoint_steps` steps, or else by the clock. `max_steps` is a
     total; without it, the run trains until it is stopped.
     """
+
+    takes_ckpt = True
 
     def __init__(
         self,
@@ -92,13 +92,13 @@ class StepsManager:
         return {} if values == given else {"hyperparameters": values}
 
     def fit(self, model: None = None, datamodule: None = None) -> None:
-        context, threads = self.context, self.context.record.threads
+        context = self.context
         progress, source = self._starting_point()
         # Building may load more libraries, so the limit is set again after it.
-        with threadpool_limits(threads):
+        with self.limited_threads():
             trainer = self._build(progress, source)
             context.resume(progress.step, progress.history)
-            with threadpool_limits(threads), devices.threads(threads):
+            with self.limited_threads():
                 try:
                     self._train(trainer, progress)
                 except (Pruned, Interrupted):
@@ -106,10 +106,7 @@ class StepsManager:
                         self._conclude(trainer, progress)
                     raise
                 self._conclude(trainer, progress)
-        check_monitor(context, progress.metrics)
-
-    def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
-        return self.context.metrics
+        self.check_monitor(progress.metrics)
 
     def _starting_point(self) -> tuple[Progress, Path | None]:
         """Where this attempt begins, and the checkpoint that holds the trainer's state there."""

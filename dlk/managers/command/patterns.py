@@ -35,7 +35,9 @@ def pattern_faults(patterns: Mapping[str, str]) -> list[Diagnostic]:
     return faults
 
 
-class Reader:
+class LineReader:
+    """Finds the report in a line: a JSON object, or what the patterns match."""
+
     def __init__(self, patterns: Mapping[str, str], notice: Callable[[str], None]) -> None:
         self.patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self._notice = notice
