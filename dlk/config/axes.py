@@ -9,8 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 from dlk.config.expressions import Distribution, Evaluator
-from dlk.config.faults import error, quote
-from dlk.config.limits import MAX_VALUES
+from dlk.config.faults import MAX_VALUES, error, quote
 from dlk.config.node import Node, Steps, canonical, from_python
 from dlk.config.paths import ROOT, split
 from dlk.errors import Place

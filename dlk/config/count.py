@@ -1,4 +1,7 @@
-"""Counting a config's runs from its text alone, so that a huge grid is refused unexpanded."""
+"""Counting a config's runs from its text alone, so that a huge grid is refused unexpanded.
+
+This walk is also the first to read the axes, which numbers them in written order. Names follow it.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,16 @@ from collections.abc import Sequence
 
 from dlk.config.axes import Axes, Axis, size
 from dlk.config.edits import overlaps
-from dlk.config.limits import MAX_RUNS, LimitError, check_depth, check_plan_size, check_runs
+from dlk.config.faults import MAX_RUNS, LimitError, check_depth, check_plan_size, check_runs
 from dlk.config.node import Node, Steps
 from dlk.config.overrides import outline
 from dlk.config.paths import block_of, kind_of
-from dlk.config.presets import Presets
+from dlk.config.read import Presets
 from dlk.errors import ConfigError
 
 
 class RunCounter:
-    """Never counts too many runs. It leaves faults, and the exact count, to the expansion."""
+    """A lower bound on the runs. It leaves faults, and the exact count, to the expansion."""
 
     def __init__(self, axes: Axes, presets: Presets) -> None:
         self.axes = axes

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from dlk.config.axes import Axis, Choice, Column, Expansion
 from dlk.config.expand import Expander
-from dlk.config.faults import Faults, error, quote
-from dlk.config.limits import check_runs
+from dlk.config.faults import Faults, check_runs, error, quote
 from dlk.config.links import Links
 from dlk.config.node import MISSING, Steps, canonical, value_at
 from dlk.config.overrides import outline
@@ -119,9 +118,9 @@ def _equal_at(path: Steps, a: object, b: object) -> bool:
 
 
 def counts_as_axis(choice: Choice, links: Links) -> bool:
-    """An override does not if all that it reaches is a budget or has no effect on results.
+    """Whether a choice is in its run's name. An override of a budget or an incidental key is not.
 
-    Nor does one from a variant or a stage, whose name stands for it.
+    Nor is one from a variant or a stage, whose name stands for it.
     """
     if not choice.column.is_plain_override:
         return True

@@ -8,15 +8,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dlk.config.axes import Axes, Axis, DrawKey, Expansion, first_fastest
-from dlk.config.blocks import is_import_path, names_a_class, names_an_import
-from dlk.config.data import check_name, merge, resolve_data
-from dlk.config.faults import Faults, error, quote
-from dlk.config.limits import MAX_PRESET_USES, LimitError, check_depth, check_runs
+from dlk.config.blocks import (
+    check_name,
+    is_import_path,
+    merge,
+    names_a_class,
+    names_an_import,
+    resolve_data,
+)
+from dlk.config.faults import (
+    MAX_PRESET_USES,
+    Faults,
+    check_depth,
+    check_runs,
+    error,
+    past_limit,
+    quote,
+)
 from dlk.config.node import REQUIRED, Node, Steps
 from dlk.config.overrides import COMMAND_LINE
-from dlk.config.paths import ROOT, block_of, dotted, in_component, is_item, kind_at, kind_of
-from dlk.config.presets import Presets
-from dlk.config.search import Search
+from dlk.config.paths import block_of, dotted, in_component, is_item, kind_at, kind_of
+from dlk.config.read import Presets
 from dlk.config.sections import PROTOCOL_KEYS
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 
@@ -56,7 +68,8 @@ class Expander:
     code: Code
     edits: Sequence[Axis]
     drawn: Mapping[DrawKey, float]
-    before_root_search: Callable[[list[Expansion], Sequence[Axis]], list[Expansion]] | None = None
+    search: Callable[[Expander, Steps, Sequence[Axis], list[Expansion]], list[Expansion]]
+    """Multiplies a block's expansions by its axes. It calls back to resolve each candidate."""
     _loading: list[Node] = field(default_factory=list)
     _inherited: dict[tuple[Node, Steps], Node] = field(default_factory=dict)
     _preset_uses: int = 0
@@ -93,10 +106,7 @@ class Expander:
             else:
                 expansions = [Expansion(_config(node, directives))]
         faults.raise_any()
-        if path == ROOT and self.before_root_search and not self._loading:
-            before, self.before_root_search = self.before_root_search, None
-            expansions = before(expansions, axes)
-        return Search(self, path, axes, self.edits).expand(expansions) if axes else expansions
+        return self.search(self, path, axes, expansions) if axes else expansions
 
     def inherit(self, node: Node, base: Node, path: Steps) -> Node:
         """Merge the resolved block `node` over the preset that `base` names."""
@@ -212,7 +222,7 @@ class Expander:
         self._preset_uses += 1
         if self._preset_uses > MAX_PRESET_USES:
             message = f"presets are used too many times; the limit is {MAX_PRESET_USES:,}."
-            raise LimitError(Diagnostic(message, name.place))
+            raise past_limit(message, name.place)
         self._loading.append(preset)
         try:
             return self.block(preset, path)

@@ -10,9 +10,14 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from dlk.config.faults import error, quote
-from dlk.config.limits import MAX_EXPRESSION_CHARS, MAX_EXPRESSION_STEPS, LimitError
-from dlk.errors import Diagnostic, Place, did_you_mean
+from dlk.config.faults import (
+    MAX_EXPRESSION_CHARS,
+    MAX_EXPRESSION_STEPS,
+    error,
+    past_limit,
+    quote,
+)
+from dlk.errors import Place, did_you_mean
 
 DISTRIBUTIONS = ("uniform", "loguniform", "randint")
 FUNCTIONS = ("range", "list", "linspace", "logspace")
@@ -80,7 +85,7 @@ class Evaluator:
         except _TooCostly:
             limit = f"the limit is {MAX_EXPRESSION_STEPS:,} steps or values"
             message = f"the expression for {quote(key)} is too costly; {limit}."
-            raise LimitError(Diagnostic(message, place)) from None
+            raise past_limit(message, place) from None
         except (RecursionError, MemoryError):
             reason = "it is nested too deeply"
         except SyntaxError as problem:

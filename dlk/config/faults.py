@@ -1,4 +1,4 @@
-"""Wording and gathering the faults of a config."""
+"""The limits of a config, and how its faults are worded and gathered."""
 
 from __future__ import annotations
 
@@ -6,11 +6,50 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dlk.config.limits import LimitError
 from dlk.errors import ConfigError, Diagnostic, NameCollision, Place, printable
 
+MAX_RUNS = 100_000
+MAX_FILE_BYTES = 4_000_000
+MAX_VALUES = 500_000
+MAX_DEPTH = 64
+MAX_UNQUOTED_CHARS = 10_000
+MAX_PRESET_USES = 5_000
+MAX_LINKS = 5_000
+MAX_EXPRESSION_CHARS = 10_000
+MAX_EXPRESSION_STEPS = 500_000
+MAX_PLAN_BYTES = 1_000_000_000
 MAX_QUOTED_CHARS = 200
 MAX_FAILED_STEPS = 500
+
+
+class LimitError(ConfigError):
+    """A limit was passed. Unlike other faults it ends the work, which would only pass it again."""
+
+
+def past_limit(message: str, place: Place, hint: str = "") -> LimitError:
+    return LimitError(Diagnostic(message, place, hint))
+
+
+def check_runs(count: int, place: Place) -> None:
+    """Refuse a sweep of more than MAX_RUNS runs."""
+    if count > MAX_RUNS:
+        shown = f"{count:,}" if count < 10**18 else "more than 10^18"
+        message = f"this search makes {shown} runs; the limit is {MAX_RUNS:,}."
+        hint = "Use fewer values, or distributions with a _sampler."
+        raise past_limit(message, place, hint)
+
+
+def check_plan_size(count: int, size: int, place: Place) -> None:
+    """Refuse `count` runs of `size` bytes each, if they pass MAX_PLAN_BYTES together."""
+    if count * size > MAX_PLAN_BYTES:
+        message = f"{count:,} runs of this size pass the limit of {MAX_PLAN_BYTES:,} bytes."
+        raise past_limit(message, place, "Move large data to a file.")
+
+
+def check_depth(depth: int, place: Place) -> None:
+    """Refuse nesting past MAX_DEPTH levels."""
+    if depth > MAX_DEPTH:
+        raise past_limit(f"nested too deeply; the limit is {MAX_DEPTH} levels.", place)
 
 
 def error(message: str, place: Place, hint: str = "") -> ConfigError:

@@ -8,22 +8,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlk.config.axes import Axes, Axis, Choice, DrawKey, Expansion, label
-from dlk.config.early import EarlyEdits
 from dlk.config.edits import apply_edits
 from dlk.config.exclude import exclude
 from dlk.config.expand import Code, Expander
 from dlk.config.expressions import Distribution
 from dlk.config.faults import error, quote
-from dlk.config.labels import param_keys
 from dlk.config.links import with_value
-from dlk.config.naming import Namer
+from dlk.config.naming import Namer, param_keys
 from dlk.config.node import Node
 from dlk.config.overlays import Overlay, Stage, check_name_is_free
 from dlk.config.paths import ROOT, VARIANT, dotted, within
-from dlk.config.presets import Presets
+from dlk.config.read import Presets
 from dlk.config.roles import Roles
 from dlk.config.runs import Linked, PlannedRun, link_all, save_dir_of
 from dlk.config.saved import Saved
+from dlk.config.search import search_block
 from dlk.config.succession import parents
 from dlk.errors import Diagnostic
 
@@ -62,16 +61,15 @@ class Recipe:
     def expand(self, drawn: Mapping[DrawKey, float], warnings: list[Diagnostic]) -> list[Expansion]:
         setup = self.setup
         edits = [edit for layer in self.layers for edit in layer]
-        expander = Expander(self.axes, setup.presets, setup.kinds, setup.code, edits, drawn)
-        early = EarlyEdits(expander, setup.body, () if self.winner else self.layers)
-        expander.before_root_search = early.apply
+        expander = Expander(
+            self.axes, setup.presets, setup.kinds, setup.code, edits, drawn, search_block
+        )
         expansions = parents(self.winner, edits) if self.winner else expander.block(setup.body, ())
         if setup.saved and not self.winner:
             expansions = [setup.saved.restore(v, setup.kinds, warnings) for v in expansions]
         for layer in self.layers:
             edits = edits[len(layer) :]
-            pending = [edit for edit in layer if edit not in early.made]
-            expansions = apply_edits(expander, expansions, pending, edits)
+            expansions = apply_edits(expander, expansions, layer, edits)
         for overlay in self.overlays:
             expansions = overlay.with_exclusions(expansions)
         labels = (*self.labels, *self._lost_groups(expansions[0]))
@@ -90,7 +88,7 @@ class Recipe:
 
 
 class Grid:
-    """Keys and names are settled within it, so that a run's do not depend on the other grids."""
+    """The runs of one recipe. Their keys and names do not depend on the other grids."""
 
     def __init__(self, recipe: Recipe, focus: Node, stage: Stage | None, is_sampled: bool) -> None:
         self.recipe, self._setup = recipe, recipe.setup

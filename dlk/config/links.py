@@ -8,8 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from dlk.config.faults import Faults, error, quote
-from dlk.config.limits import MAX_LINKS, MAX_VALUES, LimitError, check_depth
+from dlk.config.faults import (
+    MAX_LINKS,
+    MAX_VALUES,
+    Faults,
+    check_depth,
+    error,
+    past_limit,
+    quote,
+)
 from dlk.config.node import MISSING, Node, Shape, Steps, key_in, value_at
 from dlk.config.paths import ROOT, block_of, dotted, locate_in_run, split, within
 from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
@@ -73,7 +80,7 @@ def _tables(shape: Shape, kinds: frozenset[str]) -> tuple[_Tables, tuple[Steps, 
                 count += 1
                 if count > MAX_LINKS:
                     message = f"too many links; the limit is {MAX_LINKS:,}."
-                    raise LimitError(Diagnostic(message, target.place))
+                    raise past_limit(message, target.place)
                 with faults.gather():
                     tables[-1].append(_read(shape, base, source, target, kinds))
     faults.raise_any()
@@ -246,9 +253,7 @@ def _count(value: Any, link: Link, depth: int, allowance: int) -> int:
         if isinstance(item, dict | list):
             total += _count(item, link, depth + 1, allowance - total)
     if total > allowance:
-        raise LimitError(
-            Diagnostic(f"links copy too much; the limit is {MAX_VALUES:,} values.", link.place)
-        )
+        raise past_limit(f"links copy too much; the limit is {MAX_VALUES:,} values.", link.place)
     return total
 
 

@@ -1,21 +1,24 @@
-"""Choosing each run's name: from `_focus`, from root's `_name`, or from what was searched."""
+"""What each run is called, and each of its choices: in its name, and in `params`."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from dlk.config.axes import Choice
 from dlk.config.faults import Faults, error, quote
-from dlk.config.labels import name_labels
 from dlk.config.links import why_missing
 from dlk.config.names import folder_key, literal, name_part, safe_name, with_suffix
 from dlk.config.node import MISSING, Node, Steps, canonical, value_at
-from dlk.config.paths import dotted, locate_in_run, split, within
+from dlk.config.overrides import outline
+from dlk.config.paths import block_of, dotted, locate_in_run, split, within
 from dlk.config.runs import Linked, leaves
 from dlk.config.saved import Saved
 from dlk.errors import ConfigError, Diagnostic, NameCollision
+
+T = TypeVar("T", bound=Hashable)
 
 
 @dataclass
@@ -143,3 +146,39 @@ def _joined(choices: Sequence[Choice], labels: dict[Steps, str]) -> str:
 def _differences(a: Linked, b: Linked) -> list[Steps]:
     first, second = ({p: canonical(v) for p, v in leaves(run.document, ())} for run in (a, b))
     return [path for path in first | second if first.get(path) != second.get(path)]
+
+
+def param_keys(choices: Iterable[Choice]) -> dict[tuple[Steps, str], str]:
+    """By owner and written key: that key, with as much of its block's path as sets it apart."""
+
+    def spellings(item: tuple[Steps, str]) -> list[str]:
+        owner, key = item
+        block = block_of(owner)[1:]
+        partial = [".".join((*block[start:], key)) for start in reversed(range(len(block)))]
+        return [key, *partial, ".".join((*owner[1:], key)), ".".join((*owner, key))]
+
+    return _shortest_distinct({(c.owner, c.column.key) for c in choices}, spellings)
+
+
+def name_labels(choices: Iterable[Choice]) -> dict[Steps, str]:
+    """By path: its last step, with as many steps before that as set it apart."""
+
+    def spellings(path: Steps) -> list[str]:
+        steps = outline(path) or path
+        starts = [i for i, step in enumerate(steps) if not step.lstrip("-").isdigit()]
+        return [*(".".join(steps[start:]) for start in reversed(starts)), dotted(path)]
+
+    return _shortest_distinct({choice.path for choice in choices}, spellings)
+
+
+def _shortest_distinct(items: set[T], spellings: Callable[[T], Sequence[str]]) -> dict[T, str]:
+    remaining = {item: list(spellings(item)) for item in items}
+    while True:
+        users = defaultdict(list)
+        for options in remaining.values():
+            users[options[0]].append(options)
+        clashing = [o for group in users.values() if len(group) > 1 for o in group if len(o) > 1]
+        if not clashing:
+            return {item: options[0] for item, options in remaining.items()}
+        for options in clashing:
+            del options[0]

@@ -10,9 +10,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dlk.config.faults import error, quote
-from dlk.config.limits import MAX_VALUES, LimitError, check_depth
-from dlk.errors import Diagnostic, Place
+from dlk.config.faults import MAX_VALUES, check_depth, error, past_limit, quote
+from dlk.errors import Place
 
 REQUIRED = "*@*"
 MISSING: Any = object()
@@ -173,7 +172,7 @@ def from_python(value: Any, place: Place) -> Node:
         nonlocal count
         count += 1
         if count > MAX_VALUES:
-            raise LimitError(Diagnostic(f"too many values; the limit is {MAX_VALUES:,}.", place))
+            raise past_limit(f"too many values; the limit is {MAX_VALUES:,}.", place)
         if type(item).__module__ == "numpy" and hasattr(item, "tolist"):
             item = item.tolist()
         if isinstance(item, Mapping | list | tuple | range):

@@ -1,9 +1,9 @@
-"""`_variants` and `_stages`: named sets of overrides, written in the file."""
+"""Sets of overrides: `_variants` and `_stages` in the file, and the command line."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from dlk.config.axes import Axes, Axis, Choice, Expansion, label
@@ -11,9 +11,15 @@ from dlk.config.edits import last_wins
 from dlk.config.faults import Faults, error, quote
 from dlk.config.names import folder_key, safe_name
 from dlk.config.node import REQUIRED, Node, canonical
-from dlk.config.overrides import parse_value
+from dlk.config.overrides import parse_value, read_override, read_search, split_override
 from dlk.config.paths import ROOT, VARIANT
-from dlk.config.sections import STAGE_SECTIONS, TOP_KEYS, is_stage_section
+from dlk.config.sections import (
+    STAGE_SECTIONS,
+    TOP_KEYS,
+    is_stage_section,
+    is_top_level,
+    override_top_level,
+)
 from dlk.errors import did_you_mean
 
 _STAGE_KEYS = ("_from", "_weights", *STAGE_SECTIONS)
@@ -189,3 +195,42 @@ def _stage(name: str, node: Node, names: list[str]) -> Stage:
         return Stage("stage", name, node)
     follows = origin.value if origin else earlier[-1]
     return Stage("stage", name, node, follows, weights.value if weights else True)
+
+
+class CommandLine:
+    """The overrides and searches that were typed, sorted by what they change."""
+
+    def __init__(
+        self, document: Node, overrides: Sequence[str], searches: Sequence[str], faults: Faults
+    ) -> None:
+        self.document = document
+        """With the changes that hold for every stage."""
+        self.sections: list[tuple[str, Node]] = []
+        """The changes to what a stage may set too."""
+        self.picks: Node | None = None
+        """The variants that it asks for."""
+        typed: list[tuple[str, Callable[[str, Axes], Axis], str]] = []
+        for read, texts in ((read_override, overrides), (read_search, searches)):
+            for text in texts:
+                with faults.gather():
+                    key, value = split_override(text)
+                    if read is read_search or not is_top_level(key):
+                        typed.append((key, read, text))
+                    elif is_stage_section(key):
+                        self.sections.append((key, parse_value(value)))
+                    else:
+                        self.document = override_top_level(self.document, key, parse_value(value))
+        variants = self.document.child("_variants")
+        self._edits = []
+        for key, reader, text in typed:
+            if key == VARIANT and variants and variants.value:
+                self.picks = parse_value(split_override(text)[1])
+            else:
+                self._edits.append((reader, text))
+
+    def edits(self, axes: Axes, faults: Faults) -> list[Axis]:
+        edits = []
+        for read, text in self._edits:
+            with faults.gather():
+                edits.append(read(text, axes))
+        return last_wins(edits, faults)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlk.config.axes import Axes, Axis, Column, distinct_rows, size, title
-from dlk.config.faults import error, quote
-from dlk.config.limits import check_depth, check_runs
+from dlk.config.faults import check_depth, check_runs, error, quote
 from dlk.config.node import Node, Steps, canonical, from_python
 from dlk.config.paths import MODULE_KINDS, ROOT_KEYS, block_of, in_component, kind_of
 from dlk.errors import Place

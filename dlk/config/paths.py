@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from dlk.config.faults import error, quote
-from dlk.config.limits import check_depth
+from dlk.config.faults import check_depth, error, quote
 from dlk.config.node import Shape, Steps, key_in
 from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 

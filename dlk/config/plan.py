@@ -9,20 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from dlk.config.axes import Axes, Axis
-from dlk.config.command_line import CommandLine
 from dlk.config.count import RunCounter
 from dlk.config.edits import overlaps
 from dlk.config.exclude import idle_rules
 from dlk.config.expand import Code
 from dlk.config.expressions import Distribution
-from dlk.config.faults import Faults, error, quote
+from dlk.config.faults import Faults, check_runs, error, quote
 from dlk.config.grid import Grid, Recipe, Setup
-from dlk.config.limits import check_runs
 from dlk.config.node import Node, canonical, from_python
-from dlk.config.overlays import Overlay, Stage, pick, read_stages, read_variants
+from dlk.config.overlays import CommandLine, Overlay, Stage, pick, read_stages, read_variants
 from dlk.config.paths import MODULE_KINDS, VARIANT
-from dlk.config.presets import Presets
-from dlk.config.read import read_file
+from dlk.config.read import Presets, read_file
 from dlk.config.roles import Roles
 from dlk.config.runs import PlannedRun, save_dir_of
 from dlk.config.saved import read_saved
@@ -120,13 +117,13 @@ class Plan:
 
     @property
     def is_lone(self) -> bool:
-        """Whether its stage is a single run, even once all its groups have gone on."""
+        """Whether the plan's stage is a single run, even once all its groups have gone on."""
         whole = self.previews.get(self.stage.name, self) if self.stage else self
         return len(whole.runs) == 1 and whole.sampler is None
 
     @property
     def examples(self) -> list[PlannedRun]:
-        """Its runs, and all that stand in for those of later stages."""
+        """The plan's runs, and all that stand in for those of later stages."""
         later = [*(plan.runs for plan in self.previews.values()), *self.probes.values()]
         return [run for runs in (self.runs, *later) for run in runs]
 
@@ -193,7 +190,7 @@ class Plan:
     def _read_sections(
         self, document: Node, changes: Sequence[tuple[str, Node]], faults: Faults
     ) -> None:
-        """What a stage may change, and passes on to those that follow it."""
+        """Read the sections that a stage may change, and passes on to those that follow it."""
         for key, value in changes:
             with faults.gather():
                 document = override_top_level(document, key, value)

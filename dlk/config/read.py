@@ -1,27 +1,30 @@
-"""Hjson text to nodes. hjson parses; this adds lines, true floats and checks for its traps."""
+"""Files to nodes: a config, and its presets. hjson parses; this adds lines and checks for traps."""
 
 from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from hjson import HjsonDecodeError, decoder
 
-from dlk.config.faults import error, quote
-from dlk.config.limits import (
+from dlk.config.faults import (
     MAX_FILE_BYTES,
     MAX_UNQUOTED_CHARS,
     MAX_VALUES,
-    LimitError,
     check_depth,
+    error,
+    past_limit,
+    quote,
 )
 from dlk.config.node import REQUIRED, Node
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 Scan = Callable[[str, int], tuple[Any, int]]
+
+BUILT_IN = Path(__file__).parent.parent / "presets"
 
 _LITERAL = re.compile(
     r"(true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)"
@@ -44,16 +47,14 @@ def read_file(path: Path, warnings: list[Diagnostic]) -> Node:
         raise error(f"cannot read this file: {problem.strerror}.", place) from None
     if len(content) > MAX_FILE_BYTES:
         message = f"this file is too large; the limit for a config is {MAX_FILE_BYTES:,} bytes."
-        raise LimitError(Diagnostic(message, place))
+        raise past_limit(message, place)
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as problem:
         place = Place(place.file, content.count(b"\n", 0, problem.start) + 1)
         raise error("this file is not UTF-8 text.", place, "Save it as UTF-8.") from None
     if text.count(",") + text.count("\n") > MAX_VALUES:
-        raise LimitError(
-            Diagnostic(f"too many values or lines; the limit is {MAX_VALUES:,}.", place)
-        )
+        raise past_limit(f"too many values or lines; the limit is {MAX_VALUES:,}.", place)
     return _Reader(text, place.file, warnings).read()
 
 
@@ -210,8 +211,40 @@ class _Reader:
         if self.line_starts[line] - self.line_starts[line - 1] > MAX_UNQUOTED_CHARS:
             limit = f"{MAX_UNQUOTED_CHARS:,} characters"
             message = f"a line with unquoted text is too long; the limit is {limit}."
-            raise LimitError(Diagnostic(message, place, "Put the text in double quotes."))
+            raise past_limit(message, place, "Put the text in double quotes.")
 
     def check_text(self, text: str, place: Place) -> None:
         if _SURROGATE.search(text):
             raise error(f"{quote(text)} holds half of a \\u escape pair.", place)
+
+
+def list_presets(dirs: Iterable[Path] = ()) -> dict[str, dict[str, Path]]:
+    """Each preset's file by kind and name, from `dirs` in order and then dlk's own."""
+    found: dict[str, dict[str, Path]] = {}
+    for folder in (*dirs, BUILT_IN):
+        for file in sorted(Path(folder).glob("*/*.hjson")):
+            found.setdefault(file.parent.name, {}).setdefault(file.stem, file)
+    return found
+
+
+class Presets:
+    """Reads each FOLDER/KIND/NAME.hjson once, so that every run and trial sees the same text."""
+
+    def __init__(self, dirs: Sequence[Path], warnings: list[Diagnostic]) -> None:
+        self._files = list_presets(dirs)
+        self._warnings = warnings
+        self._read: dict[Path, Node] = {}
+
+    def has(self, kind: str, name: str) -> bool:
+        return name in self._files.get(kind, {})
+
+    def get(self, kind: str, name: str, place: Place) -> Node:
+        files = self._files.get(kind, {})
+        if name not in files:
+            listed = f"The {kind} presets are: {', '.join(sorted(files))}. " if files else ""
+            direct = f"To name a component directly, write {{_name: {quote(name)}}}."
+            hint = did_you_mean(name, files) + listed + direct
+            raise error(f"there is no {kind} preset {quote(name)}.", place, hint)
+        if files[name] not in self._read:
+            self._read[files[name]] = read_file(files[name], self._warnings)
+        return self._read[files[name]]

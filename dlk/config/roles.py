@@ -52,7 +52,7 @@ class Roles:
         self.warnings: dict[Diagnostic, None] = {}
 
     def of(self, run: Linked, keys: Sequence[str], kinds: frozenset[str]) -> AxisRoles:
-        """`keys` are the params that the run's choices stand for."""
+        """The roles in one run. `keys` are the params that its choices stand for."""
         has_folds = not split_settings(run.document["root"]).keys().isdisjoint(("fold", "folds"))
         axes = [(choice.column.order, choice.path) for choice in run.choices]
         key = (run.written.shape, id(run.links), has_folds, *keys, *axes)
@@ -134,7 +134,7 @@ class Roles:
     def _locate(
         self, entry: Node, run: Linked, choices: Mapping[str, Choice], kinds: frozenset[str]
     ) -> Steps | None:
-        """None if this run lacks the block, which other runs may have."""
+        """The path of a listed entry; None if this run lacks the block, which others may have."""
         if entry.value in choices:
             return choices[entry.value].path
         try:

@@ -11,8 +11,7 @@ from typing import Any, Literal, NamedTuple
 from dlk.config import links as linking
 from dlk.config.axes import Choice, Expansion
 from dlk.config.edits import check_not_overwritten, counts_as_axis
-from dlk.config.faults import Faults, error, quote
-from dlk.config.limits import check_plan_size
+from dlk.config.faults import Faults, check_plan_size, error, quote
 from dlk.config.names import safe_name
 from dlk.config.node import REQUIRED, Node, Steps, canonical
 from dlk.config.paths import ROOT, SEED, dotted

@@ -18,7 +18,7 @@ def _is_texts(value: Any) -> bool:
 
 
 def is_lineage(value: Any) -> bool:
-    """Whether it has the form of a run's `follows`."""
+    """Whether a value has the form of a run's `follows`."""
     form = {"stage": str, "group": dict, "setting": str}
     return isinstance(value, list) and all(
         isinstance(each, dict) and all(isinstance(each.get(key), form[key]) for key in form)

@@ -83,7 +83,7 @@ def encode_sequence(table: Table, name: str, spec: dict[str, Any], padding: int 
 
 
 def each_array(table: Table, name: str) -> list[np.ndarray]:
-    """A gap is an empty sequence."""
+    """Each cell of a column as an array. A gap is an empty sequence."""
     arrays, uneven = [], []
     for cell in table.column(name):
         gap = not isinstance(cell, _ARRAYS) and pd.isna(cell)
@@ -107,7 +107,7 @@ def _numeric_arrays(table: Table, name: str) -> list[np.ndarray]:
 
 
 def _tensor(table: Table, name: str, values: np.ndarray, ends: np.ndarray, dtype: str) -> Tensor:
-    """`ends` says where in `values` each row ends, to find the row of a bad number."""
+    """A column's `values` as a tensor. `ends` says where each row ends, to place a bad number."""
     with np.errstate(over="ignore", invalid="ignore"):
         # A read-only array is copied, as torch cannot share one.
         cast = np.require(values, dtype, ["C", "W"])

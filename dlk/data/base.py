@@ -12,7 +12,7 @@ import torch
 
 from dlk.data.batches import Batches, Rows
 from dlk.data.splits import Splits, bad_setting
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.data.table import file_error
 from dlk.facts import Facts
 
 
@@ -58,12 +58,10 @@ class DataModule(pl.LightningDataModule, ABC):
     def read_test(self, source: Path) -> Rows:
         """Prepare one labelled file, all of which is to be tested."""
         hint = "Name a folder that is laid out like the training data."
-        raise ConfigError(
-            Diagnostic("this task is not tested on one file.", Place(str(source)), hint)
-        )
+        raise file_error(source, "this task is not tested on one file.", hint)
 
     def is_precomputed(self) -> bool:
-        """Whether its loaders can start at once. It takes in what other processes have done."""
+        """Whether the loaders can start at once, given what other processes have computed."""
         return True
 
     def precompute(self, device: torch.device) -> None:

@@ -20,7 +20,7 @@ from dlk.data.notes import describe_columns, describe_unused, suggest_dates
 from dlk.data.repeats import note_label_copies, note_repeated_rows
 from dlk.data.rows import Arrangement, TableRows, encode_inputs
 from dlk.data.splits import Splits, prepare_once
-from dlk.data.splitting import SETTINGS, Folds, Parts, Separator, Splitting, original_splits
+from dlk.data.splitting import SETTINGS, Folds, RunRows, Separator, Splitting, original_splits
 from dlk.data.table import Origin, Table, gathering
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError, Diagnostic
@@ -108,7 +108,7 @@ def _holds_words(spec: Spec) -> bool:
 
 
 def _prepare(
-    parts: Parts,
+    parts: RunRows,
     splitting: Splitting,
     target: Target,
     kinds: Mapping[str, Kind],
@@ -161,7 +161,7 @@ def _prepare(
     return facts, splits, notes + note_repeated_rows(parts, inputs)
 
 
-def _fit_label(parts: Parts, splitting: Splitting, target: Target, fitted: Facts | None) -> Facts:
+def _fit_label(parts: RunRows, splitting: Splitting, target: Target, fitted: Facts | None) -> Facts:
     train, label, separator = parts.tables["train"], splitting.label, splitting.label_separator
     if label is None:
         if target != "auto":

@@ -15,7 +15,7 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def take(self, indices: Tensor) -> Any:
-        """Build the batch of these rows. Any chance in it comes from the global generators."""
+        """Build the batch of these rows. Its random draws come from the global generators."""
 
 
 class Batches:

@@ -28,7 +28,7 @@ _LONG = r"^\s*-?\d{16,}\s*$"
 def typed_columns(
     columns: list[tuple[str, pa.ChunkedArray]], delimiter: str, text: set[str], notes: list[str]
 ) -> dict[str, pd.Series]:
-    """Empties `columns`, to save memory. Doubtful readings are added to `notes`."""
+    """Give each column its type, emptying `columns` to save memory. Doubts go to `notes`."""
     heads = [cells[:SAMPLE] for name, cells in columns if name_key(name) not in text]
     mark = ""
     # Looking for decimal commas is slow on a wide table, and few have a comma between digits.
@@ -65,7 +65,7 @@ class Listed(NamedTuple):
 def find_listed_numbers(
     columns: list[tuple[str, pa.ChunkedArray]], label: str, delimiter: str
 ) -> Listed | None:
-    """The first such label. A round one, such as 4,5, could be one number in any file."""
+    """The first label that may list numbers. A round one, such as 4,5, could always be one."""
     name = find_name(label, dict(columns))
     if name is None:
         return None

@@ -17,7 +17,6 @@ from dlk.data.dates import holds_dates, parse_days
 from dlk.data.numbers import SAMPLE, filled, is_code, looks_like_number, parse_numbers
 from dlk.data.table import TEXT, Table, gathering, quote
 from dlk.data.values import coded
-from dlk.errors import ConfigError
 
 Kind = Literal["number", "category", "date", "sequence", "raw", "ignore"]
 Spec = dict[str, Any]
@@ -58,7 +57,7 @@ def fit_columns(
     if all(spec["kind"] in ("ignore", "id") for spec in specs.values()):
         reasons = "".join(f"{quote(name)} {spec['why']}. " for name, spec in specs.items())
         hint = f"{reasons}For text, use the datamodule `text`; `columns` overrides a guess."
-        raise ConfigError(train.origin.fault(None, "no column is left to learn from.", hint))
+        raise train.error("no column is left to learn from.", hint)
     return specs
 
 

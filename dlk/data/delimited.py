@@ -18,7 +18,7 @@ from dlk.data.dialect import LINES_LOOKED_AT, find_dialect
 from dlk.data.forms import check_names
 from dlk.data.label_lists import SET_IT
 from dlk.data.opening import opened_text
-from dlk.data.table import SHOWN_FAULTS, Origin, Table, name_key, quote
+from dlk.data.table import SHOWN_FAULTS, Origin, Table, file_error, name_key, quote
 from dlk.data.values import plain
 from dlk.errors import ConfigError, Diagnostic, Place
 
@@ -39,7 +39,7 @@ def read_delimited(
         head = list(islice(file, LINES_LOOKED_AT))
         if any("\0" in line for line in head):
             message = "this file holds NUL characters: it is damaged, or is not UTF-8 text."
-            raise ConfigError(Diagnostic(message, Place(str(path)), "Save it again, as UTF-8."))
+            raise file_error(path, message, "Save it again, as UTF-8.")
         try:
             delimiter, skipped = find_dialect(head, usual, expect)
         except csv.Error as error:
@@ -146,7 +146,7 @@ class _Cells:
     def __init__(self, path: Path, delimiter: str, records: Iterator[Record]) -> None:
         self.header = [name.strip() for name in next(records, (0, 0, []))[2]]
         if not any(self.header):
-            raise ConfigError(Diagnostic("this file is empty.", Place(str(path))))
+            raise file_error(path, "this file is empty.")
         self.lines = array("q")
         self.notes: list[str] = []
         self.chunks: list[list[pa.Array]] = [[] for _ in self.header]

@@ -20,7 +20,7 @@ class Dialect(NamedTuple):
 
 
 def find_dialect(lines: Sequence[str], usual: str, expect: Collection[str]) -> Dialect:
-    """`usual` is the delimiter that the file's name suggests; `expect` names likely columns."""
+    """The dialect of a file's first lines. Its name suggests `usual`; `expect` names columns."""
     keys = {name_key(name) for name in expect}
     tried = [_try(lines, delimiter, keys) for delimiter in dict.fromkeys(usual + DELIMITERS)]
     return max(tried, key=lambda result: result[0])[1]

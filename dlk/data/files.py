@@ -19,8 +19,7 @@ import pyarrow.parquet as pq
 from dlk.data.delimited import read_delimited
 from dlk.data.forms import as_table, check_names, end_to_end
 from dlk.data.opening import opened, opened_text
-from dlk.data.table import Origin, Table, quote
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.data.table import Origin, Table, file_error, quote
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 ROWS_PER_CHUNK = 10_000
@@ -34,7 +33,7 @@ def format_of(path: Path) -> str:
 def read_table(
     path: Path, *, text: Collection[str] = (), expect: Collection[str] = (), label: str = ""
 ) -> Table:
-    """Columns named in `text` stay as typed. They, `expect` and `label` mark the header."""
+    """Read a file. The columns in `text` stay as typed; with `expect`, they mark the header."""
     kind = format_of(path)
     if kind == ".parquet":
         return _read_parquet(path)
@@ -44,7 +43,7 @@ def read_table(
         usual = "," if kind == ".csv" else "\t"
         return read_delimited(path, usual, text, [*expect, *text, label], label)
     hint = f"Save it as one of {', '.join(FORMATS)}."
-    raise ConfigError(Diagnostic("dlk does not read this kind of file.", Place(str(path)), hint))
+    raise file_error(path, "dlk does not read this kind of file.", hint)
 
 
 def _read_parquet(path: Path) -> Table:
@@ -61,7 +60,7 @@ def _read_parquet(path: Path) -> Table:
             }
         except pa.ArrowException as error:
             message = f"this is not a whole Parquet file: {error}"
-            raise ConfigError(Diagnostic(message, Place(str(path)))) from None
+            raise file_error(path, message) from None
     return as_table(columns, Origin(str(path)))
 
 
@@ -79,7 +78,7 @@ def _read_json_lines(path: Path) -> Table:
     while chunk := list(islice(rows, ROWS_PER_CHUNK)):
         chunks.append(as_table(chunk, Origin(str(path))))
     if not chunks:
-        raise ConfigError(Diagnostic("this file is empty.", Place(str(path))))
+        raise file_error(path, "this file is empty.")
     gaps = [pd.Series(np.nan, range(len(chunk))) for chunk in chunks]
     columns = {
         name: end_to_end([c.columns.pop(name, gap) for c, gap in zip(chunks, gaps, strict=True)])
@@ -96,7 +95,7 @@ def _read_json_lines(path: Path) -> Table:
 def _json_rows(
     path: Path, lines: array[int], repeats: list[tuple[int, str]]
 ) -> Iterator[dict[str, Any]]:
-    """Each row's line is added to `lines`, and each key that a line repeats to `repeats`."""
+    """A file's objects. Their lines are added to `lines`, and repeated keys to `repeats`."""
 
     def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(row := dict(pairs)) < len(pairs):
@@ -113,15 +112,15 @@ def _json_rows(
                 row = decode(line)
             except (ValueError, RecursionError) as error:
                 message = f"this line is not JSON: {getattr(error, 'msg', error)}."
-                raise ConfigError(Diagnostic(message, Place(str(path), number), hint)) from None
+                raise file_error(path, message, hint, number) from None
             if not isinstance(row, dict):
                 message = "this line is not a JSON object."
-                raise ConfigError(Diagnostic(message, Place(str(path), number), hint))
+                raise file_error(path, message, hint, number)
             if ("\\ud" in line or "\\uD" in line) and _HALF.search(
                 json.dumps(row, ensure_ascii=False)
             ):
                 message = "this line holds half of a character, as in an emoji that was cut."
                 hint = "Remove the escape from \\ud800 to \\udfff that lacks its partner."
-                raise ConfigError(Diagnostic(message, Place(str(path), number), hint))
+                raise file_error(path, message, hint, number)
             lines.append(number)
             yield row

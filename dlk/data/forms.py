@@ -29,7 +29,7 @@ def tables_of(data: Mapping[str, Any], label: str) -> dict[str, Table]:
     for name, table in tables.items():
         if not len(table):
             hint = "" if name == "train" else "Fill it, or remove it."
-            raise ConfigError(table.origin.fault(None, f"the {name} split has no rows.", hint))
+            raise table.error(f"the {name} split has no rows.", hint)
     return tables
 
 
@@ -43,7 +43,7 @@ def _table_of(data: Mapping[str, Any], split: str, label: str) -> Table:
 
 
 def as_table(split: Any, origin: Origin, label: str = "label") -> Table:
-    """A row that is a tuple or list gives `x` (or `x0`, `x1`, ...) and, last, the label."""
+    """A split as a table. A row that is a tuple gives `x` (or `x0`, `x1`, ...) and the label."""
     pairs: Iterable[tuple[Any, Any]]
     if isinstance(split, pd.DataFrame | Mapping):
         pairs = split.items()
@@ -65,7 +65,7 @@ def as_table(split: Any, origin: Origin, label: str = "label") -> Table:
 
 
 def joined(tables: Sequence[Table]) -> Table:
-    """Their rows, end to end, in the columns of the first."""
+    """The tables' rows, end to end, in the columns of the first."""
     if len(tables) == 1:
         return tables[0]
     hint = "Folds take rows from train and valid alike, so both need the same columns."

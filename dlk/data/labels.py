@@ -58,7 +58,7 @@ def fit_label(
         # With "auto" the imodel is the user's own, which may have no use for two classes.
         if len(classes) < 2 and target == "classes":
             message = f"every training row has the same label, {listing(classes)}."
-            raise ConfigError(train.origin.fault(None, message, NAME_IT))
+            raise train.error(message, NAME_IT)
         return _counted(Facts(label=label, classes=classes, output_width=len(classes)), train)
     values = _numbers(train, label, _cells(train, label)).reshape(len(train), -1)
     scale = {"mean": values.mean(0).tolist(), "std": [s or 1.0 for s in values.std(0).tolist()]}
@@ -115,13 +115,13 @@ def strata_of(table: Table, label: str, separator: str | None) -> pd.Series | No
 def without_unlabelled(
     tables: dict[str, Table], label: str, separator: str | None, notes: list[str]
 ) -> dict[str, Table]:
-    """A test split may lack its labels, as a competition's does. It is then left out."""
+    """The splits, without a test split that lacks its labels, as a competition's does."""
     train, valid, test = map(tables.get, SPLITS)
     if train is None or train.find(label) is None:
         return tables
     if valid and _lacks_column(valid, train, label):
         hint = "Label it, or move it out of the data and give it to `dlk predict`."
-        raise ConfigError(valid.origin.fault(None, "the valid split has no labels.", hint))
+        raise valid.error("the valid split has no labels.", hint)
     if not test:
         return tables
     is_bare = _lacks_column(test, train, label)
@@ -139,7 +139,7 @@ def without_unlabelled(
 
 
 def _lacks_column(table: Table, train: Table, label: str) -> bool:
-    """Unless it is only misspelled."""
+    """Whether a table has no label column, not even a misspelled one."""
     others = (name for name in table.columns if not train.find(name))
     return table.find(label) is None and not did_you_mean(label, others)
 
@@ -199,7 +199,7 @@ def _fit_lists(table: Table, label: str, separator: str, fitted: Facts | None) -
     width = lists.indicator_width(rows)
     names: list[Any] = sorted(set(itertools.chain.from_iterable(rows)))
     if not names:
-        raise ConfigError(table.origin.fault(None, "no training row has a label.", NAME_IT))
+        raise table.error("no training row has a label.", NAME_IT)
     if width:
         names = list(range(width))
     elif all(re.fullmatch(r"0|-?[1-9][0-9]*", name) for name in names):

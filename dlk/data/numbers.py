@@ -56,7 +56,7 @@ def decimal_mark(columns: Iterable[pd.Series]) -> str:
 
 
 def parse_numbers(cells: pd.Series, mark: str = "") -> Numbers:
-    """`mark` is the file's decimal mark. It settles 1,234 where the column itself does not."""
+    """Read cells as numbers. The file's decimal `mark` settles 1,234 if the column does not."""
     if cells.dtype.kind in "biuf":
         return Numbers(cells.to_numpy("float64", na_value=np.nan), np.zeros(len(cells), bool))
     if cells.dtype.kind == "m":

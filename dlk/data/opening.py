@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from dlk.data.table import listing
+from dlk.data.table import file_error, listing
 from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 
@@ -28,7 +28,7 @@ def existing(data_path: str) -> Path:
 
 def files_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
-        raise ConfigError(Diagnostic("this must be a folder.", Place(str(folder))))
+        raise file_error(folder, "this must be a folder.")
     return sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
 
 
@@ -47,9 +47,7 @@ def opened(path: Path) -> Iterator[Any]:
             yield file
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ConfigError(
-            Diagnostic(f"this file cannot be read: {cause}.", Place(str(path)))
-        ) from None
+        raise file_error(path, f"this file cannot be read: {cause}.") from None
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import pandas as pd
 from dlk.data.arrays import each_array, holds_arrays
 from dlk.data.forms import joined
 from dlk.data.numbers import SAMPLE
-from dlk.data.splitting import Parts
+from dlk.data.splitting import RunRows
 from dlk.data.table import Table, quote
 
 _FEW_VALUES = 20
@@ -19,7 +19,7 @@ _FEWEST_ROWS = 30
 
 
 def note_repeated_rows(
-    parts: Parts, inputs: Sequence[str], *, are_texts: bool = False
+    parts: RunRows, inputs: Sequence[str], *, are_texts: bool = False
 ) -> list[str]:
     """The same lines for every fold. Call it once the columns are known to be sound."""
     keys = {split: _keys(table, inputs) for split, table in parts.given.items()}

@@ -17,7 +17,6 @@ from dlk.data.columns import Spec, categories_of, numbers_of
 from dlk.data.matrix import TableBatch
 from dlk.data.numbers import EXACT_BELOW
 from dlk.data.table import Table, gathering, listing, quote
-from dlk.errors import ConfigError
 
 LARGEST_SCALED = 1e30
 
@@ -96,7 +95,7 @@ def encode_inputs(table: Table, arrangement: Arrangement) -> TableRows:
     absent = [name for name in needed if table.find(name) is None]
     if len(absent) > 1:
         message = f"these columns of the training data are missing: {listing(absent)}."
-        raise ConfigError(table.origin.fault(None, message, f"It has: {listing(table.columns)}."))
+        raise table.error(message, f"It has: {listing(table.columns)}.")
     categories = [name for name in needed if specs[name]["kind"] == "category"]
     rows = TableRows(
         arrangement,

@@ -19,7 +19,6 @@ from dlk.data.forms import joined, tables_of
 from dlk.data.labels import strata_of, without_unlabelled
 from dlk.data.splits import SPLIT_NAMES, SPLITS, Splits, bad_setting, prepare_once, reader_notes
 from dlk.data.table import Table, name_key, quote
-from dlk.errors import ConfigError
 
 Folds = Annotated[int, Field(ge=2)]
 Separator = Annotated[str, Field(min_length=1)]
@@ -33,7 +32,7 @@ _MARK = re.compile(
 )
 
 
-class Parts(NamedTuple):
+class RunRows(NamedTuple):
     """One run's rows."""
 
     tables: dict[str, Table]
@@ -66,10 +65,10 @@ class Splitting:
             parts = self._marks(table)
             if not (parts == 0).any():
                 message = f"column {quote(self.split_column)} marks no row as train."
-                raise ConfigError(table.origin.fault(None, message))
+                raise table.error(message)
         elif len(table) < SMALLEST_TABLE:
             message = f"{len(table)} rows are too few to split into train, valid and test."
-            raise ConfigError(table.origin.fault(None, message))
+            raise table.error(message)
         elif self.split_by or self.order_by:
             parts = self._share_out(table, partition.SHARES, "train, valid and test")
         else:
@@ -77,7 +76,7 @@ class Splitting:
         return {SPLITS[part]: np.flatnonzero(parts == part) for part in np.unique(parts)}
 
     def note_unused_marks(self, table: Table, *, is_train: bool = False) -> list[str]:
-        """For a single table before it is cut, or for a folder's train."""
+        """Notes on columns that seem to mark splits, in a single table or a folder's train."""
         what, how = "dlk makes its own split, 70/15/15", ""
         if is_train:
             what, how = "every row of this file trains", "give the file itself as data_path, and "
@@ -91,7 +90,7 @@ class Splitting:
             and _holds_marks(name, cells)
         ]
 
-    def parts(self, data: Mapping[str, Any], folds: int | None, fold: int) -> Parts:
+    def parts(self, data: Mapping[str, Any], folds: int | None, fold: int) -> RunRows:
         if fold >= (folds or 1):
             hint = "Set `folds`, or set `fold` to 0."
             hint = f"The {folds} folds count from 0 to {folds - 1}." if folds else hint
@@ -111,8 +110,8 @@ class Splitting:
         whys = {self.split_by: "is `split_by`", self.split_column: "is `split_column`"}
         return {name: why for name, why in whys.items() if name}
 
-    def _whole(self, data: Mapping[str, Any], folds: int | None) -> Parts:
-        """With folds, its train holds the rows of them all."""
+    def _whole(self, data: Mapping[str, Any], folds: int | None) -> RunRows:
+        """The splits before a fold is taken. With folds, train holds the rows of them all."""
         given, notes = tables_of(data, self.label or "label"), reader_notes(data)
         if self.split_column:
             self._check_marks(given)
@@ -129,13 +128,13 @@ class Splitting:
             sizes = ", ".join(f"{split} {len(table):,}" for split, table in given.items())
             notes.append(f"rows: {sizes}{self._describe()}")
         if not folds:
-            return Parts(tables, given, labelled, None, notes)
+            return RunRows(tables, given, labelled, None, notes)
         count = folds + bool(self.order_by)
         parts = self._share_out(tables["train"], [1] * count, f"{folds} folds")
         sizes = ", ".join(f"{size:,}" for size in np.bincount(parts))
         how = "; fold 0 trains on the first and validates on the second" * bool(self.order_by)
         notes.append(f"{folds} folds: train and valid are cut into parts of {sizes} rows{how}")
-        return Parts(tables, given, labelled, parts, notes)
+        return RunRows(tables, given, labelled, parts, notes)
 
     def _describe(self) -> str:
         ways = {"as marked in": self.split_column, "grouped by": self.split_by}
@@ -146,7 +145,7 @@ class Splitting:
         def require(count: int, what: str, hint: str = "") -> None:
             if count < len(shares):
                 message = f"there are too few {what} for {purpose}: {count}, not {len(shares)}."
-                raise ConfigError(table.origin.fault(None, message, hint))
+                raise table.error(message, hint)
 
         require(len(table), "rows")
         groups = self._groups(table) if self.split_by else None

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,11 @@ def listing(values: Iterable[Any], most: int = 12) -> str:
     values = list(values)
     shown = ", ".join(map(quote, values[:most]))
     return shown if len(values) <= most else f"{shown} and {len(values) - most} more"
+
+
+def file_error(path: Path, message: str, hint: str = "", line: int | None = None) -> ConfigError:
+    """A fault in one of the user's files or folders."""
+    return ConfigError(Diagnostic(message, Place(str(path), line), hint))
 
 
 class _Attempt:
@@ -154,8 +160,12 @@ class Table:
         if found is None:
             known = f"{did_you_mean(name, self.columns)}It has: {listing(self.columns)}. {hint}"
             message = f"there is no column {quote(name)}."
-            raise ConfigError(self.origin.fault(None, message, known.strip()))
+            raise self.error(message, known.strip())
         return self.columns[found]
+
+    def error(self, message: str, hint: str = "") -> ConfigError:
+        """A fault of the table as a whole."""
+        return ConfigError(self.origin.fault(None, message, hint))
 
     def only(self, name: str, hint: str = "") -> Table:
         return Table({name: self.column(name, hint)}, self.origin)

@@ -14,13 +14,13 @@ import pandas as pd
 from dlk.data.files import FORMATS, format_of, read_table
 from dlk.data.forms import as_table
 from dlk.data.opening import digest_of, existing, files_in, note_unread, opened
-from dlk.data.samples import read_sample
 from dlk.data.splits import SPLIT_NAMES, SPLITS, Splits
 from dlk.data.splitting import Splitting
-from dlk.data.table import TEXT, Origin, Table, listing
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.data.table import TEXT, Origin, Table, file_error, listing
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 
 PICKLES = (".pkl", ".pickle")
+_SAMPLES = ("breast_cancer", "diabetes", "digits", "iris", "wine")
 
 
 def read_tables(
@@ -35,7 +35,7 @@ def read_tables(
     label = splitting.label or ""
     text = [*text, label] if splitting.label_separator else text
     if data_path.startswith("sklearn:"):
-        frame = read_sample(data_path.removeprefix("sklearn:"))
+        frame = _read_sample(data_path.removeprefix("sklearn:"))
         digest = hashlib.sha256(frame.to_numpy("<f8").tobytes()).hexdigest()
         return _split(as_table(frame, Origin(data_path)), splitting, digest)
     path = existing(data_path)
@@ -56,11 +56,11 @@ def _find_splits(folder: Path) -> dict[str, Path]:
         split = SPLIT_NAMES.get(path.name.lower().removesuffix(".gz").removesuffix(kind))
         if split and kind in FORMATS and found.setdefault(split, path) != path:
             message = f"both {found[split].name} and {path.name} could be the {split} split."
-            raise ConfigError(Diagnostic(message, Place(str(folder)), "Move one of them away."))
+            raise file_error(folder, message, "Move one of them away.")
     if "train" not in found:
         message = f"this folder has no file named train with one of {', '.join(FORMATS)}."
         hint = f"It has: {listing(path.name for path in files) or 'no files'}."
-        raise ConfigError(Diagnostic(message, Place(str(folder)), hint))
+        raise file_error(folder, message, hint)
     return {split: found[split] for split in SPLITS if split in found}
 
 
@@ -97,25 +97,22 @@ def _split(table: Table, splitting: Splitting, digest: str) -> Splits:
 
 
 def _read_pickle(path: Path) -> Splits:
-    place = Place(str(path))
     layout = 'It must hold {"data": {"train": ..., "valid": ..., "test": ...}}.'
     with opened(path) as file:
         # Under another name, only a file that starts as a pickle does is unpickled.
         if format_of(path) not in PICKLES and file.read(1) != pickle.PROTO:
             hint = f"Save it as one of {', '.join(FORMATS + PICKLES)}."
-            raise ConfigError(Diagnostic("dlk does not read this kind of file.", place, hint))
+            raise file_error(path, "dlk does not read this kind of file.", hint)
         file.seek(0)
         try:
             content: Any = pickle.load(file)
         except Exception as error:  # unpickling runs code, which can raise anything
             message = f"this pickle cannot be loaded: {type(error).__name__}: {error}"
             hint = "It must be whole, and the classes in it importable: see `_plugins`."
-            raise ConfigError(Diagnostic(message, place, hint)) from None
+            raise file_error(path, message, hint) from None
     stored = content.get("data", content) if isinstance(content, Mapping) else content
     if not isinstance(stored, Mapping):
-        raise ConfigError(
-            Diagnostic(f"this pickle holds a {type(stored).__name__}.", place, layout)
-        )
+        raise file_error(path, f"this pickle holds a {type(stored).__name__}.", layout)
     splits = Splits(digest=digest_of({"pickle": path}))
     for name, split in stored.items():
         if split is not None:
@@ -124,7 +121,19 @@ def _read_pickle(path: Path) -> Splits:
             splits[name], splits.origins[name] = split, Origin(str(path), name)
     if "train" not in splits:
         message = f"this pickle has no train split, only {listing(stored) or 'an empty dict'}."
-        raise ConfigError(Diagnostic(message, place, layout))
+        raise file_error(path, message, layout)
     if others := [name for name in splits if name not in SPLITS]:
         splits.notes.append(f"{path}: only train, valid and test are used, not {listing(others)}")
     return splits
+
+
+def _read_sample(name: str) -> pd.DataFrame:
+    if name not in _SAMPLES:
+        hint = f"{did_you_mean(name, _SAMPLES)}There are: {', '.join(_SAMPLES)}."
+        raise ConfigError(Diagnostic(f'there is no sample set "sklearn:{name}".', hint=hint))
+    # Imported here so that other data never waits for it.
+    from sklearn import datasets
+
+    bunch = getattr(datasets, f"load_{name}")()
+    frame = pd.DataFrame(bunch.data, columns=[str(name) for name in bunch.feature_names])
+    return frame.assign(label=bunch.target)

@@ -15,7 +15,7 @@ from dlk.managers.lightning.callbacks import EarlyStopping
 from dlk.managers.lightning.flags import quiet
 from dlk.managers.lightning.manager import LightningManager
 from dlk.optim.optimizers import SGD, Adam, AdamW
-from dlk.prepare.rehearsal import describe, group_patterns
+from dlk.prepare.checks import describe, group_patterns
 from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS, Component
 from dlk.registry.resolved import ResolvedConfig

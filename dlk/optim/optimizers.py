@@ -82,7 +82,7 @@ class _Adam(torch.optim.Adam):
     _step_supports_amp_scaling = property(lambda self: False, lambda self, value: None)
 
     def quick_step(self) -> None:
-        """The same bits as `step`."""
+        """Take a step with the same bits as `step`, and less Python."""
         is_hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
         if is_hooked or not all(map(self._is_routine, self.param_groups)):
             self.step()

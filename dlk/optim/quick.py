@@ -64,13 +64,13 @@ def _update(group: dict[str, Any], states: Any) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _number(value: float) -> torch.Tensor:
-    """torch would make this of a Python number at each call, which costs as much as the call."""
+    """A number as a tensor. torch would make one at each call, which doubles the call's cost."""
     return torch.scalar_tensor(value, dtype=torch.float32, device="cpu")
 
 
 @functools.cache
 def has_torchs_bits() -> bool:
-    """Another release of torch may order the arithmetic in another way."""
+    """Whether `_adam` matches this release of torch, which may order its arithmetic anew."""
     ends = []
     for step in (_adam, lambda optimizer: optimizer.step()):
         weights = [torch.linspace(-1, 1, 99, dtype=torch.float32, device="cpu") for _ in range(2)]

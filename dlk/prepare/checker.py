@@ -16,7 +16,7 @@ from dlk.errors import ConfigError, Diagnostic, some
 from dlk.execute.build import Start, build_datamodule
 from dlk.execute.data import data_key
 from dlk.hashing import hash_object
-from dlk.prepare import protocol, rehearsal
+from dlk.prepare import checks, protocol
 from dlk.prepare.findings import Findings, placed
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
@@ -118,14 +118,14 @@ class Checker:
         is_local = self.plan.launcher is None or self.plan.launcher.name == "local"
         faults = [
             *resolved.faults,
-            *rehearsal.class_faults(resolved),
-            *rehearsal.monitor_faults(resolved),
-            *(rehearsal.device_faults(resolved) if is_local else ()),
+            *checks.class_faults(resolved),
+            *checks.monitor_faults(resolved),
+            *(checks.device_faults(resolved) if is_local else ()),
         ]
         found.faults += placed(run, faults)
         if not faults:
-            self.warnings |= dict.fromkeys(placed(run, rehearsal.mode_warnings(resolved)))
-            self.warnings |= dict.fromkeys(placed(run, rehearsal.block_warnings(resolved)))
+            self.warnings |= dict.fromkeys(placed(run, checks.mode_warnings(resolved)))
+            self.warnings |= dict.fromkeys(placed(run, checks.block_warnings(resolved)))
         broken = {problem.path[:2] for problem in faults}
         if resolved.lacks_data:
             broken.add(("task", "datamodule"))
@@ -175,7 +175,7 @@ class Checker:
         return values
 
     def _check_component(self, component: Component, inputs: Inputs) -> Values | None:
-        rehearsal.try_alone(component)
+        checks.try_alone(component)
         if component.kind == "logger":
             return None
         may_check = component.kind in ("manager", "datamodule")
@@ -219,7 +219,7 @@ class Checker:
             call = (check,) if is_safe else (self.isolate, check)
             return self._found.once(run, part.path, key, *call)
 
-        key = (digest, start and start.digest, datamodule and rehearsal.describe(datamodule))
+        key = (digest, start and start.digest, datamodule and checks.describe(datamodule))
         is_builtin = not datamodule or catalog.is_builtin("datamodule", datamodule.name)
         if datamodule and is_builtin:
             if (notes := once(datamodule, key, True, lambda: build().notes)) is None:
@@ -227,11 +227,11 @@ class Checker:
             self.notes |= dict.fromkeys(notes)
         if not imodel or ("task", "imodel") in broken or "imodel" in resolved.replaced:
             return
-        settings, is_ours = resolved.settings, rehearsal.is_all_builtin(imodel)
-        patterns = [rehearsal.group_patterns(imodel), settings.freeze, settings.reinit]
+        settings, is_ours = resolved.settings, checks.is_all_builtin(imodel)
+        patterns = [checks.group_patterns(imodel), settings.freeze, settings.reinit]
         if is_ours or start or any(patterns):
-            model = rehearsal.describe(imodel, without=FACTORY_KINDS), json.dumps(patterns)
-            check = functools.partial(rehearsal.try_imodel, resolved, build, start)
+            model = checks.describe(imodel, without=FACTORY_KINDS), json.dumps(patterns)
+            check = functools.partial(checks.try_imodel, resolved, build, start)
             once(imodel, (key, model), is_ours and is_builtin, check)
 
 

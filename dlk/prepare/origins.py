@@ -11,7 +11,7 @@ from dlk.config import Plan, PlannedRun
 from dlk.errors import ConfigError
 from dlk.execute import build
 from dlk.execute.build import Start
-from dlk.prepare import rehearsal
+from dlk.prepare import checks
 from dlk.prepare.project import Project
 from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS
@@ -94,7 +94,7 @@ class StandIns(Origins):
 def _shapes(resolved: ResolvedConfig) -> Hashable:
     """Equal for runs whose weights are sure to fit each other."""
     parts = (resolved.parts[part] for part in ("datamodule", "imodel") if part in resolved.parts)
-    described = [rehearsal.describe(part, without=FACTORY_KINDS) for part in parts]
+    described = [checks.describe(part, without=FACTORY_KINDS) for part in parts]
     return resolved.settings.data_path, *described
 
 

@@ -144,7 +144,7 @@ class ConfigResolver:
 
 
 def _inform_datamodule(resolved: ResolvedConfig) -> None:
-    """Tell it what the imodel already says, so that a user says nothing twice."""
+    """Tell the datamodule what the imodel already says, so that a user says nothing twice."""
     datamodule, imodel = resolved.parts.get("datamodule"), resolved.parts.get("imodel")
     if not datamodule or not imodel:
         return

@@ -197,7 +197,7 @@ class BlockResolver:
     def _check_fit(
         self, owner: Component, parameter: Parameter, key: str, child: Component | list[Component]
     ) -> None:
-        """Only what is plainly wrong: annotations on parameters for objects are often loose."""
+        """Refuse a block that plainly does not fit its parameter. Annotations are often loose."""
         path, wanted = (*owner.path, key), f'takes {parameter.type_name} for "{parameter.name}"'
         is_list = isinstance(child, list)
         if not parameter.takes_an_object:

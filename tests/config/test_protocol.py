@@ -5,7 +5,6 @@ import json
 import pytest
 
 from dlk.config import load_plan
-from dlk.config.early import EarlyEdits
 
 GRID = "_search: {optimizer.lr: [0.1, 0.2], seed: [0, 1]}"
 VARIANTS = """_variants: {
@@ -173,15 +172,13 @@ def test_exclusions_and_focus_know_the_variant(configs):
         {"model": {"_name": "cnn"}, "scheduler": "cosine"},
     ],
 )
-def test_a_variant_means_what_the_command_line_does(configs, monkeypatch, search, changes):
+def test_a_variant_means_what_the_command_line_does(configs, search, changes):
     typed = configs.plan(
         configs.study(search), *(f"{k}={json.dumps(v)}" for k, v in changes.items())
     )
     study = configs.study(search, f"_variants: {json.dumps({'v': changes})}")
     written = configs.plan(study)
     assert [run.root for run in written.runs] == [run.root for run in typed.runs]
-    monkeypatch.setattr(EarlyEdits, "apply", lambda self, roots, axes: roots)
-    assert configs.plan(study).runs == written.runs
 
 
 def test_each_variant_has_its_own_distributions(configs):

@@ -12,8 +12,8 @@ from dlk.data.language.lines import only_one, refuse
 from dlk.data.language.trec import Candidate, query_id, read_qrels, read_run, read_texts
 from dlk.data.opening import digest_of, existing, files_in
 from dlk.data.splits import Splits
-from dlk.data.table import listing, quote
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.data.table import file_error, listing, quote
+from dlk.errors import Diagnostic, Place
 
 _USUAL_NAMES = {
     "topics": "topics|queries",
@@ -51,7 +51,7 @@ def read_candidates(
     topics = {query_id(name): text for name, text in spelled.items()}
     if len(topics) < len(spelled):
         message = "two topic ids differ only in leading zeros."
-        raise ConfigError(Diagnostic(message, Place(str(paths["topics"]))))
+        raise file_error(paths["topics"], message)
     candidates = read_run(paths["candidates"])
     documents = read_texts(
         paths["documents"], notes, {candidate.document for candidate in candidates}
@@ -82,7 +82,7 @@ def read_collection(data_path: str, settings: Mapping[str, Any]) -> Splits:
         qrels = read_qrels(path)
         if shared := [query for query in qrels if query in judgements]:
             message = f"the queries {listing(shared, 5)} are also in another split."
-            raise ConfigError(Diagnostic(message, Place(str(path))))
+            raise file_error(path, message)
         judgements |= qrels
         members[split] = [query for query in qrels if query in topics]
     ranked: dict[str, list[Candidate]] = {}
@@ -98,7 +98,7 @@ def read_collection(data_path: str, settings: Mapping[str, Any]) -> Splits:
     for split, names in members.items():
         if not names:
             message = f"no judged query is left for the {split} split."
-            raise ConfigError(Diagnostic(message, Place(str(paths["topics"]))))
+            raise file_error(paths["topics"], message)
         splits[split] = [
             Query(name, topics[name], judgements[name], ranked.get(name, []), documents)
             for name in names
@@ -123,11 +123,11 @@ def _compare_ids(
             f"({listing(unknown, 5)})."
         )
         hint = "Give both files the same ids. Some qrels number the topics by their position."
-        raise ConfigError(Diagnostic(message, Place(str(paths["topics"])), hint))
+        raise file_error(paths["topics"], message, hint)
     usable = [name for name in topics if name in judgements]
     if not any(name in ranked for name in usable):
         message = f"none of its queries ({listing(ranked, 5)}) has both a topic and judgements."
-        raise ConfigError(Diagnostic(message, Place(str(paths["candidates"]))))
+        raise file_error(paths["candidates"], message)
     cases = {
         "topics have no judgements in the qrels and are not used": unjudged,
         "queries in the qrels have no topic and are not used": unknown,
@@ -141,7 +141,7 @@ def _compare_ids(
 
 
 def _split_queries(names: list[str], held_out: float) -> dict[str, list[str]]:
-    """By a hash of the id, so that neither the seed nor the order of a file moves a query."""
+    """Split queries by a hash of the id, so that no seed and no file's order moves one."""
     order = sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())
     count = max(1, round(len(order) * held_out))
     parts = {"train": order[2 * count :], "valid": order[count : 2 * count], "test": order[:count]}

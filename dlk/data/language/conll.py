@@ -15,8 +15,8 @@ from dlk.data.language.lines import by_split, numbered_lines, refuse, refuse_str
 from dlk.data.opening import digest_of, existing, files_in, note_unread
 from dlk.data.partition import partition
 from dlk.data.splits import UNSCORED, Splits
-from dlk.data.table import Origin, quote
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.data.table import Origin, file_error, quote
+from dlk.errors import Diagnostic, Place
 from dlk.hashing import hash_text
 
 _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")
@@ -67,9 +67,7 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
             splits.digest = hash_text([splits.digest, "words only"])
         if len(sentences) < (4 if split == "all" else 1):
             message = f"{len(sentences)} sentences are too few."
-            raise ConfigError(
-                Diagnostic(message, Place(str(file)), "A blank line ends each sentence.")
-            )
+            raise file_error(file, message, "A blank line ends each sentence.")
         if split in ("all", "train"):
             _refuse_wrong_columns(file, sentences)
         parts = partition(len(sentences)) if split == "all" else {split: range(len(sentences))}
@@ -80,7 +78,7 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
 
 
 def _lacks_tags(path: Path, tag_column: int, train: list[Sentence]) -> bool:
-    """Whether it holds bare words, or "_" for every tag."""
+    """Whether a file holds bare words, or "_" for every tag."""
     rows = list(_rows(path))
     if rows and all(len(fields) == 1 for fields in rows):
         return True
@@ -99,7 +97,7 @@ def _refuse_wrong_columns(path: Path, sentences: list[Sentence]) -> None:
         problem = 'the column of tags holds only "_".'
     else:
         return
-    raise ConfigError(Diagnostic(problem, Place(str(path), sentences[0].line), _CHECK_COLUMNS))
+    raise file_error(path, problem, _CHECK_COLUMNS, sentences[0].line)
 
 
 def _fields(line: str) -> list[str]:
@@ -128,7 +126,7 @@ def read_conll(path: Path, word_column: int, tag_column: int | None) -> Reading:
     if shapes and len({c % width for c in columns if -width <= c < width}) < len(columns):
         message = f"its lines have {width} column(s), so the word and the tag cannot be read."
         hint = "Separate them with a tab or a space, and check `word_column` and `tag_column`."
-        raise ConfigError(Diagnostic(message, Place(str(path)), hint))
+        raise file_error(path, message, hint)
 
     sentences: list[Sentence] = []
     faults = []

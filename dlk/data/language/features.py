@@ -20,8 +20,7 @@ from torch import Tensor
 
 from dlk.cache import cache_folder
 from dlk.data.language.encoder import Encoder
-from dlk.data.table import Table
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.data.table import Table, file_error
 from dlk.files import replacing
 from dlk.process import signals
 
@@ -78,7 +77,7 @@ class Features:
         except OSError as error:
             message = f"the vectors cannot be kept here: {error.strerror or error}."
             hint = "The environment variable DLK_CACHE names another folder."
-            raise ConfigError(Diagnostic(message, Place(str(self.folder)), hint)) from None
+            raise file_error(self.folder, message, hint) from None
         finally:
             self.encoder.unload()
 

@@ -10,9 +10,9 @@ from typing import Any
 from dlk.data.files import FORMATS, format_of, read_table
 from dlk.data.forms import as_table
 from dlk.data.opening import files_in, opened_text
-from dlk.data.table import Origin, Table, listing
+from dlk.data.table import Origin, Table, file_error, listing
 from dlk.data.tables import PICKLES
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.errors import ConfigError, Diagnostic
 
 _SPLIT_MARKS = {
     "train": re.compile("train"),
@@ -40,7 +40,7 @@ def only_one(folder: Path, paths: Sequence[Path], role: str, hint: str) -> Path:
     else:
         message = f"no file here is the {role}."
         hint += f" The folder has: {listing(path.name for path in files_in(folder)) or 'no files'}."
-    raise ConfigError(Diagnostic(message, Place(str(folder)), hint))
+    raise file_error(folder, message, hint)
 
 
 def by_split(folder: Path, paths: Iterable[Path], hint: str) -> dict[str, Path]:
@@ -52,7 +52,7 @@ def by_split(folder: Path, paths: Iterable[Path], hint: str) -> dict[str, Path]:
         if matching or split == "train":
             path = only_one(folder, matching, f"{split} split", hint)
             if path in found.values():
-                raise ConfigError(Diagnostic("this name fits two splits.", Place(str(path)), hint))
+                raise file_error(path, "this name fits two splits.", hint)
             found[split] = path
     return found
 
@@ -72,10 +72,10 @@ def is_table(path: Path) -> bool:
 
 
 def refuse_structured(path: Path, wanted: str, hint: str) -> None:
-    """Read line by line, these would give nonsense and no error."""
+    """Refuse a format that, read line by line, would give nonsense and no error."""
     if format_of(path) in (".json", ".jsonl", ".parquet", ".xlsx", *PICKLES):
         message = f"this kind of file cannot be read as {wanted}."
-        raise ConfigError(Diagnostic(message, Place(str(path)), hint))
+        raise file_error(path, message, hint)
 
 
 def input_table(source: Any, columns: Sequence[str], notes: list[str]) -> Table:

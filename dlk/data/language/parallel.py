@@ -18,7 +18,8 @@ from dlk.data.opening import digest_of, existing, files_in, note_unread
 from dlk.data.partition import partition
 from dlk.data.repeats import note_repeated_texts
 from dlk.data.splits import UNSCORED, Splits
-from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.data.table import file_error
+from dlk.errors import ConfigError
 from dlk.facts import Facts
 from dlk.optim.losses import IGNORED
 
@@ -56,7 +57,7 @@ def read_parallel(data_path: str, source: str, target: str) -> Splits:
             continue
         if not targets or len({names[other] for other in targets}) < len(targets):
             message = f"exactly one of {wanted} and {wanted}.gz must lie beside this file."
-            raise ConfigError(Diagnostic(message, Place(str(path)), hint))
+            raise file_error(path, message, hint)
         pairs = _aligned(path, targets, 4 if whole else 1)
         parts = partition(len(pairs)) if whole else {split: range(len(pairs))}
         splits |= {name: [pairs[row] for row in rows] for name, rows in parts.items()}
@@ -77,9 +78,9 @@ def _aligned(source: Path, targets: list[Path], fewest: int) -> list[Pair]:
         if len(lines) != len(first):
             message = f"this file has {len(lines):,} lines, but {source.name} has {len(first):,}."
             hint = "Lines are paired by number: look for one that is missing or broken in two."
-            raise ConfigError(Diagnostic(message, Place(str(path)), hint))
+            raise file_error(path, message, hint)
     if len(first) < fewest:
-        raise ConfigError(Diagnostic(f"{len(first)} lines are too few.", Place(str(source))))
+        raise file_error(source, f"{len(first)} lines are too few.")
     return list(map(Pair, first, zip(*others, strict=True)))
 
 

@@ -26,7 +26,7 @@ from dlk.data.language.lines import input_table
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings
 from dlk.data.repeats import note_repeated_rows
 from dlk.data.splits import Splits, bad_setting, prepare_once
-from dlk.data.splitting import SETTINGS, Folds, Parts, Separator, Splitting, original_splits
+from dlk.data.splitting import SETTINGS, Folds, RunRows, Separator, Splitting, original_splits
 from dlk.data.table import Table, gathering, listing
 from dlk.data.tables import read_tables
 from dlk.errors import ConfigError
@@ -217,7 +217,7 @@ def _as_vectors(labels: Facts, encoder: Encoder, columns: list[str]) -> Facts:
     )
 
 
-def _tokenised(parts: Parts, facts: Facts, tokenizer: Tokenizer) -> Prepared:
+def _tokenised(parts: RunRows, facts: Facts, tokenizer: Tokenizer) -> Prepared:
     train, label, columns = parts.tables["train"], facts.label, facts.preprocessing["columns"]
     if label in facts.inputs:
         raise ConfigError(f'"{label}" is the name of a model input: rename the column.')

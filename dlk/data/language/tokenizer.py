@@ -116,7 +116,7 @@ class Tokenizer:
         return room
 
     def encode(self, texts: Iterable[str]) -> Pieces:
-        """Without special tokens. Keeps one piece too many, which shows that a text was cut."""
+        """The texts' ids, without special tokens. One piece too many shows that a text is cut."""
         ids = [np.empty(0, np.int32)]
         lengths: list[int] = []
         remaining = iter(texts)

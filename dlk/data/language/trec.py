@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dlk.data.files import format_of, read_table
 from dlk.data.language.lines import is_table, numbered_lines, refuse
-from dlk.data.table import listing, name_key, quote
+from dlk.data.table import file_error, listing, name_key, quote
 from dlk.errors import ConfigError, Diagnostic, Place
 
 _ID_NAMES = (
@@ -111,7 +111,7 @@ def _tagged_records(path: Path) -> Iterator[tuple[Place, str, str]]:
                 yield _parse_record(f"{record}</end>", Place(str(path), start))
             start = number
     if _RECORD_START.search(pending):
-        raise ConfigError(Diagnostic("this record is never closed.", Place(str(path), start)))
+        raise file_error(path, "this record is never closed.", line=start)
 
 
 def _parse_record(record: str, place: Place) -> tuple[Place, str, str]:
@@ -179,7 +179,7 @@ def read_qrels(path: Path) -> dict[str, dict[str, int]]:
 
 
 def read_run(path: Path) -> list[Candidate]:
-    """In the file's order."""
+    """A TREC run's candidates, in the file's order."""
     found: dict[tuple[str, str], Candidate] = {}
     faults = []
     for number, fields, score in _rows(path, _RUN, 4):

@@ -118,7 +118,7 @@ def group_patterns(imodel: Component) -> list[Any]:
 def try_imodel(
     resolved: ResolvedConfig, datamodule: Callable[[], Any], start: build.Start | None
 ) -> None:
-    """Build it and load its starting weights. A user's constructor fails its own run instead."""
+    """Build the imodel and load its starting weights. A user's constructor fails its own run."""
     component = resolved.parts["imodel"]
     try:
         imodel = build.build_imodel(resolved, lambda: build.facts_of(datamodule()))
@@ -136,7 +136,7 @@ def try_imodel(
 
 
 def try_alone(component: Component) -> None:
-    """torch and Lightning check ranges and combinations in their constructors."""
+    """Build a library's component, whose constructor checks ranges and combinations."""
     if component.kind == "logger" and (package := component.hooks.needs):
         require(package, f'{component.kind} "{component.name}"')
     if is_users(component.target):
