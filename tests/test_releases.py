@@ -1,7 +1,8 @@
 """What each release stored still works, and the same studies still give what it gave.
 
-The release's own code, taken from git history, stores the studies of `releases/studies.py` on this
-machine, so bits can be compared. Only what docs/public.md lists is used here.
+The studies of `releases/studies.py` come from archives that each release wrote. For the tests that
+compare bits, the release's own code, from git history, also stores them on this machine.
+Only what docs/public.md lists is used here.
 """
 
 import json
@@ -18,18 +19,25 @@ from filelock import FileLock
 
 import dlk
 
-RELEASES = ["726307f"]
+RELEASES = ["726307f", "e50190a"]
+REBUILT = [pytest.param(f"{commit} rebuilt", marks=pytest.mark.slow) for commit in RELEASES]
 
 HERE = Path(__file__).parent
 SCRIPT, PROJECT = HERE / "releases/studies.py", HERE / "releases/project"
 studies = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 each_study = pytest.mark.parametrize("name", studies.STUDIES)
+to_the_bit = pytest.mark.parametrize("stored_by_release", REBUILT, indirect=True)
+ANOTHER_SEED = f"_stages={json.dumps(studies.STAGES)}".replace("[5]", "[5, 6]")
 RECORDED = ("name", "state", "params", "paths", "monitor", "mode", "values", "trial", "threads")
 
 
 @pytest.fixture(scope="session", params=RELEASES)
 def stored_by_release(request, tmp_path_factory):
-    commit = request.param
+    commit, _, is_rebuilt = request.param.partition(" ")
+    if not is_rebuilt:
+        project = tmp_path_factory.mktemp(commit)
+        shutil.unpack_archive(HERE / f"releases/stored/{commit}.tar.xz", project, filter="data")
+        return project
     if not shutil.which("git"):
         pytest.skip("git is not installed")
     archive = subprocess.run(
@@ -58,7 +66,7 @@ def answers(stored_by_release, lab):
     """Moves into a copy of what the release stored; gives its leaderboards and predictions."""
     shutil.copytree(stored_by_release, lab.path, dirs_exist_ok=True)
     yield json.loads(Path("answers.json").read_text())
-    for module in PROJECT.glob("*.py"):
+    for module in lab.path.glob("*.py"):
         sys.modules.pop(module.stem, None)
 
 
@@ -75,7 +83,13 @@ def within(theirs, ours):
     return ours
 
 
-def assert_same_runs(lab, released, today):
+def assert_close(rows, expected):
+    import pandas as pd
+
+    pd.testing.assert_frame_equal(*map(pd.json_normalize, (within(expected, rows), expected)))
+
+
+def assert_same_runs(lab, released, today, is_exact=False):
     import torch
 
     def contents(folder):
@@ -94,8 +108,9 @@ def assert_same_runs(lab, released, today):
     for run in theirs:
         expected = contents(theirs[run])
         found = within(expected, contents(ours[run]))
-        # Fused arithmetic is promised only up to rounding.
+        # Fused arithmetic is promised only up to rounding, and so is another processor's.
         rounding = 1e-6 if lab.record(theirs[run])["fused"] else 0
+        rounding = rounding if is_exact else 1e-4
         for part in ("history", "metrics"):
             torch.testing.assert_close(found.pop(part), expected.pop(part), rtol=0, atol=rounding)
         assert found == expected
@@ -140,7 +155,7 @@ def test_finished_runs_are_skipped(answers, name):
 
 
 @each_study
-def test_interrupted_runs_resume_to_the_bits_of_unbroken_ones(lab, name):
+def test_interrupted_runs_resume_as_if_unbroken(lab, name):
     cut = runs_in(f"interrupted/{name}").values()
     studies.train(name, "interrupted")
     assert all("resuming from step" in (run / "log.txt").read_text() for run in cut)
@@ -169,6 +184,7 @@ def test_a_new_seed_pools_with_the_old(name):
     assert setting["val_loss"] == pytest.approx(sum(run.metrics["val_loss"] for run in runs) / 2)
 
 
+@pytest.mark.parametrize("stored_by_release", RELEASES[:1], indirect=True)
 def test_another_number_of_loader_workers_is_the_same_run():
     [run] = studies.train("own_data", "finished", "datamodule.num_workers=1")
     assert not run.trained
@@ -176,12 +192,63 @@ def test_another_number_of_loader_workers_is_the_same_run():
 
 @pytest.mark.parametrize("name", studies.PREDICTING)
 def test_it_predicts_the_same(answers, name):
-    expected = answers[name]["predictions"]
-    assert within(expected, dlk.Predict(f"finished/{name}").run(studies.PARCELS)) == expected
+    assert_close(dlk.Predict(f"finished/{name}").run(studies.PARCELS), answers[name]["predictions"])
 
 
+@to_the_bit
 @each_study
-def test_training_afresh_gives_what_the_release_gave(lab, name):
+def test_resuming_and_training_afresh_give_the_bits_that_the_release_gave(lab, name):
+    studies.train(name, "interrupted")
+    assert_same_runs(lab, f"finished/{name}", f"interrupted/{name}", is_exact=True)
     runs = studies.train(name, "afresh")
     assert all(run.trained and lab.record(run.path)["fused"] == (name == "fused") for run in runs)
-    assert_same_runs(lab, f"finished/{name}", f"afresh/{name}")
+    assert_same_runs(lab, f"finished/{name}", f"afresh/{name}", is_exact=True)
+
+
+@pytest.mark.parametrize("stored_by_release", RELEASES[1:], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "wider"),
+    [
+        ("shared", {"search": ["manager.max_epochs=[2, 3, 4]"]}),
+        (
+            "staged",
+            {"overrides": [ANOTHER_SEED]},
+        ),
+        ("script", {"search": ["manager.args.lr=[0.5, 0.25, 0.1]"]}),
+        ("own_fused", {"search": ["imodel.lr=[0.1, 0.05, 0.01]"]}),
+    ],
+)
+def test_the_later_kinds_of_study_open_repeat_predict_and_widen(answers, name, wider):
+    expected = answers[name]["leaderboard"]
+    assert within(expected, studies.leaderboard(f"finished/{name}")) == expected
+    assert not any(run.trained for run in studies.train(name, "finished"))
+    if expected := answers[name].get("predictions"):
+        assert_close(dlk.Predict(f"finished/{name}").run(studies.PARCELS), expected)
+    assert sum(run.trained for run in studies.train(name, "finished", **wider)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Stale")
+def test_a_stale_run_is_still_stale():
+    def marks():
+        runs = dlk.results("finished/stale", per_run=True)
+        return dict(zip(runs["val_loss"], runs["stale"], strict=True))
+
+    assert marks() == {1: True, 20: False}
+    assert [run.trained for run in studies.count(20, [0, 1], restart_stale=True)] == [True, False]
+    assert marks() == {20: False}
+
+
+def test_reading_writes_nothing_and_training_upgrades(lab):
+    def formats():
+        return {lab.record(run)["format"] for run in runs_in("finished/plugin").values()}
+
+    assert lab.dlk("results", "finished/plugin").code == 0 and formats() == {1}
+    studies.train("plugin", "finished")
+    assert formats() == {2}
+
+
+@pytest.mark.parametrize("file", ["gated.py", "gates.py"])
+def test_an_edit_after_the_upgrade_is_noticed(file):
+    studies.train("plugin", "finished")
+    Path(file).write_text(Path(file).read_text() + "\nEDITED = True\n")
+    assert studies.train("plugin", "finished", restart_stale=True)[0].trained

@@ -170,8 +170,7 @@ class Checker:
             if own := self._found.once(run, component.path, key, self._check_component, *key):
                 values.add(own)
         for part, block in resolved.foreign.items():
-            leaves = dict(flatten(f"task.{part}", block))
-            values.add(Values(leaves, released=leaves))
+            values.values |= dict(flatten(f"task.{part}", block))
         return values
 
     def _check_component(self, component: Component, inputs: Inputs) -> Values | None:

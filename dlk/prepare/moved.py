@@ -14,7 +14,7 @@ class PathRebaser:
     def __init__(self, folder: RunFolder | None) -> None:
         config = folder.read_config() if folder and folder.is_run() else None
         self._folder = RunFolder(Path(os.path.abspath(folder.path))) if folder and config else None
-        self._was, self._is_sure = "", False
+        self._was = ""
         self.import_dirs = [folder.path] if folder and not config else []
         """What is found nowhere else is found there."""
         self.start_files: list[Path] = []
@@ -23,22 +23,14 @@ class PathRebaser:
                 [self._folder.sources_dir],
                 [self._folder.start_file],
             )
-            self._was, self._is_sure = str(saved.get("folder", "")), "folder" in saved
-            if not self._is_sure:  # the first release: most commands are run beside their study
-                save_dir = config.get("root", {}).get("config", {}).get("save_dir", "runs")
-                self._was = os.path.join(saved.get("source_dir", ""), save_dir, self._folder.name)
-                if os.path.isdir(saved.get("source_dir", "")) and not os.path.isdir(self._was):
-                    self._was = ""
+            self._was = str(saved.get("folder", ""))
             if self._folder.path.parent != self._folder.save_dir:
                 self._was = self._was and str(RunFolder(Path(self._was)).finished.path)
 
     def file_at(self, path: str) -> str:
         """Where this file is now; or else where it was."""
-        moved = self._moved(path)
+        moved = self.folder_at(path)
         return moved if os.path.exists(moved) else path
-
-    def folder_at(self, path: str) -> str:
-        return self._moved(path) if self._is_sure else self.file_at(path)
 
     def plugin_at(self, target: str) -> str:
         """This project's file, or else the run's copy: never that of the project it came from."""
@@ -48,9 +40,10 @@ class PathRebaser:
         copies = (
             self._folder.sources_dir / n for n in (f"{file.parent.name}-{file.name}", file.name)
         )
-        return next(filter(os.path.isfile, (self._moved(target), *map(str, copies))), target)
+        return next(filter(os.path.isfile, (self.folder_at(target), *map(str, copies))), target)
 
-    def _moved(self, path: str) -> str:
+    def folder_at(self, path: str) -> str:
+        """Where this path lies if the whole project has moved with the run."""
         if not (self._folder and self._was and os.path.isabs(path)):
             return path
         if os.path.realpath(self._was) == os.path.realpath(self._folder.path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib.metadata
 import os
@@ -16,17 +15,16 @@ from typing import Any
 import dlk
 from dlk.config import PlannedRun
 from dlk.execute.data import own_input
-from dlk.hashing import hash_text
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.prepare.values import Values
 from dlk.process import devices
 from dlk.registry.resolved import ResolvedConfig, Settings
-from dlk.runs.code import PLUGIN, RunCode
 from dlk.runs.grouping import DATA, SEED
 from dlk.runs.record import Objective
 from dlk.runs.spec import RunSpec
 from dlk.usercode import scripts
+from dlk.usercode.compare import PLUGIN, RunCode
 from dlk.usercode.notebook import script_code
 
 
@@ -35,7 +33,7 @@ class SpecBuilder:
 
     def __init__(self, project: Project, origins: Origins) -> None:
         self.project, self.origins = project, origins
-        self._codes: dict[object, tuple[RunCode, str]] = {}
+        self._codes: dict[object, RunCode] = {}
         self._own_module = functools.cache(self._module_in)
 
     def spec(
@@ -50,15 +48,16 @@ class SpecBuilder:
         manager, hooks = resolved.parts.get("manager"), resolved.hooks("manager")
         arguments = manager.arguments if manager else {}
         mentioned = {self._own_module(v) for v in found.values.values() if type(v) is str}
-        code, plugins = self._code(
+        code = self._code(
             resolved, hooks.source_modules(arguments), hooks.source_files(arguments), mentioned
         )
-        hashes = {key: digest for key, digest in (hashes | {"plugins": plugins}).items() if digest}
+        hashes = {key: digest for key, digest in hashes.items() if digest}
         values = {k: v for k, v in found.values.items() if not _is_save_dir(run, settings, k, v)}
-        data_path = own_input(resolved)
+        inputs = self.project.builder.inputs(resolved.save_dir)
+        declared = filter(None, (*found.inputs, own_input(resolved)))
         # Threads change the bits, so they follow from the plan alone, never from the workers.
         usual = plan.saved.get("threads") or (devices.cores() if plan.is_lone else 1)
-        spec = RunSpec(
+        return RunSpec(
             name=run.name,
             full_name=run.full_name,
             save_dir=Path(os.path.abspath(resolved.save_dir)),
@@ -79,20 +78,10 @@ class SpecBuilder:
             gpus=hooks.gpus_wanted(arguments),
             dumped=self.project.dump(plan, run),
             code=code,
-            inputs=frozenset(filter(None, (*found.inputs, data_path))),
+            inputs={path: inputs.digest(path) for path in declared},
             provenance=self._provenance,
             locate=run.place,
         )
-        released = {
-            key: value for key, value in found.released.items() if value != settings.save_dir
-        }
-        if data_path and "data" not in resolved.replaced:
-            inputs = self.project.builder.inputs(resolved.save_dir)
-            hashes = hashes | {"data": inputs.released_digest(data_path)}
-        if (released, hashes) == (spec.values, spec.hashes):
-            return spec
-        as_released = dataclasses.replace(spec, values=released, hashes=hashes)
-        return dataclasses.replace(spec, as_released=as_released)
 
     def _module_in(self, value: str) -> str:
         """A library may have imported what a value names, as pydantic does for an ImportString."""
@@ -109,8 +98,8 @@ class SpecBuilder:
         more: Iterable[str],
         run: Sequence[str] | None,
         mentioned: set[str],
-    ) -> tuple[RunCode, str]:
-        """The run's code, and one hash of the files that its config names. `run` are scripts."""
+    ) -> RunCode:
+        """The run's code, with `more` modules, the scripts that it will `run`, and others."""
         project, snapshot = self.project, self.project.snapshot
         parts = {f"{c.kind} {c.name}": c for c in resolved.components()}
         key = (
@@ -121,7 +110,6 @@ class SpecBuilder:
         )
         if key not in self._codes:
             named = {*more, *project.plugin_modules, *(c.module for c in parts.values())}
-            files = {s.file: s.digest for s in map(snapshot.source_of, named) if s}
             # An import path may lead through a module that only passes the class on.
             named |= {c.name.replace(":", ".").rpartition(".")[0] for c in parts.values()}
             named |= mentioned
@@ -140,7 +128,7 @@ class SpecBuilder:
             plugins = filter(None, map(snapshot.source_of, project.plugin_modules))
             defined_in |= {PLUGIN + source.key: source.key for source in plugins}
             code = RunCode(frozenset(named), others, defined_in, snapshot, run is not None)
-            self._codes[key] = code, hash_text(sorted(files.values())) if files else ""
+            self._codes[key] = code
         return self._codes[key]
 
     @functools.cached_property

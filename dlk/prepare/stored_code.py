@@ -13,7 +13,6 @@ from dlk.errors import Diagnostic, Place
 from dlk.prepare.moved import PathRebaser
 from dlk.registry import catalog
 from dlk.registry.plugins import load_plugins, make_importable
-from dlk.runs.code import copies
 from dlk.runs.folder import RunFolder
 from dlk.usercode.modules import SourceFile, module_name
 from dlk.usercode.snapshot import Snapshot
@@ -23,11 +22,8 @@ from dlk.usercode.snapshot import Snapshot
 def stored_code(folder: RunFolder) -> Iterator[None]:
     """Look up the run's components inside this. Its modules stay imported afterwards."""
     config, record, home = folder.read_config() or {}, folder.read_record(), PathRebaser(folder)
-    place, is_whole = Place(str(folder.config_file)), record and record.code is not None
-    kept = copies(folder, record) if record else {}
+    place, kept = Place(str(folder.config_file)), folder.code(record).copies() if record else {}
     targets = [home.plugin_at(target) for target in config.get("_plugins", [])]
-    if not is_whole:  # the first release kept only some files, and by their last names
-        kept = {key: kept[key] for key in kept.keys() & {Path(target).name for target in targets}}
     present = [(key, copy.file) for key, copy in kept.items() if copy.file.is_file()]
     snapshot = Snapshot(
         [SourceFile(k, str(f.absolute()), f.read_bytes()) for k, f in present], targets
@@ -35,8 +31,6 @@ def stored_code(folder: RunFolder) -> Iterator[None]:
     with snapshot.serving():
         make_importable(Path())
         make_importable(Path(home.folder_at(config.get("_run", {}).get("source_dir", "."))))
-        if not is_whole:
-            make_importable(folder.sources_dir)
         load_plugins(Plugin(target, place) for target in targets)
         yield
         plugins = {source.key for source in map(snapshot.plugin, targets) if source}

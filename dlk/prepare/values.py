@@ -30,15 +30,12 @@ class Values:
     values: dict[str, Any] = field(default_factory=dict)
     defaults: set[str] = field(default_factory=set)
     """The paths at which the config leaves the default."""
-    released: dict[str, Any] = field(default_factory=dict)
-    """The values as the first release recorded them."""
     inputs: set[str] = field(default_factory=set)
     """Files and folders that the user's code is given, or may make."""
 
     def add(self, other: Values) -> None:
         self.values |= other.values
         self.defaults |= other.defaults
-        self.released |= other.released
         self.inputs |= other.inputs
 
 
@@ -49,7 +46,6 @@ def values_of(component: Component, inputs: Inputs, checked: Mapping[str, Any]) 
         found.values[".".join((*component.path, "_name"))] = component.name
     if component.partial != (component.kind in FACTORY_KINDS):
         found.values[".".join((*component.path, "_partial"))] = component.partial
-    found.released |= found.values
     parameters = schema_of(component.target).parameters
     for name, value in (component.defaults | component.arguments | dict(checked)).items():
         parameter = parameters.get(name)
@@ -60,13 +56,11 @@ def values_of(component: Component, inputs: Inputs, checked: Mapping[str, Any]) 
         if parameter and is_default and parameter.forwarded:
             continue
         content = _Content(inputs, component, name in checked)
-        for table, swap in ((found.values, content.today), (found.released, content.released)):
-            plain = _plain(_mapped(swap, value))
-            if plain is _OPAQUE:
-                plain = component.written.get(name, _OPAQUE)
-            if table is found.values or name not in INCIDENTAL_KEYS:
-                table |= (leaves := dict(flatten(f"{prefix}.{name}", plain)))
-                found.defaults.update(leaves if is_default else ())
+        plain = _plain(_mapped(content.swap, value))
+        if plain is _OPAQUE:
+            plain = component.written.get(name, _OPAQUE)
+        found.values |= (leaves := dict(flatten(f"{prefix}.{name}", plain)))
+        found.defaults.update(leaves if is_default else ())
         found.inputs |= content.watched
     return found
 
@@ -101,7 +95,7 @@ class _Content:
         self.is_own_data = self.reads and not catalog.is_builtin(component.kind, component.name)
         self.watched: set[str] = set()
 
-    def today(self, value: Any) -> Any:
+    def swap(self, value: Any) -> Any:
         if not (isinstance(value, Path) or (self.reads and isinstance(value, str))):
             return value
         written, inputs = str(value), self.inputs
@@ -117,12 +111,6 @@ class _Content:
         if is_input and self.is_checked:
             self.watched.add(written)
         return f"sha256:{inputs.digest(written)}" if is_input else value
-
-    def released(self, value: Any) -> Any:
-        is_path = isinstance(value, Path) or (self.reads and isinstance(value, str))
-        if is_path and (os.path.isfile(value) or (self.is_checked and os.path.isdir(value))):
-            return f"sha256:{self.inputs.released_digest(str(value))}"
-        return value
 
 
 def _mapped(swap: Any, value: Any) -> Any:

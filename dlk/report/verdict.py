@@ -11,7 +11,6 @@ from dlk.report.wording import (
     stat_text,
     value_text,
 )
-from dlk.runs.code import version
 from dlk.runs.grouping import MISSING, token
 
 
@@ -81,8 +80,8 @@ def _margin(board: Leaderboard) -> str:
     if best.missing:
         return f"{opening}, but only on the {noun}s for which it has a score."
     runs = [*best.counted.values(), *second.counted.values()]
-    kinds = {(r.record.mixed, version(r.record)) if r.record.stale else None for r in runs}
-    if len(kinds) > 1 or any(run.record.mixed for run in runs):
+    kinds = {r.folder.code(r.record).version if r.record.stale else None for r in runs}
+    if len(kinds) > 1 or any(run.record.changed_mid_run for run in runs):
         return f"{opening}, but some of these runs are stale, which may be the cause."
     untested = sum(each.finding != "clear" for each in further)
     rest = (

@@ -216,10 +216,10 @@ class RunContext:
         if text not in self.record.notices:
             self.record.notices.append(text)
 
-    def note_mixed_code(self, text: str) -> None:
-        """It has run other code than its folder keeps, and so is stale for good."""
-        self.record.stale = self.record.mixed = True
-        self.notice(text)
+    def note_changed(self, names: list[str], notice: str) -> None:
+        """Mark the run as stale for good, as these things changed while it trained."""
+        self.record.changed_mid_run = sorted({*self.record.changed_mid_run, *names})
+        self.notice(notice)
 
     def update_record(self, **changes: Any) -> None:
         """Change these fields of `run.json` at once, so that a kill does not lose them."""

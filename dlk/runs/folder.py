@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import link_or_copy, replacing, to_json, write_json
 from dlk.hashing import hash_text
+from dlk.runs import migrate
 from dlk.runs.record import FINISHED, FORMAT, Record
+from dlk.usercode.modules import SourceFile
+from dlk.usercode.store import StoredCode, keep
 
 Row = dict[str, Any]
 
 REPLACED, _FINISHED = ".replaced", ".finished"
+_NEIGHBOURS = 16
+"""How many other runs are looked at for a copy of the same code."""
 
 
 class Locked(Exception):
@@ -68,6 +74,22 @@ class RunFolder:
     def sources_dir(self) -> Path:
         return self.path / "plugins"
 
+    def code(self, record: Record, *, accepted: bool = False) -> StoredCode:
+        """The code that the run trained with, or else the `accepted` code if it has any."""
+        home, digests, is_listed = self.sources_dir, record.code, record.state in FINISHED
+        if accepted and record.accepted_code is not None:
+            home, digests, is_listed = self.path / "accepted", record.accepted_code, True
+        return StoredCode(home, digests, record.defined_in, record.import_dirs, is_listed)
+
+    def keep_code(self, sources: Collection[SourceFile], part: str = "plugins") -> list[SourceFile]:
+        """Store these files, and return those that could not be shared with another run."""
+        if not sources:
+            return []
+        with os.scandir(self.save_dir) as listing:
+            names = sorted(entry.name for entry in itertools.islice(listing, _NEIGHBOURS))
+        others = [self.save_dir / name / part for name in names if name != self.name]
+        return keep(self.path / part, sources, others)
+
     @property
     def start_file(self) -> Path:
         """A fine-tune's starting weights, whatever becomes of the run that made them."""
@@ -101,7 +123,7 @@ class RunFolder:
         shutil.rmtree(partial, ignore_errors=True)
         self.drop_finished()
         for entry in (e for e in self.path.iterdir() if not e.name.startswith(".")):
-            is_linked = entry.name in ("checkpoints", "plugins", "start.ckpt")
+            is_linked = entry.name in ("checkpoints", "plugins", "accepted", "start.ckpt")
             for file in [entry] if entry.is_file() else entry.rglob("*") if is_linked else ():
                 if file.is_file():
                     copy = partial / self.name / file.relative_to(self.path)
@@ -164,14 +186,15 @@ class RunFolder:
             message = f"has format {version!r}, and this dlk reads formats up to {FORMAT}."
             hint = "Upgrade dlk, or move this folder out of its save_dir."
             raise ConfigError(Diagnostic(message, Place(str(self.path / "run.json")), hint))
-        return Record.from_json(stored)
+        return Record.from_json(migrate.read_record(stored, self.path))
 
     def log(self, text: str) -> None:
         with open(self.log_file, "a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def read_config(self) -> dict[str, Any] | None:
-        return self._read_json("config.json")
+        config = self._read_json("config.json")
+        return config and migrate.read_config(config, self.path)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_json(self.config_file, config)

@@ -10,7 +10,7 @@ from typing import Any
 
 from dlk.config import BUDGET_KEYS
 from dlk.hashing import hash_json
-from dlk.runs.record import RULES, Record
+from dlk.runs.record import Record
 from dlk.runs.spec import RunSpec
 
 BUDGET_PATHS = tuple(f"task.manager.config.{key}" for key in sorted(BUDGET_KEYS))
@@ -53,7 +53,7 @@ def differences(stored: Record, wanted: RunSpec) -> dict[str, str]:
     """Each path that differs, with a sentence that gives both values."""
     found = {}
     for key in _changed_values(stored, wanted):
-        was, now = _show(_searched(stored) | stored.values, key), _show(wanted.values, key)
+        was, now = _show(stored.values, key), _show(wanted.values, key)
         found[key] = f"{key} was {was} and is now {now}"
         if was.startswith('"sha256:') and now.startswith('"sha256:'):
             found[key] = f'{key} was {was[:20]}" and is now {now[:20]}": its content has changed'
@@ -67,33 +67,17 @@ def differences(stored: Record, wanted: RunSpec) -> dict[str, str]:
     return found
 
 
-def _by_rules_of(stored: Record, wanted: RunSpec) -> RunSpec:
-    return wanted if stored.rules == RULES else wanted.as_released or wanted
-
-
-def _searched(run: Record | RunSpec) -> dict[str, Any]:
-    return {run.paths[key]: value for key, value in run.params.items() if key in run.paths}
-
-
 def _changed_values(stored: Record, wanted: RunSpec) -> list[str]:
-    old, new = stored.values, _by_rules_of(stored, wanted).values
+    old, new = stored.values, wanted.values
     # repr tells 1 from 1.0, which Lightning reads as one batch and as all of them.
     changed = [
         k for k in new if (repr(old[k]) != repr(new[k]) if k in old else k not in wanted.defaults)
     ]
-    changed += [key for key in old if key not in new]
-    if stored.rules != RULES:  # those rules dropped some values, which `params` may still tell
-        now = wanted.values | _searched(wanted)
-        dropped = {
-            k: v for k, v in _searched(stored).items() if k not in old and k in wanted.values
-        }
-        changed += [key for key, value in dropped.items() if now[key] != value]
-    return list(dict.fromkeys(changed))
+    return changed + [key for key in old if key not in new]
 
 
 def _changed_inputs(stored: Record, wanted: RunSpec) -> list[str]:
-    hashes = _by_rules_of(stored, wanted).hashes
-    return [name for name in _INPUTS if stored.hashes.get(name) != hashes.get(name)]
+    return [name for name in _INPUTS if stored.hashes.get(name) != wanted.hashes.get(name)]
 
 
 def limit(budget: Any) -> float:

@@ -33,8 +33,6 @@ class _File(NamedTuple):
     size: int
     touched: int
     """When it was last written or moved, which no tool can set back."""
-    is_linked: bool
-    """It lies in a folder that a symlink leads to."""
 
 
 class Inputs:
@@ -49,7 +47,6 @@ class Inputs:
         self._files: dict[str, dict[str, _File]] = {}
         self._counted: dict[str, list[str]] = {}
         self._digests: dict[str, str] = {}
-        self._released: dict[str, str] = {}
         vars(self).pop("_notes", None)
 
     def digest(self, written: str) -> str:
@@ -57,14 +54,6 @@ class Inputs:
         if written not in self._digests:
             self._digests[written] = self._hash(written, self.counted(written))
         return self._digests[written]
-
-    def released_digest(self, written: str) -> str:
-        """As the first release hashed it."""
-        if written not in self._released:
-            files = self._listing(written)
-            names = [name for name in files if not files[name].is_linked]
-            self._released[written] = self._hash(written, names)
-        return self._released[written]
 
     def counted(self, written: str) -> list[str]:
         """The names of the files that are data."""
@@ -193,7 +182,7 @@ class Inputs:
 
     def _listing(self, written: str) -> dict[str, _File]:
         if written not in self._files:
-            found = dict(_walk(os.path.expanduser(written), "", frozenset(), False))
+            found = dict(_walk(os.path.expanduser(written), "", frozenset()))
             self._files[written] = dict(sorted(found.items(), key=lambda item: item[0].split("/")))
         return self._files[written]
 
@@ -208,19 +197,16 @@ class Inputs:
         return {n: self._hash_file(files[n]) if is_small else files[n].size for n in names}
 
 
-def _walk(
-    path: str, name: str, above: frozenset[str], is_linked: bool
-) -> Iterator[tuple[str, _File]]:
+def _walk(path: str, name: str, above: frozenset[str]) -> Iterator[tuple[str, _File]]:
     """The files in a folder, through symlinks, by their names below it; a file itself has none."""
     if os.path.isfile(path):
         status = os.stat(path)
-        yield name, _File(path, status.st_size, status.st_ctime_ns, is_linked)
+        yield name, _File(path, status.st_size, status.st_ctime_ns)
     elif os.path.isdir(path) and (real := os.path.realpath(path)) not in above:
-        is_linked |= bool(name) and os.path.islink(path)
         with contextlib.suppress(PermissionError):  # as in lost+found, which no run can read either
             for inner in os.listdir(path):
                 below = f"{name}/{inner}" if name else inner
-                yield from _walk(os.path.join(path, inner), below, above | {real}, is_linked)
+                yield from _walk(os.path.join(path, inner), below, above | {real})
 
 
 def _modules_among(files: dict[str, _File]) -> list[str]:

@@ -12,11 +12,11 @@ from pathlib import Path
 from dlk.config import with_suffix
 from dlk.errors import ConfigError, Diagnostic, some
 from dlk.files import file_lock
-from dlk.runs import identity, recorder, roles
+from dlk.runs import identity, migrate, recorder, roles
 from dlk.runs.folder import RunFolder, set_aside
 from dlk.runs.grouping import disagree, group
 from dlk.runs.identity import Relation
-from dlk.runs.record import Record
+from dlk.runs.record import FORMAT, Record
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.staleness import Staleness
 from dlk.runs.store import RunStore, state_of
@@ -42,6 +42,7 @@ class Matcher:
         self._stores: dict[Path, RunStore] = {}
         self._to_set_aside: list[RunFolder] = []
         self._new_roles: dict[Path, roles.Changes] = {}
+        self._to_upgrade: dict[Job, Record] = {}
         self._staleness = Staleness()
 
     def store(self, spec: RunSpec) -> RunStore:
@@ -67,6 +68,7 @@ class Matcher:
     ) -> dict[RunSpec, Job]:
         """Each spec's job, in order. Only `selected` ones can be refused or restarted."""
         found: dict[RunSpec, Job] = {}
+        self._restate(specs)
         for anywhere in (False, True):
             for relation in (Relation.SAME, Relation.LARGER_BUDGET):
                 for spec in specs:
@@ -75,6 +77,12 @@ class Matcher:
         for spec, job in found.items():
             stored = self.store(spec).records[job.name]
             self._new_roles[job.folder.path] = roles.as_planned(stored, spec)
+            # A parameter that is new since the run trained is at its default.
+            new = spec.values.keys() - {*stored.values, *identity.BUDGET_PATHS}
+            if new or stored.pending_migrations or stored.format < FORMAT:
+                migrate.upgrade(stored, job.folder.sources_dir, spec.code)
+                stored.values = {k: v for k, v in spec.values.items() if k in new} | stored.values
+                self._to_upgrade[job] = stored
         for spec in specs if not self.restart else ():
             if spec not in found and (job := self._finished_before(spec)):
                 found[spec] = job
@@ -124,9 +132,22 @@ class Matcher:
             if changes:
                 recorder.update_roles(RunFolder(path), changes)
         self._new_roles = {}
+        for job, record in self._to_upgrade.items():
+            recorder.upgrade(job, record)
+        self._to_upgrade = {}
         set_aside(self._to_set_aside)
         self._staleness.commit()
         self._to_set_aside = []
+
+    def _restate(self, specs: Sequence[RunSpec]) -> None:
+        """Have the records that await a migration say what they are by today's rules."""
+        for store in dict.fromkeys(map(self.store, specs)):
+            if waiting := [name for name, each in store.records.items() if each.pending_migrations]:
+                inputs = {path: digest for spec in specs for path, digest in spec.inputs.items()}
+                upgrade = migrate.ValuesUpgrade([spec.values for spec in specs], inputs)
+                for name in waiting:
+                    upgrade(store.records[name], store.folder(name).read_config)
+                    store.index(name)
 
     def _claim(self, spec: RunSpec, relation: Relation, anywhere: bool) -> Job | None:
         """The job of a stored run that stands in this relation to the spec, if one is free."""

@@ -16,6 +16,7 @@ from typing import Any
 from dlk.config import safe_name
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import file_lock, write_json
+from dlk.runs import migrate
 from dlk.runs.grouping import disagree, group, group_key, token
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.store import RunStore
@@ -50,7 +51,7 @@ class StoredPlan:
 def read(save_dir: Path) -> StoredPlan:
     file = save_dir / _FILE
     try:
-        stored = json.loads(file.read_bytes()) if file.exists() else _read_older(save_dir)
+        stored = json.loads(file.read_bytes()) if file.exists() else migrate.read_plan(save_dir)
         names, groups = stored["stages"], [PlannedGroup(**each) for each in stored["groups"]]
         kinds = {tuple(map(type, vars(each).values())) for each in groups}
         if kinds - {(dict, list, int, dict)} or names != [safe_name(str(n)) for n in names]:
@@ -59,11 +60,6 @@ def read(save_dir: Path) -> StoredPlan:
         hint = "The study's command writes it anew."
         raise ConfigError(Diagnostic(f"cannot be read: {error}.", Place(str(file)), hint)) from None
     return StoredPlan(names, {each.key: each for each in groups})
-
-
-def _read_older(save_dir: Path) -> dict[str, Any]:
-    files = {"stages": save_dir / ".stages.json", "groups": save_dir / ".outline.json"}
-    return {key: json.loads(f.read_bytes()) if f.exists() else [] for key, f in files.items()}
 
 
 def read_or_empty(save_dir: Path) -> StoredPlan:

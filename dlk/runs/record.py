@@ -7,8 +7,7 @@ import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-FORMAT = 1
-RULES = 2
+FORMAT = 2
 
 State = Literal["running", "done", "failed", "interrupted", "pruned"]
 FINISHED = ("done", "pruned")
@@ -57,11 +56,17 @@ class Record:
     values: dict[str, Any] = field(default_factory=dict)
     """Every value that can change the result, defaults included, by dotted path under `root`."""
     hashes: dict[str, str] = field(default_factory=dict)
-    """Of the `data`, the starting `weights` and the `plugins`' source, where the run has them."""
-    rules: int = 1
-    """Which rules made `values` and `hashes`: 1 for the first release's, or else `RULES`."""
-    code: dict[str, str] | None = None
+    """The digests of the `data` and the starting `weights`, where the run has them."""
+    study: str = ""
+    """The study's file, as a path from the save_dir. Runs of different studies are ranked apart."""
+    reads: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The `files`, `inputs`, `variables` and `packages` that it was seen to use, by name."""
+    code: dict[str, str] = field(default_factory=dict)
     """The hash of each file of the user's code, by its path below `plugins/`."""
+    accepted_code: dict[str, str] | None = None
+    """The same for the code that it counts as a result of, if that is not what it trained with."""
+    accepted: list[dict[str, Any]] = field(default_factory=list)
+    """For each `--accept-stale`: the `time`, and what had `changed`."""
     defined_in: dict[str, str] = field(default_factory=dict)
     """Which of those files each component came from, and which are plugins."""
     import_dirs: list[str] = field(default_factory=list)
@@ -78,10 +83,10 @@ class Record:
     """How many of its steps it took over from a run that began alike."""
     depends_on_budget: bool = False
     """A schedule read the run's total length, so a larger budget makes it another run."""
-    stale: bool = False
-    """The user's code has changed since this run began."""
-    mixed: bool = False
-    """Its code or its data changed on the way, so no version of them gives it."""
+    changed: list[str] = field(default_factory=list)
+    """What it read that was no longer the same when a command last looked."""
+    changed_mid_run: list[str] = field(default_factory=list)
+    """What it read that changed while it trained, so that no version of that gives its result."""
     cleaned: str = ""
     """When `dlk clean` dropped its checkpoints."""
     diverged: bool = False
@@ -94,6 +99,12 @@ class Record:
     host: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
+    pending_migrations: list[str] = field(default_factory=list)
+    """What `migrate.py` has yet to do, once a command gives it the run's study."""
+
+    @property
+    def stale(self) -> bool:
+        return bool(self.changed or self.changed_mid_run)
 
     @property
     def objective(self) -> Objective:

@@ -5,35 +5,32 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
-import functools
-import operator
 import shutil
 import socket
 import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from dlk.errors import ConfigError, describe
 from dlk.files import file_lock, link, link_or_copy, write_json
 from dlk.process import devices, signals
 from dlk.process.seeds import seed_run
 from dlk.runs import identity, output, roles
+from dlk.runs.code_recorder import CodeRecorder
 from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.runs.folder import Locked, RunFolder
 from dlk.runs.identity import Relation
-from dlk.runs.keeper import Keeper
-from dlk.runs.record import FINISHED, RULES, Record, State
-from dlk.runs.spec import Job, RunSpec
+from dlk.runs.record import FINISHED, FORMAT, Record, State
+from dlk.runs.spec import Job
 from dlk.runs.store import record_of
 
 _SHARED_LOCK = ".shared.lock"
-_keepers: dict[RunContext, Keeper] = {}
+_code_recorders: dict[RunContext, CodeRecorder] = {}
 
 
 def write(folder: RunFolder, record: Record) -> None:
-    write_json(folder.path / "run.json", vars(record))
+    write_json(folder.path / "run.json", vars(record) | {"format": FORMAT, "stale": record.stale})
 
 
 @contextlib.contextmanager
@@ -83,9 +80,9 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     elif stored and stored.state in FINISHED:
         record.notices.append(f"{job.name} starts over, as it has no checkpoint to go on from.")
     record.attempts += 1
-    keeper = Keeper(job, record, stored if goes_on else None)
+    code = CodeRecorder(job, record, stored if goes_on else None)
     write(folder, record)
-    keeper.begin(lambda: write(folder, record))
+    code.begin(lambda: write(folder, record))
     _keep_start(job, record)
     context = RunContext(
         folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write
@@ -94,7 +91,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     context.log(f"attempt {record.attempts} at {job.name}, on {record.threads} thread(s)")
     for notice in record.notices:
         context.log(notice)
-    _keepers[context] = keeper
+    _code_recorders[context] = code
     return context
 
 
@@ -122,8 +119,8 @@ def _keep_start(job: Job, record: Record) -> None:
 def end(context: RunContext, error: BaseException | None) -> None:
     """Record how the attempt ended."""
     record, folder = context.record, context.folder
-    if keeper := _keepers.pop(context, None):
-        keeper.end(has_result=error is None or isinstance(error, Pruned))
+    if code := _code_recorders.pop(context, None):
+        code.end(has_result=error is None or isinstance(error, Pruned))
     if error is None or isinstance(error, Pruned):
         # State goes last: a kill between the two leaves a run to retry, never one that is
         # called done and has no metrics.
@@ -180,40 +177,30 @@ def reserve(job: Job, state: State) -> None:
         write(job.folder, dataclasses.replace(record, trial=job.trial))
 
 
-def amend(folder: RunFolder, spec: RunSpec | None, *, stale: bool) -> None:
-    """Mark a stored run. Its `spec` brings it to today's rules, so that it pools with new ones."""
+def amend(folder: RunFolder, judged: Record, fields: Iterable[str]) -> None:
+    """Store these fields of a record, unless the run has been taken up since it was read."""
     with contextlib.suppress(Locked, ConfigError, OSError), folder.locked():
-        if record := folder.read_record():
-            amended = dataclasses.replace(record, stale=stale or record.mixed)
-            if spec and identity.compare(record, spec) is not Relation.DIFFERENT:
-                budget = {p: v for p, v in record.values.items() if p in identity.BUDGET_PATHS}
-                dropped = _as_written(folder, spec.values.keys() - record.values.keys())
-                amended.values, amended.rules = spec.values | dropped | budget, RULES
-                amended.hashes = record.hashes | {
-                    k: v for k, v in spec.hashes.items() if k == "data"
-                }
-            if amended != record:
-                write(folder, amended)
+        if (record := folder.read_record()) and record.attempts == judged.attempts:
+            write(folder, dataclasses.replace(record, **{f: getattr(judged, f) for f in fields}))
 
 
-def _as_written(folder: RunFolder, paths: Iterable[str]) -> dict[str, Any]:
-    """The numbers at these paths in its config.json, which older rules left out of the record."""
-    found: dict[str, Any] = {}
-    root: Any = (folder.read_config() or {}).get("root")
-    for path in paths:
-        with contextlib.suppress(LookupError, TypeError):
-            if isinstance(value := functools.reduce(operator.getitem, path.split("."), root), int):
-                found[path] = value
-    return found
+def upgrade(job: Job, record: Record) -> None:
+    """Store a record that has been brought up to date in memory, with its accepted code."""
+    if accepted := record.accepted_code:
+        sources = job.spec.code.sources().values()
+        with contextlib.suppress(OSError):
+            job.folder.keep_code([s for s in sources if accepted[s.key] == s.digest], "accepted")
+    fields = ["values", "hashes", "accepted_code", "defined_in", "pending_migrations"]
+    amend(job.folder, record, fields)
 
 
-def spoil(folder: RunFolder, since: int) -> None:
+def mark_stale(folder: RunFolder, since: int) -> None:
     """Mark a run as stale for good, if it was still training at this time, in nanoseconds."""
     with contextlib.suppress(Locked, ConfigError, OSError):
         if (folder.path / "run.json").stat().st_mtime_ns >= since:
             with folder.locked():
                 if record := folder.read_record():
-                    write(folder, dataclasses.replace(record, stale=True, mixed=True))
+                    write(folder, dataclasses.replace(record, changed_mid_run=["the data"]))
 
 
 def update_roles(folder: RunFolder, changes: roles.Changes) -> None:

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from dlk.errors import Place
 from dlk.facts import Facts
-from dlk.runs.code import RunCode, changed_since
 from dlk.runs.context import RunContext, TrainerHook
 from dlk.runs.folder import RunFolder
-from dlk.runs.record import RULES, Objective, Record
+from dlk.runs.record import Objective, Record
+from dlk.usercode.compare import RunCode
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +46,8 @@ class RunSpec:
     dumped: dict[str, Any] = field(default_factory=dict)
     """The content of `config.json`, as far as the plan knows it."""
     code: RunCode = field(default_factory=RunCode)
-    inputs: frozenset[str] = frozenset()
-    """Files and folders that the user's code is given, and may write beside."""
-    as_released: RunSpec | None = None
-    """The same run by the rules of the first release, where those differ."""
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """The digest of each file or folder that is declared as its data, by the path as written."""
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """The record's `versions` and `git_commit`."""
     locate: Callable[[Sequence[str]], Place] | None = None
@@ -73,10 +71,6 @@ class RunSpec:
     def place(self, *path: str) -> Place | None:
         """Where a path under `root` was written. Only the command's process knows."""
         return self.locate(path) if self.locate else None
-
-    def changed_since(self, folder: RunFolder, stored: Record) -> list[str]:
-        """The files of a stored run's code that mean something else to this run."""
-        return changed_since(folder, stored, self.code, self.hashes.get("plugins"))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"locate": None}
@@ -115,9 +109,7 @@ class Job:
         shared: tuple[str, ...] = ("params", "paths", "values", "hashes", "started_from", "threads")
         shared += ("roles", "pooled", "follows")
         described = {key: getattr(spec, key) for key in shared} | spec.objective._asdict()
-        return Record(
-            name=self.name, rules=RULES, trial=self.trial, **described, **spec.provenance, **state
-        )
+        return Record(name=self.name, trial=self.trial, **described, **spec.provenance, **state)
 
     def write_config(self, root: dict[str, Any], record: Record) -> None:
         saved: dict[str, Any] = {

@@ -13,19 +13,19 @@ from typing import Any, TypeGuard
 from dlk.config import is_lineage
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.runs import identity
-from dlk.runs.code import outdated
 from dlk.runs.folder import RunFolder, list_folders
 from dlk.runs.grouping import seed_of
 from dlk.runs.record import FINISHED, Record
 from dlk.runs.spec import Job, RunSpec
+from dlk.usercode.compare import NewestCode
 
 # In the order of the leaderboard.
 STATES = ("done", "pruned", "running", "interrupted", "diverged", "failed")
 
 _SHAPE: dict[str, Any] = {
-    **dict.fromkeys(("params", "paths", "roles", "values", "hashes", "defined_in"), dict),
-    **dict.fromkeys(("pooled", "import_dirs"), list),
-    "code": dict | None,
+    **dict.fromkeys(("params", "paths", "roles", "values", "hashes"), dict),
+    **dict.fromkeys(("code", "defined_in", "reads"), dict),
+    **dict.fromkeys(("pooled", "import_dirs", "changed", "changed_mid_run"), list),
     "coded": float | int,
     **dict.fromkeys(("state", "monitor", "mode", "started"), str),
 }
@@ -78,7 +78,7 @@ class RunStore:
         self.records: dict[str, Record] = {}
         """By name, as `read_new` first found them."""
         self.unreadable: dict[str, list[Diagnostic]] = {}
-        # Runs stored by other releases have other keys, so there is an index per set of keys.
+        # Runs of other components have other keys, so there is an index per set of keys.
         self._indexes: dict[frozenset[str], dict[str, list[str]]] = {}
 
     def folder(self, name: str) -> RunFolder:
@@ -99,8 +99,7 @@ class RunStore:
                             runs.append(earlier)
                 except ConfigError as error:
                     faults += error.faults
-        for record in outdated((run.folder, run.record) for run in runs):
-            record.stale = True
+        _compare_with_newest(runs)
         return runs, faults
 
     def read_new(self) -> list[str]:
@@ -116,18 +115,23 @@ class RunStore:
                 self.hidden.add(folder.name)
             elif record:
                 self.records[folder.name] = record
-                index = self._indexes.setdefault(frozenset(record.values), defaultdict(list))
-                index[identity.digest(record, record.values)].append(folder.name)
+                self.index(folder.name)
         return list(self.records)[known:]
+
+    def index(self, name: str) -> None:
+        """Let `twins` find a record by the values that it has now."""
+        record = self.records[name]
+        index = self._indexes.setdefault(frozenset(record.values), defaultdict(list))
+        if name not in (names := index[identity.digest(record, record.values)]):
+            names.append(name)
 
     def twins(self, spec: RunSpec) -> list[str]:
         """The names of the records that may be this run's, at some budget."""
         return [
             name
-            for form in filter(None, (spec, spec.as_released))
             for keys, index in self._indexes.items()
-            if keys <= form.values.keys()
-            for name in index.get(identity.digest(form, keys), ())
+            if keys <= spec.values.keys()
+            for name in index.get(identity.digest(spec, keys), ())
         ]
 
 
@@ -156,6 +160,16 @@ def without_descendants(runs: list[StoredRun]) -> list[StoredRun]:
         return parent is not None and parent.record.started_from != run.record.started_from
 
     return [run for run in runs if not descends(run)]
+
+
+def _compare_with_newest(runs: list[StoredRun]) -> None:
+    """Note in each record what has changed for the runs that were trained after it."""
+    code = NewestCode()
+    # A run without a result sets no standard: a typo since undone may have ended it.
+    ordered = sorted(runs, key=lambda r: (r.state in FINISHED, r.record.coded, r.record.started))
+    for run in reversed(ordered):
+        if run.record.code and not run.record.stale:
+            run.record.changed = code.changed_since(run.folder.code(run.record, accepted=True))
 
 
 def _read(folder: RunFolder) -> StoredRun | None:

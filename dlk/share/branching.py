@@ -14,7 +14,6 @@ from pytorch_lightning.callbacks import EarlyStopping
 
 from dlk.errors import ConfigError
 from dlk.files import write_json
-from dlk.runs import code
 from dlk.runs.context import RunContext, TrainerHook
 from dlk.share.families import BranchFamily
 from dlk.share.guard import READS_BUDGET, SharingGuard
@@ -71,7 +70,7 @@ class Branching(TrainerHook):
             last["lr_schedulers"][0] = state | {
                 k: v for k, v in settings_of(scheduler).items() if k
             }
-        code.keep(folder, [*filter(None, map(snapshots.active().find, point.code))])
+        folder.keep_code([*filter(None, map(snapshots.active().find, point.code))])
         for name, checkpoint in (("best", best), ("last", last)):
             if checkpoint:
                 checkpoint["dlk"] |= context.portable
@@ -84,7 +83,7 @@ class Branching(TrainerHook):
             (last["dlk"].get("waited"), last["global_step"]) if last else (0, 0)
         )
         if (
-            context.record.mixed
+            context.record.stale
             or context.record.fused
             or context.record.threads != self.compatibility_key[1]
         ):
@@ -186,8 +185,8 @@ class Branching(TrainerHook):
             for name, checkpoint in (("best", best), ("last", last)):
                 if checkpoint:
                     files.save(checkpoint, partial / f"{name}.ckpt")
-            record = context.record
-            digests = (record.code or {}) | code.kept_digests(context.folder, record.code or ())
+            copies = context.folder.code(context.record).copies()
+            digests = {key: copy.digest for key, copy in copies.items()}
             about: dict[str, Any] = {
                 "step": step,
                 "waited": self.waited,

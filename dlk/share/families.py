@@ -107,7 +107,8 @@ def families(jobs: Sequence[Job], builder: Builder, matcher: Matcher) -> list[Br
     for store in {matcher.store(job.spec) for members in found.values() for job in members}:
         for name, record in store.records.items():
             folder = store.folder(name)
-            if folder.branches_dir.exists() and not record.mixed and not matcher.sets_aside(folder):
+            is_sound = not record.changed_mid_run and not matcher.sets_aside(folder)
+            if is_sound and folder.branches_dir.exists():
                 stored[store.save_dir, split(record)[0]].append(folder)
     kept = []
     for (save_dir, key, _), members in found.items():

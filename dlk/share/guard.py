@@ -19,7 +19,6 @@ from torchmetrics import Metric, MetricCollection
 
 from dlk.managers.lightning.attributes import holds_generator, summary
 from dlk.managers.lightning.loader import Indexed
-from dlk.runs import code
 from dlk.runs.context import RunContext
 from dlk.share.schedules import Schedule, settings_of
 from dlk.usercode.modules import module_name
@@ -91,7 +90,7 @@ class SharingGuard:
             ways.append(rb"(?<!self)\.total_steps\b")
         if self.schedule.patience < math.inf:
             ways.append(rb"(?<!self)\.patience\b")
-        kept = code.copies(self.context.folder, self.context.record).values()
+        kept = self.context.folder.code(self.context.record).copies().values()
         return any(re.search(b"|".join(ways), copy.text or b"") for copy in kept)
 
     def _unsaved(self) -> Iterator[tuple[tuple[str, int], Any]]:

@@ -194,7 +194,7 @@ class Sweep:
 
         def spoil(since: int) -> None:
             for job in (job for job in self.search.every_job if not job.is_finished):
-                recorder.spoil(job.folder, since)
+                recorder.mark_stale(job.folder, since)
 
         with contextlib.ExitStack() as stack:
             for save_dir, paths in watched.items():

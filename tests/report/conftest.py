@@ -41,7 +41,8 @@ class Sweep:
         }
         folder = RunFolder(self.path / (name or f"run{next(self.numbers):04}"))
         folder.path.mkdir(parents=True)
-        fields = {"state": "done", "hashes": {"data": "d" * 16}, **fields}
+        changed = ["model.py"] if fields.pop("stale", False) else []
+        fields = {"state": "done", "hashes": {"data": "d" * 16}, "changed": changed, **fields}
         recorder.write(
             folder, Record(name=folder.name, params=params, paths=paths, values=values, **fields)
         )

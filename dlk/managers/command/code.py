@@ -10,9 +10,9 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from dlk.runs import code
 from dlk.runs.context import RunContext
 from dlk.usercode import snapshot as snapshots
+from dlk.usercode.compare import agree
 from dlk.usercode.modules import SourceFile, script_file, script_key
 
 _MOST_BYTES = 5_000_000
@@ -42,7 +42,7 @@ class ServedCode:
 
     def __init__(self, context: RunContext) -> None:
         self.context, self._snapshot = context, snapshots.active()
-        found = (self._snapshot.script(script_file(key)) for key in context.record.code or ())
+        found = (self._snapshot.script(script_file(key)) for key in context.record.code)
         self.sources = {source.file: source for source in found if source}
         self._folder = context.folder.path / ".code"
         self._served: set[str] = set()
@@ -64,9 +64,10 @@ class ServedCode:
         self._note_edits()
         # A shell reads its own script, and so does a Python that ignores PYTHONPATH.
         if unserved := sorted(map(os.path.relpath, self._edited - self._served)):
-            self.context.note_mixed_code(
+            self.context.note_changed(
+                unserved,
                 f"{', '.join(unserved)} changed during the sweep, and dlk cannot run that from its "
-                "snapshot. The runs since are marked as stale; --restart-stale trains them anew."
+                "snapshot. The runs since are marked as stale; --restart-stale trains them anew.",
             )
 
     @property
@@ -89,11 +90,11 @@ class ServedCode:
             self._served.add(file := os.fsdecode(name))
             if file not in self.sources and text is not None:
                 self.sources[file] = SourceFile(script_key(file), file, text)
-                code.keep(self.context.folder, [self.sources[file]])
+                self.context.folder.keep_code([self.sources[file]])
 
     def _note_edits(self) -> None:
         for file, source in self.sources.items():
             if file not in self._served and os.path.isfile(file):
                 today = SourceFile(source.key, file, Path(file).read_bytes())
-                if not code.agree(source, today):
+                if not agree(source, today):
                     self._edited.add(file)

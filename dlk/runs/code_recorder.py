@@ -8,29 +8,29 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from dlk.runs import code
 from dlk.runs.record import Record
 from dlk.runs.spec import Job
 from dlk.usercode import snapshot as snapshots
+from dlk.usercode.compare import changed_since
 from dlk.usercode.modules import SourceFile
 
-_OF_CODE = ("code", "defined_in", "coded", "hashes", "stale", "mixed")
+_OF_CODE = ("code", "accepted_code", "defined_in", "coded", "changed", "changed_mid_run")
 
 
-class Keeper:
+class CodeRecorder:
     def __init__(self, job: Job, record: Record, earlier: Record | None) -> None:
         """Fills in the record. `earlier` is that of the progress that it goes on from."""
         self._job, self._record, self._earlier = job, record, earlier
         self._sources, self._import_path = job.spec.code.sources(), set(sys.path)
         self._replaced: list[SourceFile] = []
         if earlier:
-            copies = code.copies(job.folder, earlier)
-            changed = job.spec.changed_since(job.folder, earlier)
-            record.stale = record.mixed = earlier.mixed or bool(changed)
+            copies = job.folder.code(earlier).copies()
+            changed = changed_since(job.folder.code(earlier, accepted=True), job.spec.code)
+            record.changed_mid_run = earlier.changed_mid_run or changed
             record.import_dirs = earlier.import_dirs
-            if earlier.code is not None:  # what it imported then, and may not import again
-                found = filter(None, (job.spec.code.find(k, earlier.import_dirs) for k in copies))
-                self._sources = {source.key: source for source in found} | self._sources
+            # What it imported then, and may not import again:
+            found = filter(None, (job.spec.code.find(key, earlier.import_dirs) for key in copies))
+            self._sources = {source.key: source for source in found} | self._sources
             if changed and job.spec.resumes_from_last:
                 self._replaced = [
                     SourceFile(k, "", c.text) for k, c in copies.items() if c.text is not None
@@ -40,11 +40,11 @@ class Keeper:
         record.defined_in, record.coded = dict(job.spec.code.defined_in), snapshots.active().taken
 
     def begin(self, write: Callable[[], None]) -> None:
-        """`write` saves the record."""
+        """Store the code, and follow what the run imports. `write` saves the record."""
         self._write, self._process = write, os.getpid()
-        if not self._earlier or self._earlier.code is None:
+        if not self._earlier or self._earlier.accepted_code is not None:
             shutil.rmtree(self._job.folder.sources_dir, ignore_errors=True)
-        self._unshared = code.keep(self._job.folder, self._sources.values())
+        self._unshared = self._job.folder.keep_code(self._sources.values())
         snapshots.active().listeners.append(self._keep_new_imports)
 
     def end(self, *, has_result: bool) -> None:
@@ -52,22 +52,19 @@ class Keeper:
             snapshots.active().listeners.remove(self._keep_new_imports)
         folder, record = self._job.folder, self._record
         with contextlib.suppress(OSError):  # a run that began at the same time may have them now
-            code.keep(
-                folder,
-                [s for s in self._unshared if (folder.sources_dir / s.key).stat().st_nlink == 1],
-            )
+            home = folder.sources_dir
+            folder.keep_code([s for s in self._unshared if (home / s.key).stat().st_nlink == 1])
         if self._replaced and not has_result and self._checkpoints() == self._saved:
             # Nothing of the edited code was saved, as when a typo ended the attempt at once.
             with contextlib.suppress(OSError):
                 shutil.rmtree(folder.sources_dir)
-                code.keep(folder, self._replaced)
+                folder.keep_code(self._replaced)
                 vars(record).update({key: getattr(self._earlier, key) for key in _OF_CODE})
-                record.code = None if record.code is None else {}
-        if record.code is not None:
-            record.code = record.code | code.kept_digests(folder, besides=record.code)
+                record.code = {}
+        record.code = {key: copy.digest for key, copy in folder.code(record).copies().items()}
 
     def _keep_new_imports(self) -> None:
-        """Also in a loader's worker, so the files tell `end` of them."""
+        """Store what was just imported. In a loader's worker, only the files tell `end` of it."""
         new = [s for key, s in self._job.spec.code.sources().items() if key not in self._sources]
         self._sources |= {source.key: source for source in new}
         homes = {source.file.removesuffix(os.sep + os.path.normpath(source.key)) for source in new}
@@ -78,7 +75,7 @@ class Keeper:
             # Or after a kill, the module would seem to have been deleted.
             if self._record.import_dirs != known and os.getpid() == self._process:
                 self._write()
-            code.keep(self._job.folder, new)
+            self._job.folder.keep_code(new)
 
     def _checkpoints(self) -> set[tuple[str, int]]:
         files = self._job.folder.checkpoint("last").parent.glob("*.ckpt")

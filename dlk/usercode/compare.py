@@ -1,33 +1,26 @@
-"""The user's code as a run folder keeps it, and when two runs' code differs."""
+"""Whether a stored run's code means the same as today's, or as another run's."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import functools
-import hashlib
-import itertools
-import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from dlk.files import write_shared
-from dlk.hashing import hash_file, hash_text
-from dlk.runs.folder import RunFolder
-from dlk.runs.record import FINISHED, Record
+from dlk.hashing import hash_text
 from dlk.usercode import snapshot as snapshots
 from dlk.usercode.modules import SourceFile, module_name, script_file, twin_key
 from dlk.usercode.snapshot import Snapshot
+from dlk.usercode.store import Copy, StoredCode
 
 PLUGIN = "plugin "
 """In `defined_in`, before its key."""
 
 _QUIET_CALLS = ("getLogger", "TypeVar", "Path", "dataclass", "cache", "no_grad")
 _NOT_ON_IMPORT = ("__name__ == '__main__'", "TYPE_CHECKING")
-_NEIGHBOURS = 16
 _meanings: dict[str, str] = {}
 
 
@@ -49,7 +42,7 @@ class RunCode:
         return dict(sorted((reached | {source.key: source for source in self.others}).items()))
 
     def certain(self) -> list[SourceFile]:
-        """The part that is imported before a run begins."""
+        """The files that are imported before a run begins."""
         return (self.snapshot or snapshots.active()).certain(self.modules)
 
     def find(self, key: str, folders: Iterable[str] = ()) -> SourceFile | None:
@@ -57,7 +50,7 @@ class RunCode:
         script = snapshot.script(script_file(key)) if self.has_scripts else None
         return script or snapshot.find(key, folders)
 
-    def is_like(self, stored: Record) -> bool:
+    def is_like(self, stored: StoredCode) -> bool:
         """Whether a stored run has the same components, unlike one of another study."""
         return all(p.startswith(PLUGIN) for p in stored.defined_in.keys() ^ self.defined_in.keys())
 
@@ -65,68 +58,9 @@ class RunCode:
         return vars(self) | {"snapshot": None}
 
 
-@dataclass
-class Copy:
-    """One file of a run folder's code."""
-
-    file: Path
-    digest: str
-
-    @functools.cached_property
-    def text(self) -> bytes | None:
-        """None if the file is gone, or has been edited."""
-        with contextlib.suppress(OSError):
-            text = self.file.read_bytes()
-            return text if hashlib.sha256(text).hexdigest() == self.digest else None
-        return None
-
-
-def copies(folder: RunFolder, record: Record) -> dict[str, Copy]:
-    """By key. The first release kept only the files that a config named, by their last names."""
-    digests = dict(record.code or {})
-    if record.code is None or record.state not in FINISHED:  # a killed run's last imports too
-        digests |= kept_digests(folder, besides=digests)
-    home = folder.sources_dir
-    return {key: Copy(home / key, digest) for key, digest in digests.items()}
-
-
-def keep(folder: RunFolder, sources: Collection[SourceFile]) -> list[SourceFile]:
-    """Put these files in the folder, and return those that it could not share with a neighbour."""
-    if not sources:
-        return []
-    with os.scandir(folder.save_dir) as listing:
-        names = sorted(entry.name for entry in itertools.islice(listing, _NEIGHBOURS))
-    homes = [RunFolder(folder.save_dir / n).sources_dir for n in names if n != folder.name]
-    return [
-        source
-        for source in sources
-        if not write_shared(
-            folder.sources_dir / source.key, source.text, (home / source.key for home in homes)
-        )
-    ]
-
-
-def kept_digests(folder: RunFolder, besides: Collection[str]) -> dict[str, str]:
-    found, home = {}, str(folder.sources_dir)
-    for directory, _, names in os.walk(home):
-        for file in (os.path.join(directory, name) for name in names if name.endswith(".py")):
-            if (key := file[len(home) + 1 :].replace(os.sep, "/")) not in besides:
-                found[key] = hash_file(file)
-    return found
-
-
-def changed_since(
-    folder: RunFolder, stored: Record, today: RunCode, plugins: str | None
-) -> list[str]:
-    """The files of a stored run that now mean something else. `plugins` is as in `hashes`."""
-    sources, kept = today.sources(), copies(folder, stored)
-    if stored.code is None:
-        if stored.hashes.get("plugins") in (None, plugins):
-            return []
-        is_whole = hash_text(sorted(c.digest for c in kept.values())) == stored.hashes["plugins"]
-        rivals = {key: _namesakes(key, sources) for key in kept}
-        changed = [key for key in kept if not any(agree(kept[key], r) for r in rivals[key])]
-        return changed if is_whole else changed or ["a plugin"]
+def changed_since(stored: StoredCode, today: RunCode) -> list[str]:
+    """The files of a stored run that now mean something else."""
+    sources, kept = today.sources(), stored.copies()
     parts = {part: sources.get(key) for part, key in today.defined_in.items()}
 
     @functools.cache
@@ -151,56 +85,34 @@ def changed_since(
     return new + [key for key in gone if not any(agree(kept[key], s) for s in sources.values())]
 
 
-def outdated(runs: Iterable[tuple[RunFolder, Record]]) -> list[Record]:
-    """Those whose code differs from that of the runs which were trained after them."""
-    newest: dict[str, Copy] = {}
-    verdicts: dict[object, bool] = {}
+class NewestCode:
+    """The code of the latest runs in a save_dir, by which earlier runs are judged."""
 
-    def latest(key: str) -> Copy | None:
-        return newest.get(key) or newest.get(twin_key(key))
+    def __init__(self) -> None:
+        self._files: dict[str, Copy] = {}
+        self._verdicts: dict[object, list[str]] = {}
 
-    found = []
-    coded = [
-        run for run in runs if not run[1].stale and (run[1].code or run[1].hashes.get("plugins"))
-    ]
-    # A run without a result sets no standard: a typo since undone may have ended it.
-    coded.sort(key=lambda run: (run[1].state in FINISHED, run[1].coded, run[1].started))
-    for folder, record in reversed(coded):
-        if (key := version(record)) not in verdicts:
-            kept = copies(folder, record)
-            if record.code is None:
-                rivals = ((copy, _namesakes(name, newest)) for name, copy in kept.items())
-                verdicts[key] = any(r and not any(agree(c, x) for x in r) for c, r in rivals)
-            else:
-                verdicts[key] = bool(_changes(kept, record, latest))
-            if not verdicts[key]:
-                parts = {
-                    part: kept[file] for part, file in record.defined_in.items() if file in kept
-                }
-                newest = kept | parts | newest
-        if verdicts[key]:
-            found.append(record)
-    return found
+    def changed_since(self, stored: StoredCode) -> list[str]:
+        """The files that differ from the later runs'. If none do, this run joins those."""
+        if (key := stored.version) not in self._verdicts:
+            kept = stored.copies()
+            self._verdicts[key] = _changes(kept, stored, self._find)
+            if not self._verdicts[key]:
+                parts = {p: kept[file] for p, file in stored.defined_in.items() if file in kept}
+                self._files = kept | parts | self._files
+        return self._verdicts[key]
 
-
-def version(record: Record) -> object:
-    """Equal for runs with the very same code."""
-    unfinished = None if record.state in FINISHED else record.name
-    files = None if record.code is None else tuple(record.code.items())
-    return record.hashes.get("plugins"), files, tuple(record.defined_in.items()), unfinished
+    def _find(self, key: str) -> Copy | None:
+        return self._files.get(key) or self._files.get(twin_key(key))
 
 
 def _changes(
-    kept: Mapping[str, Copy], record: Record, other: Callable[[str], SourceFile | Copy | None]
+    kept: Mapping[str, Copy], stored: StoredCode, other: Callable[[str], SourceFile | Copy | None]
 ) -> list[str]:
-    """A component counts under its name too, as its file may have been renamed."""
-    pairs = [*zip(kept, kept, strict=True), *record.defined_in.items()]
+    """The kept files that `other` finds otherwise. A component counts under its name too."""
+    pairs = [*zip(kept, kept, strict=True), *stored.defined_in.items()]
     changed = (k for name, k in pairs if k in kept and (o := other(name)) and not agree(kept[k], o))
     return list(dict.fromkeys(changed))
-
-
-def _namesakes(name: str, others: Mapping[str, SourceFile | Copy]) -> list[SourceFile | Copy]:
-    return [other for key, other in others.items() if key.rpartition("/")[2] == name]
 
 
 def agree(first: SourceFile | Copy, second: SourceFile | Copy) -> bool:
