@@ -39,7 +39,7 @@ Config = dict[str, Any]
 _STEPS = ("run_oneturn", "dump_config", "get_data", "get_datamodule", "get_manager", "get_imodel")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class CurrentRun:
     job: Job
     context: RunContext
@@ -59,8 +59,13 @@ class Driver:
         """`base` has the steps that are not overridden."""
         self.train, self._base, self.project, self.options = train, base, project, options
         self.builder = project.builder
-        self.current: CurrentRun | None = None
+        self._working: list[CurrentRun] = []
+        """The runs in progress. Those of a fused group end in any order."""
         project.replace(self._own_steps())
+
+    @property
+    def current(self) -> CurrentRun | None:
+        return self._working[-1] if self._working else None
 
     def sweep(self, **changes: Any) -> Sweep | Stages:
         """The runs as they stand now, checked and matched. `changes` are to the `Options`."""
@@ -97,11 +102,11 @@ class Driver:
 
     @contextlib.contextmanager
     def _working_on(self, job: Job, context: RunContext) -> Iterator[CurrentRun]:
-        outer, self.current = self.current, CurrentRun(job, context, list(self._own_steps()))
+        self._working.append(run := CurrentRun(job, context, list(self._own_steps())))
         try:
-            yield self.current
+            yield run
         finally:
-            self.current = outer
+            self._working.remove(run)
 
     @contextlib.contextmanager
     def training(self, config: Config, name: str) -> Iterator[CurrentRun]:

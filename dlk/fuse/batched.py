@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from dlk.fuse.feed import Feed, moved
-from dlk.fuse.parts import Parts, evaluating
-from dlk.fuse.randomness import CHANCE, PerRunRandom, random_state
+from dlk.fuse.parts import RunObjects, evaluating
+from dlk.fuse.randomness import UNSEEDED_DRAW, PerRunRandom, rng_state
 from dlk.fuse.rules import Unfusable
 
 
@@ -20,9 +20,9 @@ def tensors_of(imodel: nn.Module) -> dict[str, Tensor]:
 
 
 class Batched:
-    """The first run lends its code, and each brings its own weights, rows and chance."""
+    """The first run lends its code, and each brings its own weights, rows and seed."""
 
-    def __init__(self, runs: Sequence[Parts]) -> None:
+    def __init__(self, runs: Sequence[RunObjects]) -> None:
         first, seeds = runs[0], [run.job.spec.seed for run in runs]
         self._imodel = first.imodel
         self.feed = Feed(first.datamodule.train_dataloader(), seeds, first.device)
@@ -55,15 +55,15 @@ class Batched:
         """For each run, what `evaluate_batch` gives for these batches, which they all share."""
         device, evaluate_batch = self._slots.device, self._imodel.evaluate_batch
         outputs: list[list[Any]] = [[] for _ in range(len(self._slots))]
-        before = random_state(device)
+        before = rng_state(device)
         with evaluating(self._imodel):
             for batch in batches:
                 joined = self._map(evaluate_batch, tensors, moved(batch, device), False, (None, 0))
                 columns, structure = pytree.tree_flatten(joined)
                 for own, row in zip(outputs, zip(*columns, strict=True), strict=True):
                     own.append(structure.unflatten(row))
-        if random_state(device) != before:
-            raise Unfusable(CHANCE)
+        if rng_state(device) != before:
+            raise Unfusable(UNSEEDED_DRAW)
         return outputs
 
     def _map(

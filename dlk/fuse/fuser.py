@@ -11,12 +11,12 @@ import torch
 
 from dlk.execute.runner import Runner
 from dlk.fuse import rules
-from dlk.fuse.group import Group
+from dlk.fuse.group import LockstepGroup
 from dlk.fuse.own import group as own
-from dlk.fuse.parts import Parts, build, device_for
+from dlk.fuse.parts import RunObjects, build, device_for
 from dlk.fuse.plan import Groups, Sorting
-from dlk.fuse.rehearsal import brief, rehearse
 from dlk.fuse.rules import Unfusable
+from dlk.fuse.trial_step import brief, take_trial_step
 from dlk.process import devices, signals
 from dlk.runs import output, recorder
 from dlk.runs.context import RunContext
@@ -33,7 +33,7 @@ class Fuser(Runner):
 
     def source(self, sweep: Sweep, order: Sequence[Job]) -> JobQueue:
         refusal = f"the driver overrides {', '.join(self.own_steps)}" if self.own_steps else ""
-        sorting = Sorting(self.builder, order, refusal, sweep.isolate)
+        sorting = Sorting(self, order, refusal, sweep.isolate)
         for reason, some in sorting.refused.items():
             count = "1 run trains" if len(some) == 1 else f"{len(some)} runs train"
             sweep.view.say(f"--fuse: {count} unfused, because {reason}.")
@@ -70,16 +70,14 @@ class Fuser(Runner):
     def _train_own(self, task: Sequence[Job]) -> str:
         causes = []
 
-        def live(seat: own.Seat) -> None:
+        def live(run: own.FusedRun) -> None:
             def train(job: Job, context: RunContext) -> None:
-                job.write_config(job.spec.root, context.record)
-                manager, imodel, datamodule = seat.build(self.builder, context)
-                manager.fit(imodel, datamodule)
-                manager.test(imodel, datamodule)
+                run.attach(context)
+                self.train(job, context)
 
-            causes.append(Runner(train, self.builder)([seat.job]))
+            causes.append(Runner(train, self.builder)([run.job]))
 
-        own.Group(task, live).train()
+        own.FusedGroup(task, live).train()
         return "; ".join(filter(None, causes))
 
     def _train_fused(self, task: Sequence[Job]) -> str:
@@ -89,11 +87,11 @@ class Fuser(Runner):
             if not runs or signals.received():
                 return ""
             with output.capturing_logs(runs[0].job.folder):
-                group = Group(rehearse(runs), lambda job: locks[job].close())
+                group = LockstepGroup(take_trial_step(runs), lambda job: locks[job].close())
                 group.train(runs)
             return "; ".join(dict.fromkeys(group.causes))
 
-    def _claim(self, job: Job, lock: contextlib.ExitStack) -> Parts | None:
+    def _claim(self, job: Job, lock: contextlib.ExitStack) -> RunObjects | None:
         """None for a run that another command has, or has had."""
         if not lock.enter_context(recorder.claim(job)):
             return None

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dlk.errors import describe
 from dlk.fuse.lockstep import Lockstep
 from dlk.fuse.member import Member
-from dlk.fuse.parts import Parts
-from dlk.fuse.rehearsal import Findings
+from dlk.fuse.parts import RunObjects
 from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import flushing_denormals
+from dlk.fuse.trial_step import TrialResult
 from dlk.process import signals
 from dlk.runs import output, recorder
 from dlk.runs.context import USUAL_SAVE_SECONDS, Pruned, RunContext, save_interval
@@ -22,16 +22,16 @@ from dlk.runs.spec import Job
 _TICK_SECONDS = 0.25
 
 
-class Group:
+class LockstepGroup:
     """The caller holds the runs' locks, and `release` gives one up."""
 
-    def __init__(self, findings: Findings, release: Callable[[Job], None]) -> None:
-        self.findings, self.release = findings, release
+    def __init__(self, trial: TrialResult, release: Callable[[Job], None]) -> None:
+        self.trial, self.release = trial, release
         self.causes: list[str] = []
         """Failures that the runs' folders could not be told."""
         self._members: list[Member] = []
 
-    def train(self, runs: Sequence[Parts]) -> None:
+    def train(self, runs: Sequence[RunObjects]) -> None:
         """An error in a shared step is raised, with the runs that it stopped left interrupted."""
         try:
             for run in runs:
@@ -48,7 +48,7 @@ class Group:
             for member in list(self._members):
                 self._leave(member, signals.Interrupted())
 
-    def _admit(self, run: Parts, size: int) -> None:
+    def _admit(self, run: RunObjects, size: int) -> None:
         context = None
         try:
             context = recorder.begin(run.job, fused=True)
@@ -68,7 +68,7 @@ class Group:
                     self._leave(member, None)
             return
         step, *later = sorted({member.step for member in self._members})
-        stack = Lockstep([member for member in self._members if member.step == step], self.findings)
+        stack = Lockstep([member for member in self._members if member.step == step], self.trial)
         output.redirect_to(stack.members[0].context.folder)
         meeting, goes_on, ticked = later[0] if later else math.inf, True, time.monotonic()
         while goes_on and step < meeting and not signals.received():

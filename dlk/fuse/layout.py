@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from dlk.runs.context import RunContext
 from dlk.weights import frozen, tensors
 from dlk.weights.files import Checkpoint
-
-if TYPE_CHECKING:
-    from dlk.fuse.member import Member
 
 _STAGES = ("ready", "completed", "started", "processed")
 
 
-def dump_weights(member: Member) -> Checkpoint:
+class MemberState:
+    """What a member's checkpoint is made from, and restored to."""
+
+    context: RunContext
+    imodel: torch.nn.Module
+    optimizer: Any
+    scheduler: Any
+    stoppers: list[Any]
+    batches: int
+    loss_total: Tensor
+    latest: dict[str, Tensor]
+    """Lightning's `callback_metrics`."""
+    step = loss_items = 0
+    validated_step: int | None = None
+    should_stop = False
+
+    @property
+    def epoch(self) -> int:
+        return self.step // self.batches
+
+    @property
+    def batch(self) -> int:
+        return self.step % self.batches
+
+
+def dump_weights(member: MemberState) -> Checkpoint:
     """The weights are copies: saving a view would save the whole stack behind it."""
     return {
         "epoch": -(-member.step // member.batches),
@@ -27,7 +50,7 @@ def dump_weights(member: Member) -> Checkpoint:
     }
 
 
-def dump(member: Member) -> Checkpoint:
+def dump(member: MemberState) -> Checkpoint:
     imodel = member.imodel
     train_loss = {
         "_update_count": member.batch,
@@ -57,7 +80,7 @@ def dump(member: Member) -> Checkpoint:
     }
 
 
-def restore(member: Member, last: Checkpoint) -> None:
+def restore(member: MemberState, last: Checkpoint) -> None:
     path = member.context.folder.checkpoint("last")
     member.imodel.load_state_dict(frozen.whole(last, path, member.imodel.state_dict()))
     member.optimizer.load_state_dict(last["optimizer_states"][0])
@@ -72,7 +95,7 @@ def restore(member: Member, last: Checkpoint) -> None:
     member.loss_items = int(rank["metrics"]["train_loss"]["weight"])
 
 
-def _optimizer(member: Member) -> dict[str, Any]:
+def _optimizer(member: MemberState) -> dict[str, Any]:
     dumped: dict[str, Any] = member.optimizer.state_dict()
     counts = isinstance(member.optimizer, torch.optim.Adam)
     # A cyclic schedule gives momentum to an optimizer that was made without.
@@ -86,7 +109,7 @@ def _optimizer(member: Member) -> dict[str, Any]:
     return dumped
 
 
-def _fit_loop(member: Member) -> dict[str, Any]:
+def _fit_loop(member: MemberState) -> dict[str, Any]:
     """Lightning's counters, as they stand between two steps."""
     step, epoch = member.step, member.epoch
     in_epoch = member.batch or min(step, member.batches)

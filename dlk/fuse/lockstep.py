@@ -9,22 +9,23 @@ import torch
 
 from dlk.fuse.batched import Batched, tensors_of
 from dlk.fuse.member import Member
-from dlk.fuse.rehearsal import Findings
 from dlk.fuse.stack import Stack, linear_weights
+from dlk.fuse.trial_step import TrialResult
+from dlk.registry.hooks import is_users
 
 
 class Lockstep:
     """The members are left holding views of the stack, so they save by themselves, and the next
     stack takes over from them when the group changes."""
 
-    def __init__(self, members: Sequence[Member], findings: Findings) -> None:
-        self.members, first, self._validates = list(members), members[0], findings.validates
+    def __init__(self, members: Sequence[Member], trial: TrialResult) -> None:
+        self.members, first, self._validates = list(members), members[0], trial.validates
         self._batched = Batched([each.parts for each in members])
         owns = [tensors_of(each.imodel) for each in members]
         # Others' code may rely on the memory layout of the views that they are lent.
-        packages = {type(module).__module__.partition(".")[0] for module in first.imodel.modules()}
-        transposed = linear_weights(first.imodel) if packages <= {"dlk", "torch"} else ()
-        stack = Stack(owns[0], first.optimizer, len(members), findings.trained, transposed)
+        is_foreign = any(map(is_users, first.imodel.modules()))
+        transposed = () if is_foreign else linear_weights(first.imodel)
+        stack = Stack(owns[0], first.optimizer, len(members), trial.trained, transposed)
         stack.gather(owns, [each.optimizer for each in members], first.step)
         stack.lend()
         stack.clip_by([each.clipping for each in members])

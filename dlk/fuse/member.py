@@ -14,17 +14,20 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dlk.data.batches import Batches
 from dlk.fuse import layout
-from dlk.fuse.parts import NoTrainer, Parts
+from dlk.fuse.parts import NoTrainer, RunObjects
+from dlk.imodels.base import IModel
 from dlk.managers.lightning.loader import seed_for
 from dlk.process.seeds import reseed
 from dlk.runs.context import RunContext, numbers
 from dlk.weights.checkpointer import Checkpointer
 
 
-class Member:
-    """Making one resumes it from `last.ckpt`, whether a fused run or a solo one wrote that."""
+class Member(layout.MemberState):
+    """A run without a Trainer. It resumes from `last.ckpt`, whether that is fused or solo."""
 
-    def __init__(self, parts: Parts, context: RunContext) -> None:
+    imodel: IModel
+
+    def __init__(self, parts: RunObjects, context: RunContext) -> None:
         self.parts, self.context, self.imodel = parts, context, parts.imodel
         job = parts.job
         job.write_config(job.spec.root, context.record)
@@ -40,25 +43,12 @@ class Member:
         )
         self._configure_optimizer()
 
-        self.step = 0
-        self.validated_step: int | None = None
-        self.loss_total, self.loss_items = torch.zeros((), device=parts.device), 0
-        self.latest: dict[str, Tensor] = {}
-        """Lightning's `callback_metrics`."""
-        self.should_stop = False
+        self.loss_total, self.latest = torch.zeros((), device=parts.device), {}
         self.awaits_verdict = False
         """Whether the last step has added a row for the pruner to judge."""
         self.checkpointer = Checkpointer(context)
         if last := self.checkpointer.resume():
             layout.restore(self, last)
-
-    @property
-    def epoch(self) -> int:
-        return self.step // self.batches
-
-    @property
-    def batch(self) -> int:
-        return self.step % self.batches
 
     @property
     def is_trained(self) -> bool:

@@ -19,7 +19,7 @@ from dlk.runs.spec import Job
 
 
 @dataclass(eq=False)
-class Parts:
+class RunObjects:
     job: Job
     builder: Builder
     resolved: ResolvedConfig
@@ -56,7 +56,7 @@ class NoTrainer:
         raise Unfusable("the imodel logs, or asks its trainer for something")
 
 
-def build(builder: Builder, job: Job, device: torch.device) -> Parts:
+def build(builder: Builder, job: Job, device: torch.device) -> RunObjects:
     root, start = job.spec.root, builder.start_of(job.spec)
     data = builder.data(root)
     datamodule = builder.datamodule(root, data, start)
@@ -64,7 +64,7 @@ def build(builder: Builder, job: Job, device: torch.device) -> Parts:
     imodel.trainer = NoTrainer()
     if device.type != "cpu":
         imodel.to(device)
-    return Parts(job, builder, builder.resolver.resolve(root), datamodule, imodel, device)
+    return RunObjects(job, builder, builder.resolver.resolve(root), datamodule, imodel, device)
 
 
 def check_device(resolved: ResolvedConfig) -> str:

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from dlk.execute.build import Builder
+from dlk.execute.runner import Runner
 from dlk.fuse import rules
 from dlk.fuse.feed import can_stack
 from dlk.fuse.own import trial
 from dlk.fuse.parts import build, check_device
-from dlk.fuse.rehearsal import brief, rehearse, weight_bytes
 from dlk.fuse.rules import Unfusable
+from dlk.fuse.trial_step import brief, take_trial_step, weight_bytes
 from dlk.process import devices
 from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Task
@@ -31,7 +31,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass
-class Family:
+class FusionFamily:
     jobs: list[Job]
     """Its unfinished runs."""
     bytes_each: int
@@ -57,22 +57,24 @@ class Sorting:
     """Finished runs count as family, so a sweep's last run resumes fused, as it began."""
 
     def __init__(
-        self, builder: Builder, jobs: Sequence[Job], refusal: str, isolate: Callable[..., Any]
+        self, runner: Runner, jobs: Sequence[Job], refusal: str, isolate: Callable[..., Any]
     ) -> None:
-        self.builder, self.isolate = builder, isolate
-        self.families: list[Family] = []
+        self.runner, self.builder, self.isolate = runner, runner.builder, isolate
+        self.families: list[FusionFamily] = []
         self.refused: dict[str, list[Job]] = defaultdict(list)
         """The unfinished runs that train alone, by reason."""
         if refusal:
             self._refuse(jobs, refusal)
         elif not all(job.is_finished for job in jobs):
             with devices.one_thread():
-                for kin in self._split(jobs, self._key):
-                    self._consider(kin)
+                for compatible in self._split(jobs, self._key):
+                    self._consider(compatible)
 
     def _key(self, job: Job) -> str:
         resolved = self.builder.resolver.resolve(job.spec.root)
-        return (rules.family if rules.is_plain(resolved) else rules.kin)(job, resolved)
+        return (rules.builtin_key if rules.is_plain(resolved) else rules.compatibility_key)(
+            job, resolved
+        )
 
     def _split(self, jobs: Sequence[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
         found = defaultdict(list)
@@ -83,39 +85,39 @@ class Sorting:
                 self._refuse([job], str(reason))
         return list(found.values())
 
-    def _consider(self, kin: list[Job]) -> None:
-        if all(job.is_finished for job in kin):
+    def _consider(self, compatible: list[Job]) -> None:
+        if all(job.is_finished for job in compatible):
             return
         try:
-            self._adopt(kin)
+            self._adopt(compatible)
         except Unfusable as reason:
-            self._refuse(kin, str(reason))
+            self._refuse(compatible, str(reason))
         except (Exception, SystemExit) as error:  # alone, each run records it in its folder
-            self._refuse(kin, f"building the model raised {brief(error)}")
+            self._refuse(compatible, f"building the model raised {brief(error)}")
 
-    def _adopt(self, kin: list[Job]) -> None:
-        if len(kin) == 1:
+    def _adopt(self, compatible: list[Job]) -> None:
+        if len(compatible) == 1:
             raise Unfusable("no other run differs only in its seed, optimizer or budget")
-        if not rules.is_plain(resolved := self.builder.resolver.resolve(kin[0].spec.root)):
+        if not rules.is_plain(resolved := self.builder.resolver.resolve(compatible[0].spec.root)):
             check_device(resolved)
-            self._adopt_own(kin)
+            self._adopt_own(compatible)
             return
-        by_seed = self._split(kin, lambda job: job.spec.seed)
+        by_seed = self._split(compatible, lambda job: job.spec.seed)
         mixes_seeds, bytes_each = self.isolate(lambda: self._try(by_seed))
-        kinds = [kin] if mixes_seeds else by_seed
+        kinds = [compatible] if mixes_seeds else by_seed
         for some in kinds:
             if len(some) == 1:
                 self._refuse(some, "padded batches differ by seed, and no other run has this one")
             elif unfinished := [job for job in some if not job.is_finished]:
-                self.families.append(Family(unfinished, bytes_each))
+                self.families.append(FusionFamily(unfinished, bytes_each))
 
-    def _adopt_own(self, kin: list[Job]) -> None:
-        for rows, outcome in self.isolate(lambda: trial.families(self.builder, kin)):
-            some = [kin[row] for row in rows]
+    def _adopt_own(self, compatible: list[Job]) -> None:
+        for rows, outcome in self.isolate(lambda: trial.families(self.runner, compatible)):
+            some = [compatible[row] for row in rows]
             if outcome.refusal or 2 * outcome.bytes_each > MOST_BYTES:
                 self._refuse(some, outcome.refusal or _TOO_LARGE)
             elif unfinished := [job for job in some if not job.is_finished]:
-                self.families.append(Family(unfinished, outcome.bytes_each))
+                self.families.append(FusionFamily(unfinished, outcome.bytes_each))
 
     def _try(self, by_seed: list[list[Job]]) -> tuple[bool, int]:
         """Whether runs of different seeds can share a group, and the memory that each takes."""
@@ -124,7 +126,7 @@ class Sorting:
             raise Unfusable(_TOO_LARGE)
         mixes_seeds = can_stack(first.datamodule.train_dataloader())
         other = by_seed[-1 if mixes_seeds else 0][-1]
-        bytes_each = rehearse([first, build(self.builder, other, _CPU)]).bytes_each
+        bytes_each = take_trial_step([first, build(self.builder, other, _CPU)]).bytes_each
         if 2 * bytes_each > MOST_BYTES:
             raise Unfusable(_TOO_LARGE)
         return mixes_seeds, bytes_each
@@ -143,7 +145,7 @@ class Groups(JobQueue):
     def __init__(
         self,
         jobs: Sequence[Job],
-        families: list[Family],
+        families: list[FusionFamily],
         alone: list[Job],
         slots: Callable[[], int],
     ) -> None:
@@ -163,7 +165,7 @@ class Groups(JobQueue):
         return super().take()
 
 
-def _share_out(families: list[Family], slots: int) -> None:
+def _share_out(families: list[FusionFamily], slots: int) -> None:
     """Cut the largest groups until each worker gets as many."""
     while sum(family.shares for family in families) % slots:
         divisible = [family for family in families if family.shares < len(family.jobs)]

@@ -16,7 +16,7 @@ from dlk.fuse.rules import Unfusable
 from dlk.fuse.shortcuts import SHORTCUTS
 from dlk.managers.lightning.loader import seed_for
 
-CHANCE = "the model draws random numbers that cannot be drawn for each run apart"
+UNSEEDED_DRAW = "the model draws random numbers that cannot be drawn for each run apart"
 _MASKS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 _NOISE_LIKE = {torch.rand_like, torch.randn_like}
 _NOISE = {torch.rand, torch.randn, torch.randint, torch.randperm}
@@ -27,7 +27,7 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
 
 
-def random_state(device: torch.device) -> Any:
+def rng_state(device: torch.device) -> Any:
     _, keys, position, *_ = np.random.get_state()
     ours = generator_of(device).get_state().numpy().tobytes()
     return random.getstate(), np.asarray(keys).tobytes(), position, ours
@@ -61,7 +61,7 @@ class PerRunRandom(TorchFunctionMode):
 
     def _draw(self, draw: Callable[[], Tensor]) -> Tensor:
         if self.epoch is None:
-            raise Unfusable(CHANCE)
+            raise Unfusable(UNSEEDED_DRAW)
         generator = generator_of(self.slot.device)
         before, drawn = generator.get_state(), []
         for place, seed in enumerate(self.seeds):

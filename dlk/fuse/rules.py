@@ -61,7 +61,7 @@ def is_plain(resolved: ResolvedConfig) -> bool:
     )
 
 
-def family(job: Job, resolved: ResolvedConfig) -> str:
+def builtin_key(job: Job, resolved: ResolvedConfig) -> str:
     """Equal for the plain runs that can share a batched model."""
     parts = resolved.parts
     datamodule = parts["datamodule"]
@@ -76,7 +76,7 @@ def family(job: Job, resolved: ResolvedConfig) -> str:
     )
 
 
-def kin(job: Job, resolved: ResolvedConfig) -> str:
+def compatibility_key(job: Job, resolved: ResolvedConfig) -> str:
     """Equal for the other runs that are worth a trial together. Raises `Unfusable`."""
     manager, *others = (resolved.parts.get(part) for part in ("manager", "imodel", "datamodule"))
     assert manager

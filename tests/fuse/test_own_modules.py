@@ -312,7 +312,7 @@ def test_a_step_that_turns_odd_goes_on_alone_from_there(own, assert_fuses):
         ("self.some = list(self.parameters())", "self.some", "reaches weights through self.some"),
         ("self.f = lambda x: self.net(x)", "self.f(x)", "reaches weights through self.f"),
         ("self.w = self.net[0].weight.data", "self.w", "reaches weights through self.w"),
-        ("self.own = random.Random(0)", "self.own.random()", "holds chance"),
+        ("self.own = random.Random(0)", "self.own.random()", "holds a random generator"),
         ("pass", "random.random()", "draws random numbers"),
         ("pass", "self.optimizers()", "uses self.trainer"),
         ("pass", "x.sum().item() > 0", "for more than logging"),

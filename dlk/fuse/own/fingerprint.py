@@ -25,12 +25,12 @@ _COLUMNS = 1021
 _digests = WeakIdKeyDictionary()
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
     digest: Any
     size: int = 0
     """In bytes."""
     is_sure: bool = True
-    """False if it holds chance, or something that cannot be looked into."""
+    """False if it holds a random generator, or something that cannot be looked into."""
     holds_model: bool = False
     """Whether it leads to weights other than by the modules in `places`."""
 
@@ -39,14 +39,16 @@ def is_scalar(value: Any) -> bool:
     return type(value) in _SCALARS
 
 
-def fingerprint(value: Any, places: Mapping[int, int] | None = None) -> Print:
+def fingerprint(value: Any, places: Mapping[int, int] | None = None) -> Fingerprint:
     """`places` numbers the run's modules by their ids. Those count by their place alone."""
     hasher = _Hasher(places or {})
     try:
         hasher.dump(value)
     except Exception:  # a class's own way of pickling can raise anything
         hasher.is_sure = False
-    return Print(hasher.sink.hash.digest(), hasher.sink.size, hasher.is_sure, hasher.holds_model)
+    return Fingerprint(
+        hasher.sink.hash.digest(), hasher.sink.size, hasher.is_sure, hasher.holds_model
+    )
 
 
 class _Sink:

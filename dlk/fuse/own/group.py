@@ -1,4 +1,4 @@
-"""Runs that take turns in one process, and share the stints that they offer at the same point."""
+"""Runs that take turns in one process, and share the requests that they offer at the same point."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlk.execute.build import Builder
-from dlk.facts import Facts
-from dlk.fuse.own.cohort import Cohort, evaluate, kind_of
-from dlk.fuse.own.commons import Commons, holdings
-from dlk.fuse.own.standin import Anatomy, Differ, standing_in
-from dlk.fuse.own.tape import Tape
-from dlk.fuse.own.turns import Turns
+from dlk.fuse.own.globals_watch import GlobalsWatch, holdings
+from dlk.fuse.own.proxy import Differ, ModuleLayout, proxying
+from dlk.fuse.own.recorded import RecordedCalls
+from dlk.fuse.own.run_thread import RunThread
+from dlk.fuse.own.vmap_batch import VmapBatch, evaluate, kind_of
 from dlk.fuse.randomness import generator_of
-from dlk.fuse.rehearsal import brief
 from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import flushing_denormals
+from dlk.fuse.trial_step import brief
 from dlk.managers.lightning.flags import quiet, restoring_flags
-from dlk.managers.lightning.internals.stints import Evaluation, StepTaker, Stint, Training
+from dlk.managers.lightning.internals.requests import (
+    EvaluationRequest,
+    StepRequest,
+    StepTaker,
+    TrainingRequest,
+)
 from dlk.process import signals
 from dlk.runs import output
 from dlk.runs.context import RunContext
@@ -32,50 +35,43 @@ from dlk.runs.spec import Job
 _VERDICT = "a verdict"
 
 
-class Seat(StepTaker):
-    """A run's place in a group. Apart from `turns`, all of this is called in the run's thread."""
+class FusedRun(StepTaker):
+    """A run's place in a group. Apart from `thread`, all of this is called in the run's thread."""
 
     context: RunContext
 
-    def __init__(self, job: Job, live: Callable[[Seat], None], size: int) -> None:
+    def __init__(self, job: Job, live: Callable[[FusedRun], None], size: int) -> None:
         self.job, self.size = job, size
         self.differences: tuple[Any, ...] = ()
         """What has set it apart from others so far."""
         self.refused: dict[str, str] = {}
         """The hooks that it calls by itself, with the reasons."""
-        self.turns = Turns(lambda: live(self))
+        self.thread = RunThread(lambda: live(self))
 
-    def build(self, builder: Builder, context: RunContext) -> tuple[Any, Any, Any]:
-        """The manager, the imodel and the datamodule, in the order of `Train.run_oneturn`."""
-        job, self.context = self.job, context
-        root, start = job.spec.root, builder.start_of(job.spec)
+    def attach(self, context: RunContext) -> None:
+        """Make the run's loop offer its steps to the group."""
+        self.context = context
         context.hooks.append(self)
         if should_prune := context.should_prune:  # all report before any is judged
             context.should_prune = lambda context: self._ask(_VERDICT) or should_prune(context)
-        data = builder.data(root)
-        datamodule = builder.datamodule(root, data, start)
-        facts = getattr(datamodule, "facts", None)
-        context.portable = job.portable(facts if isinstance(facts, Facts) else None)
-        manager = builder.manager(root, context)
-        return manager, builder.imodel(root, data, lambda: datamodule, start), datamodule
 
-    def offer(self, stint: Stint) -> bool:
+    def offer(self, request: StepRequest) -> bool:
         """Whether the group has taken it, or some of it if it is for training."""
-        if stint.hook in self.refused or "training_step" in self.refused:
+        if request.hook in self.refused or "training_step" in self.refused:
             return False
         # Whatever follows a training step seeds the generators anew.
-        is_training = isinstance(stint, Training)
-        with contextlib.nullcontext() if is_training else _keeping_chance(stint.device):
-            answer = self._ask(stint)
+        is_training = isinstance(request, TrainingRequest)
+        with contextlib.nullcontext() if is_training else _keeping_rng_state(request.device):
+            answer = self._ask(request)
         if isinstance(answer, str):
-            self._refuse(stint, answer)
+            self._refuse(request, answer)
             return False
-        tape, row, count = answer
-        if isinstance(stint, Training):
+        calls, row, count = answer
+        if isinstance(request, TrainingRequest):
             self._note_fused()
-            stint.advance_to(count)
-        tape.play(stint, row)
-        stint.close()  # type: ignore[attr-defined]
+            request.advance_to(count)
+        calls.play(request, row)
+        request.close()  # type: ignore[attr-defined]
         return True
 
     def _note_fused(self) -> None:
@@ -87,73 +83,74 @@ class Seat(StepTaker):
 
     def _ask(self, request: Any) -> Any:
         try:
-            return self.turns.ask(request)
+            return self.thread.ask(request)
         finally:
             output.redirect_to(self.context.folder)
 
-    def _refuse(self, stint: Stint, reason: str) -> None:
-        self.refused[stint.hook] = reason
-        if isinstance(stint, Training):
+    def _refuse(self, request: StepRequest, reason: str) -> None:
+        self.refused[request.hook] = reason
+        if isinstance(request, TrainingRequest):
             self.context.savers = 1
             self.context.notice(f"--fuse: some runs train unfused, because {reason}.")
         else:
-            self.context.log(f"--fuse: {stint.hook} is called for this run alone, as {reason}")
+            self.context.log(f"--fuse: {request.hook} is called for this run alone, as {reason}")
 
 
-class Group:
-    def __init__(self, jobs: Sequence[Job], live: Callable[[Seat], None]) -> None:
+class FusedGroup:
+    def __init__(self, jobs: Sequence[Job], live: Callable[[FusedRun], None]) -> None:
         """`live` takes a run from its start to its end."""
         self._jobs, self._live = jobs, live
-        self.seats: list[Seat] = []
-        self.cohorts: dict[Any, Cohort] = {}
+        self.runs: list[FusedRun] = []
+        self.vmap_batches: dict[Any, VmapBatch] = {}
         self.parted_by: list[str] = []
         """Why runs had to be set apart."""
         self._proven: dict[Any, set[Any]] = defaultdict(set)
-        self._bytes_a_row = 0
-        self._commons: Commons | None = None
+        self._bytes_a_row, self._changed_at_start = 0, ""
+        self._watch: GlobalsWatch | None = None
 
     @contextlib.contextmanager
-    def seated(self) -> Iterator[None]:
-        """Bring each run to its first stint. Those that are left at the end are interrupted."""
+    def started(self) -> Iterator[None]:
+        """Bring each run to its first request. Those that are left at the end are interrupted."""
         # Each run's manager enters these too, but the runs leave them in any order.
         with quiet(), restoring_flags():
             try:
                 for job in self._jobs:
                     if name := self._start(job):
+                        self._changed_at_start = self._changed_at_start or name
                         self.parted_by.append(f"starting it changes the global {name}")
                 yield
             finally:
-                for seat in self.seats:
-                    seat.turns.wait()
-                for seat in self.seats:
-                    while seat.turns.request is not None:
-                        seat.turns.resume(signals.Interrupted())
+                for run in self.runs:
+                    run.thread.wait()
+                for run in self.runs:
+                    while run.thread.request is not None:
+                        run.thread.resume(signals.Interrupted())
 
     def _start(self, job: Job) -> str:
-        """Names a global that this changes."""
-        waiting = [seat.turns.request for seat in self._asking(Stint)]
+        """Start a run, and name a global that its start has changed."""
+        waiting = [run.thread.request for run in self._asking(StepRequest)]
         before = holdings(waiting[-1]) if waiting else {}
-        self.seats.append(Seat(job, self._live, len(self._jobs)))
-        self.seats[-1].turns.resume()
+        self.runs.append(FusedRun(job, self._live, len(self._jobs)))
+        self.runs[-1].thread.resume()
         after = holdings(waiting[-1]) if waiting else {}
         return self.changed_global() or next((n for n in before if before[n] != after.get(n)), "")
 
     def train(self) -> None:
-        with self.seated():
-            if self.parted_by:
-                self._warn_of(self.parted_by[0].partition(" the global ")[2])
-            while any(seat.turns.request is not None for seat in self.seats):
-                for seat, answer in self.answers():
-                    seat.turns.resume(answer)
-                if self._asking(Training) and (name := self.changed_global()):
+        with self.started():
+            if self._changed_at_start:
+                self._warn_of(self._changed_at_start)
+            while any(run.thread.request is not None for run in self.runs):
+                for run, answer in self.answers():
+                    run.thread.resume(answer)
+                if self._asking(TrainingRequest) and (name := self.changed_global()):
                     self._warn_of(name)
 
     def changed_global(self) -> str:
         """The name of one of the user's that has changed since the last call, or ""."""
-        if self._commons:
-            return self._commons.change()
-        if seats := self._asking(Stint):
-            self._commons = Commons(seats[0].turns.request.module)
+        if self._watch:
+            return self._watch.change()
+        if runs := self._asking(StepRequest):
+            self._watch = GlobalsWatch(runs[0].thread.request.module)
         return ""
 
     def _warn_of(self, name: str) -> None:
@@ -161,79 +158,83 @@ class Group:
             f"--fuse: your code changes the global {name} as it trains, and the runs of a group "
             "share that. If training reads it, train them anew with --restart and without --fuse."
         )
-        for seat in self._asking(Stint):
-            if text not in seat.context.record.notices:
-                seat.context.notice(text)
+        for run in self._asking(StepRequest):
+            if text not in run.context.record.notices:
+                run.context.notice(text)
 
-    def answers(self, most: float = float("inf")) -> list[tuple[Seat, Any]]:
+    def answers(self, most: float = float("inf")) -> list[tuple[FusedRun, Any]]:
         """Evaluations go first, then verdicts, and then the training that is furthest behind."""
-        if seats := self._asking(Evaluation):
-            return self._serve(seats, most)
-        if seats := self._asking(str):
-            return [(seat, False) for seat in seats]
-        seats = self._asking(Training)
-        step, *later = sorted({seat.turns.request.step for seat in seats})
-        behind = [seat for seat in seats if seat.turns.request.step == step]
+        if runs := self._asking(EvaluationRequest):
+            return self._serve(runs, most)
+        if runs := self._asking(str):
+            return [(run, False) for run in runs]
+        runs = self._asking(TrainingRequest)
+        step, *later = sorted({run.thread.request.step for run in runs})
+        behind = [run for run in runs if run.thread.request.step == step]
         return self._serve(behind, min([most, *(each - step for each in later)]))
 
-    def _asking(self, kind: type) -> list[Seat]:
-        return [seat for seat in self.seats if isinstance(seat.turns.request, kind)]
+    def _asking(self, kind: type) -> list[FusedRun]:
+        return [run for run in self.runs if isinstance(run.thread.request, kind)]
 
-    def _serve(self, seats: list[Seat], most: float) -> list[tuple[Seat, Any]]:
-        answers: list[tuple[Seat, Any]] = []
-        kinds: dict[Any, dict[Seat, Anatomy]] = defaultdict(dict)
-        for seat in seats:
+    def _serve(self, runs: list[FusedRun], most: float) -> list[tuple[FusedRun, Any]]:
+        answers: list[tuple[FusedRun, Any]] = []
+        kinds: dict[Any, dict[FusedRun, ModuleLayout]] = defaultdict(dict)
+        for run in runs:
             try:
-                run = Anatomy(seat.turns.request)
-                kinds[kind_of(run), seat.differences][seat] = run
+                layout = ModuleLayout(run.thread.request)
+                kinds[kind_of(layout), run.differences][run] = layout
             except Unfusable as reason:
-                answers.append((seat, str(reason)))
+                answers.append((run, str(reason)))
         if len(kinds) > 1:
             self.parted_by.append("the shapes of its model or its optimizer are its own")
-        output.redirect_to(seats[0].context.folder)
-        with standing_in(), flushing_denormals():
+        output.redirect_to(runs[0].context.folder)
+        with proxying(), flushing_denormals():
             for (kind, _), runs in kinds.items():
                 answers += self._attempt(runs, kind, most)
         return answers
 
-    def _attempt(self, runs: dict[Seat, Anatomy], kind: Any, most: float) -> list[tuple[Seat, Any]]:
-        """Whatever stops a stint half way shows again at the start of the next."""
-        anatomies, cohort = list(runs.values()), Cohort()
+    def _attempt(
+        self, runs: dict[FusedRun, ModuleLayout], kind: Any, most: float
+    ) -> list[tuple[FusedRun, Any]]:
+        """Whatever stops a request half way shows again at the start of the next."""
+        layouts, vmap_batch = list(runs.values()), VmapBatch()
         try:
-            if isinstance(anatomies[0].stint, Training):
-                cohort = self._cohort(tuple(runs), kind[-2:])
-                lengths = [seat.turns.request.length() for seat in runs]
-                cohort.train(anatomies, int(min(most, *lengths)))
-                self._bytes_a_row = max(self._bytes_a_row, cohort.bytes_a_row)
+            if isinstance(layouts[0].request, TrainingRequest):
+                vmap_batch = self._vmap_batch(tuple(runs), kind[-2:])
+                lengths = [run.thread.request.length() for run in runs]
+                vmap_batch.train(layouts, int(min(most, *lengths)))
+                self._bytes_a_row = max(self._bytes_a_row, vmap_batch.bytes_a_row)
             else:
                 proven = self._proven[kind[0], kind[-1]]
-                cohort.steps = evaluate(anatomies, proven, self._bytes_a_row)
+                vmap_batch.steps = evaluate(layouts, proven, self._bytes_a_row)
         except Differ as differ:
-            if not cohort.steps:
+            if not vmap_batch.steps:
                 self.parted_by.append(str(differ))
-                parts: dict[Any, dict[Seat, Anatomy]] = defaultdict(dict)
-                for (seat, run), own in zip(runs.items(), differ.kinds, strict=True):
-                    seat.differences += (own,) * isinstance(run.stint, Training)
-                    parts[own][seat] = run
+                parts: dict[Any, dict[FusedRun, ModuleLayout]] = defaultdict(dict)
+                for (run, layout), own in zip(runs.items(), differ.kinds, strict=True):
+                    run.differences += (own,) * isinstance(layout.request, TrainingRequest)
+                    parts[own][run] = layout
                 return [each for part in parts.values() for each in self._attempt(part, kind, most)]
         except Exception as error:
-            if not cohort.steps:
+            if not vmap_batch.steps:
                 is_ours = isinstance(error, Unfusable)
                 reason = str(error) if is_ours else f"a step under vmap raised {brief(error)}"
-                return [(seat, reason) for seat in runs]
-        tape, count = Tape(cohort.steps), len(cohort.steps)
-        return [(seat, cohort.errors.get(row, (tape, row, count))) for row, seat in enumerate(runs)]
+                return [(run, reason) for run in runs]
+        calls, count = RecordedCalls(vmap_batch.steps), len(vmap_batch.steps)
+        return [
+            (run, vmap_batch.errors.get(row, (calls, row, count))) for row, run in enumerate(runs)
+        ]
 
-    def _cohort(self, seats: tuple[Seat, ...], shape: Any) -> Cohort:
-        if (seats, shape) not in self.cohorts:
-            kept = {key: each for key, each in self.cohorts.items() if not {*key[0]} & {*seats}}
-            self.cohorts = kept | {(seats, shape): Cohort()}
-        self.cohorts[seats, shape].steps = []
-        return self.cohorts[seats, shape]
+    def _vmap_batch(self, runs: tuple[FusedRun, ...], shape: Any) -> VmapBatch:
+        if (runs, shape) not in self.vmap_batches:
+            kept = {key: each for key, each in self.vmap_batches.items() if not {*key[0]} & {*runs}}
+            self.vmap_batches = kept | {(runs, shape): VmapBatch()}
+        self.vmap_batches[runs, shape].steps = []
+        return self.vmap_batches[runs, shape]
 
 
 @contextlib.contextmanager
-def _keeping_chance(device: torch.device) -> Iterator[None]:
+def _keeping_rng_state(device: torch.device) -> Iterator[None]:
     """The generators are the process's, and the other runs use them meanwhile."""
     generators = {torch.default_generator, generator_of(device)}
     python, numpy = random.getstate(), np.random.get_state()

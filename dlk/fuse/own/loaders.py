@@ -1,4 +1,4 @@
-"""The batches of a cohort's runs. Loaders that would give the same are read once."""
+"""The batches of a `VmapBatch`'s runs. Loaders that would give the same are read once."""
 
 from __future__ import annotations
 
@@ -10,14 +10,18 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from dlk.fuse.own.fingerprint import Print, fingerprint, is_scalar
-from dlk.fuse.own.standin import Differ
+from dlk.fuse.own.fingerprint import Fingerprint, fingerprint, is_scalar
+from dlk.fuse.own.proxy import Differ
 from dlk.fuse.rules import Unfusable
-from dlk.managers.lightning.internals.stints import Evaluation, Stint, Training
+from dlk.managers.lightning.internals.requests import (
+    EvaluationRequest,
+    StepRequest,
+    TrainingRequest,
+)
 from dlk.managers.lightning.loader import batch_of, holds_tensors
 
 
-class Batch(NamedTuple):
+class StackedBatch(NamedTuple):
     """Its tensors have a row for each run. The rest is the same for all."""
 
     tensors: list[Tensor]
@@ -39,34 +43,38 @@ class Loaders:
         self._slots = torch.tensor([slots[row] for row in sorted(slots)], device=device)
 
     @classmethod
-    def for_training(cls, stints: Sequence[Training]) -> Loaders:
+    def for_training(cls, requests: Sequence[TrainingRequest]) -> Loaders:
         """For the rest of the epoch."""
         kinds: dict[Any, list[int]] = {}
-        for row, stint in enumerate(stints):
-            found = _print(stint)
-            kinds.setdefault((stint.seed, found, found.is_sure or row), []).append(row)
+        for row, request in enumerate(requests):
+            found = _loader_fingerprint(request)
+            kinds.setdefault((request.seed, found, found.is_sure or row), []).append(row)
         sources: dict[Iterator[Any], list[int]] = {}
         for (_, found, _), rows in kinds.items():
-            batches = stints[rows[0]].batches()
+            batches = requests[rows[0]].batches()
             batches = itertools.chain([next(batches)], batches)
-            if len(rows) > 1 and _print(stints[rows[0]]) != found:  # reading changes it
-                sources |= {stints[row].batches(): [row] for row in rows[1:]}
+            if (
+                len(rows) > 1 and _loader_fingerprint(requests[rows[0]]) != found
+            ):  # reading changes it
+                sources |= {requests[row].batches(): [row] for row in rows[1:]}
                 rows = rows[:1]
             sources[batches] = rows
-        return cls(sources, stints[0].device)
+        return cls(sources, requests[0].device)
 
     @classmethod
-    def for_evaluation(cls, stints: Sequence[Evaluation]) -> Loaders:
+    def for_evaluation(cls, requests: Sequence[EvaluationRequest]) -> Loaders:
         """The caller sees to it that they draw no random number."""
-        kinds: dict[Print, list[int]] = {}
-        for row, stint in enumerate(stints):
-            kinds.setdefault(_print(stint), []).append(row)
+        kinds: dict[Fingerprint, list[int]] = {}
+        for row, request in enumerate(requests):
+            kinds.setdefault(_loader_fingerprint(request), []).append(row)
         if not all(found.is_sure for found in kinds):
-            raise Unfusable("its loader holds chance, or cannot be compared between runs")
-        sources = {_stateless(stints[rows[0]], found): rows for found, rows in kinds.items()}
-        return cls(sources, stints[0].device)
+            raise Unfusable(
+                "its loader holds a random generator, or cannot be compared between runs"
+            )
+        sources = {_stateless(requests[rows[0]], found): rows for found, rows in kinds.items()}
+        return cls(sources, requests[0].device)
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> StackedBatch:
         flat = [pytree.tree_flatten(next(source)) for source in self._sources]
         kinds = [[*map(_kind, leaves), structure] for leaves, structure in flat]
         if kinds.count(kinds[0]) < len(kinds):
@@ -78,25 +86,27 @@ class Loaders:
             if isinstance(column[0], Tensor)
         ]
         leaves, structure = flat[0]
-        return Batch(tensors, [Tensor if isinstance(x, Tensor) else x for x in leaves], structure)
+        return StackedBatch(
+            tensors, [Tensor if isinstance(x, Tensor) else x for x in leaves], structure
+        )
 
 
-def _print(stint: Stint) -> Print:
-    found = fingerprint(stint.loader)
+def _loader_fingerprint(request: StepRequest) -> Fingerprint:
+    found = fingerprint(request.loader)
     if found.holds_model:
         raise Unfusable("its loader holds the module, or its weights")
     return found
 
 
-def _stateless(stint: Evaluation, before: Print) -> Iterator[Any]:
-    loader = stint.loader
+def _stateless(request: EvaluationRequest, before: Fingerprint) -> Iterator[Any]:
+    loader = request.loader
     if holds_tensors(loader):
         return (batch_of(loader, indices) for indices in loader.batch_sampler)
     batches = iter(loader)  # now, since that draws a number
 
     def each() -> Iterator[Any]:
         first = next(batches)
-        if _print(stint) != before:
+        if _loader_fingerprint(request) != before:
             raise Unfusable("reading its loader changes that")
         yield first
         yield from batches

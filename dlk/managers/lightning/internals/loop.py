@@ -22,7 +22,7 @@ from pytorch_lightning.trainer.call import _call_callback_hooks, _call_lightning
 from torch.utils.data import DataLoader
 
 from dlk.data.batches import Batches
-from dlk.managers.lightning.internals import distributed, state, stints
+from dlk.managers.lightning.internals import distributed, requests, state
 from dlk.managers.lightning.internals.base import ExactBase, LoopBase
 from dlk.managers.lightning.internals.lean import LeanStep
 from dlk.managers.lightning.internals.logs import Results
@@ -55,7 +55,7 @@ class ExactLoop(LoopBase):
         self.seed = seed
         self.groups_before_epoch = []
         hooks = self.trainer.context.hooks
-        self._step_taker = next((h for h in hooks if isinstance(h, stints.StepTaker)), None)
+        self._step_taker = next((h for h in hooks if isinstance(h, requests.StepTaker)), None)
         self.epoch_loop._results = Results(training=True)
         self.epoch_loop.val_loop._results = Results(training=False)
 
@@ -181,7 +181,7 @@ class ExactLoop(LoopBase):
                 if progress.ready % trainer.accumulate_grad_batches == 0:
                     trainer.recorder.between_steps()
             try:
-                if taker and not taker.offer(stints.Training(trainer)):
+                if taker and not taker.offer(requests.TrainingRequest(trainer)):
                     taker = None
                     self._enter_loaders()
                 if not taker:
@@ -255,7 +255,9 @@ class ExactLoop(LoopBase):
 
     def offer(self, loop: Any) -> None:
         """An evaluation has begun. A fused group may take it, or its batches may come quicker."""
-        if self._step_taker and self._step_taker.offer(stints.Evaluation(self.trainer, loop)):
+        if self._step_taker and self._step_taker.offer(
+            requests.EvaluationRequest(self.trainer, loop)
+        ):
             return
         loader, *others = loop._combined_loader.flattened
         is_simple = type(loop._data_fetcher) is _PrefetchDataFetcher and not others

@@ -17,13 +17,14 @@ from torch import Tensor, nn
 
 from dlk.fuse.batched import tensors_of
 from dlk.fuse.own.fingerprint import fingerprint, is_scalar
-from dlk.fuse.own.tape import METRICS, Recorder, Refusal, Step, Veto, unwatched
+from dlk.fuse.own.recorded import METRICS, FusionAbort, MetricProxy, Refusal, StepCalls, unwatched
 from dlk.fuse.rules import Unfusable
-from dlk.managers.lightning.internals.stints import Stint
+from dlk.managers.lightning.internals.requests import StepRequest
+from dlk.registry.hooks import package_of
 
 _ABSENT = type("Absent", (), {})
 _HOMES = ("_parameters", "_buffers")
-_LIBRARIES = ("torch.", "pytorch_lightning.", "lightning_fabric.")
+_LIBRARIES = ("torch", "lightning")
 _IN_STEP = {"current_epoch", "global_step"}
 _OF_TRAINER = {
     *("training", "validating", "testing", "predicting", "sanity_checking", "fast_dev_run"),
@@ -32,7 +33,7 @@ _OF_TRAINER = {
 }
 
 
-class Differ(Veto):
+class Differ(FusionAbort):
     """The runs cannot all share this step. Not an Exception, so that users' code lets it by."""
 
     def __init__(self, what: str, kinds: Sequence[Any]) -> None:
@@ -41,13 +42,13 @@ class Differ(Veto):
         self.kinds = kinds
 
 
-class Anatomy:
-    """A run's module, as it stands when the run offers a stint."""
+class ModuleLayout:
+    """A run's module, as it stands when the run offers a request."""
 
-    def __init__(self, stint: Stint) -> None:
-        self.stint = stint
-        self.modules: dict[str, nn.Module] = dict(stint.module.named_modules())
-        self.tensors = tensors_of(stint.module)
+    def __init__(self, request: StepRequest) -> None:
+        self.request = request
+        self.modules: dict[str, nn.Module] = dict(request.module.named_modules())
+        self.tensors = tensors_of(request.module)
         self.places = {id(module): place for place, module in enumerate(self.modules.values())}
         self.numbers = {id(tensor): number for number, tensor in enumerate(self.tensors.values())}
 
@@ -65,7 +66,7 @@ class Anatomy:
 
 
 @contextlib.contextmanager
-def standing_in() -> Iterator[None]:
+def proxying() -> Iterator[None]:
     """Stand-ins keep their classes, as code may ask for those, so the hook sits in their base."""
     stock = nn.Module.__getattr__
 
@@ -82,16 +83,16 @@ def standing_in() -> Iterator[None]:
         nn.Module.__getattr__ = stock  # type: ignore[method-assign]
 
 
-class StandIn:
-    """For runs of one `shape`. Use it inside `standing_in`."""
+class ModuleProxy:
+    """For runs of one `shape`. Use it inside `proxying`."""
 
-    step: Step
+    step: StepCalls
 
-    def __init__(self, runs: Sequence[Anatomy]) -> None:
+    def __init__(self, runs: Sequence[ModuleLayout]) -> None:
         self.runs, first = runs, runs[0]
-        self.hook = first.stint.hook
+        self.hook = first.request.hook
         self._copies: dict[int, Any] = {
-            id(module): Recorder(path, lambda: self.step)
+            id(module): MetricProxy(path, lambda: self.step)
             if isinstance(module, METRICS)
             else object.__new__(type(module))
             for path, module in first.modules.items()
@@ -101,21 +102,21 @@ class StandIn:
         self._expected: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._mutable: list[tuple[str, Any, Any]] = []
         self._empty: list[tuple[str, Any]] = []
-        self.module = self._copies[id(first.stint.module)]
+        self.module = self._copies[id(first.request.module)]
         for path, module in first.modules.items():
             if not isinstance(module, METRICS):
                 self._furnish(path, module)
 
-    def __call__(self, step: Step, tensors: Sequence[Tensor], batch: Any, index: int) -> Any:
-        """Call the step's hook with these weights, in the order of `Anatomy.tensors`."""
-        self.step, Veto.latest = step, None
+    def __call__(self, step: StepCalls, tensors: Sequence[Tensor], batch: Any, index: int) -> Any:
+        """Call the step's hook with these weights, in the order of `ModuleLayout.tensors`."""
+        self.step, FusionAbort.latest = step, None
         for home, key, number in self._homes:
             home[key] = tensors[number]
         output = getattr(self.module, self.hook)(
-            *(batch, index)[: 1 + self.runs[0].stint.takes_index]
+            *(batch, index)[: 1 + self.runs[0].request.takes_index]
         )
-        if Veto.latest:
-            raise Veto.latest
+        if FusionAbort.latest:
+            raise FusionAbort.latest
         for home, key, number in self._homes:
             if home.get(key) is not tensors[number]:
                 raise Unfusable(f"the model assigns to {key}, where it could change it in place")
@@ -181,14 +182,16 @@ class StandIn:
         if is_container and all(type(each) is type(value) and not each for each in values):
             self._empty.append((name, value := copy.copy(value)))
             return value
-        prints = [
+        fingerprints = [
             fingerprint(each, run.places) for each, run in zip(values, self.runs, strict=True)
         ]
-        if any(each.holds_model for each in prints) or self._is_alias(value):
+        if any(each.holds_model for each in fingerprints) or self._is_alias(value):
             raise Refusal(f"its {self.hook} reaches weights through self.{name}")
-        if not all(each.is_sure for each in prints):
-            raise Refusal(f"self.{name} holds chance, or cannot be compared between runs")
-        self._agree(name, [each.digest for each in prints])
+        if not all(each.is_sure for each in fingerprints):
+            raise Refusal(
+                f"self.{name} holds a random generator, or cannot be compared between runs"
+            )
+        self._agree(name, [each.digest for each in fingerprints])
         value = copy.deepcopy(value, dict(self._copies))
         self._mutable.append((name, value, fingerprint(value, self._places)))
         return value
@@ -208,7 +211,7 @@ class StandIn:
 @functools.cache
 def _of_class(kind: type) -> tuple[set[str], set[str]]:
     """The names of its attributes, and of those that a step could add to."""
-    own = [each for each in kind.__mro__ if not each.__module__.startswith(_LIBRARIES)]
+    own = [each for each in kind.__mro__ if package_of(each) not in _LIBRARIES]
     items = [item for each in own for item in vars(each).items() if item[0][:2] != "__"]
     return set(dir(kind)), {name for name, value in items if isinstance(value, list | dict | set)}
 
@@ -241,18 +244,18 @@ class _Hparams(Mapping[str, Any]):
 
 
 class _Trainer:
-    def __init__(self, standin: StandIn) -> None:
-        vars(self)["_standin"] = standin
+    def __init__(self, proxy: ModuleProxy) -> None:
+        vars(self)["_proxy"] = proxy
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise Refusal(f"its {self._standin.hook} sets self.trainer.{name}")
+        raise Refusal(f"its {self._proxy.hook} sets self.trainer.{name}")
 
     def __getattr__(self, name: str) -> Any:
-        standin = self._standin
+        proxy = self._proxy
         if name in _IN_STEP:
-            return getattr(standin.runs[0].stint.trainer, name)
+            return getattr(proxy.runs[0].request.trainer, name)
         if name not in _OF_TRAINER:
-            raise Refusal(f"its {standin.hook} uses self.trainer.{name}")
-        values = [getattr(run.stint.trainer, name) for run in standin.runs]
-        vars(self)[name] = standin.shared(f"trainer.{name}", values)
+            raise Refusal(f"its {proxy.hook} uses self.trainer.{name}")
+        values = [getattr(run.request.trainer, name) for run in proxy.runs]
+        vars(self)[name] = proxy.shared(f"trainer.{name}", values)
         return vars(self)[name]

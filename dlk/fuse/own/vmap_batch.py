@@ -1,4 +1,4 @@
-"""Like runs take a stint together. Their own objects change only by steps that have succeeded."""
+"""Like runs take a request together. Their own objects change only by steps that have succeeded."""
 
 from __future__ import annotations
 
@@ -10,20 +10,21 @@ import torch
 from torch import nn
 
 from dlk.fuse.own.fingerprint import fingerprint
-from dlk.fuse.own.loaders import Batch, Loaders
-from dlk.fuse.own.standin import Anatomy
+from dlk.fuse.own.loaders import Loaders, StackedBatch
+from dlk.fuse.own.proxy import ModuleLayout
+from dlk.fuse.own.recorded import StepCalls
 from dlk.fuse.own.steps import Steps
-from dlk.fuse.own.tape import Step
-from dlk.fuse.randomness import random_state
-from dlk.fuse.rehearsal import MOST_BYTES_EVALUATED, weight_bytes
+from dlk.fuse.randomness import rng_state
 from dlk.fuse.rules import Unfusable
 from dlk.fuse.stack import Stack, linear_weights
-from dlk.managers.lightning.internals.stints import Evaluation, Training
+from dlk.fuse.trial_step import MOST_BYTES_EVALUATED, weight_bytes
+from dlk.managers.lightning.internals.requests import EvaluationRequest, TrainingRequest
 from dlk.optim import optimizers
 from dlk.process import signals
+from dlk.registry.hooks import package_of
 
 _LONGEST_SECONDS = 1.0
-"""The runs show their progress and save only between stints."""
+"""The runs show their progress and save only between requests."""
 _OPTIMIZERS = (
     *(torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD),
     *(optimizers.Adam, optimizers.AdamW, optimizers.SGD),
@@ -31,25 +32,38 @@ _OPTIMIZERS = (
 _SETTINGS = ("amsgrad", "maximize", "dampening", "differentiable", "capturable")
 
 
-def kind_of(run: Anatomy) -> Any:
-    """Equal for runs that can try a stint together. Raises `Unfusable`."""
-    stint = run.stint
-    assert isinstance(stint, Training | Evaluation)
-    if why := stint.refusal():
+def kind_of(run: ModuleLayout) -> Any:
+    """Equal for runs that can try a request together. Raises `Unfusable`."""
+    request = run.request
+    assert isinstance(request, TrainingRequest | EvaluationRequest)
+    if why := request.refusal():
         raise Unfusable(why)
     for name in ("log", "log_dict"):
-        if not getattr(stint.module, name).__module__.startswith("pytorch_lightning."):
+        if package_of(getattr(request.module, name)) != "lightning":
             raise Unfusable(f"the module has its own {name}")
     if any(map(nn.parameter.is_lazy, run.tensors.values())):
         raise Unfusable("the model has a lazy layer")
-    if isinstance(stint, Evaluation):
-        trainer = stint.trainer
-        return stint.hook, trainer.current_epoch, trainer.global_step, stint.length(), run.shape()
-    return stint.hook, stint.epoch, stint.step, stint.position, _wiring(run, stint), run.shape()
+    if isinstance(request, EvaluationRequest):
+        trainer = request.trainer
+        return (
+            request.hook,
+            trainer.current_epoch,
+            trainer.global_step,
+            request.length(),
+            run.shape(),
+        )
+    return (
+        request.hook,
+        request.epoch,
+        request.step,
+        request.position,
+        _wiring(run, request),
+        run.shape(),
+    )
 
 
-def _wiring(run: Anatomy, stint: Training) -> Any:
-    optimizer = stint.optimizer
+def _wiring(run: ModuleLayout, request: TrainingRequest) -> Any:
+    optimizer = request.optimizer
     if type(optimizer) not in _OPTIMIZERS:
         raise Unfusable(f"the optimizer is {type(optimizer).__name__}, not Adam, AdamW or SGD")
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
@@ -66,12 +80,12 @@ def _wiring(run: Anatomy, stint: Training) -> Any:
     return isinstance(optimizer, torch.optim.SGD), *groups
 
 
-class Cohort:
-    """It keeps its stack and its loaders from one training stint to the next."""
+class VmapBatch:
+    """It keeps its stack and its loaders from one training request to the next."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
-        """Those of the latest stint, also if an error ended that."""
+        self.steps: list[StepCalls] = []
+        """Those of the latest request, also if an error ended that."""
         self.errors: dict[int, Exception] = {}
         """By row, what a run's scheduler has raised."""
         self.bytes_each = self.bytes_a_row = 0
@@ -79,27 +93,33 @@ class Cohort:
         self._loaders: tuple[Any, Loaders] | None = None
         self._proven: set[Any] = set()
 
-    def train(self, runs: Sequence[Anatomy], most: int) -> None:
-        stints: list[Any] = [run.stint for run in runs]
-        first, self.steps, self.errors = stints[0], [], {}
+    def train(self, runs: Sequence[ModuleLayout], most: int) -> None:
+        requests: list[Any] = [run.request for run in runs]
+        first, self.steps, self.errors = requests[0], [], {}
         known, self._loaders = self._loaders, None
-        if any(stint.follows_validation() for stint in stints):  # its hooks may change the data
+        if any(
+            request.follows_validation() for request in requests
+        ):  # its hooks may change the data
             known = None
         is_there = known and known[0] == (first.epoch, first.position)
-        loaders = known[1] if known and is_there else Loaders.for_training(stints)
+        loaders = known[1] if known and is_there else Loaders.for_training(requests)
         steps, batch = Steps(runs, self._proven), next(loaders)
         stack = self._stack or self._begin(runs, steps, batch)
-        stack.gather([run.tensors for run in runs], [stint.optimizer for stint in stints])
-        stack.clip_by([stint.clipping for stint in stints])
+        stack.gather([run.tensors for run in runs], [request.optimizer for request in requests])
+        stack.clip_by([request.clipping for request in requests])
         # The first run's trainer tells the step where it is, and a loader may ask its own.
-        counting = {0, *loaders.readers, *(r for r, s in enumerate(stints) if s.has_step_scheduler)}
+        counting = {
+            0,
+            *loaders.readers,
+            *(r for r, s in enumerate(requests) if s.has_step_scheduler),
+        }
         ends = time.process_time() + _LONGEST_SECONDS
         try:
             while True:
                 self._step(stack, steps, batch, first.position + len(self.steps))
                 for row in counting:
                     try:
-                        stints[row].advance_to(len(self.steps))
+                        requests[row].advance_to(len(self.steps))
                     except Exception as error:
                         self.errors[row] = error
                 is_over = len(self.steps) == most or time.process_time() > ends
@@ -111,7 +131,7 @@ class Cohort:
             if self.steps:
                 stack.scatter()
 
-    def _step(self, stack: Stack, steps: Steps, batch: Batch, index: int) -> None:
+    def _step(self, stack: Stack, steps: Steps, batch: StackedBatch, index: int) -> None:
         tensors = stack.tensors
         before = {name: each.clone() for name, each in tensors.items() if not each.requires_grad}
         try:
@@ -125,50 +145,52 @@ class Cohort:
         stack.descend([taken.gradients[name] for name in stack.trained])
         self.steps.append(taken.step)
 
-    def _begin(self, runs: Sequence[Anatomy], steps: Steps, batch: Batch) -> Stack:
-        first, stint = runs[0], runs[0].stint
-        assert isinstance(stint, Training)
+    def _begin(self, runs: Sequence[ModuleLayout], steps: Steps, batch: StackedBatch) -> Stack:
+        first, request = runs[0], runs[0].request
+        assert isinstance(request, TrainingRequest)
         if any(isinstance(each, nn.RNNBase) for each in first.modules.values()):
             raise Unfusable("vmap cannot batch an LSTM or another recurrent layer")
         if any("_orig_mod" in path for path in first.modules):
             raise Unfusable("the model is compiled")
         own = {name: [tensor] for name, tensor in first.tensors.items()}
-        alone = steps.alone(0, own, batch, stint.position)
+        alone = steps.alone(0, own, batch, request.position)
         self._reached = set(alone.gradients)
         if any(each.is_sparse for each in alone.gradients.values()):
             raise Unfusable("a gradient is sparse")
         if len({each.dtype for each in alone.gradients.values()}) > 1:
             raise Unfusable("the model's parameters have several dtypes")
-        held = fingerprint(stint.loader).size
-        self.bytes_each = weight_bytes(stint.module) + 2 * alone.bytes_kept + held
+        held = fingerprint(request.loader).size
+        self.bytes_each = weight_bytes(request.module) + 2 * alone.bytes_kept + held
         self.bytes_a_row = alone.bytes_kept // alone.step.size
-        transposed = linear_weights(stint.module)
-        self._stack = Stack(first.tensors, stint.optimizer, len(runs), alone.gradients, transposed)
+        transposed = linear_weights(request.module)
+        self._stack = Stack(
+            first.tensors, request.optimizer, len(runs), alone.gradients, transposed
+        )
         for name, tensor in self._stack.tensors.items():
             tensor.requires_grad_(first.tensors[name].requires_grad)
         return self._stack
 
 
 @torch.no_grad()
-def evaluate(runs: Sequence[Anatomy], proven: set[Any], bytes_a_row: int) -> list[Step]:
-    stints: list[Any] = [run.stint for run in runs]
-    if bytes_a_row * (stints[0].loader.batch_size or 1) > MOST_BYTES_EVALUATED:
+def evaluate(runs: Sequence[ModuleLayout], proven: set[Any], bytes_a_row: int) -> list[StepCalls]:
+    requests: list[Any] = [run.request for run in runs]
+    if bytes_a_row * (requests[0].loader.batch_size or 1) > MOST_BYTES_EVALUATED:
         raise Unfusable("its batches are too large to gain by batching")
     tensors = {name: torch.stack([run.tensors[name] for run in runs]) for name in runs[0].tensors}
     for name, tensor in tensors.items():
         tensor.requires_grad_(runs[0].tensors[name].requires_grad)
-    buffers = {name: tensors[name].clone() for name, _ in stints[0].module.named_buffers()}
-    loaders, steps, taken = Loaders.for_evaluation(stints), Steps(runs, proven), []
-    for index in range(stints[0].length()):
-        if signals.received() and stints[0].trainer.testing:
+    buffers = {name: tensors[name].clone() for name, _ in requests[0].module.named_buffers()}
+    loaders, steps, taken = Loaders.for_evaluation(requests), Steps(runs, proven), []
+    for index in range(requests[0].length()):
+        if signals.received() and requests[0].trainer.testing:
             raise Unfusable("it was asked to stop")
-        chance, batch = random_state(stints[0].device), next(loaders)
-        if chance != random_state(stints[0].device):
+        rng, batch = rng_state(requests[0].device), next(loaders)
+        if rng != rng_state(requests[0].device):
             raise Unfusable("its loader draws random numbers")
         taken.append(steps.together(tensors, buffers, batch, index).step)
     if not all(tensors[name].equal(was) for name, was in buffers.items()):
         raise Unfusable("its step writes to a buffer")
     is_each = any(call.kwargs.get("on_step") for step in taken for call in step.calls)
-    if is_each and any(stint.trainer.loggers for stint in stints):
+    if is_each and any(request.trainer.loggers for request in requests):
         raise Unfusable("it gives the logger a value at each step")
     return taken

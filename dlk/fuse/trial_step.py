@@ -17,13 +17,14 @@ from torch.utils import _pytree as pytree
 from dlk.data.batches import Batches
 from dlk.fuse.batched import Batched, tensors_of
 from dlk.fuse.feed import moved
-from dlk.fuse.parts import Parts, evaluating
-from dlk.fuse.randomness import CHANCE, random_state
+from dlk.fuse.parts import RunObjects, evaluating
+from dlk.fuse.randomness import UNSEEDED_DRAW, rng_state
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.attributes import plain_attributes
 from dlk.managers.lightning.loader import seed_for
 from dlk.optim.optimizers import SGD
 from dlk.process.seeds import reseed
+from dlk.registry.hooks import is_users
 
 MOST_BYTES_EVALUATED = 2**23
 """Of one run's activations on one batch. Above that, batching saves nothing, and costs memory."""
@@ -31,7 +32,7 @@ _COPIES = 8
 """Of a trained weight: itself, two gradients, two moments, the best, and two while restacking."""
 
 
-class Findings(NamedTuple):
+class TrialResult(NamedTuple):
     trained: list[str]
     """The parameters that get a gradient."""
     bytes_each: int
@@ -40,7 +41,7 @@ class Findings(NamedTuple):
     """Whether validation is batched too."""
 
 
-class _Step(NamedTuple):
+class _SoloStep(NamedTuple):
     loss: Tensor
     gradients: dict[str, Tensor]
     changed: dict[str, Tensor]
@@ -48,14 +49,14 @@ class _Step(NamedTuple):
     bytes_kept: int
 
 
-def rehearse(runs: Sequence[Parts]) -> Findings:
+def take_trial_step(runs: Sequence[RunObjects]) -> TrialResult:
     """Raises `Unfusable`. The runs are left as they were, unless it does."""
     if any(isinstance(each, nn.RNNBase) for each in runs[0].imodel.modules()):
         raise Unfusable("vmap cannot batch an LSTM or another recurrent layer")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _rehearse(runs)
+            return _take_trial_step(runs)
     except Unfusable:
         raise
     except Exception as error:
@@ -73,7 +74,7 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {textwrap.shorten(first_sentence, 160).rstrip('.')}"
 
 
-def _rehearse(runs: Sequence[Parts]) -> Findings:
+def _take_trial_step(runs: Sequence[RunObjects]) -> TrialResult:
     first = runs[0]
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in first.imodel.parameters()):
         raise Unfusable("a parameter has a hook on its gradient")
@@ -97,10 +98,10 @@ def _rehearse(runs: Sequence[Parts]) -> Findings:
     leaves = [stacked[name].requires_grad_() for name in trained]
     batched = Batched(runs)
     batch = batched.feed.batch(0, 0)
-    before = random_state(first.device)
+    before = rng_state(first.device)
     losses, _ = batched.losses(stacked, batch, 0, 0)
-    if before != random_state(first.device):
-        raise Unfusable(CHANCE)
+    if before != rng_state(first.device):
+        raise Unfusable(UNSEEDED_DRAW)
     gradients = torch.autograd.grad(losses.sum(), leaves)
     for index, step in enumerate(alone):
         ours = [losses], gradients, [stacked[name] for name in step.changed]
@@ -112,13 +113,13 @@ def _rehearse(runs: Sequence[Parts]) -> Findings:
     if alone[0].changed and not is_sgd:
         refuse_noise(alone[0].gradients, [gradient[0] for gradient in gradients])
     validates = _validates_batched(runs, batched, alone[0].bytes_kept)
-    return Findings(trained, weight_bytes(first.imodel) + 2 * alone[0].bytes_kept, validates)
+    return TrialResult(trained, weight_bytes(first.imodel) + 2 * alone[0].bytes_kept, validates)
 
 
-def _validates_batched(runs: Sequence[Parts], batched: Batched, bytes_kept: int) -> bool:
+def _validates_batched(runs: Sequence[RunObjects], batched: Batched, bytes_kept: int) -> bool:
     last, loader = runs[-1], runs[-1].datamodule.val_dataloader()
     imodel = last.imodel
-    if not isinstance(loader, Batches) or not type(imodel).evaluate.__module__.startswith("dlk."):
+    if not isinstance(loader, Batches) or is_users(imodel.evaluate):
         return False
     if bytes_kept * loader.batch_size / batched.feed.loader.batch_size > MOST_BYTES_EVALUATED:
         return False
@@ -144,7 +145,7 @@ def refuse_noise(alone: dict[str, Tensor], batched: Sequence[Tensor]) -> None:
             )
 
 
-def _step_alone(run: Parts) -> _Step:
+def _step_alone(run: RunObjects) -> _SoloStep:
     imodel, seed, loader = run.imodel, run.job.spec.seed, run.datamodule.train_dataloader()
     reseed(seed_for("order", seed, 0))
     indices = loader.order()[0]
@@ -163,7 +164,7 @@ def _step_alone(run: Parts) -> _Step:
         loss.backward()
     gradients = {name: p.grad for name, p in imodel.named_parameters() if p.grad is not None}
     imodel.zero_grad()
-    return _Step(loss.detach(), gradients, changed, sum(kept))
+    return _SoloStep(loss.detach(), gradients, changed, sum(kept))
 
 
 @contextlib.contextmanager

@@ -7,19 +7,19 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from dlk.fuse.own.fingerprint import Print, fingerprint
+from dlk.fuse.own.fingerprint import Fingerprint, fingerprint
 from dlk.managers.lightning.attributes import summary
-from dlk.managers.lightning.internals.stints import Stint
+from dlk.managers.lightning.internals.requests import StepRequest
 from dlk.usercode.modules import is_served
 
 _LARGEST = 2**16
 
 
-def holdings(stint: Stint) -> dict[str, Print]:
+def holdings(request: StepRequest) -> dict[str, Fingerprint]:
     """What a run holds. It may have that from a cache or a default argument, as others do."""
-    modules = dict(stint.module.named_modules(prefix="self"))
+    modules = dict(request.module.named_modules(prefix="self"))
     places = {id(module): place for place, module in enumerate(modules.values())}
-    found = {"training data": stint.loader, "validation data": stint.trainer.val_dataloaders}
+    found = {"training data": request.loader, "validation data": request.trainer.val_dataloaders}
     for path, module in modules.items():
         found |= {
             f"behind {path}.{key}": each for key, each in vars(module).items() if key[0] != "_"
@@ -27,7 +27,7 @@ def holdings(stint: Stint) -> dict[str, Print]:
     return {name: fingerprint(value, places) for name, value in found.items()}
 
 
-class Commons:
+class GlobalsWatch:
     def __init__(self, module: object) -> None:
         """Those of the code that is imported by now. `module` may be of a script or a notebook."""
         served = [

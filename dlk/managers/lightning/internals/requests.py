@@ -27,12 +27,12 @@ def batch_size(batch: Any) -> int:
 class StepTaker(TrainerHook):
     """A hook that may take a run's steps in the place of its loop."""
 
-    def offer(self, stint: Stint) -> bool:
+    def offer(self, request: StepRequest) -> bool:
         """Whether it has taken these batches, or some of them if they are for training."""
         raise NotImplementedError
 
 
-class Stint:
+class StepRequest:
     """Whoever takes it calls a step's code elsewhere, and repeats its `log` calls in `logging`."""
 
     loader: Any
@@ -75,7 +75,7 @@ class Stint:
         logged.value = torch.tensor(join.accumulate(in_turn)[-1], device=logged.value.device)
 
 
-class Training(Stint):
+class TrainingRequest(StepRequest):
     """The next training steps, up to the first after which the loop has something to do."""
 
     def __init__(self, trainer: ExactBase) -> None:
@@ -164,7 +164,7 @@ class Training(Stint):
             self.trainer._logger_connector.update_train_step_metrics()
 
 
-class Evaluation(Stint):
+class EvaluationRequest(StepRequest):
     """All the batches of a validation or a test, after the hooks of its start."""
 
     def __init__(self, trainer: ExactBase, loop: Any) -> None:

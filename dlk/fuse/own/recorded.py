@@ -19,7 +19,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from dlk.fuse.rules import Unfusable
-from dlk.managers.lightning.internals.stints import Stint
+from dlk.managers.lightning.internals.requests import StepRequest
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -33,7 +33,7 @@ _OPTIONS = {
 
 
 def unwatched(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For dlk's work inside a step, which is no part of the step's course."""
+    """For dlk's work inside a step, which is no part of the step's op trace."""
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         with torch._C.DisableTorchFunction():
@@ -42,17 +42,17 @@ def unwatched(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return call
 
 
-class Veto(BaseException):
+class FusionAbort(BaseException):
     """Raised into a user's step. It holds even if the step catches it."""
 
-    latest: ClassVar[Veto | None] = None
+    latest: ClassVar[FusionAbort | None] = None
 
     def __init__(self, why: str) -> None:
         super().__init__(why)
-        Veto.latest = self
+        FusionAbort.latest = self
 
 
-class Refusal(Veto, Unfusable):
+class Refusal(FusionAbort, Unfusable):
     pass
 
 
@@ -80,7 +80,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Step:
+class StepCalls:
     """One step's calls. After vmap, each of its `tensors` has a row for each run."""
 
     def __init__(self, size: int) -> None:
@@ -95,7 +95,7 @@ class Step:
 
     def log_dict(self, dictionary: Any, *args: Any, **options: Any) -> None:
         options |= dict(zip(_OPTIONS["log_dict"], args, strict=False))
-        if isinstance(dictionary, Recorder | Pending):
+        if isinstance(dictionary, MetricProxy | Pending):
             self.record("", "log_dict", (dictionary,), options)
         else:
             for name, value in dictionary.items():
@@ -112,7 +112,7 @@ class Step:
             tensor = value.tensor if isinstance(value, Item) else value
             self.tensors.append(tensor.detach().clone())
             return _Output(len(self.tensors) - 1, isinstance(value, Item))
-        if isinstance(value, Recorder):
+        if isinstance(value, MetricProxy):
             return _Module(value.path)
         if isinstance(value, Pending) and value.step is self:
             return _Result(value.number)
@@ -161,7 +161,7 @@ class _Opaque:
 class Pending(_Opaque):
     """What a metric will return."""
 
-    def __init__(self, step: Step, number: int) -> None:
+    def __init__(self, step: StepCalls, number: int) -> None:
         self.step, self.number = step, number
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
@@ -195,10 +195,10 @@ class Item(_Opaque):
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
 
 
-class Recorder(nn.Module):
+class MetricProxy(nn.Module):
     """In the place of a torchmetrics object."""
 
-    def __init__(self, path: str, step: Callable[[], Step]) -> None:
+    def __init__(self, path: str, step: Callable[[], StepCalls]) -> None:
         super().__init__()
         self.path, self._step = path, step
 
@@ -216,8 +216,8 @@ class Recorder(nn.Module):
     def compute(self) -> Pending:
         return self._step().record(self.path, "compute", (), {})
 
-    def __getitem__(self, name: str) -> Recorder:
-        return Recorder(f"{self.path}{_MEMBER}{name}", self._step)
+    def __getitem__(self, name: str) -> MetricProxy:
+        return MetricProxy(f"{self.path}{_MEMBER}{name}", self._step)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -225,22 +225,22 @@ class Recorder(nn.Module):
         raise Refusal(f"its step asks the metric {self.path} for {name}")
 
 
-class Tape:
-    def __init__(self, steps: Sequence[Step]) -> None:
+class RecordedCalls:
+    def __init__(self, steps: Sequence[StepCalls]) -> None:
         self._stretches = [
-            _Stretch([*alike]) for _, alike in itertools.groupby(steps, Step.outline)
+            _Stretch([*alike]) for _, alike in itertools.groupby(steps, StepCalls.outline)
         ]
 
-    def play(self, stint: Stint, row: int) -> None:
+    def play(self, request: StepRequest, row: int) -> None:
         """Leave this run's logs and metrics as the steps would have."""
         for stretch in self._stretches:
-            stretch.play(stint, row)
+            stretch.play(request, row)
 
 
 class _Stretch:
     """Steps with one outline. Between the first and the last, only their sums matter."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: list[StepCalls]) -> None:
         self.steps, self.middle, calls = steps, steps[1:-1], steps[0].calls
         values = [value for call in calls for value in (*call.args, *call.kwargs.values())]
         self.awaited = {value.number for value in values if isinstance(value, _Result)}
@@ -264,30 +264,30 @@ class _Stretch:
         sizes = [s.size if n is None else n for s, n in zip(self.middle, given, strict=True)]
         return values.to(dtype).numpy(force=True), np.array(sizes)
 
-    def play(self, stint: Stint, row: int) -> None:
+    def play(self, request: StepRequest, row: int) -> None:
         first = self.steps[0]
-        self._repeat(first, dict(enumerate(first.calls)), stint, row)
+        self._repeat(first, dict(enumerate(first.calls)), request, row)
         if self.middle:
             methods = {
                 number: method
                 for number, call in enumerate(first.calls)
-                if (method := self._shorten(number, call, stint, row))
+                if (method := self._shorten(number, call, request, row))
             }
             for step in self.middle if methods else ():
                 calls = {n: step.calls[n]._replace(method=how) for n, how in methods.items()}
-                self._repeat(step, calls, stint, row)
+                self._repeat(step, calls, request, row)
         if len(self.steps) > 1:
-            self._repeat(self.steps[-1], dict(enumerate(self.steps[-1].calls)), stint, row)
+            self._repeat(self.steps[-1], dict(enumerate(self.steps[-1].calls)), request, row)
 
-    def _shorten(self, number: int, call: Call, stint: Stint, row: int) -> str | None:
+    def _shorten(self, number: int, call: Call, request: StepRequest, row: int) -> str | None:
         """Make this call for all of the middle at once, or name the method to call at each step."""
         if number in self.sums:
             values, sizes = self.sums[number]
-            stint.accumulate(call.args[0], values[:, row] if values.ndim > 1 else values, sizes)
+            request.accumulate(call.args[0], values[:, row] if values.ndim > 1 else values, sizes)
             return None
         if not call.path:
             return None if isinstance(call.args[-1], _Module) else call.method
-        metric = _find(stint.module, call.path)
+        metric = _find(request.module, call.path)
         if number in self.awaited or call.method == "compute" or not _only_adds_up(metric):
             return call.method
         if self.uses[_target(call)] > 1 or not _only_counts(metric, call):
@@ -299,7 +299,7 @@ class _Stretch:
         return None
 
     @staticmethod
-    def _repeat(step: Step, calls: dict[int, Call], stint: Stint, row: int) -> None:
+    def _repeat(step: StepCalls, calls: dict[int, Call], request: StepRequest, row: int) -> None:
         results: dict[int, Any] = {}
 
         def real(value: Any) -> Any:
@@ -307,16 +307,16 @@ class _Stretch:
                 tensor = step.tensors[value.number][row]
                 return tensor.item() if value.is_item else tensor.clone()
             if isinstance(value, _Module):
-                return _find(stint.module, value.path)
+                return _find(request.module, value.path)
             return results[value.number] if isinstance(value, _Result) else value
 
         def call_all() -> None:
             for number, (path, method, args, kwargs) in calls.items():
-                function = getattr(_find(stint.module, path), method)
+                function = getattr(_find(request.module, path), method)
                 results[number] = function(*map(real, args), **{k: real(kwargs[k]) for k in kwargs})
 
         is_silent = len(calls) < len(step.calls) and all(call.path for call in calls.values())
-        with contextlib.nullcontext() if is_silent else stint.logging(step.size):
+        with contextlib.nullcontext() if is_silent else request.logging(step.size):
             call_all()
 
 

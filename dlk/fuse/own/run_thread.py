@@ -9,7 +9,7 @@ from typing import Any
 from dlk.runs.output import SHARED_PROCESS
 
 
-class Turns:
+class RunThread:
     """A coroutine for code that is no generator, such as `Trainer.fit`. It has its own thread."""
 
     def __init__(self, function: Callable[[], None]) -> None:
