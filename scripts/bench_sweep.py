@@ -264,9 +264,9 @@ def _write_splits(scratch: Path) -> Path:
     import numpy as np
 
     from dlk.data.partition import partition
-    from dlk.data.samples import read_sample
+    from dlk.data.tables import _read_sample
 
-    digits = read_sample("digits")
+    digits = _read_sample("digits")
     np.savez(scratch / "splits.npz", **partition(len(digits), digits["label"]))
     return scratch / "splits.npz"
 
