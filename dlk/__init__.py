@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dlk.predict import Predict
     from dlk.process.signals import Interrupted
     from dlk.registry import register
-    from dlk.report import results
+    from dlk.report import history, results
     from dlk.runs.context import RunContext
     from dlk.train import Train
     from dlk.trained import load
@@ -25,6 +25,7 @@ __all__ = [
     "RunContext",
     "SweepFailed",
     "Train",
+    "history",
     "load",
     "register",
     "results",
@@ -39,6 +40,7 @@ _HOMES = {
     "RunContext": "dlk.runs.context",
     "SweepFailed": "dlk.errors",
     "Train": "dlk.train",
+    "history": "dlk.report",
     "load": "dlk.trained",
     "register": "dlk.registry",
     "results": "dlk.report",

@@ -34,7 +34,8 @@ class Diagnostic(NamedTuple):
 
     def __str__(self) -> str:
         text = f"{self.place}: {self.message}" if self.place else self.message
-        return f"{text}\n  {self.hint}" if self.hint else text
+        lines = (f"{text}\n  {self.hint}" if self.hint else text).split("\n")
+        return "\n".join(map(printable, lines))
 
     def as_warning(self) -> Diagnostic:
         return self._replace(message=f"warning: {self.message}")

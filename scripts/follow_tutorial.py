@@ -7,6 +7,8 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "tutorial.md"
 METRIC = re.compile(r"\d+\.\d{4,}")
+SECONDS = re.compile(r"  +\d+\.\d$", re.MULTILINE)
+"""The last column of a leaderboard, which no two machines share."""
 TOLERANCE = 0.00025
 """Another CPU rounds differently, which can move the last digit that a table shows."""
 
@@ -19,6 +21,7 @@ def in_shell(command: str) -> tuple[int, str]:
 
 def agrees(shown: str, printed: str) -> bool:
     """Every character counts, but `...` stands for any lines, and a metric may be rounded."""
+    shown, printed = (SECONDS.sub("", text) for text in (shown, printed))
     pieces = (
         re.escape(piece).replace(r"\.\.\." + "\\\n", "(?:.*\n)*") for piece in METRIC.split(shown)
     )

@@ -15,6 +15,7 @@ from dlk.cli.care import clean, status, stop
 from dlk.cli.eval import evaluate
 from dlk.cli.init import init
 from dlk.cli.listing import list_components
+from dlk.cli.plot import plot
 from dlk.cli.predict import predict
 from dlk.cli.results import report, results
 from dlk.cli.table import table
@@ -35,7 +36,7 @@ def _new_app() -> typer.Typer:
 
 app, train_app = _new_app(), _new_app()
 train_app.command()(train)
-for command in (init, train, status, stop, clean, results, table, report, predict):
+for command in (init, train, status, stop, clean, results, table, plot, report, predict):
     app.command()(command)
 app.command("eval")(evaluate)
 app.command("list")(list_components)

@@ -13,6 +13,7 @@ from typing import IO, Annotated
 
 import typer
 
+from dlk.cli.results import check_suffix
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import replacing
 
@@ -33,9 +34,7 @@ def predict(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="A .csv or .parquet file; any other, JSON Lines."
-        ),
+        typer.Option("--output", "-o", metavar="FILE", help="A .jsonl, .csv or .parquet file."),
     ] = None,
     overrides: Overrides = None,
 ) -> None:
@@ -47,6 +46,8 @@ def predict(
     if output and (output.is_dir() or not output.parent.is_dir()):
         message = "-o must name a file in a folder that exists."
         raise ConfigError(Diagnostic(message, Place(str(output))))
+    if output:
+        check_suffix(output, (".jsonl", ".ndjson", ".json", ".txt", ".csv", ".parquet", ""))
     from dlk.predict import Predict
     from dlk.report.predictions import write_predictions
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dlk.errors import ConfigError, Diagnostic, printable
+from dlk.errors import ConfigError, Diagnostic, Place, printable
 
 SaveDir = Annotated[
     Path,
@@ -49,10 +49,28 @@ def report(
     """Write a sweep's report: one HTML file that opens offline."""
     from dlk.report import cautions, leaderboard, page
 
-    boards = leaderboard.load_or_refuse(save_dir)
     file = output or save_dir / "report.html"
-    page.write_page(boards, file)
-    echo_notes(note for board in boards for note in cautions.left_out(board))
+    check_suffix(file, (".html", ".htm", ""), "For a figure, use `dlk plot`.")
+    boards = leaderboard.load_or_refuse(save_dir)
+    write_output(file, page.render(boards).encode(errors="backslashreplace"))
+    echo_notes(note for board in boards for note in cautions.left_out(board.damaged))
+
+
+def check_suffix(file: Path, suffixes: Sequence[str], hint: str = "") -> None:
+    """Refuse an output file whose suffix promises a format that the command does not write."""
+    if file.suffix.lower() not in suffixes:
+        message = f"this command writes only {', '.join(filter(None, suffixes))} files."
+        raise ConfigError(Diagnostic(message, Place(str(file)), hint))
+
+
+def write_output(file: Path, content: bytes) -> None:
+    """Write a command's output file, and print its name."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+    except OSError as error:
+        message, hint = f"cannot be written: {error.strerror}.", "Name another file with -o."
+        raise ConfigError(Diagnostic(message, Place(str(file)), hint)) from None
     typer.echo(printable(str(file)))
 
 

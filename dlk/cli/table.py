@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+import enum
+from typing import Annotated
 
 from typer import Option
 
 from dlk.cli.results import SaveDir, choose_format, echo_notes, echo_text
+
+
+class Mode(enum.StrEnum):
+    min = "min"
+    max = "max"
 
 
 def table(
@@ -18,15 +24,17 @@ def table(
         str | None, Option("--columns", metavar="PATH", help="The compared axis along the top.")
     ] = None,
     metric: Annotated[
-        str | None,
-        Option(
-            "--metric", metavar="NAME", help="What to show; by default the monitor's test twin."
-        ),
+        list[str] | None,
+        Option(metavar="NAME", help="What to show, repeatable. By default, the test score."),
     ] = None,
     mode: Annotated[
-        Literal["min", "max"] | None,
-        Option("--mode", help="Which end of the metric is best, if its name does not tell."),
+        list[Mode] | None,
+        Option(help="Which end of a metric is best, if its name does not tell; repeatable."),
     ] = None,
+    digits: Annotated[
+        int | None, Option(metavar="N", min=0, max=15, help="Digits after the decimal point.")
+    ] = None,
+    percent: Annotated[bool, Option("--percent", help="Show scores times 100.")] = False,
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
     latex: Annotated[bool, Option("--latex", help="Print LaTeX; it needs booktabs.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, with a row for each cell.")] = False,
@@ -36,11 +44,12 @@ def table(
     from rich.console import Console
 
     from dlk.report import cautions, leaderboard, typeset
-    from dlk.report.table import tabulate
+    from dlk.report.table import TableOptions, tabulate
 
     form = choose_format(markdown=markdown, latex=latex, csv=as_csv, json=as_json)
     boards = leaderboard.load_or_refuse(save_dir)
-    tables = tabulate(boards, rows, columns, metric, mode)
+    options = TableOptions(rows, columns, metric or (), mode or (), digits, percent)
+    tables = tabulate(boards, options)
     if form:
         echo_text(typeset.FORMATS[form](tables))
     else:

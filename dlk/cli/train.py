@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from dlk.cli.version import Version
-from dlk.errors import SweepFailed
+from dlk.errors import SweepFailed, printable
 
 if TYPE_CHECKING:
     from dlk.runs.spec import RunResult
@@ -122,7 +122,8 @@ def train(
         metrics = ", ".join(
             f"{key} {value:.4g}" for key, value in results[0].metrics.items() if value is not None
         )
-        print(f"{results[0].name} runs, and nothing was kept. After a few batches: {metrics}")
+        said = f"{results[0].name} runs, and nothing was kept. After a few batches: {metrics}"
+        print(printable(said))
     else:
         _show_results(results, is_staged=is_staged)
 

@@ -7,6 +7,7 @@ from dlk.config.overlays import Stage
 from dlk.config.paths import BUDGET_KEYS, INCIDENTAL_KEYS, MODULE_KINDS, VARIANT, kind_at, kind_of
 from dlk.config.plan import Plan, load_plan
 from dlk.config.read import list_presets
+from dlk.config.requirement import Requirement
 from dlk.config.runs import PlannedRun, save_dir_of
 from dlk.config.saved import is_lineage
 from dlk.config.sections import Plugin, Section
@@ -20,6 +21,7 @@ __all__ = [
     "Plan",
     "PlannedRun",
     "Plugin",
+    "Requirement",
     "Section",
     "Stage",
     "is_import_path",

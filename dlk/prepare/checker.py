@@ -79,6 +79,8 @@ class Checker:
             faults = [*self._found.in_order(), *protocol.variants_at_fault(runs, faulty)]
             raise ConfigError(*faults, *map(Diagnostic.as_warning, self.warnings))
         sound = [spec for spec in specs if spec]
+        if faults := list(protocol.different_losses(sound)):
+            raise ConfigError(*faults)
         if not self.plan.stage or not self.plan.stage.follows:
             self.warnings |= dict.fromkeys(protocol.idle_variants(runs, sound))
         return sound

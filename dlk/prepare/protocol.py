@@ -10,6 +10,9 @@ from typing import Any
 from dlk.config import VARIANT, PlannedRun
 from dlk.config.roles import split_settings
 from dlk.errors import Diagnostic, Place
+from dlk.report.columns import short_path
+from dlk.report.ranking import LOSS_BLOCK, loss_shapers
+from dlk.runs.grouping import group_key
 from dlk.runs.spec import RunSpec
 
 Root = Mapping[str, Any]
@@ -36,6 +39,28 @@ def idle_variants(runs: Sequence[PlannedRun], specs: Sequence[RunSpec]) -> Itera
         if theirs == ours:
             message = f'the variant "{second}" trains the same runs as "{first}".'
             yield Diagnostic(message, place, "Does it set a value to what that is already?")
+
+
+def different_losses(specs: Sequence[RunSpec]) -> Iterator[Diagnostic]:
+    """Refuse to choose by a loss between settings that each define it in their own way."""
+    groups = defaultdict(list)
+    for spec in specs:
+        groups[spec.save_dir, spec.objective, group_key(spec)].append(spec)
+    for (_, (monitor, _), _), ours in groups.items():
+        if not (paths := loss_shapers(ours, monitor)):
+            continue
+        hint = "Set monitor to a metric that they share, such as an accuracy or an error."
+        if monitor == "val_loss" and any(path.startswith(LOSS_BLOCK) for path in paths):
+            hint += " Or list that axis in _compare."
+        elif "monitor" not in ours[0].root.get("config", {}):
+            hint += f' If {monitor} is computed alike in all, say so with monitor: "{monitor}".'
+        else:
+            continue
+        message = (
+            f"the settings differ in {', '.join(map(short_path, paths))}, which shapes their loss,"
+            f" so they cannot be compared by {monitor}."
+        )
+        yield Diagnostic(message, ours[0].place(*paths[0].split(".")), hint)
 
 
 def variants_at_fault(runs: Sequence[PlannedRun], faulty: Sequence[PlannedRun]) -> list[Diagnostic]:

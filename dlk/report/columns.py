@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dlk.errors import ConfigError
 from dlk.runs.grouping import MISSING, SEED, Grouping, token
-from dlk.runs.store import StoredRun
+from dlk.runs.store import StoredRun, is_number
 
 
 class ValueColumn(NamedTuple):
@@ -142,11 +142,34 @@ def short_names(labels: Iterable[str]) -> dict[str, str]:
         for start in reversed(range(1, len(steps))):
             ending = ".".join(steps[start:])
             is_shared = sum(f".{other}".endswith(f".{ending}") for other in labels) > 1
-            if steps[start][:1].isalpha() and not is_shared:
+            if steps[start][:1].isalpha() and steps[start] != "config" and not is_shared:
                 return ending
         return label
 
     return {label: shortest(label) for label in labels}
+
+
+def matching(typed: str, paths: Mapping[str, str]) -> str | None:
+    """The one label that `typed` names, in full or by an ending. `paths` spells each in full."""
+    found = [
+        label
+        for label, path in paths.items()
+        if any(
+            f".{each}".endswith(f".{typed}") for each in (label, f"root.{path}", short_path(path))
+        )
+    ]
+    return typed if typed in paths else found[0] if len(found) == 1 else None
+
+
+def magnitude(value: Any) -> float | None:
+    """A value's number, or the one number of a list such as `hidden: [64]`."""
+    number = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return number if is_number(number) else None
+
+
+def spans_decades(numbers: Collection[float]) -> bool:
+    """Whether these numbers call for a log scale."""
+    return min(numbers) > 0 and max(numbers) > 20 * min(numbers)
 
 
 def short_path(path: str) -> str:

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from dlk.files import to_json
 from dlk.report import cautions
-from dlk.report.leaderboard import Leaderboard, Setting, load_or_refuse
+from dlk.report.curves import read_history
+from dlk.report.leaderboard import Leaderboard, load_or_refuse
+from dlk.report.ranking import Setting, Standing
 from dlk.report.wording import group_text
-from dlk.runs.store import StoredRun
+from dlk.runs.store import COSTS, StoredRun
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +38,36 @@ def results(save_dir: str | os.PathLike[str], *, per_run: bool = False) -> pd.Da
     header, *rows = _flat(boards, per_run)
     frame = pd.DataFrame(rows, columns=header)
     return frame if per_run else frame.astype({"rank": "Int64"})
+
+
+def history(save_dir: str | os.PathLike[str]) -> pd.DataFrame:
+    """Every run's history, with a row for each report.
+
+    The columns are `name`, the run's values, `step`, `epoch` and the metrics. `stage` comes first
+    in a study that has stages, and `stale` last if some run is.
+    """
+    import pandas as pd
+
+    boards, rows = load_or_refuse(Path(save_dir).expanduser()), []
+    faults = [fault for board in boards for fault in board.damaged]
+    owners: list[tuple[Leaderboard, StoredRun]] = []
+    for board in boards:
+        for run, _ in board.runs:
+            rows += (reports := read_history(run, faults))
+            owners += [(board, run)] * len(reports)
+    for note in cautions.left_out(faults):
+        warnings.warn(note, stacklevel=2)
+    metrics = list(dict.fromkeys(["step", "epoch", *(name for row in rows for name in row)]))
+    labels = list(dict.fromkeys(column.label for board in boards for column in board.columns))
+    taken = {"stage", "name", "stale"}
+    titles = distinct(metrics, "metrics", taken)
+    columns = {"stage": [board.stage for board, _ in owners]} if boards[-1].stage else {}
+    columns["name"] = [run.name for _, run in owners]
+    for label, title in zip(labels, distinct(labels, "params", taken), strict=True):
+        columns[title] = [run.cells.get(label) for _, run in owners]
+    columns |= {t: [row.get(name) for row in rows] for name, t in zip(metrics, titles, strict=True)}
+    stale = [bool(run.record.stale) for _, run in owners]
+    return pd.DataFrame({**columns, **({"stale": stale} if any(stale) else {})})
 
 
 def as_json(boards: Sequence[Leaderboard], *, per_run: bool) -> str:
@@ -116,7 +148,16 @@ def _setting_item(board: Leaderboard, setting: Setting) -> dict[str, Any]:
         "n": setting.n,
         "metrics": {name: stat._asdict() for name, stat in stats if stat},
         "runs": [run.name for run in setting.runs],
-        **flags(diverged=diverged, stale=setting.is_stale, incomplete=setting.missing),
+        **flags(diverged=diverged, stale=setting.is_stale, **_marks(setting)),
+    }
+
+
+def _marks(setting: Setting) -> dict[str, bool]:
+    """What keeps a setting from ranking by its mean alone."""
+    return {
+        "incomplete": bool(setting.missing),
+        "dropped_out": setting.dropped_out,
+        "infeasible": setting.standing is Standing.INFEASIBLE,
     }
 
 
@@ -125,21 +166,22 @@ def _flat(boards: Sequence[Leaderboard], per_run: bool) -> list[list[Any]]:
     columns = (c for b in boards for c in (b.columns if per_run else b.setting_columns))
     labels = list(dict.fromkeys(column.label for column in columns))
     metrics = list(dict.fromkeys(name for board in boards for name in board.metrics))
+    metrics += [n for n in COSTS if n not in metrics and any(n in board.costs for board in boards)]
     first = ["stage"] if any(board.stage for board in boards) else []
     first += ["group"] if any(board.compared for board in boards) else []
     first += ["name" if per_run else "rank", "state"]
     last = ["stale"] if per_run else ["n", "name", "stale"]
-    if not per_run and any(setting.missing for board in boards for setting in board.settings):
-        last.append("incomplete")
+    settings = () if per_run else (setting for board in boards for setting in board.settings)
+    last += sorted({mark for setting in settings for mark in flags(**_marks(setting))})
 
     def row(board: Leaderboard, run: StoredRun | None, s: Setting) -> list[Any]:
         own: dict[str, Any] = {"stage": board.stage, "group": group_text(s.group), "n": s.n}
         if run:
             own |= {"name": run.name, "state": run.state, "stale": bool(run.record.stale)}
-            values = [*map(run.cells.get, labels), *map(run.metrics.get, metrics)]
+            values = [*map(run.cells.get, labels), *map(run.value, metrics)]
         else:
             own |= {"name": s.first.name, "state": s.state, "stale": s.is_stale}
-            own |= {"rank": s.rank, "incomplete": bool(s.missing)}
+            own |= {"rank": s.rank, **_marks(s)}
             stats = (s.stat(name) or (None, None) for name in metrics)
             values = [*map(params(board, s).get, labels), *(x for each in stats for x in each[:2])]
         return [*(own[key] for key in first), *values, *(own[key] for key in last)]

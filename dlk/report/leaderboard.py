@@ -1,76 +1,30 @@
-"""Runs pooled into settings, and ranked within their groups."""
+"""A save_dir's settings in the order of `ranking`, with what every report asks of them."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dlk.errors import ConfigError, Diagnostic, Place
-from dlk.report.columns import ValueColumn, fill_columns
-from dlk.report.noise import Lead, Losses, Stat, weigh
+from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
+from dlk.report import ranking
+from dlk.report.columns import ValueColumn, fill_columns, short_names
+from dlk.report.digits import COUNTERS, Digits
+from dlk.report.noise import Lead, weigh
+from dlk.report.ranking import UNFINISHED, Setting, Standing
 from dlk.runs.folder import RunFolder, list_folders
-from dlk.runs.grouping import MISSING, SEED, Comparison, Grouping, group, group_key, token
+from dlk.runs.grouping import MISSING, SEED, Comparison, Grouping, token
 from dlk.runs.plan import PlannedGroup, read_or_empty
 from dlk.runs.plan import read as read_plan
-from dlk.runs.record import Objective
-from dlk.runs.store import STATES, RunStore, StoredRun, is_number
+from dlk.runs.record import usual_mode
+from dlk.runs.store import COSTS, STATES, RunStore, StoredRun
 
-UNFINISHED = ("running", "interrupted")
-
-
-class Setting:
-    """The runs that are replicates of one another."""
-
-    def __init__(self, replicates: Mapping[StoredRun, Hashable], comparison: Comparison) -> None:
-        self.runs = sorted(
-            replicates, key=lambda run: (run.seed if is_number(run.seed) else 0, run.record.stale)
-        )
-        self.comparison = comparison
-        self.group = group(self.runs[0].record)
-        self.group_key = group_key(self.runs[0].record)
-        self.state = min((run.state for run in self.runs), key=STATES.index)
-        self.rank: int | None = None
-        finished = [r for r in self.runs if r.state == self.state and r.state in ("done", "pruned")]
-        self.counted: dict[Hashable, StoredRun] = {}
-        """The runs in the means, by replicate: each counts once, even if its folder was copied."""
-        for run in [run for run in finished if run.score is not None] or finished:
-            self.counted.setdefault(replicates[run], run)
-        self.score = self.stat(comparison.monitor)
-        is_scoreless = not self.score and any(comparison.monitor in r.metrics for r in finished)
-        self.n = 0 if is_scoreless else len(self.counted)
-        left_out = {replicates[r]: r for r in self.runs if replicates[r] not in self.counted}
-        self.missing = list(left_out.values()) if self.state == "done" else []
-        """The replicates that a finished setting's means leave out."""
-
-    @property
-    def cells(self) -> dict[str, Any]:
-        return self.runs[0].cells
-
-    @property
-    def first(self) -> StoredRun:
-        """The run that stands for the setting: its lowest seed, among the finished if any is."""
-        return next(iter(self.counted.values()), self.runs[0])
-
-    @property
-    def is_stale(self) -> bool:
-        return any(run.record.stale for run in self.runs)
-
-    def values(self, metric: str) -> dict[Hashable, float]:
-        pairs = ((replicate, run.metrics.get(metric)) for replicate, run in self.counted.items())
-        return {replicate: value for replicate, value in pairs if is_number(value)}
-
-    def losses(self, metric: str, mode: str) -> Losses:
-        loss = Objective(metric, mode).loss
-        return {replicate: loss(value) for replicate, value in self.values(metric).items()}
-
-    def stat(self, metric: str) -> Stat | None:
-        values = [x for run in self.counted.values() if is_number(x := run.metrics.get(metric))]
-        return Stat.of(values) if values else None
+_TOLD_APART = 20
+"""A main metric gets enough digits for this many of a leaderboard's first settings."""
 
 
 @dataclass
@@ -117,20 +71,33 @@ class Leaderboard:
         return (trials, "trial") if trials > 0 else (left, "run") if left else None
 
     @cached_property
+    def rankings(self) -> dict[Comparison, list[Setting]]:
+        """One group's settings, by what they are ranked against."""
+        return ranking.by_comparison(self.settings)
+
+    @cached_property
     def comparisons(self) -> list[Comparison]:
-        return list(dict.fromkeys(setting.comparison for setting in self.settings))
+        return list(self.rankings)
+
+    @cached_property
+    def rivals(self) -> list[list[Setting]]:
+        """The ranking that has a group's winner, or the several that keep it from having one."""
+        return ranking.rivals(list(self.rankings.values())) if self.settings else []
 
     @cached_property
     def ranked(self) -> list[Setting]:
         """The settings that could win, best first. Nothing wins across groups."""
-        could_win = () if self.groups[1:] else self.settings
-        return [s for s in could_win if s.rank and s.comparison == self.comparisons[0]]
+        is_decided = not self.groups[1:] and len(self.rivals) == 1
+        return [setting for setting in self.rivals[0] if setting.rank] if is_decided else []
 
     @cached_property
     def best(self) -> Setting | None:
         """The winning setting. A lone finished one needs no score to win."""
-        done = [s for s in self.settings if s.state == "done" and not self.groups[1:]]
-        return self.ranked[0] if self.ranked else done[0] if len(done) == 1 else None
+        if self.ranked or self.groups[1:]:
+            return next(iter(self.ranked), None)
+        done = [setting for setting in self.settings if setting.state == "done"]
+        done = [setting for setting in done if setting.is_stale == done[0].is_stale]
+        return done[0] if len(done) == 1 and done[0].standing is Standing.UNRANKED else None
 
     @cached_property
     def best_run(self) -> StoredRun | None:
@@ -143,10 +110,15 @@ class Leaderboard:
 
     @cached_property
     def leads(self) -> dict[Setting, Lead]:
-        """The winner's lead over each other setting that could win."""
-        losses = [s.losses(s.comparison.monitor, s.comparison.mode) for s in self.ranked]
-        leads = weigh(losses[0], losses[1:]) if losses else []
-        return dict(zip(self.ranked[1:], leads, strict=True))
+        """The winner's lead over each setting that it can fairly be tested against."""
+        if not self.ranked:
+            return {}
+        best, *others = self.ranked
+        fair = (best.standing, Standing.DROPPED)
+        others = [each for each in others if each.standing in fair and not each.dropped_out]
+        ours, *theirs = (s.losses(s.comparison.monitor, s.comparison.mode) for s in (best, *others))
+        looks = max(best.first.record.race - 1, 1)
+        return dict(zip(others, weigh(ours, theirs, looks), strict=True))
 
     @cached_property
     def runs(self) -> list[tuple[StoredRun, Setting]]:
@@ -190,16 +162,57 @@ class Leaderboard:
 
     @cached_property
     def metrics(self) -> list[str]:
-        """Every metric's name: the monitor first, and each test metric after its validation one."""
+        """Each reported metric: the monitor first, a test metric after its validation one."""
         names = dict.fromkeys(comparison.monitor for comparison in self.comparisons)
         for run, _ in self.runs:
             names.update(dict.fromkeys(run.metrics))
         monitors = {comparison.monitor for comparison in self.comparisons}
-        leading = sorted(names, key=lambda n: (n not in monitors, not n.startswith("val")))
-        paired = (
-            each for name in leading for each in (name, test_metric_for(name)) if each in names
+        leading = sorted(
+            names, key=lambda n: (n not in monitors, not n.startswith("val"), n in COUNTERS)
         )
+        paired = (e for name in leading for e in (name, test_metric_for(name)) if e in names)
         return list(dict.fromkeys(paired))
+
+    @cached_property
+    def main_metrics(self) -> set[str]:
+        """The monitors and their test metrics."""
+        return {name for c in self.comparisons for name in (c.monitor, test_metric_for(c.monitor))}
+
+    @cached_property
+    def costs(self) -> list[str]:
+        """Those of `COSTS` that dlk measured for some run, and no run reports itself."""
+        unreported = (name for name in COSTS if name not in self.metrics)
+        return [n for n in unreported if any(run.value(n) is not None for run, _ in self.runs)]
+
+    @cached_property
+    def digits(self) -> dict[str, Digits]:
+        """The format of each metric and cost."""
+        leaders = self.settings[:_TOLD_APART]
+        return {
+            name: Digits.of(name, (s.stat(name) for s in leaders if name in self.main_metrics))
+            for name in self.metrics + self.costs
+        }
+
+    @cached_property
+    def short(self) -> dict[str, str]:
+        """For each column's label and each compared axis, its shortest name that is clear."""
+        labels = [*(column.label for column in self.columns), *self.compared]
+        return short_names(dict.fromkeys([*labels, *self.metrics, *COSTS, "n", "state", "name"]))
+
+    def mode(self, metric: str) -> str | None:
+        """Which end of a metric is best, if a monitor or its name tells."""
+        for comparison in self.comparisons:
+            if test_metric_for(metric) == test_metric_for(comparison.monitor):
+                return comparison.mode
+        return "min" if metric in COSTS else usual_mode(metric)
+
+
+def check_metric(boards: Sequence[Leaderboard], flag: str, name: str) -> None:
+    """Refuse a name that is no metric or cost of any run."""
+    known = list(dict.fromkeys(each for board in boards for each in board.metrics + board.costs))
+    if name not in known:
+        hint = f"{did_you_mean(name, known)}They have: {', '.join(known)}."
+        raise ConfigError(Diagnostic(f'{flag}: no run reports "{name}".', hint=hint))
 
 
 def test_metric_for(metric: str) -> str:
@@ -252,39 +265,12 @@ def no_runs(path: Path) -> Diagnostic:
 def rank(save_dir: Path, runs: list[StoredRun], damaged: list[Diagnostic]) -> Leaderboard:
     grouping = Grouping([run.record for run in runs])
     columns = fill_columns(runs, grouping)
-    pools: dict[tuple[Comparison, Hashable], dict[StoredRun, Hashable]] = defaultdict(dict)
-    for run in runs:
-        keys = grouping.keys(run.record)
-        pools[keys.comparison, keys.setting][run] = keys.replicate
     groups: dict[Hashable, list[Setting]] = defaultdict(list)
-    for (comparison, _), replicates in pools.items():
-        setting = Setting(replicates, comparison)
+    for setting in ranking.pool(runs, grouping):
         groups[setting.group_key].append(setting)
     try:
         planned = read_plan(save_dir).groups
     except ConfigError as error:
         planned, damaged = {}, [*damaged, *error.faults]
-    settings = [s for key in {**planned, **groups} for s in _best_first(groups.get(key, []))]
+    settings = [s for key in {**planned, **groups} for s in ranking.best_first(groups.get(key, []))]
     return Leaderboard(save_dir, settings, columns, grouping, damaged, planned)
-
-
-def _best_first(settings: list[Setting]) -> list[Setting]:
-    """Rank one group's settings, with the comparison that was trained last on top."""
-    latest: dict[Comparison, tuple[bool, str]] = {}
-    for setting in settings:
-        scored = setting.state == "done" and setting.score is not None
-        recency = scored, max(run.record.started for run in setting.runs)
-        latest[setting.comparison] = max(recency, latest.get(setting.comparison, recency))
-    order = {c: i for i, c in enumerate(sorted(latest, key=latest.__getitem__, reverse=True))}
-
-    def place(setting: Setting) -> tuple[int, int, float]:
-        loss = setting.comparison.loss(setting.score.mean if setting.score else None)
-        return order[setting.comparison], STATES.index(setting.state), loss
-
-    settings = sorted(settings, key=place)
-    ranks: Counter[Comparison] = Counter()
-    for setting in settings:
-        if setting.state == "done" and setting.score:
-            ranks[setting.comparison] += 1
-            setting.rank = ranks[setting.comparison]
-    return settings

@@ -1,10 +1,10 @@
-"""Whether the best of several settings leads by more than its replicates explain."""
+"""All the statistics: means, whether a lead is more than noise, and who stays in a race."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Losses = Mapping[Hashable, float]
@@ -13,7 +13,17 @@ Finding = Literal["clear", "noise", "tie", "single", "flat"]
 
 # The promise is 5%. The rest is room for scores that are not normally distributed.
 LEVEL = 0.04
+LEVEL_TEXT = f"{LEVEL:.0%}"
+_DROP_LEVEL = 0.01
 _ROUNDING = 1e-6  # a few last bits of a float32
+
+
+def mean(values: Collection[float]) -> float:
+    """The mean, also of values whose sum is beyond the largest float."""
+    scale = max(map(abs, values))
+    if scale < 1e300 or math.isinf(scale):
+        return math.fsum(value / len(values) for value in values)
+    return math.fsum(value / scale for value in values) / len(values) * scale
 
 
 class Stat(NamedTuple):
@@ -27,8 +37,8 @@ class Stat(NamedTuple):
         n = len(values)
         if min(values) == max(values):
             return cls(values[0], 0.0 if n > 1 else None, n)
-        mean = math.fsum(value / n for value in values)
-        return cls(mean, math.hypot(*(value - mean for value in values)) / math.sqrt(n - 1), n)
+        center = mean(values)
+        return cls(center, math.hypot(*(value - center for value in values)) / math.sqrt(n - 1), n)
 
 
 class Lead(NamedTuple):
@@ -41,6 +51,14 @@ class Lead(NamedTuple):
     finding: Finding
     """No test is possible if a side has a "single" score, or if both are "flat", never varying."""
     p: float = 1.0
+    looks: int = 1
+    """How many times a race may test, which share the level between them."""
+
+    @property
+    def test(self) -> str:
+        """The test and the level that were used, in words."""
+        shared = f", shared by {self.looks} looks" if self.looks > 1 else ""
+        return f"{'paired ' if self.pairs else ''}t-test at the {LEVEL_TEXT} level{shared}"
 
     @property
     def is_close(self) -> bool:
@@ -49,17 +67,60 @@ class Lead(NamedTuple):
     @property
     def is_very_close(self) -> bool:
         """Within noise even if these two had been the only settings."""
-        return self.is_close and self.p > LEVEL
+        return self.is_close and self.p > LEVEL / self.looks
 
 
-def weigh(best: Losses, others: Sequence[Losses]) -> list[Lead]:
+def weigh(best: Losses, others: Sequence[Losses], looks: int = 1) -> list[Lead]:
     """The lead over each other setting. Holm's correction allows for having picked the best."""
-    leads = [_test(best, other) for other in others]
+    leads = [_test(best, other)._replace(looks=looks) for other in others]
     for passed, index in enumerate(sorted(range(len(leads)), key=lambda i: leads[i].p)):
-        if leads[index].p > LEVEL / (len(leads) - passed):
+        if leads[index].p > LEVEL / looks / (len(leads) - passed):
             break
         leads[index] = leads[index]._replace(finding="clear")
     return leads
+
+
+def is_settled(best: Losses, others: Sequence[Losses], looks: int, margin: float) -> bool:
+    """Whether a race can end: each other setting is beaten, or cannot be better by `margin`."""
+    for other, lead in zip(others, weigh(best, others, looks), strict=True):
+        if lead.finding == "clear":
+            continue
+        if not lead.pairs:
+            return False
+        ours, theirs = ([side[r] for r in best if r in other] for side in (best, other))
+        if lead.pairs > 2 and len({*ours}) == len({*theirs}) == 1:
+            continue  # no replicate changes either score, so more would tell nothing
+        error = _sd_of_differences(ours, theirs) / math.sqrt(lead.pairs)
+        if not margin or t_quantile(LEVEL / looks, lead.pairs - 1) * error - lead.size > margin:
+            return False
+    return True
+
+
+def reach(settings: Sequence[Losses]) -> float:
+    """How far a mean may trail the best by luck, by the noise that all these settings show.
+
+    What a replicate does to all of them alike, as a hard fold does, is no noise.
+    """
+    shared = [replicate for replicate in settings[0] if all(replicate in s for s in settings)]
+    freedom = (len(settings) - 1) * (len(shared) - 1)
+    if freedom < 1:
+        return math.inf
+    rows = [[losses[replicate] for replicate in shared] for losses in settings]
+    rows = [
+        [value - center for value in row] for row, center in zip(rows, map(mean, rows), strict=True)
+    ]
+    effects = [mean(column) for column in zip(*rows, strict=True)]
+    residuals = (value - effect for row in rows for value, effect in zip(row, effects, strict=True))
+    error = math.hypot(*residuals) * math.sqrt(2 / len(shared) / freedom)
+    # Scores that move in steps can show no noise at all on a few replicates.
+    return t_quantile(2 * _DROP_LEVEL, freedom) * error if error else math.inf
+
+
+def t_quantile(level: float, freedom: int) -> float:
+    """The value of Student's t whose two-sided p-value is `level`."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 1 - level / 2))
 
 
 def two_sided_p(t: float, freedom: int) -> float:

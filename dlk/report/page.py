@@ -7,17 +7,16 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.resources import files
-from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
 from dlk import __version__
-from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import to_json
-from dlk.report import cautions, commands, verdict, wording
+from dlk.report import cautions, commands, noise, verdict, wording
 from dlk.report.curves import read_curves
+from dlk.report.digits import COUNTERS
 from dlk.report.leaderboard import Leaderboard, count_states
 from dlk.report.page_data import exact, page_data
 from dlk.report.table import tabulate
@@ -33,19 +32,9 @@ class _Failure(NamedTuple):
     log: str
 
 
-def write_page(boards: Sequence[Leaderboard], file: Path) -> None:
-    page = render(boards).encode(errors="backslashreplace")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(page)
-    except OSError as error:
-        message = f"cannot be written: {error.strerror}."
-        raise ConfigError(
-            Diagnostic(message, Place(str(file)), "Name another file with -o.")
-        ) from None
-
-
 def render(boards: Sequence[Leaderboard]) -> str:
+    """The page for these stages, as HTML."""
+
     def asset(name: str) -> str:
         return (files("dlk.report") / "assets" / name).read_text(encoding="utf-8")
 
@@ -60,9 +49,9 @@ def render(boards: Sequence[Leaderboard]) -> str:
     for board in boards:
         damaged += board.damaged
         if board.settings:
-            curves, unreadable = read_curves(board)
-            stages.append(page_data(board) | {"curves": curves})
-            damaged += unreadable
+            curves = read_curves(board)
+            stages.append(page_data(board, curves))
+            damaged += curves.faults
     runs = [run for board in boards for run, _ in board.runs]
     root = boards[0].save_dir.parent if boards[0].stage else boards[0].save_dir
     library = files("plotly") / "package_data" / "plotly.min.js"
@@ -78,6 +67,8 @@ def render(boards: Sequence[Leaderboard]) -> str:
         damaged=damaged,
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         version=__version__,
+        level=noise.LEVEL_TEXT,
+        counters=COUNTERS,
         # With no "<" left in it, nothing that a user wrote can end the script element.
         data=Markup(to_json({"written": time.time(), "stages": stages}).replace("<", "\\u003c")),
         style=Markup(asset("page.css")),

@@ -7,21 +7,23 @@ import math
 import statistics
 from typing import Any
 
-from dlk.report import wording
-from dlk.report.columns import ValueColumn
-from dlk.report.leaderboard import Leaderboard, Setting
+from dlk.report import verdict, wording
+from dlk.report.columns import ValueColumn, short_names, spans_decades
+from dlk.report.curves import PageCurves
+from dlk.report.leaderboard import Leaderboard
+from dlk.report.ranking import Setting
 from dlk.runs.grouping import Comparison
 from dlk.runs.store import StoredRun, is_number
 
 
-def page_data(board: Leaderboard) -> dict[str, Any]:
-    rankings: list[dict[str, str]] = []
+def page_data(board: Leaderboard, curves: PageCurves) -> dict[str, Any]:
+    rankings: list[dict[str, Any]] = []
     settings: list[dict[str, Any]] = []
     for group in board.groups:
         places = {each: len(rankings) + index for index, each in enumerate(group.comparisons)}
         rankings += (_ranking(group, comparison) for comparison in group.comparisons)
         settings += (
-            _setting(group, setting, board.metrics) | {"ranking": places[setting.comparison]}
+            _setting(board, group, setting) | {"ranking": places[setting.comparison]}
             for setting in group.settings
         )
     indices = {setting: index for index, setting in enumerate(board.settings)}
@@ -34,23 +36,30 @@ def page_data(board: Leaderboard) -> dict[str, Any]:
         and not any(f"{path}.".startswith(f"{column.path}.") for path in board.grouping.varying)
     }
     runs = [
-        _run(board, run, apart) | {"setting": indices[setting], "wins": run in winners}
+        _run(board, run, apart)
+        | {"setting": indices[setting], "wins": run in winners}
+        | ({"curves": curves.of_runs[run]} if run in curves.of_runs else {})
         for run, setting in board.runs
     ]
     sampled = any(run.record.trial is not None for run, _ in board.runs)
+    paths = [*apart, *board.grouping.varying]
+    short = short_names(dict.fromkeys(paths))
     return {
         "name": board.stage,
         "rankings": rankings,
         "rankedApart": len(rankings) > len(board.groups),
         "scoreNote": wording.score_note(board),
+        "short": board.short,
         "columns": [column.label for column in board.setting_columns],
         "scales": [_scale(board, column, sampled) for column in board.setting_columns],
         "runColumns": [column.label for column in board.columns],
         "sampled": sampled,
-        "metrics": board.metrics,
-        "paths": [*apart, *board.grouping.varying],
+        "metrics": list(board.digits),
+        "modes": list(map(board.mode, board.digits)),
+        "paths": [short[path] for path in paths],
         "settings": settings,
         "runs": runs,
+        "curves": curves.of_settings,
     }
 
 
@@ -60,32 +69,36 @@ def exact(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _ranking(group: Leaderboard, comparison: Comparison) -> dict[str, str]:
-    words = [wording.group_text(group.group)] if group.compared else []
-    if group.comparisons[1:] or not words:
-        words.append(wording.comparison_text(comparison))
-    better = "higher" if comparison.loss(1) < comparison.loss(0) else "lower"
-    return {"label": ": ".join(words), "monitor": comparison.monitor, "better": better}
-
-
-def _setting(group: Leaderboard, setting: Setting, metrics: list[str]) -> dict[str, Any]:
-    label = wording.setting_text(group, setting)
-    if group.compared:
-        label = wording.group_text(group.group) + (f", {label}" if group.tuned_columns else "")
+def _ranking(group: Leaderboard, comparison: Comparison) -> dict[str, Any]:
+    words = [wording.group_text(group.group, group.short)] if group.compared else []
+    if group.comparisons[1:] or comparison.stale or not words:
+        words.append(wording.comparison_text(group, comparison))
     return {
-        "label": label,
+        "label": ": ".join(words),
+        "group": {key: exact(value) for key, value in group.group.items()},
+        "monitor": comparison.monitor,
+        "better": "higher" if comparison.mode == "max" else "lower",
+        "stale": comparison.stale,
+    }
+
+
+def _setting(board: Leaderboard, group: Leaderboard, setting: Setting) -> dict[str, Any]:
+    stats = {name: setting.stat(name) for name in board.digits}
+    return {
+        "label": wording.full_text(group, setting),
         "first": setting.first.name,
         "rank": setting.rank,
         "state": setting.state,
-        "states": wording.states_text(setting.runs),
-        "doubtful": setting.state == "done" and bool(setting.missing or setting.is_stale),
+        "states": wording.standing_text(group, setting),
+        "why": verdict.why_out(group, setting),
+        "whole": setting.state == "done" and not setting.missing,
         "n": setting.n,
         "wins": setting is group.best,
-        "rival": setting in group.leads and group.leads[setting].is_very_close,
+        "rival": setting in group.leads and group.leads[setting].is_close,
         "cells": _cells(setting.cells, group.setting_columns),
         "metrics": [
-            _cell(wording.stat_text(stat), stat and stat.mean)
-            for stat in map(setting.stat, metrics)
+            _cell(group.digits.get(name, board.digits[name]).stat(stat), stat and stat.mean)
+            for name, stat in stats.items()
         ],
     }
 
@@ -99,9 +112,13 @@ def _run(board: Leaderboard, run: StoredRun, apart: dict[str, str]) -> dict[str,
         "state": run.state,
         "states": wording.states_text([run]),
         "cells": _cells(run.cells, board.columns),
-        "metrics": [_cell(wording.number_text(x), x) for x in map(run.metrics.get, board.metrics)],
+        "metrics": [
+            _cell(wording.number_text(value := run.value(name), digits), value)
+            for name, digits in board.digits.items()
+        ],
         "values": [exact(values[p]) if p in values else None for p in paths],
         "facts": _facts(run),
+        **({"error": str(run.record.error)} if run.record.error else {}),
     }
 
 
@@ -126,7 +143,7 @@ def _scale(board: Leaderboard, column: ValueColumn, sampled: bool) -> str | None
     if len(numbers) <= (5 if sampled else 12):
         return None
     low, middle, high = min(numbers), statistics.median(numbers), max(numbers)
-    if low <= 0 or high <= 20 * low:
+    if not spans_decades(numbers):
         return "linear"
     # Whichever scale puts the median nearer to the middle of the axis.
     on_log = math.log(middle / low) / math.log(high / low)

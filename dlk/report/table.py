@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dlk.config import is_lineage
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.report import cautions
-from dlk.report.columns import short_path
-from dlk.report.leaderboard import Leaderboard, Setting, load, test_metric_for
+from dlk.report.columns import matching, short_path
+from dlk.report.digits import COUNTERS, Digits
+from dlk.report.leaderboard import Leaderboard, check_metric, load, test_metric_for
 from dlk.report.noise import Stat, weigh
-from dlk.report.wording import counted, counts_text, stat_text, value_text
+from dlk.report.ranking import UNFINISHED, Setting, Standing, loss_shapers
+from dlk.report.wording import counted, counts_text, value_text
 from dlk.runs.grouping import MISSING, disagree, token
 from dlk.runs.plan import study_dir
-from dlk.runs.record import usual_mode
+from dlk.runs.store import COSTS
 
 
 @dataclass
@@ -30,6 +33,9 @@ class Cell:
     stat: Stat | None
     lack: str
     """Why the number is not final, or "" if it is."""
+    tried: int
+    """How many settings the winner was chosen from, through all its stages."""
+    digits: Digits = field(default_factory=Digits)
     bold: bool = False
     shows_n: bool = False
 
@@ -40,7 +46,7 @@ class Cell:
 
     @property
     def is_stale(self) -> bool:
-        return any(setting.is_stale for setting in self.board.settings)
+        return self.board.settings[0].is_stale
 
     @property
     def text(self) -> str:
@@ -49,7 +55,7 @@ class Cell:
         marks = [f"incomplete: {self.lack}"] if self.lack else []
         marks += [f"n={self.stat.n}"] if self.shows_n else []
         marks += ["stale"] if self.is_stale else []
-        return stat_text(self.stat) + (f" ({'; '.join(marks)})" if marks else "")
+        return self.digits.stat(self.stat) + (f" ({'; '.join(marks)})" if marks else "")
 
 
 class PaperRow(NamedTuple):
@@ -70,27 +76,36 @@ class PaperTable(NamedTuple):
         return [cell for row in self.rows for cell in row.cells if cell]
 
 
+class TableOptions(NamedTuple):
+    """The flags of `dlk table`."""
+
+    rows: str | None = None
+    columns: str | None = None
+    metrics: Sequence[str] = ()
+    modes: Sequence[str] = ()
+    digits: int | None = None
+    percent: bool = False
+
+
 def tabulate(
-    boards: Sequence[Leaderboard],
-    rows: str | None = None,
-    columns: str | None = None,
-    metric: str | None = None,
-    mode: str | None = None,
+    boards: Sequence[Leaderboard], options: TableOptions | None = None
 ) -> list[PaperTable]:
-    """A table for each stage that has runs. An axis or the metric need not be in them all."""
-    boards = [board for board in boards if board.settings]
-    down, across = _find_axis(boards, "--rows", rows), _find_axis(boards, "--columns", columns)
+    """A table for each stage that has runs. An axis or a metric need not be in them all."""
+    boards, options = [board for board in boards if board.settings], options or TableOptions()
+    down = _find_axis(boards, "--rows", options.rows)
+    across = _find_axis(boards, "--columns", options.columns)
     if down and down == across:
         raise ConfigError(Diagnostic(f'"{down}" cannot be both the rows and the columns.'))
-    metrics = list(dict.fromkeys(name for board in boards for name in board.metrics))
-    if metric is not None and metric not in metrics:
-        hint = f"{did_you_mean(metric, metrics)}They report: {', '.join(metrics)}."
-        raise ConfigError(Diagnostic(f'--metric: no run reports "{metric}".', hint=hint))
+    for metric in options.metrics:
+        check_metric(boards, "--metric", metric)
+    if options.modes[1:] and len(options.modes) != len(options.metrics):
+        raise ConfigError("Give --mode once, or once for each --metric.")
     tables = []
     for board in boards:
-        header, body = _arrange(board, *_lay_out(board, down, across), metric)
         earlier = _earlier(board, boards)
-        caption = [*_finish(board, earlier, body, mode), *_absences(board, earlier)]
+        header, body = _arrange(board, *_lay_out(board, down, across), earlier, options)
+        caption = _finish(board, earlier, body, options)
+        caption += [*_unequal_tuning(header, body), *_absences(board, earlier)]
         shown = {cell.metric for row in body for cell in row.cells if cell}
         tables.append(PaperTable(board.stage, header, body, " ".join(caption), len(shown) > 1))
     return tables
@@ -116,13 +131,8 @@ def _find_axis(boards: Sequence[Leaderboard], flag: str, typed: str | None) -> s
         for setting in board.settings
         for key in setting.group
     }
-    found = [
-        key
-        for key, path in paths.items()
-        if any(f".{name}".endswith(f".{typed}") for name in (key, f"root.{path}", short_path(path)))
-    ]
-    if typed in paths or len(found) == 1:
-        return typed if typed in paths else found[0]
+    if found := matching(typed, paths):
+        return found
     hint = (
         f"{did_you_mean(typed, paths)}The compared axes are: {', '.join(paths)}."
         if paths
@@ -147,8 +157,13 @@ def _lay_out(
 
 
 def _arrange(
-    board: Leaderboard, down: list[str], across: list[str], metric: str | None
+    board: Leaderboard,
+    down: list[str],
+    across: list[str],
+    earlier: list[Leaderboard],
+    options: TableOptions,
 ) -> tuple[list[str], list[PaperRow]]:
+    """The header and the rows. Several metrics lie side by side, under each value along the top."""
     labels: dict[Hashable, list[str]] = {}
     titles: dict[Hashable, str] = {}
     grid: dict[tuple[Hashable, Hashable], Cell] = {}
@@ -157,38 +172,75 @@ def _arrange(
             tuple(token(each.group.get(a, MISSING)) for a in axes) for axes in (down, across)
         )
         labels[row] = [_label(each.group, axis) for axis in down]
+        title = ", ".join(_title(each.group, axis, board.short[axis]) for axis in across)
         monitor = each.comparisons[0].monitor
-        shown = metric or (
-            test_metric_for(monitor) if test_metric_for(monitor) in board.metrics else monitor
-        )
-        titles[column] = ", ".join(_title(each.group, axis) for axis in across)
-        grid[row, column] = _cell(each, shown)
+        usual = test_metric_for(monitor) if test_metric_for(monitor) in board.metrics else monitor
+        for index, metric in enumerate(dict.fromkeys(options.metrics or [usual])):
+            name = metric if options.metrics[1:] else ""
+            titles[column, index] = ": ".join(filter(None, (title, name)))
+            grid[row, (column, index)] = Cell(
+                each, metric, *_score(each, metric), _tried(each, earlier)
+            )
     rows = [PaperRow(labels[row], [grid.get((row, column)) for column in titles]) for row in labels]
-    return [*down, *(titles.values() if across else [_metrics(grid.values())])], rows
+    heads = (title or _metrics(grid.values()) for title in titles.values())
+    return [*(board.short[axis] for axis in down), *heads], rows
+
+
+def _tried(group: Leaderboard, earlier: list[Leaderboard]) -> int:
+    """How many settings a group's winner was chosen from. A stage with only one chose nothing."""
+    lineage = group.settings[0].first.record.follows
+    origins = {each["stage"]: each["group"] for each in lineage}
+    choosers = [group]
+    for before in (board for board in earlier if board.stage in origins):
+        choosers += [e for e in before.groups if not disagree(e.group, origins[before.stage])]
+    counts = [sum(s.state not in UNFINISHED for s in each.rivals[0]) for each in choosers]
+    return sum(count for count in counts if count > 1) or max(counts)
 
 
 def _finish(
-    board: Leaderboard, earlier: list[Leaderboard], rows: list[PaperRow], mode: str | None
+    board: Leaderboard, earlier: list[Leaderboard], rows: list[PaperRow], options: TableOptions
 ) -> list[str]:
-    """Mark the cells, and return the sentences that explain them."""
+    """Mark the cells, give them their digits, and return the sentences that explain them."""
     columns = [list(filter(None, each)) for each in zip(*(row.cells for row in rows), strict=True)]
     cells = [cell for column in columns for cell in column]
     sizes = {cell.stat.n for cell in cells if cell.stat and not cell.lack}
     for cell in cells:
         cell.shows_n = len(sizes) > 1 and not cell.lack
+        stats = (each.stat for each in cells if each.metric == cell.metric)
+        cell.digits = Digits.of(cell.metric, stats, options.digits, options.percent)
     sizes = sizes or {cell.stat.n for cell in cells if cell.stat}
     caption = _how_chosen(board, earlier, cells, sizes)
     for column in columns if rows[1:] else ():
-        caption += _embolden(board, column, mode)
+        caption += _embolden(board, column, _mode(column[0], options))
     if any(cell.lack for cell in cells):
         caption.append(
             "An incomplete cell lacks some of its runs, so it may change, and is never bold."
         )
     if any(cell.is_stale for cell in cells):
         caption.append("A stale cell rests on runs whose code or data has since changed.")
+    if any(c.metric == "seconds" and c.stat and c.winner.first.record.fused for c in cells):
+        caption.append("A fused run counts the seconds of all that trained with it.")
     if len(cells) < len(rows) * len(columns):
         caption.append("A dash is a group without runs.")
     return list(dict.fromkeys(caption))
+
+
+def _unequal_tuning(header: list[str], rows: list[PaperRow]) -> Iterator[str]:
+    """A row that was tuned over more settings than another has an edge that the cells hide."""
+    titles = defaultdict(list)
+    for index, title in enumerate(header[len(rows[0].labels) :]):
+        tried = [(row, cell.tried) for row in rows if (cell := row.cells[index]) and cell.stat]
+        if len({count for _, count in tried}) > 1:
+            titles[", ".join(f"{'/'.join(row.labels)} from {n:,}" for row, n in tried)].append(
+                title
+            )
+    is_everywhere = [*map(len, titles.values())] == [len(rows[0].cells)]
+    counts = (text if is_everywhere else f"{text} ({', '.join(titles[text])})" for text in titles)
+    if titles:
+        yield (
+            "The winners were chosen from different numbers of settings, which favours those with"
+            f" more: {'; '.join(counts)}."
+        )
 
 
 def _absences(board: Leaderboard, earlier: list[Leaderboard]) -> Iterator[str]:
@@ -216,26 +268,27 @@ def _label(group: dict[str, Any], axis: str) -> str:
     return value_text(group[axis]) if axis in group else "-"
 
 
-def _title(group: dict[str, Any], axis: str) -> str:
-    """A column's heading. A name speaks for itself, and a number gets its axis."""
+def _title(group: dict[str, Any], axis: str, name: str) -> str:
+    """A column's heading. A word speaks for itself, and a number gets its axis's name."""
     label = _label(group, axis)
-    return label if isinstance(group.get(axis), str | dict) else f"{axis}={label}"
+    return label if isinstance(group.get(axis), str | dict) else f"{name}={label}"
 
 
-def _cell(board: Leaderboard, metric: str) -> Cell:
-    best, runs = board.best, [run for run, _ in board.runs]
+def _score(board: Leaderboard, metric: str) -> tuple[Stat | None, str]:
+    """A group's number for its cell, and why that is not final, or ""."""
+    best, top = board.best, board.rivals[0][0]
     stat = best.stat(metric) if best else None
     if best and stat:
         wanted = max(len(best.counted) + len(best.missing), *(s.n for s in board.ranked or [best]))
         if stat.n < wanted:
-            return Cell(board, metric, stat, f"{stat.n} of {counted(wanted, board.replicate_noun)}")
-    if board.to_go:
-        return Cell(board, metric, stat, f"{counted(*board.to_go)} to go")
-    if stat:
-        return Cell(board, metric, stat, "")
-    if any(run.state == "done" for run in runs):
-        return Cell(board, metric, None, f"no {metric if best else board.comparisons[0].monitor}")
-    return Cell(board, metric, None, counts_text(runs))
+            return stat, f"{stat.n} of {counted(wanted, board.replicate_noun)}"
+    if board.to_go or stat:
+        return stat, f"{counted(*board.to_go)} to go" if board.to_go else ""
+    if board.rivals[1:] or top.standing is Standing.INFEASIBLE:
+        return None, "no winner"
+    if top.state == "done":
+        return None, f"no {metric if best else top.comparison.monitor}"
+    return None, counts_text(run for run, _ in board.runs)
 
 
 def _metrics(cells: Iterable[Cell]) -> str:
@@ -252,8 +305,9 @@ def _how_chosen(
         winner = f"goes on from its group's winner in stage {chooser.stage}"
     noun, low, high = board.replicate_noun, min(sizes, default=0), max(sizes, default=0)
     n = f"n = {counted(high, noun) if low == high else f'{low} to {high} {noun}s'}"
+    names = dict.fromkeys(c.metric + " in percent" * (c.digits.scale == 100) for c in cells)
     sentences = [
-        f"{f'Stage {board.stage}: ' if board.stage else ''}{_metrics(cells)},"
+        f"{f'Stage {board.stage}: ' if board.stage else ''}{', '.join(names)},"
         f" {'mean ± sd over' if high > 1 else 'with'} {n}.",
         f"Each cell {winner}, chosen by mean {' or '.join(monitors)}.",
     ]
@@ -262,24 +316,35 @@ def _how_chosen(
     return sentences
 
 
-def _mode(board: Leaderboard, metric: str) -> str | None:
-    for monitor, mode, *_ in board.comparisons:
-        if test_metric_for(metric) == test_metric_for(monitor):
-            return mode
-    return usual_mode(metric)
+def _mode(cell: Cell, options: TableOptions) -> str | None:
+    """Which end of a cell's metric is best. One --mode for several serves those not known."""
+    if options.modes[1:]:
+        return options.modes[options.metrics.index(cell.metric)]
+    known, given = cell.board.mode(cell.metric), next(iter(options.modes), None)
+    return known or given if options.metrics[1:] else given or known
 
 
 def _embolden(board: Leaderboard, column: list[Cell], mode: str | None) -> Iterator[str]:
     """Mark the best of a column's complete cells and its rivals, and say what that means."""
+    column = [cell for cell in column if cell.stat and not cell.is_stale] or column
     cells = [cell for cell in column if not cell.lack]
-    if not cells:
+    if not cells or cells[0].metric in COUNTERS:
         return
-    metric, noun = cells[0].metric, board.replicate_noun
+    metric, noun, winners = cells[0].metric, board.replicate_noun, [c.winner for c in cells]
     if any(cell.metric != metric for cell in cells):
         yield "Nothing is bold in a column that mixes metrics: give --metric."
         return
-    if not (mode := mode or _mode(cells[0].board, metric)):
+    if not mode:
         yield f"Nothing is bold, as dlk does not know if more {metric} is better: give --mode."
+        return
+    if metric not in COSTS and _use_different_data(winners):
+        yield "Nothing is bold in a column whose rows used different data."
+        return
+    if names := loss_shapers([winner.first.record for winner in winners], metric):
+        yield (
+            f"Nothing is bold in a column whose rows differ in {', '.join(map(short_path, names))},"
+            f" as {metric} may be a different loss for each: give --metric."
+        )
         return
     means = [
         (cell.stat.mean, bool(cell.lack)) for cell in column if cell.stat and cell.metric == metric
@@ -293,19 +358,16 @@ def _embolden(board: Leaderboard, column: list[Cell], mode: str | None) -> Itera
     cells[best].bold = True
     for other, lead in zip(others, leads, strict=True):
         cells[other].bold = lead.is_close
-    yield (
-        "Bold is the best of a column, and whatever is within noise of it"
-        f" (t-test paired by {noun}, Holm's correction, 95%)."
-    )
-    if any(lead.finding in ("single", "flat") for lead in leads):
+    tests = " or ".join(dict.fromkeys(e.test for e in leads if e.finding in ("clear", "noise")))
+    if not tests:
+        yield "Bold is the best of a column."
+    else:
+        holm = ", with Holm's correction" if leads[1:] else ""
+        yield f"Bold is the best of a column, and whatever is within noise of it ({tests}{holm})."
+    if metric != "parameters" and any(lead.finding in ("single", "flat") for lead in leads):
         yield "Noise cannot be judged from one score, or from scores that never vary."
     if any(lead.finding == "noise" and lead.pairs == 2 for lead in leads):
         yield f"Two {noun}s can tell only a very wide gap from noise."
-    winners = [cell.winner for cell in cells]
-    if note := cautions.different_losses(board, winners, metric):
-        yield note
-    if _use_different_data(winners):
-        yield "The rows of a column used different data, so they are not comparable."
 
 
 def _use_different_data(winners: Sequence[Setting]) -> bool:

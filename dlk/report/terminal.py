@@ -14,8 +14,8 @@ from rich.text import Text
 from dlk.errors import printable
 from dlk.report import cautions, verdict, wording
 from dlk.report.alignment import as_lines
-from dlk.report.columns import short_names
-from dlk.report.leaderboard import Leaderboard, Setting, test_metric_for
+from dlk.report.leaderboard import Leaderboard
+from dlk.report.ranking import Setting
 from dlk.runs.store import StoredRun
 
 _GAP = 2
@@ -46,9 +46,9 @@ def print_leaderboards(
         for group in board.groups:
             if board.compared:
                 say(console, *[""] * bool(board.stage or group is not board.groups[0]))
-                say(console, wording.group_text(group.group), style="bold underline")
+                say(console, wording.group_text(group.group, board.short), style="bold underline")
             _print_group(console, group, per_run, share)
-        say(console, *cautions.left_out(board), style="red")
+        say(console, *cautions.left_out(board.damaged), style="red")
 
 
 def say(console: Console, *lines: str, style: str = "", wrap: bool = True) -> None:
@@ -63,7 +63,7 @@ def _print_group(console: Console, board: Leaderboard, per_run: bool, limit: int
     for comparison, rows in itertools.groupby(shown, lambda row: row[1].comparison):
         if board.comparisons[1:]:
             say(console, *[""] * (comparison != board.comparisons[0]))
-            say(console, wording.comparison_text(comparison), style="underline")
+            say(console, wording.comparison_text(board, comparison), style="underline")
         _print_rows(console, board, list(rows))
     if hidden := every[len(shown) :]:
         runs = [each for run, setting in hidden for each in ([run] if run else setting.runs)]
@@ -115,19 +115,24 @@ def _columns(
     values = [each.cells for each in runs] or [each.cells for each in settings]
     for label in (column.label for column in (*board.tuned_columns, *pooled)):
         texts = [wording.value_text(each[label]) if label in each else "-" for each in values]
-        columns.append(_TextColumn(label, texts, "value"))
-    main = {name for c in board.comparisons for name in (c.monitor, test_metric_for(c.monitor))}
+        columns.append(_TextColumn(board.short[label], texts, "value"))
     for name in board.metrics:
-        texts = [wording.number_text(run.metrics.get(name)) for run in runs]
-        texts = texts or [wording.stat_text(setting.stat(name)) for setting in settings]
-        columns.append(_TextColumn(name, texts, "metric" if name in main else "extra"))
+        texts = [wording.number_text(run.value(name), board.digits[name]) for run in runs]
+        texts = texts or [wording.stat_text(board, setting, name) for setting in settings]
+        columns.append(
+            _TextColumn(name, texts, "metric" if name in board.main_metrics else "extra")
+        )
     if runs:
         columns.append(_TextColumn("state", [wording.states_text([r]) for r in runs], "fixed"))
         columns.append(_TextColumn("name", [run.name for run in runs], "name"))
     else:
-        states = [wording.states_text(setting.runs) for setting in settings]
+        states = [wording.standing_text(board, setting) for setting in settings]
         columns.append(_TextColumn("n", [str(setting.n) for setting in settings], "metric"))
         columns.append(_TextColumn("state", states, "fixed"))
+        for name in board.costs:
+            means = (stat and stat.mean for stat in (setting.stat(name) for setting in settings))
+            texts = [wording.number_text(mean, board.digits[name]) for mean in means]
+            columns.append(_TextColumn(name, texts, "extra"))
     return [_TextColumn(printable(c.title), [*map(printable, c.cells)], c.role) for c in columns]
 
 
@@ -140,20 +145,16 @@ def _fit(columns: list[_TextColumn], width: int) -> tuple[list[_TextColumn], lis
     if room(columns) >= 0:
         return columns, []
     values = [column for column in columns if column.role == "value"]
-    short = short_names(column.title for column in values)
-    columns = [
-        column._replace(title=short[column.title]) if column.role == "value" else column
-        for column in columns
-        if column.role != "name" or not values  # the values already say what a name says
-    ]
-    left_out: list[str] = []
-    for column in reversed([column for column in columns if column.role == "extra"]):
-        if room(columns) < 0:
-            columns.remove(column)
-            left_out.insert(0, column.title)
+    # The values already say what a name says.
+    columns = [column for column in columns if column.role != "name" or not values]
+    left_out = [column for column in columns if column.role == "extra"]
+    for extra in list(left_out):
+        if room([column for column in columns if column is extra or column not in left_out]) >= 0:
+            left_out.remove(extra)
+    columns = [column for column in columns if column not in left_out]
     rest = [column for column in columns if column.role != "value"]
     if values and room(columns) < 0 and room(rest) < _NARROWEST_VALUE * len(values):
-        pairs = ([f"{short[column.title]}={cell}" for cell in column.cells] for column in values)
+        pairs = ([f"{column.title}={cell}" for cell in column.cells] for column in values)
         joined = [", ".join(row) for row in zip(*pairs, strict=True)]
         columns = [rest[0], _TextColumn("values", joined, "value"), *rest[1:]]
-    return columns, left_out
+    return columns, [column.title for column in left_out]

@@ -74,7 +74,7 @@ def as_csv(tables: Sequence[PaperTable]) -> str:
     pairs = [(table, cell) for table in tables for cell in table.cells]
     items = [_item(table, cell) for table, cell in pairs]
     stage = ["stage"] if any(table.stage for table in tables) else []
-    own = ["metric", "mean", "sd", "n", "bold", "incomplete", "stale"]
+    own = ["metric", "mean", "sd", "n", "bold", "incomplete", "stale", "tried"]
     values = [item["group"] | item["params"] for item in items]
     labels = list(dict.fromkeys(label for each in values for label in each))
     header = [*stage, *export.distinct(labels, "params", {*stage, *own}), *own]
@@ -84,7 +84,7 @@ def as_csv(tables: Sequence[PaperTable]) -> str:
             *map(each.get, labels),
             cell.metric,
             *(item[key] for key in ("mean", "sd", "n")),
-            *(cell.bold, bool(cell.lack), cell.is_stale),
+            *(cell.bold, bool(cell.lack), cell.is_stale, cell.tried),
         ]
         for (table, cell), item, each in zip(pairs, items, values, strict=True)
     ]
@@ -102,6 +102,7 @@ def _item(table: PaperTable, cell: Cell) -> dict[str, Any]:
         "mean": mean,
         "sd": sd,
         "n": n,
+        "tried": cell.tried,
         "runs": [run.name for run in best.counted.values()] if best else [],
         **export.flags(incomplete=bool(cell.lack), stale=cell.is_stale),
     }

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from dlk.report.leaderboard import Leaderboard, Setting, test_metric_for
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+
+from dlk.report import ranking
+from dlk.report.columns import short_path
+from dlk.report.leaderboard import Leaderboard, test_metric_for
+from dlk.report.ranking import Setting, Standing
 from dlk.report.wording import (
     counted,
     counts_text,
@@ -20,34 +27,96 @@ def title(board: Leaderboard) -> str:
 
 
 def answer(board: Leaderboard) -> list[str]:
-    """The winner in a sentence, and its lead in another."""
-    best = board.best
+    """The winner in a sentence, its lead in another, and who was ruled out."""
     if not board.settings:
         return ["There are no runs."]
-    monitor = board.comparisons[0].monitor
+    best, monitor = board.best, board.comparisons[0].monitor
     if best is None:
-        if any(setting.state == "done" for setting in board.settings):
-            return [f"No winner: no finished run reports {monitor}. Is there a valid split?"]
-        return [f"No winner: no run is done ({counts_text(run for run, _ in board.runs)})."]
+        reason, cure = why_no_winner(board)
+        return [f"No winner: {reason}. {cure}".rstrip()]
     if best.score is None:
         return [f"Finished: {setting_text(board, best)}. It reports no {monitor} to rank by."]
-    scores = f"{monitor} {stat_text(best.score)}"
+    scores = f"{monitor} {stat_text(board, best, monitor)}"
     if best.missing:
         scores += f" over {best.n} of {counted(best.n + len(best.missing), board.replicate_noun)}"
     elif best.n > 1:
         scores += f" over {counted(best.n, board.replicate_noun)}"
-    if test_metric_for(monitor) != monitor and (test := best.stat(test_metric_for(monitor))):
-        scores += f" ({test_metric_for(monitor)} {stat_text(test)})"
+    if (test := test_metric_for(monitor)) != monitor and best.stat(test):
+        scores += f" ({test} {stat_text(board, best, test)})"
     result = f"{title(board)}: {setting_text(board, best)}, with {scores}."
-    return [result, _margin(board)] if board.leads else [result]
+    has_runner_up = any(each.tier == best.tier for each in board.leads)
+    return [result, *([_margin(board)] if has_runner_up else []), *_ruled_out(board)]
+
+
+def why_no_winner(board: Leaderboard) -> tuple[str, str]:
+    """Why a group has no winner, and what would give it one."""
+    first, *others = (each[0].comparison for each in board.rivals)
+    if others:
+        kinds = [first, *others]
+        if len({kind.study for kind in kinds}) > 1:
+            return "these runs are of different studies", "Give each study its own save_dir."
+        if len({(kind.monitor, kind.mode) for kind in kinds}) > 1:
+            return "these runs differ in their monitor or mode", "Give them the same."
+        paths = {path for kind in others for path, _ in {*kind.measure} ^ {*first.measure}}
+        what = ", ".join(sorted(map(short_path, paths))) or "their data"
+        cure = "List that axis in _compare, for a winner of each."
+        if paths and all(path.startswith(ranking.LOSS_BLOCK) for path in paths):
+            cure = "Set monitor to a metric that they share, such as an accuracy or an error."
+        return f"these runs differ in {what}, so their scores are not comparable", cure
+    settings = board.rivals[0]
+    if settings[0].standing is Standing.INFEASIBLE:
+        return (
+            f"no setting meets {_required(settings)}",
+            f"The best has {why_out(board, settings[0])}.",
+        )
+    if settings[0].state == "done":
+        return f"no finished run reports {first.monitor}", "Is there a valid split?"
+    return f"no run is done ({counts_text(run for run, _ in board.runs)})", ""
+
+
+def why_out(board: Leaderboard, setting: Setting) -> str:
+    """The numbers that keep a setting from winning although it has a score, or ""."""
+    peers, noun = board.rankings[setting.comparison], board.replicate_noun
+    if setting.standing is Standing.INFEASIBLE and (required := ranking.requirement(peers)):
+        stats = {name: setting.stat(name) for name in sorted(required.names)}
+        return ", ".join(f"{n} {s.mean:.6g}" if s else f"no {n}" for n, s in stats.items())
+    if setting.standing is Standing.DROPPED:
+        monitor = setting.comparison.monitor
+        ours, theirs = (each.losses(monitor, each.comparison.mode) for each in (setting, peers[0]))
+        if gaps := [ours[replicate] - theirs[replicate] for replicate in ours.keys() & theirs]:
+            gap = statistics.fmean(gaps)
+            side = "behind" if gap >= 0 else "ahead of"
+            return f"{_size(abs(gap))} {side} the leader on its {counted(len(gaps), noun)}"
+    fates = Counter("without a score" if r.state == "done" else r.state for r in setting.missing)
+    return ", ".join(f"{counted(count, noun)} {fate}" for fate, count in fates.items())
+
+
+def _ruled_out(board: Leaderboard) -> Iterator[str]:
+    settings = board.rivals[0]
+    if stays := Counter(s.n for s in settings if s.dropped_out and s.standing is Standing.DROPPED):
+        noun = board.replicate_noun
+        when = ", ".join(
+            f"{count:,} after {counted(n, noun)}" for n, count in sorted(stays.items())
+        )
+        yield (
+            f"{counted(stays.total(), 'setting')} dropped out of the race, too far behind ({when})."
+            " The winner was tested against the finalists only."
+        )
+    if count := sum(setting.standing is Standing.INFEASIBLE for setting in settings):
+        yield f"{_required(settings)} rules out {counted(count, 'setting')}."
+
+
+def _required(settings: list[Setting]) -> str:
+    required = ranking.requirement(settings)
+    return f'_require "{required.text if required else ""}"'
 
 
 def _margin(board: Leaderboard) -> str:
-    best, second = board.ranked[:2]
-    assert best.score and second.score
-    lead, *further = board.leads.values()
+    best = board.ranked[0]
+    (second, lead), *rest = board.leads.items()
+    further = [each for _, each in rest]
     noun, other = board.replicate_noun, _runner_up(board, best, second)
-    gap = abs(best.score.mean - second.score.mean)
+    gap = second.loss - best.loss
     is_on_fewer = 0 < lead.pairs < max(best.n, second.n)
     if lead.finding == "tie" and not is_on_fewer:
         return f"It ties with {other}{', but for a rounding error' if gap else ''}."
@@ -65,34 +134,25 @@ def _margin(board: Leaderboard) -> str:
         )
     if lead.finding == "flat":
         return f"{opening}. No {noun} changes either score, so chance cannot be ruled out."
-    test = f"({'paired ' if lead.pairs else ''}t-test, 95%)"
-    if lead.is_very_close:
-        alike = sum(each.is_very_close for each in further)
-        more = f" The same holds for {counted(alike, 'more setting')}." if alike else ""
-        return f"{opening}, which is within {noun} noise {test}.{more}"
+    corrected = f", corrected for {len(board.leads):,} comparisons" if further else ""
+    test, close = f"({lead.test}{corrected})", sum(each.is_close for each in further)
     if lead.is_close:
-        return (
-            f"{opening}, which is within {noun} noise for the best of {len(board.ranked):,} {test}."
-        )
-    close = sum(each.is_close for each in further)
+        more = f" Nor can the test rule out {counted(close, 'more setting')}." if close else ""
+        return f"{opening}, which is within {noun} noise {test}.{more}"
     if close:
         return f"{opening}, but is within {noun} noise of {counted(close, 'setting')} further down."
     if best.missing:
         return f"{opening}, but only on the {noun}s for which it has a score."
-    runs = [*best.counted.values(), *second.counted.values()]
-    kinds = {r.folder.code(r.record).version if r.record.stale else None for r in runs}
-    if len(kinds) > 1 or any(run.record.changed_mid_run for run in runs):
-        return f"{opening}, but some of these runs are stale, which may be the cause."
+    if best.is_stale:
+        return f"{opening}, but these runs are stale, and may differ in their code or data."
     untested = sum(each.finding != "clear" for each in further)
-    rest = (
-        f" It could not be tested against {counted(untested, 'other setting')}." if untested else ""
-    )
-    return f"{opening}, more than the {noun}s explain {test}.{rest}"
+    unknown = f" It could not be tested against {counted(untested, 'other setting')}."
+    return f"{opening}, more than the {noun}s explain {test}.{unknown if untested else ''}"
 
 
 def _runner_up(board: Leaderboard, best: Setting, second: Setting) -> str:
     changes = ", ".join(
-        f"{label}={value_text(second.cells[label]) if label in second.cells else '-'}"
+        f"{board.short[label]}={value_text(second.cells[label]) if label in second.cells else '-'}"
         for label in (column.label for column in board.setting_columns)
         if token(best.cells.get(label, MISSING)) != token(second.cells.get(label, MISSING))
     )

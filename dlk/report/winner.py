@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlk.errors import ConfigError, Diagnostic, Place
-from dlk.report import cautions, leaderboard
-from dlk.report.leaderboard import UNFINISHED, Leaderboard
-from dlk.report.wording import counts_text, group_text
+from dlk.report import cautions, leaderboard, verdict
+from dlk.report.columns import short_path
+from dlk.report.leaderboard import Leaderboard
+from dlk.report.ranking import UNFINISHED
+from dlk.report.wording import comparison_text, counts_text, group_text
 from dlk.runs.folder import RunFolder
+from dlk.runs.grouping import pooled_values
 from dlk.runs.plan import stages
 from dlk.runs.store import RunStore, without_descendants
 
@@ -30,9 +33,12 @@ def find_winner(
         folder, without_descendants(runs) if skip_descendants else runs, damaged
     )
     if board.winner:
-        doubts = [*cautions.doubts(board), *_unseen(board), *cautions.left_out(board)]
+        doubts = [*cautions.doubts(board), *_unseen(board), *cautions.left_out(board.damaged)]
         which = [Diagnostic(f"stands for its last stage, {folder.name}.", Place(str(save_dir)))]
         notes = [Diagnostic(doubt, place).as_warning() for doubt in doubts]
+        if board.best_run and (fold := pooled_values(board.best_run.record)):
+            replicate = group_text({short_path(path): value for path, value in fold.items()})
+            notes.insert(0, Diagnostic(f"stands for its winner's run with {replicate}.", place))
         return board.winner, notes if folder == save_dir else which + notes
     if board.settings:
         message, hint = _why_none(board)
@@ -50,16 +56,20 @@ def _unseen(board: Leaderboard) -> Iterator[str]:
 
 
 def _why_none(board: Leaderboard) -> tuple[str, str]:
+    """The message and the hint for a leaderboard without a winner."""
     if board.groups[1:]:
+        message = f"has {len(board.groups)} groups, each with its own winner."
         winners = [
             f"{group_text(each.group)}: {each.winner.path if each.winner else 'none yet'}"
-            for each in board.groups[:_MOST_LISTED]
+            for each in board.groups
         ]
-        more = ["and more, which `dlk results` lists"] if board.groups[_MOST_LISTED:] else []
-        message = f"has {len(board.groups)} groups, each with its own winner."
-        return message, "\n    ".join(["Name one of these runs:", *winners, *more])
-    if any(setting.state == "done" for setting in board.settings):
-        message = f"has no winner: no finished run reports {board.comparisons[0].monitor}."
-        return message, "Name one run's folder instead."
-    message = f"has no winner: no run is done ({counts_text(run for run, _ in board.runs)})."
-    return message, "Finish the sweep, or name a checkpoint file instead."
+    else:
+        message = f"has no winner: {verdict.why_no_winner(board)[0]}."
+        winners = [
+            f"{comparison_text(board, best.comparison)}: {best.first.folder.path}"
+            for best, *_ in board.rivals
+        ]
+    if not winners[1:]:
+        return message, "Finish the sweep, or name one run's folder or a checkpoint file."
+    more = ["and more, which `dlk results` lists"] if winners[_MOST_LISTED:] else []
+    return message, "\n    ".join(["Name one of these runs:", *winners[:_MOST_LISTED], *more])

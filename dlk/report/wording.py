@@ -6,8 +6,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dlk.report.leaderboard import Leaderboard, Setting, count_states
-from dlk.report.noise import Stat
+from dlk.report.columns import short_path
+from dlk.report.digits import Digits
+from dlk.report.leaderboard import Leaderboard, count_states
+from dlk.report.ranking import Setting, Standing
 from dlk.runs.grouping import Comparison
 from dlk.runs.store import StoredRun, is_number
 
@@ -27,41 +29,57 @@ def value_text(value: Any) -> str:
     return str(value) if type(value) is int else json.dumps(value, ensure_ascii=False)
 
 
-def number_text(value: Any) -> str:
+def number_text(value: Any, digits: Digits | None = None) -> str:
+    """One run's metric, which may be missing or no number."""
     if not is_number(value):
         return "-" if value is None else value_text(value)
-    if type(value) is int and abs(value) < 10**9:
-        return str(value)
-    size = abs(value)
-    if size and not 0.001 <= size < 1e6:
-        return f"{value:.2e}"
-    return f"{value:.4f}" if size < 100 else f"{value:.2f}"
+    return (digits or Digits()).number(value)
 
 
-def stat_text(stat: Stat | None) -> str:
-    if stat is None:
-        return "-"
-    mean = number_text(stat.mean)
-    if stat.sd is None:
-        return mean
-    decimals = len(mean.partition(".")[2])
-    plain = decimals and "e" not in mean
-    return f"{mean} ± {f'{stat.sd:.{decimals}f}' if plain else number_text(stat.sd)}"
+def stat_text(board: Leaderboard, setting: Setting, metric: str) -> str:
+    """A setting's mean and standard deviation, with the digits that its leaderboard has."""
+    return board.digits[metric].stat(setting.stat(metric))
 
 
 def setting_text(board: Leaderboard, setting: Setting) -> str:
+    """A setting by its tuned values, or by its first run if nothing is tuned."""
     labels = (column.label for column in board.tuned_columns if column.label in setting.cells)
-    pairs = [f"{label}={value_text(setting.cells[label])}" for label in labels]
+    pairs = [f"{board.short[label]}={value_text(setting.cells[label])}" for label in labels]
     return ", ".join(pairs) or setting.first.name
 
 
-def group_text(group: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value_text(value)}" for key, value in group.items()) or "no group"
+def group_text(group: Mapping[str, Any], short: Mapping[str, str] | None = None) -> str:
+    pairs = (f"{(short or {}).get(k, k)}={value_text(value)}" for k, value in group.items())
+    return ", ".join(pairs) or "no group"
 
 
-def comparison_text(comparison: Comparison) -> str:
-    data = f", data {comparison.data[:8]}" if comparison.data not in ("", "None") else ""
-    return f"By {comparison.monitor} ({comparison.mode}){data}"
+def full_text(group: Leaderboard, setting: Setting) -> str:
+    """A setting with its group, for a chart that shows several groups."""
+    words = [group_text(group.group, group.short)] if group.compared else []
+    words += [setting_text(group, setting)] if group.tuned_columns or not words else []
+    return ", ".join(words) + (" (stale)" if setting.is_stale else "")
+
+
+def comparison_text(board: Leaderboard, comparison: Comparison) -> str:
+    """The heading of one of a group's rankings, with what sets it apart from the others."""
+    words = [f"By {comparison.monitor} ({comparison.mode})"]
+    if len({each.study for each in board.comparisons}) > 1:
+        words.append(f"study {comparison.study}")
+    if len({each.data for each in board.comparisons}) > 1:
+        words.append(f"data {comparison.data[:8]}")
+    for path, value in comparison.measure:
+        if value and any((path, value) not in each.measure for each in board.comparisons):
+            words.append(f"{short_path(path)}={value}")
+    return ", ".join(words + ["stale"] * comparison.stale)
+
+
+def standing_text(board: Leaderboard, setting: Setting) -> str:
+    """A setting's states, and whether a race or `_require` has ruled it out."""
+    if setting.standing is Standing.INFEASIBLE:
+        return f"{states_text(setting.runs)}, breaks _require"
+    if setting.standing is Standing.DROPPED and setting.dropped_out:
+        return f"dropped out after {counted(setting.n, board.replicate_noun)}"
+    return states_text(setting.runs)
 
 
 def score_note(board: Leaderboard) -> str:
@@ -70,7 +88,7 @@ def score_note(board: Leaderboard) -> str:
         monitors = " or ".join(dict.fromkeys(each.monitor for each in board.comparisons))
         return f"A run's scores are those of its best epoch by {monitors}, not of its last."
     if managers <= {"command", "function"}:
-        return "A run's scores are the result that it gave, or else those of its best report."
+        return "A run's scores are the result that it gave, or what `score` takes of its reports."
     return "A run's scores are what its manager returned: its best epoch's only if that keeps it."
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from dlk.files import write_json
 from dlk.runs.folder import RunFolder, list_folders
+from dlk.runs.grouping import tuned_key
 from dlk.runs.spec import Job
 
 _HOME, _FILE, _STOP = ".commands", "roster.json", "stop"
@@ -33,6 +34,8 @@ class ActiveSweep:
     launcher: str = ""
     runs: dict[str, int] = field(default_factory=dict)
     """The name of each run to train, with the attempts that it had before this command."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """The `tuned_key` of each of those runs, which tells whose replicate it is."""
     to_propose: int = 0
     """How many runs a sampler has yet to propose."""
 
@@ -76,6 +79,7 @@ class ActiveSweepWriter(contextlib.ExitStack):
         for job in (job for job in jobs[self._seen :] if not job.is_finished):
             job.folder.forget_stop()
             self._sweep_in(job.folder.save_dir).runs[job.name] = job.seen_attempts
+            self._sweep_in(job.folder.save_dir).settings[job.name] = tuned_key(job.spec)
             self._is_behind = True
         self._seen = len(jobs)
         if self._is_behind and time.monotonic() - self._written_at > len(jobs) / 10_000:

@@ -26,6 +26,11 @@ class Comparison(NamedTuple):
     monitor: str
     mode: str
     data: str
+    study: str = ""
+    """This and the fields below are filled in by `report.ranking`, for stored runs."""
+    stale: bool = False
+    measure: tuple[tuple[str, Hashable], ...] = ()
+    """The values that decide what the monitor measures, such as the label or the loss."""
 
     def loss(self, score: float | None) -> float:
         return Objective(self.monitor, self.mode).loss(score)
@@ -46,10 +51,6 @@ class Grouping:
         self._pooled: dict[tuple[str, ...], set[str]] = {}
         self.pooled = self._seeds.union(*(self._pooled_in(run) for run in runs))
         """Every path in which some replicates differ."""
-        # Whoever tunes data_path asks for one ranking across the data sets.
-        self._across_data = any(
-            path == DATA and key not in run.roles for run in runs for key, path in run.paths.items()
-        )
         dated = sorted(runs, key=lambda run: run.started if isinstance(run, Record) else "")
         self._latest_data = {_data_set(r): r.hashes.get("data") for r in dated if DATA in r.pooled}
 
@@ -59,7 +60,7 @@ class Grouping:
         # Of a pooled data set that has changed, the older runs stay apart.
         is_data_pooled = self._latest_data.get(_data_set(run)) == data if DATA in pooled else False
         shared_data = "" if is_data_pooled else data
-        comparison = Comparison(*run.objective, "" if self._across_data else shared_data)
+        comparison = Comparison(*run.objective, shared_data)
         # The replicates of a later stage start from the weights of different replicates.
         start = run.follows[-1]["setting"] if run.follows else str(run.hashes.get("weights"))
         tokens = [(path, token(run.values.get(path, MISSING))) for path in self.varying]
@@ -82,6 +83,11 @@ def group(run: Run) -> dict[str, Any]:
 
 def group_key(run: Run) -> Hashable:
     return token(found) if (found := group(run)) else None
+
+
+def tuned_key(run: Run) -> str:
+    """Equal for the runs of one search that differ only in pooled values, stored or not."""
+    return hash_json({k: v for k, v in run.params.items() if run.roles.get(k) != "pooled"})[:12]
 
 
 def pooled_values(run: Run) -> dict[str, Any]:

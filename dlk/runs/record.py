@@ -77,10 +77,20 @@ class Record:
     """The checkpoint file that gave the starting weights."""
     trial: int | None = None
     """The sampler's trial, shared by the runs of one proposal."""
+    race: int = 0
+    """The most replicates that a race may give the run's setting; 0 outside a race."""
+    dropped_out: bool = False
+    """The setting left its race, too far behind to get more replicates."""
+    require: str = ""
+    """The study's `_require`."""
     threads: int = 1
     fused: bool = False
     shared_steps: int = 0
     """How many of its steps it took over from a run that began alike."""
+    shared_seconds: float = 0.0
+    """How long those steps had taken."""
+    parameters: int | None = None
+    """How many numbers its module's parameters hold, frozen ones included."""
     depends_on_budget: bool = False
     """A schedule read the run's total length, so a larger budget makes it another run."""
     changed: list[str] = field(default_factory=list)
@@ -105,6 +115,12 @@ class Record:
     @property
     def stale(self) -> bool:
         return bool(self.changed or self.changed_mid_run)
+
+    @property
+    def seconds(self) -> float | None:
+        """How long the run took, with the steps that it took over. None if that is not known."""
+        is_known = self.elapsed and (self.shared_seconds or not self.shared_steps)
+        return round(self.elapsed + self.shared_seconds, 3) if is_known else None
 
     @property
     def objective(self) -> Objective:

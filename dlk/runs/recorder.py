@@ -71,6 +71,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     if stored and goes_on:
         record.threads, record.depends_on_budget = stored.threads, stored.depends_on_budget
         record.fused, record.shared_steps = fused or stored.fused, stored.shared_steps
+        record.shared_seconds = stored.shared_seconds
     elif stored and (why := folder.why_no_checkpoint()):
         record.notices.append(f"{job.name} starts over, as {why}.")
         shutil.rmtree(folder.checkpoints_dir, ignore_errors=True)  # if that was cut short

@@ -21,6 +21,8 @@ from dlk.usercode.compare import NewestCode
 
 # In the order of the leaderboard.
 STATES = ("done", "pruned", "running", "interrupted", "diverged", "failed")
+COSTS = ("parameters", "seconds")
+"""What dlk itself measures of a run. These can be named wherever a metric can."""
 
 _SHAPE: dict[str, Any] = {
     **dict.fromkeys(("params", "paths", "roles", "values", "hashes"), dict),
@@ -48,8 +50,14 @@ class StoredRun:
 
     @property
     def score(self) -> float | None:
-        value = self.metrics.get(self.record.monitor)
+        value = self.value(self.record.monitor)
         return value if is_number(value) else None
+
+    def value(self, name: str) -> Any:
+        """A metric, or else one of `COSTS`. None if the run has no such number."""
+        if name in self.metrics or name not in COSTS:
+            return self.metrics.get(name)
+        return getattr(self.record, name)
 
     @property
     def source(self) -> str | None:

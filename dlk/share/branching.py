@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,7 @@ class Branching(TrainerHook):
             if checkpoint:
                 checkpoint["dlk"] |= context.portable
                 files.save(checkpoint, folder.checkpoint(name))
-        context.update_record(shared_steps=point.step)
+        context.update_record(shared_steps=point.step, shared_seconds=point.seconds)
         context.log(f"its first {point.step} steps are those of {point.path.parents[1].name}")
 
     def after_resume(self, last: Checkpoint | None, context: RunContext) -> None:
@@ -187,11 +188,13 @@ class Branching(TrainerHook):
                     files.save(checkpoint, partial / f"{name}.ckpt")
             copies = context.folder.code(context.record).copies()
             digests = {key: copy.digest for key, copy in copies.items()}
+            spent = context.record.elapsed + time.monotonic() - context.began
             about: dict[str, Any] = {
                 "step": step,
                 "waited": self.waited,
                 "per_epoch": self._per_epoch,
                 "has_gpu": _has_gpu(),
+                "seconds": context.record.shared_seconds + spent,
             }
             about |= {"timeline": self.schedule, "kin": self.compatibility_key, "code": digests}
             (partial / "point.json").write_text(json.dumps(about))

@@ -31,6 +31,8 @@ class BranchPoint(NamedTuple):
     per_epoch: int
     code: dict[str, str]
     has_gpu: bool
+    seconds: float = 0.0
+    """How long the steps up to it took."""
 
     def serves(self, schedule: Schedule, compatibility_key: list[Any]) -> bool:
         if self.compatibility_key != compatibility_key or self.waited >= schedule.patience:

@@ -6,14 +6,16 @@ import contextlib
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from dlk.report import leaderboard
-from dlk.report.leaderboard import Leaderboard, Setting
-from dlk.runs import recorder
+from dlk.report.leaderboard import Leaderboard
+from dlk.report.ranking import UNFINISHED, Setting, Standing
+from dlk.runs import active, recorder
 from dlk.runs.folder import REPLACED
+from dlk.runs.grouping import tuned_key
 from dlk.runs.plan import stages, study_dir
 from dlk.runs.record import FINISHED
 from dlk.runs.store import StoredRun
@@ -90,14 +92,21 @@ def _judge(board: Leaderboard, keep: int, is_followed: bool) -> Iterator[Deletio
         for run in stored
         if run.state not in FINISHED and not run.folder.checkpoint("last").exists()
     }
-    for group in board.groups:
-        most = max((len(setting.runs) for setting in group.settings), default=0)
-        for setting in group.settings:
-            is_open = any(
-                r.state in leaderboard.UNFINISHED or r.name in pending for r in setting.runs
-            )
-            is_open |= bool(pending) and len(setting.runs) < most
-            reason = _reason(setting, keep, is_open, is_followed)
+    waiting = {
+        key
+        for sweep in active.read(board.save_dir)
+        for name, key in sweep.settings.items()
+        if name in pending
+    }
+
+    def is_open(setting: Setting) -> bool:
+        is_begun = any(run.state in UNFINISHED or run.name in pending for run in setting.runs)
+        return is_begun or tuned_key(setting.first.record) in waiting
+
+    for settings in (each for group in board.groups for each in group.rankings.values()):
+        reasons = _reasons(settings, keep, is_open, is_followed)
+        for setting in settings:
+            reason = reasons.get(setting, "")
             for run in (r for r in setting.runs if r.folder.path.parent == board.save_dir):
                 is_finished, points = run.state in FINISHED, run.folder.branches_dir
                 if places := _weights(run):
@@ -108,14 +117,26 @@ def _judge(board: Leaderboard, keep: int, is_followed: bool) -> Iterator[Deletio
                     yield Deletion(run, [points], why, is_own=False)
 
 
-def _reason(setting: Setting, keep: int, is_open: bool, is_followed: bool) -> str:
-    if setting.rank and setting.rank <= keep:
-        return "among the best"
-    if setting.rank == 1 and is_followed:
-        return "a later stage goes on from it"
-    if is_open:
-        return "its setting has runs to finish"
-    return "it has no score to be ranked by" if setting.state == "done" and not setting.rank else ""
+def _reasons(
+    settings: list[Setting], keep: int, is_open: Callable[[Setting], bool], is_followed: bool
+) -> dict[Setting, str]:
+    """Why some of one ranking's settings keep their weights. They come best first."""
+    reasons = {each: "its setting has runs to finish" for each in settings if is_open(each)}
+    # Only a setting whose mean is final, and whose weights are there, takes one of the places.
+    final = [s for s in settings if s not in reasons and not all(r.record.cleaned for r in s.runs)]
+    ranked = [each for each in final if each.standing < Standing.INFEASIBLE]
+    most = max((each.n for each in ranked), default=0)
+    fullest = [each for each in ranked if each.n == most]
+    for setting in settings:
+        if setting.state == "done" and setting.standing is Standing.UNRANKED:
+            reasons[setting] = "it has no score to be ranked by"
+        has_failed = any(run.state == "failed" for run in setting.lost)
+        if has_failed and keep and setting.loss < settings[0].loss:
+            reasons[setting] = "it may win once its failed runs are trained again"
+    if is_followed:
+        reasons |= dict.fromkeys(ranked[:1], "a later stage goes on from it")
+    best = (ranked or [each for each in final if each.state in FINISHED][:1])[:keep]
+    return reasons | dict.fromkeys([*best, *fullest[:keep]], "among the best")
 
 
 def _weights(run: StoredRun) -> list[Path]:

@@ -13,7 +13,8 @@ from dlk.execute.build import Start
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.process import devices
-from dlk.report import leaderboard
+from dlk.report import leaderboard, verdict
+from dlk.report.ranking import Setting
 from dlk.runs import identity
 from dlk.runs.grouping import SEED, disagree, group, seed_of, setting_digest, token
 from dlk.runs.record import Record
@@ -70,8 +71,8 @@ def decide(stage: str, groups: Sequence[Candidates]) -> list[Winner | Undecided]
 def _decide(
     stage: str,
     candidates: Candidates,
-    places: Mapping[str, tuple[StoredRun, leaderboard.Setting]],
-    overall: leaderboard.Setting | None,
+    places: Mapping[str, tuple[StoredRun, Setting]],
+    overall: Setting | None,
 ) -> Winner | Undecided:
     jobs = {job.name: job for job in candidates.planned}
     ours = [
@@ -91,11 +92,8 @@ def _decide(
     board = leaderboard.rank(runs[0].folder.save_dir, sorted(runs, key=lambda r: r.name), [])
     if not any(setting.state == "done" for setting in board.settings):
         return Undecided(candidates.group, "none of its runs is done", True)
-    if len(board.comparisons) > 1:
-        reason = "its settings differ in their data or monitor, and _compare does not say so"
-        return Undecided(candidates.group, reason, True)
     if board.best is None:
-        return Undecided(candidates.group, f"no run reports {board.comparisons[0].monitor}", True)
+        return Undecided(candidates.group, verdict.why_no_winner(board)[0], True)
     own = [run for run in board.best.runs if run.name in jobs]
     if lost := [r.name for r in own if r.state != "done" or (board.best.score and r.score is None)]:
         reason = f"its best setting has no result from {lost[0]}, so its lead may be luck"

@@ -69,9 +69,7 @@ def test_debug_keeps_nothing(lab):
 
 def test_a_failed_run_gives_exit_1_and_the_table_all_the_same(lab):
     result = lab.dlk("train", lab.write(), "--search", "optimizer.lr=[1e30, 0.01]")
-    assert (
-        result.code == 1 and "diverged" in result.out and "Winner: optimizer.lr=0.01" in result.out
-    )
+    assert result.code == 1 and "diverged" in result.out and "Winner: lr=0.01" in result.out
 
 
 @pytest.mark.parametrize(

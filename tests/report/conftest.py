@@ -6,6 +6,7 @@ import typer
 from rich.console import Console
 from typer.testing import CliRunner
 
+from dlk.cli.plot import plot
 from dlk.cli.results import report, results
 from dlk.cli.table import table
 from dlk.report import leaderboard, terminal
@@ -95,4 +96,5 @@ def cli():
     app.command()(results)
     app.command()(report)
     app.command()(table)
+    app.command()(plot)
     return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)

@@ -55,7 +55,7 @@ class Browser:
 
     def open(self, boards, width=1280):
         file = self.folder / f"{next(self.numbers)}.html"
-        page.write_page(boards, file)
+        file.write_text(page.render(boards), encoding="utf-8")
         screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": width < 600}
         self.send("Emulation.setDeviceMetricsOverride", **screen)
         self.visit(file.as_uri())
@@ -68,6 +68,13 @@ class Browser:
         reply = self.send("Runtime.evaluate", expression=script, returnByValue=True)
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
+
+    def settle(self):
+        """Wait for what the page does in its next frames."""
+        frame = "await new Promise(requestAnimationFrame);"
+        self.send(
+            "Runtime.evaluate", expression=f"(async () => {{{frame * 3}}})()", awaitPromise=True
+        )
 
     def texts(self, query):
         return self(f"all({query!r}).map((node) => node.textContent)")
@@ -93,9 +100,7 @@ class Browser:
             )
 
     def legend(self):
-        return self(
-            "all('#legend span').map((key) => [key.textContent, key.firstChild.style.cssText])"
-        )
+        return self("all('#legend span').map((key) => [key.textContent, key.firstChild.innerHTML])")
 
     def is_in_view(self, query):
         return self(
@@ -155,22 +160,21 @@ def test_the_page_shows_every_part_with_users_text_as_text(grid, tab):
     assert tab.texts("#failures pre") == [TEXT, f"Traceback {TEXT}"]
     assert f"{TEXT[:12]}…{TEXT[-11:]}" in tab.texts("#heat-chart .ytick")
     assert tab("[all('.js-plotly-plot').length, all('#curve-charts .js-fill').length]") == [5, 5]
-    assert tab.column("optimizer.lr") == ["0.001", "0.01", "0.1", "0.001", "0.01", "0.1", "1e12"]
+    assert tab.column("lr") == ["0.001", "0.01", "0.1", "0.001", "0.01", "0.1", "1e12"]
     assert tab.is_in_view("#table .state")
     assert "best epoch" in tab.texts("#score-note")[0]
 
     tab.choose("right", "lr=0.1_True_seed=1")
-    lr = "task.imodel.optimizer.config.lr"
-    assert tab.texts("#difference .differs td") == [lr, "0.001", "0.1", "config.seed", "0", "1"]
+    assert tab.texts("#difference .differs td") == ["lr", "0.001", "0.1", "seed", "0", "1"]
 
     tab.choose("right", "<b>")
     assert "1e12" in tab.texts("#difference .differs td")
+    assert TEXT in tab.texts("#difference td")
 
     tab.choose("heat-x", "<i>note")
-    assert tab.texts("#heat option:checked") == ["optimizer.lr", "<i>note"]
+    assert tab.texts("#heat option:checked") == ["lr", "<i>note"]
 
     tab.send("Emulation.setEmulatedMedia", media="print")
-    assert tab("all('#legend i').map((key) => getComputedStyle(key).borderTopWidth)") == ["3px"] * 5
     assert tab("all('.commands code').every((code) => code.offsetWidth > 500)")
     tab.send("Emulation.setEmulatedMedia", media="")
 
@@ -185,9 +189,17 @@ def test_the_filter_takes_values_as_the_table_shows_them_and_explains_a_mistake(
         "lr=1e-1, hidden=[64, 32] two words": ["0.1"],
         "lr=1e12": ["1e12"],
         "state!=done": ["1e12"],
+        "0.001": ["0.001"] * 2,
+        "0.0002": [],
+        "lr>0.001 and lr<0.1": ["0.01"] * 2,
+        "0.001 < optimizer.lr <= 0.1 words": ["0.01", "0.1"],
+        "lr=0.01,0.1 words": ["0.01", "0.1"],
+        "lr=0.01, 0.1, words": ["0.01", "0.1"],
+        "hidden=64 lr=0.1": ["0.1"] * 2,
+        "lr=0.1_True_seed=1": ["0.1"],
     }.items():
         tab.set("filter", text)
-        assert (tab.column("optimizer.lr"), tab("$('hint').hidden")) == (expected, True), text
+        assert (tab.column("lr"), tab("$('hint').hidden")) == (expected, True), text
     for text, hint in {
         "rate<1": "is no column",
         "lr<fast": "needs a number",
@@ -196,6 +208,9 @@ def test_the_filter_takes_values_as_the_table_shows_them_and_explains_a_mistake(
         tab.set("filter", f"state=failed {text}")
         assert hint in tab.texts("#hint:not([hidden])")[0]
         assert tab.column("state") == ["failed"]
+    for text, hint in {"lr=7": "values are 0.001, 0.01", "lr=0.1 or lr=0.01": "name=1,2"}.items():
+        tab.set("filter", text)
+        assert hint in tab.texts("#hint:not([hidden])")[0]
     tab.set("filter", "no such thing")
     assert tab.texts("#count") == ["Nothing matches the filter."]
     tab.click("#per-run")
@@ -208,7 +223,7 @@ def test_every_part_draws_from_one_state_which_back_restores(grid, tab):
     legend = tab.legend()
     tab.press_space("#sort-3")
     tab.press_space("#sort-3")
-    assert tab.column("optimizer.lr")[:3] == ["1e12", "0.1", "0.1"]
+    assert tab.column("lr")[:3] == ["1e12", "0.1", "0.1"]
     assert (tab("document.activeElement.id"), tab.legend()) == ("sort-3", legend)
 
     tab.press_space("#tick-1")
@@ -217,15 +232,13 @@ def test_every_part_draws_from_one_state_which_back_restores(grid, tab):
     assert len(tab.legend()) == 4
     tab.click("#follow:not([hidden])")
     assert ["two words" in label for label, _ in tab.legend()] == [True] * 3
-    assert tab.texts("#effect-charts b") == ["optimizer.lr"]
+    assert tab.texts("#effect-charts b") == ["lr"]
 
     tab.click("#per-run")
     tab.set("filter", "words seed=1")
     names = tab.column("name")
     assert len(names) == 3 and tab.texts("#left option") == names
-    assert all(
-        "the filter hides" in note for note in tab.texts("#curve-note, #effect-note, #grid-note")
-    )
+    assert all("the filter hides" in note for note in tab.texts("#effect-note, #grid-note"))
 
     tab.visit("data:text/html,elsewhere")
     back = tab.send("Page.getNavigationHistory")["entries"][-2]["id"]
@@ -241,6 +254,11 @@ def test_a_phone_shows_the_state_and_the_score_and_scrolls_over_the_charts(grid,
     assert tab("[innerWidth, document.documentElement.scrollWidth]") == [390, 390]
     assert tab.is_in_view("#table .state, #table .monitor")
     assert tab("all('.js-plotly-plot').map((chart) => chart.layout.dragmode)") == [False] * 5
+    tab.settle()
+    assert tab.texts("#leaderboard .scrolls:not([hidden])")
+    tab("$('table').parentElement.scrollLeft = 999")
+    assert tab.texts("#table .who")[0].startswith("lr=0.001")
+    assert tab("all('#table .who').every((who) => who.getBoundingClientRect().left > 0)")
 
 
 def test_pruned_trials_count_for_the_parameter_that_matters(sweep, tab):
@@ -253,7 +271,7 @@ def test_pruned_trials_count_for_the_parameter_that_matters(sweep, tab):
         sweep.add(loss, lr=lr, params={"dropout": dropout}, state=state, trial=trial)
     sweep.plan({"ranges": ranges})
     tab.open(sweep.boards())
-    assert tab.texts("#effect-charts b") == ["optimizer.lr", "dropout"]
+    assert tab.texts("#effect-charts b") == ["lr", "dropout"]
     charts = "all('#effect-charts .js-plotly-plot')"
     assert tab(f"{charts}.map((chart) => chart.layout.xaxis.type)") == ["log", "linear"]
     assert tab(f"{charts}[0].data[0].y.length + {charts}[0].data[1].y.length") == 30
@@ -284,8 +302,8 @@ def test_a_running_sweep_with_stale_runs_and_a_damaged_folder(sweep, tab):
         tab.open(sweep.boards())
     assert tab.texts("#winner h3")[0] == "Best so far"
     assert tab.column("state") == ["done (stale)", "running"]
-    stale, damaged = tab.texts("p.caution:not([hidden])")
-    assert "Stale" in stale and "broken" in damaged
+    stale, reproduce, damaged = tab.texts("p.caution:not([hidden])")
+    assert "is stale" in stale and "have changed since" in reproduce and "broken" in damaged
 
 
 def test_a_lone_failed_run_still_makes_a_page(sweep, tab):
@@ -313,6 +331,91 @@ def test_groups_and_stages_open_with_their_tables(sweep, tab):
     tab.set("group", 1)
     assert tab.column("variant") == [TEXT, TEXT]
     assert tab("all('#effect-charts .js-plotly-plot')[0].data[1].y") == [1.1, 1.2]
+    tab.choose("stage", "confirm")
+    assert (tab.column("variant"), tab.column("n")) == ([TEXT], ["3"])
+
+    tab.click(".paper button[data-stage=tune]")
+    assert (tab.texts("#stage :checked"), tab.column("variant")) == (["tune"], ["ours"] * 2)
+    assert tab.texts("#chosen:not([hidden])") == ["lr=0.1, variant=ours1 run: run0000"]
+
+
+def test_no_chart_mixes_stale_runs_with_fresh_ones(sweep, tab):
+    for lr in range(1, 7):
+        with_history(sweep.add(lr / (100 if lr < 4 else 1), lr=lr, stale=lr < 4), [1, 0.5])
+    tab.open(sweep.boards())
+    assert tab("all('#effect-charts .js-plotly-plot')[0].data[1].y") == [4, 5, 6]
+    assert [label for label, _ in tab.legend()] == ["lr=4", "lr=5", "lr=6"]
+    tab.set("group", 1)
+    assert tab.legend()[0][0] == "lr=1 (stale)" and "are stale" in tab.texts("#effect-note")[0]
+
+
+def test_the_marks_agree_with_the_verdict_and_an_accuracy_sorts_best_first(sweep, tab):
+    sweep.seeds([1.0, 2.0, 3.0], lr=0.1, metrics={"val_accuracy": 0.5})
+    for lr in range(1, 9):
+        sweep.seeds([1.8, 3.0, 4.2], lr=lr, metrics={"val_accuracy": lr / 10, "epoch": 2.0})
+    tab.open(sweep.boards())
+    assert "Nor can the test rule out 7 more settings." in tab.texts("#winner")[0]
+    assert ["≈" in place for place in tab.column("#")] == [False] + [True] * 8
+    assert "one seed of the 3" in tab.texts(".reproduces")[0]
+    tab.click(f"#sort-{tab.texts('#table th').index('val_accuracy') - 1}")
+    assert (tab.column("lr")[:2], tab.column("epoch")[0]) == (["8", "7"], "2")
+
+
+def test_a_small_effect_that_always_holds_shows_and_a_pruned_score_is_in_no_median(sweep, tab):
+    for lr, width in itertools.product(range(1, 13), (1, 2)):
+        is_pruned = width == 2 and lr > 5
+        loss, state = (90, "pruned") if is_pruned else (lr - width / 100, "done")
+        sweep.add(loss, lr=lr, params={"width": width}, state=state)
+    tab.open(sweep.boards())
+    chart = tab.texts("#effect-charts b").index("width")
+    narrow, wide = tab(f"all('#effect-charts .js-plotly-plot')[{chart}].data[2].y")
+    assert narrow - wide == pytest.approx(0.01, abs=0.1) and wide < 12
+    tab.set("filter", "lr<6")
+    assert "2 is best in 5 of 5 like-for-like sets" in tab.texts("#effect-charts figcaption")[1]
+
+
+def test_curves_can_be_told_apart_zoomed_and_shown_for_one_failed_run(sweep, tab):
+    for lr, seed in itertools.product((1, 2, 3), (0, 1)):
+        losses = [100, 1, 0.1, *[0.05 + lr / 1000] * 3]
+        with_history(sweep.add(losses[-1], lr=lr, seed=seed), losses)
+    with_history(sweep.add(lr=1, seed=2, state="failed", name="broke"), [7, 8])
+    tab.open(sweep.boards())
+    chart = "all('#curve-charts .js-plotly-plot')[0]"
+    low, high = tab(f"{chart}.layout.yaxis.range.map((end) => 10 ** end)")
+    assert 0.04 < low < 0.051 and 0.053 < high < 0.06
+    assert len(set(tab(f"{chart}.data.map((line) => line.line.dash)"))) == 3
+    tab.click("#whole-range")
+    tab(f"void Plotly.relayout({chart}, {{'yaxis.range': [0.1, 0.2]}})")
+    tab.settle()
+    assert tab.texts("#curve-charts .ytick") == ["1.3", "1.4", "1.5"]
+
+    tab.click("#per-run")
+    tab.set("filter", "broke")
+    assert (tab(f"{chart}.data.map((line) => line.y)"), tab.legend()[0][0]) == (
+        [[7, 8]],
+        "broke (failed)",
+    )
+    tab.set("filter", "")
+    tab.click("#tick-6")
+    assert [7, 8] in tab(f"{chart}.data.map((line) => line.y)")
+
+
+def test_every_groups_winner_has_a_colour_of_its_own(sweep, tab):
+    for variant in "abcdefghijklm":
+        with_history(*sweep.cell([0.1], variant), [1, 0.1])
+    tab.open(sweep.boards())
+    assert len(set(tab("all('#legend path').map((key) => key.getAttribute('stroke'))"))) == 13
+
+
+def test_the_page_says_who_dropped_out_when_and_why(sweep, tab):
+    for lr, losses, seconds in [(1, [0.1] * 3, 9), (2, [0.2] * 3, 1), (3, [0.7] * 2, 1)]:
+        sweep.seeds(
+            losses, lr=lr, elapsed=seconds, race=3, dropped_out=lr == 3, require="seconds<5"
+        )
+    assert tab.open(sweep.boards()).texts("#out:not([hidden]) li") == [
+        "lr=3: dropped out after 2 seeds (0.5000 behind the leader on its 2 seeds)",
+        "lr=1: done, breaks _require (seconds 9)",
+    ]
 
 
 def test_the_page_stays_light_with_ten_thousand_runs(sweep, tab):

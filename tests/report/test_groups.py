@@ -58,7 +58,7 @@ def test_each_group_has_its_own_ranking_and_winner(paper, cli):
         for data, lr in [("easy", 0.1), ("hard", 0.2)]
     ]
     assert shown.stderr == ""
-    assert paper.text().count("Winner: optimizer.lr=") == 6
+    assert paper.text().count("Winner: lr=") == 6
     assert "not comparable" not in paper.text()
     frame = dlk.results(paper.path)
     assert list(frame.groupby("group")["rank"].max()) == [2] * 6
@@ -103,6 +103,7 @@ def test_a_cell_is_chosen_on_validation_and_shown_on_test(paper, cli):
         "mean": pytest.approx(7),
         "sd": pytest.approx(0.01),
         "n": 3,
+        "tried": 2,
         "runs": ["run0000", "run0001", "run0002"],
     }
     rows = list(csv.DictReader(io.StringIO(cli("table", paper.path, "--csv").stdout)))
@@ -169,7 +170,7 @@ def test_a_cell_that_is_not_final_says_so_and_is_never_bold(sweep, cli):
         ["tuning", "*10.0000 ± 0.0100 (incomplete: 1 run to go)*"],
         ["dead", "*incomplete: 3 failed*"],
         ["lucky", "*10.0050 ± 0.0071 (incomplete: 2 of 3 seeds)*"],
-        ["short", "**8.9950 ± 0.0071 (n=2; stale)**"],
+        ["short", "8.9950 ± 0.0071 (n=2; stale)"],
     ]
     items = json.loads(cli("table", sweep.path, "--json").stdout)
     assert [item.get("incomplete") for item in items] == [None, True, True, True, True, None]

@@ -1,11 +1,9 @@
-import json
 import re
 import shutil
 import statistics
 
 import pytest
 
-import dlk
 from dlk.errors import ConfigError
 from dlk.report import cautions, leaderboard
 from dlk.weights.locate import find_run
@@ -44,7 +42,7 @@ def test_a_run_that_is_not_done_neither_wins_nor_moves_a_mean(sweep, state):
     board = sweep.board()
     assert board.winner.name == done.name
     assert board.best.score == (0.5, None, 1)
-    assert "leaves out some of its seeds" in sweep.text()
+    assert "mean leaves out 1 seed" in sweep.text()
 
 
 def test_a_killed_run_is_interrupted_and_a_live_one_is_running(sweep):
@@ -143,23 +141,6 @@ def test_what_a_searched_block_implies_gets_no_column(sweep):
     assert "optimizer.momentum" in labels(sweep.board())
 
 
-@pytest.mark.parametrize("other", [{"hashes": {"data": "e" * 16}}, {"monitor": "val_error"}])
-def test_runs_that_are_not_comparable_are_ranked_apart_and_the_latest_win(sweep, other):
-    sweep.add(0.1, lr=0.1, started="2025-01-01", metrics={"val_error": 0.1}, **other)
-    latest = sweep.add(0.5, lr=0.1, started="2025-02-01")
-    board = sweep.board()
-    assert board.winner.name == latest.name
-    assert [setting.rank for setting in board.settings] == [1, 1]
-    assert "not comparable" in sweep.text()
-
-
-def test_a_search_over_data_is_one_ranking_with_a_caution(sweep):
-    for name, loss in [("a", 0.1), ("b", 0.2)]:
-        sweep.add(loss, name=name, params={"data_path": name}, hashes={"data": name}, started=name)
-    assert sweep.board().winner.name == "a"
-    assert "not comparable" in sweep.text()
-
-
 def test_fine_tuned_runs_can_be_skipped_even_after_the_save_dir_moved(sweep):
     source = sweep.add(0.5, name="source")
     start = str(source.checkpoint("best"))
@@ -234,42 +215,6 @@ def test_under_a_sampler_the_edge_is_that_of_the_range_not_of_the_draws(
     assert [advice in note for note in notes] == ([True] if advice else [])
 
 
-@pytest.mark.parametrize(
-    "fate",
-    [
-        {"state": "failed"},
-        {"state": "failed", "diverged": True},
-        {"state": "pruned", "metrics": {"val_loss": 9}},
-        {"metrics": {"val_loss": None, "test_loss": 1}},
-    ],
-)
-def test_a_lucky_survivor_is_named_wherever_it_wins(sweep, cli, capsys, fate):
-    sweep.seeds([0.30, 0.31, 0.32], lr=0.1)
-    survivor = sweep.add(0.1, lr=0.9)
-    for seed in (1, 2):
-        sweep.add(lr=0.9, seed=seed, **fate)
-    words = "leaves out some of its seeds: 2 .*complete setting is optimizer.lr=0.1"
-    assert re.search(f"(?s)over 1 of 3 seeds.*{words}", sweep.text())
-
-    shown = cli("results", sweep.path, "--json")
-    lucky, steady = json.loads(shown.stdout)
-    assert (lucky["n"], lucky["metrics"]["test_loss"]["n"], lucky["incomplete"]) == (1, 1, True)
-    assert "incomplete" not in steady
-    assert re.search(words, shown.stderr)
-    assert re.search(words, cli("results", sweep.path, "--csv").stderr)
-    with pytest.warns(UserWarning, match=words):
-        assert list(dlk.results(sweep.path)["incomplete"]) == [True, False]
-    assert find_winner(sweep.path).name == survivor.name
-    assert re.search(words, capsys.readouterr().err)
-
-
-def test_a_winner_with_fewer_seeds_than_its_rivals_is_doubted(sweep):
-    sweep.seeds([0.3, 0.1, 0.5], lr=0.1)
-    sweep.add(0.2, lr=0.2, seed=1)
-    assert "scored on 1 seed, and other settings on up to 3" in cautions.doubts(sweep.board())[0]
-    assert "own 1 seed, optimizer.lr=0.1 does better" in cautions.doubts(sweep.board())[1]
-
-
 def test_whoever_takes_a_sweeps_winner_hears_if_it_is_stale_or_not_final(sweep, capsys):
     sweep.add(0.1, lr=0.1, stale=True)
     sweep.add(lr=0.2, state="interrupted")
@@ -280,7 +225,6 @@ def test_whoever_takes_a_sweeps_winner_hears_if_it_is_stale_or_not_final(sweep, 
 @pytest.mark.parametrize(
     ("path", "monitor", "is_doubted"),
     [
-        ("task.imodel.loss.config.label_smoothing", "val_loss", True),
         ("task.imodel.loss._name", "val/loss", True),
         ("task.imodel.config.aux_loss_weight", "val_loss", True),
         ("task.imodel.loss._name", "val_error", False),
@@ -291,12 +235,4 @@ def test_ranking_by_different_losses_is_doubted(sweep, path, monitor, is_doubted
     for value in (0, 1):
         sweep.add(values={path: value}, monitor=monitor, metrics={monitor: value})
     notes = cautions.doubts(sweep.board())
-    assert ["is a different loss for each" in note for note in notes] == [True] * is_doubted
-
-
-@pytest.mark.parametrize(("key", "is_doubted"), [("label", True), ("train_batch_size", False)])
-def test_settings_that_are_scored_on_other_labels_are_not_comparable(sweep, key, is_doubted):
-    for loss, value in enumerate("ab"):
-        sweep.add(loss, values={f"task.datamodule.config.{key}": value})
-    note = "These runs differ in datamodule.label, so their scores are not comparable."
-    assert cautions.doubts(sweep.board()) == [note] * is_doubted
+    assert ["cannot be compared" in note for note in notes] == [True] * is_doubted

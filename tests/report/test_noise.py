@@ -64,7 +64,7 @@ def test_a_lead_must_be_wider_to_be_the_best_of_many(sweep):
     assert ANNOUNCED in sweep.text()
     for lr in range(1, 9):
         sweep.seeds([1.8, 3.0, 4.2], lr=lr)
-    assert "within seed noise for the best of 10" in sweep.text()
+    assert "noise (paired t-test at the 4% level, corrected for 9 comparisons)" in sweep.text()
 
 
 @pytest.mark.parametrize(
@@ -79,8 +79,8 @@ def test_a_lead_must_be_wider_to_be_the_best_of_many(sweep):
         ([15 / 300] * 2, [16 / 300] * 2, "No seed changes either score"),
         ([0.3] * 5, [0.1 + 0.2] * 5, "but for a rounding error"),
         ([0.25, 0.5], [0.25000003, 0.50000003], "but for a rounding error"),
-        ([0.25, 0.5], [0.5, 0.25], "It ties with the runner-up (optimizer.lr=0.2)."),
-        ([0.2, 0.3], [0.1, 0.2, 0.9], "but trails by 0.1000 on the 2 seeds that they share"),
+        ([0.25, 0.5], [0.5, 0.25], "It ties with the runner-up (lr=0.2)."),
+        ([0.2, 0.3, 0.0], [0.15, 0.25], "but trails by 0.0500 on the 2 seeds that they share"),
         ([1e300, 1.1e300], [1.2e300, 1.1e300], "within seed noise"),
     ],
 )
@@ -102,15 +102,18 @@ def test_no_lead_is_announced_over_a_rival_further_down_or_on_survivors(sweep):
     sweep.seeds([0.100, 0.111, 0.120], lr=0.1)
     sweep.seeds([0.500, 0.510, 0.521], lr=0.2)
     assert ANNOUNCED in sweep.text()
-    lost = sweep.add(lr=0.1, seed=3, state="failed")
+    lost = [sweep.add(lr=lr, seed=3, state="failed") for lr in (0.1, 0.2)]
     assert "only on the seeds for which it has a score" in sweep.text()
-    (lost.path / "run.json").unlink()
+    for folder in lost:
+        (folder.path / "run.json").unlink()
     sweep.seeds([0.05, 0.9, 2.0], lr=0.3)
     assert "within seed noise of 1 setting further down" in sweep.text()
 
 
 def test_no_lead_is_announced_across_versions_of_the_code(sweep):
-    sweep.seeds([0.1, 0.11, 0.12], lr=0.1)
+    sweep.seeds([0.1, 0.11, 0.12], lr=0.1, stale=True)
     sweep.seeds([0.9, 0.92, 0.91], lr=0.2, stale=True)
 
-    assert verdict.answer(sweep.board())[1].endswith("are stale, which may be the cause.")
+    assert verdict.answer(sweep.board())[1].endswith(
+        "are stale, and may differ in their code or data."
+    )

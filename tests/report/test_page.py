@@ -40,7 +40,7 @@ def test_curves_pool_seeds_and_skip_gaps_and_damage(sweep):
     with_history(first, [1.0, None, 3.0])
     with_history(second, [3.0, 2.0])
     (third.path / "history.jsonl").write_text("{oops\n")
-    (pooled,), faults = curves.read_curves(sweep.board())
+    (pooled,), _, faults = curves.read_curves(sweep.board())
     curve = {"step": [10, 20, 30], "epoch": [0, 1, 2], "mean": [2, 2, 3], "sd": [1.41, 0, 0]}
     assert pooled == {"val_loss": curve}
     assert [fault.place.file for fault in faults] == [third.name]

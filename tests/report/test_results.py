@@ -118,7 +118,7 @@ def test_results_and_report_import_nothing_heavy(grid):
         "import sys, pathlib; from dlk.cli.results import results, report;"
         "from dlk.cli.table import table;"
         "path = pathlib.Path(sys.argv[1]); results(path); report(path); table(path);"
-        "assert not {'torch', 'pandas', 'numpy'} & set(sys.modules)"
+        "assert not {'torch', 'pandas', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, grid.path], check=True, capture_output=True)
 

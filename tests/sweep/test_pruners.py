@@ -226,7 +226,7 @@ def test_the_asha_example_runs(lab, repository):
     run = lab.dlk("train", repository / "configs/asha.hjson", *small, "--workers", 1)
     ends = {lab.record(f)["state"]: f for f in Path("runs/asha").glob("lr=*")}
 
-    assert run.code == 0 and "Winner: optimizer.lr=0.01" in run.out
+    assert run.code == 0 and "Winner: lr=0.01" in run.out
     assert len(lab.history(ends["pruned"])) == 2 and len(lab.history(ends["done"])) == 3
 
 

@@ -218,16 +218,24 @@ def test_a_stopped_study_goes_on_where_it_was(lab, study):
     assert trained(lab.train())[-2:] == ["confirm/x=1_seed=100", "confirm/x=1_seed=101"]
 
 
-def test_a_lucky_survivor_leaves_its_group_waiting(lab, study):
+def test_a_group_waits_if_each_of_its_settings_has_lost_a_seed(lab, study):
     study(variants=VARIANTS, confirm=CONFIRM, last={})
-    fate(**{"variant=a_x=1_seed=1": "fail"})
+    fate(**{f"variant=a_x={x}_seed=1": "fail" for x in (0, 1)})
     with pytest.raises(SweepFailed, match="confirm waits for a winner of tune with variant=a") as e:
         lab.train()
     late = {(run.params["variant"], run.state) for run in e.value.records[8:]}
     assert late == {("a", "waiting"), ("b", "done")}
     assert "1 group not started" in lab.dlk("table", "runs/confirm", "--markdown").out
     fate()
-    assert len(trained(lab.train())) == 5
+    assert len(trained(lab.train())) == 6
+
+
+def test_a_stage_goes_on_from_a_complete_setting_and_not_from_a_lucky_survivor(lab, study):
+    study(confirm=CONFIRM)
+    fate(**{"x=1_seed=1": "fail"})
+    with pytest.raises(SweepFailed) as failure:
+        lab.train()
+    assert [run.name for run in failure.value.records[-2:]] == ["x=0_seed=100", "x=0_seed=101"]
 
 
 def test_only_chooses_in_every_stage_and_an_unfinished_group_waits(lab, study):

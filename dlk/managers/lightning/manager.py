@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from pydantic import Field, NonNegativeInt, PositiveInt
 from pytorch_lightning.loggers import Logger
+from torch.nn.parameter import is_lazy
 
 from dlk.managers.lightning import arguments as options
 from dlk.managers.lightning.flags import quiet, restoring_flags
@@ -228,6 +229,8 @@ class LightningManager:
 
     def _conclude(self, checkpointer: Checkpointer) -> None:
         checkpointer.conclude()
+        built = (p for p in self.trainer.lightning_module.parameters() if not is_lazy(p))
+        self.context.record.parameters = sum(parameter.numel() for parameter in built)
         if isinstance(self.trainer, StockTrainer):
             self.trainer.remove_old_shards()
 

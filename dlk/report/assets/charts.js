@@ -35,6 +35,7 @@ function scopeNote(settings) {
   const isOneOfSeveral = comparable.length < selection.settings.length;
   return (
     (isOneOfSeveral ? ` This is ${ranking.label} alone; choose another group above the leaderboard.` : "") +
+    (ranking.stale ? " These runs are stale, and may differ in their code or data." : "") +
     (hidesRuns ? " Means are over whole settings, with the runs that the filter hides." : "") +
     (settings.length > MOST_MARKS ? ` Dots and lines show one setting in ${Math.ceil(settings.length / MOST_MARKS)}.` : "")
   );
@@ -50,17 +51,35 @@ function logTicks(numbers) {
   const first = Math.floor(Math.log10(low));
   const powers = Array.from({ length: Math.ceil(Math.log10(high)) - first + 1 }, (_, i) => 10 ** (first + i));
   const inside = (steps) =>
-    powers.flatMap((power) => steps.map((step) => power * step)).filter((x) => x >= low / 1.1 && x <= high * 1.1);
+    powers.flatMap((power) => steps.map((step) => power * step)).filter((x) => x >= low && x <= high);
   const round = [[1, 2, 5], [1, 3]].map(inside).find((ticks) => ticks.length <= 5) ?? inside([1]);
   const ticks = round.filter((_, index) => index % Math.ceil(round.length / 5) === 0);
-  return ticks.length > 1 ? ticks : [low, high];
+  if (ticks.length > 1) return ticks;
+  // Between two round numbers, a log axis is nearly linear.
+  const unit = 10 ** Math.floor(Math.log10((high - low || low) / 2));
+  const step = unit * ([1, 2, 5].find((each) => (high - low) / (unit * each) <= 5) ?? 10);
+  return Array.from({ length: 6 }, (_, i) => (Math.ceil(low / step) + i) * step);
 }
 
 function valueAxis(log, numbers, more = {}) {
   const positive = numbers.filter((number) => number > 0);
   if (!log || !positive.length) return axis({ type: "linear", exponentformat: "e", nticks: 6, ...more });
-  const tickvals = logTicks(positive);
-  return axis({ type: "log", tickvals, ticktext: tickvals.map(brief), ...more });
+  return axis({ type: "log", ...logLabels(more.range?.map((end) => 10 ** end) ?? positive), ...more });
+}
+
+function logLabels(numbers) {
+  const tickvals = logTicks(numbers);
+  return { tickvals, ticktext: tickvals.map((tick) => brief(tick, 6)) };
+}
+
+// The labels of a log axis are dlk's own, so a zoom needs new ones.
+function relabel(chart, change) {
+  for (const name of ["xaxis", "yaxis"]) {
+    const { type, range } = chart.layout[name];
+    if (type !== "log" || !Object.keys(change).some((key) => key.startsWith(name) && key.includes("range"))) continue;
+    const { tickvals, ticktext } = logLabels(range.map((end) => 10 ** end));
+    Plotly.relayout(chart, { [`${name}.tickvals`]: tickvals, [`${name}.ticktext`]: ticktext });
+  }
 }
 
 const levelAxis = (cells, more = {}) =>
@@ -68,6 +87,7 @@ const levelAxis = (cells, more = {}) =>
     tickvals: [...cells.keys()], ticktext: cells.map((cell) => plain(clip(cell[0], 24))),
     range: [-0.5, cells.length - 0.5], showgrid: false, ...more,
   });
+const columnName = (column) => shortName(data.columns[column]);
 const titled = (text) => ({ title: { text: plain(text), standoff: 8 } });
 
 // On a phone a drag must scroll the page, so there it does not zoom.
@@ -85,6 +105,7 @@ function draw(node, traces, layout) {
   // Plotly does not redraw for printing, so a chart that is wider than a sheet is shrunk.
   node.style.setProperty("--on-paper", Math.min(1, SHEET_WIDTH / node.clientWidth));
   Plotly.newPlot(node, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true, showAxisDragHandles: canZoom });
+  node.on("plotly_relayout", (change) => relabel(node, change));
 }
 
 function clearCharts(parent) {

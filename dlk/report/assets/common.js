@@ -8,8 +8,8 @@ const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count =
 const clip = (text, most) =>
   text.length > most ? `${text.slice(0, most / 2)}…${text.slice(1 - most / 2)}` : text;
 
-function brief(number) {
-  const short = Number(number.toPrecision(3));
+function brief(number, digits = 3) {
+  const short = Number(number.toPrecision(digits));
   const isPlain = !short || (Math.abs(short) >= 1e-3 && Math.abs(short) < 1e6);
   return isPlain ? String(short) : short.toExponential().replace("+", "");
 }
@@ -37,6 +37,14 @@ const collator = new Intl.Collator("en", { numeric: true });
 function compareCells(a, b) {
   if (a.length !== b.length) return b.length - a.length;
   return a.length > 1 ? a[1] - b[1] : collator.compare(a[0], b[0]);
+}
+
+// A phone hides scroll bars, so a table that is wider than its place says so.
+for (const box of document.querySelectorAll(".scroll")) {
+  const cue = element("p", { className: "scrolls", hidden: true }, "Scroll sideways for more columns →");
+  box.before(cue);
+  const watcher = new ResizeObserver(() => requestAnimationFrame(() => (cue.hidden = box.scrollWidth <= box.clientWidth + 1)));
+  for (const node of [box, box.firstElementChild]) watcher.observe(node);
 }
 
 for (const button of document.querySelectorAll("button.copy")) {

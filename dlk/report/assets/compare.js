@@ -11,12 +11,13 @@
     const values = data.paths.map((path, i) => [path, a.values[i], b.values[i]]).filter(differs);
     const facts = Object.keys({ ...a.facts, ...b.facts }).map((k) => [k, a.facts[k], b.facts[k]]).filter(differs);
     const metrics = data.metrics.map((name, i) => [name, a.metrics[i][0], b.metrics[i][0]]);
+    const errors = a.error || b.error ? [["error", a.error, b.error]] : [];
     $("difference").tBodies[0].replaceChildren(
       heading(values.length ? "Config" : "The configs are the same"),
       ...values.map(line("differs")),
       ...(facts.length ? [heading("Circumstances"), ...facts.map(line("differs"))] : []),
       heading("Outcome"),
-      ...[["run", a.name, b.name], ["state", a.states, b.states], ...metrics].map(line("")),
+      ...[["run", a.name, b.name], ["state", a.states, b.states], ...errors, ...metrics].map(line("")),
     );
   }
 

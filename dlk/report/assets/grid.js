@@ -3,14 +3,14 @@
 (() => {
   const MOST_LEVELS = 24;
   const SHADES = ["#17408f", "#3f6fd0", "#7fa2e6", "#b7cbf2", "#dde7f8"];
-  const finished = () => selection.comparable.filter((setting) => setting.rank);
+  const finished = () => selection.comparable.filter((setting) => setting.whole && score(setting) !== undefined);
 
   function drawHeat(settings, across, down) {
     const [xs, ys] = [levels(settings, across), levels(settings, down)];
     const best = ys.map(([y]) =>
       xs.map(([x]) => settings.find((s) => s.cells[across][0] === x && s.cells[down][0] === y)));
     // Colour goes by rank, or one terrible setting would leave all the others alike.
-    const scores = [...new Set(best.flat().filter(Boolean).sort((a, b) => a.rank - b.rank).map(score))];
+    const scores = [...new Set(best.flat().filter(Boolean).sort((a, b) => a.setting - b.setting).map(score))];
     const shade = (s) => scores.indexOf(score(s)) / Math.max(1, scores.length - 1);
     const each = (read) => best.map((row) => row.map((s) => (s ? read(s) : null)));
     const meanText = (s) => scoreCell(s)[0].split(" ")[0];
@@ -26,8 +26,8 @@
     const hasRoom = xs.length * 50 + 110 <= $("heat-chart").clientWidth && ys.length <= 14;
     draw($("heat-chart"), [heat], {
       height: 320,
-      xaxis: levelAxis(xs, { ...titled(data.columns[across]), ticks: "", showline: false }),
-      yaxis: levelAxis(ys, { ...titled(data.columns[down]), ticks: "", showline: false }),
+      xaxis: levelAxis(xs, { ...titled(columnName(across)), ticks: "", showline: false }),
+      yaxis: levelAxis(ys, { ...titled(columnName(down)), ticks: "", showline: false }),
       annotations: hasRoom ? best.flatMap((row, y) => row.flatMap((s, x) => (s ? [label(s, x, y)] : []))) : [],
     });
   }
@@ -41,7 +41,7 @@
   }
 
   function columnScale(settings, column) {
-    const [cells, title] = [levels(settings, column), data.columns[column]];
+    const [cells, title] = [levels(settings, column), columnName(column)];
     if (isContinuous(cells, column)) {
       return numberScale(settings, title, (s) => s.cells[column][1], data.scales[column] === "log");
     }
@@ -67,7 +67,7 @@
     const tick = (x) => ([y, text]) => ({
       x, y, text: plain(clip(text, letters)), showarrow: false, bgcolor: "#ffffffd0", font: { size: 11 },
     });
-    draw($("parallel-chart"), [...shaded.reverse(), lines(shown.slice(0, 1), GREEN, 3)], {
+    draw($("parallel-chart"), [...shaded.reverse(), lines(shown.filter((s) => s.rank === 1), GREEN, 3)], {
       height: 320, margin: { l: 10, r: 10, t: 10, b: 36 },
       xaxis: levelAxis(scales.map((scale) => [scale.title]), { showgrid: true, gridcolor: "#9aa5b4", showline: false }),
       yaxis: { visible: false, range: [-0.05, 1.05] },
@@ -86,7 +86,7 @@
     if ($("heat").hidden) return;
     const across = [state.heatX, ...columns].find((column) => columns.includes(column));
     const down = [state.heatY, ...columns].find((column) => columns.includes(column) && column !== across);
-    const options = columns.map((column) => [column, data.columns[column]]);
+    const options = columns.map((column) => [column, columnName(column)]);
     // Choosing the other axis's parameter swaps the two.
     const choose = (x, y) => update(x === y ? { heatX: down, heatY: across } : { heatX: x, heatY: y });
     offer($("heat-x"), options, across).onchange = () => choose(Number($("heat-x").value), down);
@@ -99,7 +99,7 @@
     const settings = finished();
     const columns = variedColumns(settings);
     $("parallel").hidden = columns.length < 2;
-    const lack = columns.length < 2 ? "This needs finished settings that differ in two parameters or more." : "";
+    const lack = columns.length < 2 ? "This needs complete settings that differ in two parameters or more." : "";
     $("grid-note").textContent = lack + scopeNote(settings);
     if (!lack) drawParallel(settings, columns);
   });

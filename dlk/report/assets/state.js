@@ -1,7 +1,18 @@
 // The page's one state. Controls change it through update(), and every part is drawn from it.
 
 const report = JSON.parse($("data").textContent);
-for (const stage of report.stages) stage.settings.forEach((setting, index) => (setting.setting = index));
+// A row's key names it in the state: "s3" is a setting, and "r3" a run.
+for (const stage of report.stages) {
+  stage.settings.forEach((setting, index) => {
+    Object.assign(setting, { setting: index, key: `s${index}`, runs: [], curves: stage.curves[index] });
+  });
+  stage.runs.forEach((run, index) => {
+    run.key = `r${index}`;
+    stage.settings[run.setting].runs.push(run);
+  });
+}
+const rowOf = (key) => (key[0] === "s" ? data.settings : data.runs)[Number(key.slice(1))];
+const shortName = (label) => (Object.hasOwn(data.short, label) ? data.short[label] : label);
 
 const FIRST_ROWS = 10;
 const SELECTION = ["stage", "group", "filter", "perRun"];
@@ -9,7 +20,7 @@ const SELECTION = ["stage", "group", "filter", "perRun"];
 // A null leaves the choice to the part that draws it.
 const freshState = (stage) => ({
   stage, group: null, filter: "", perRun: false, sort: null, shown: FIRST_ROWS,
-  ticked: null, curveX: null, panels: [], heatX: null, heatY: null, left: null, right: null,
+  chosen: null, ticked: null, wholeRange: false, curveX: null, panels: [], heatX: null, heatY: null, left: null, right: null,
 });
 
 let state = {};
