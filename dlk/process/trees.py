@@ -91,6 +91,9 @@ def reaping(program: str, *arguments: str) -> Iterator[None]:
     """Run this Python file if this process dies inside the block, even by `kill -9`."""
     # A shell does the waiting, as it starts in a tenth of Python's time.
     waiter = ["/bin/sh", "-c", 'read -r _ || exec "$@"', "dlk-reaper"]
+    if sys.platform == "win32":
+        waits = "import subprocess, sys; sys.stdin.read(); subprocess.run(sys.argv[1:])"
+        waiter = [sys.executable, "-c", waits]
     with subprocess.Popen(
         [*waiter, sys.executable, "-P", program, *arguments],
         stdin=subprocess.PIPE,

@@ -1,7 +1,7 @@
-import json
+"""The `container` manager on a stand-in engine, for what test_podman.py cannot show."""
+
 import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -9,38 +9,14 @@ import pytest
 
 from dlk import ConfigError, SweepFailed, Train
 
-ECHO = """
-import json, os, sys
-args = json.loads(sys.argv[-1])
-seen = {"argv": sys.argv[:-1], "args": args, "read": {}, "wrote": []}
-for name, path in args["inputs"].items():
-    path = f"{path}/inner.txt" if os.path.isdir(path) else path
-    seen["read"][name] = open(path).read()
-    try:
-        open(path, "a").close()
-        seen["wrote"].append(name)
-    except OSError:
-        pass
-json.dump(seen, open("/output/seen.json", "w"))
-json.dump({"val_loss": 1}, open("/output/metrics.json", "w"))
-"""
-SLEEPER = """
-import os, signal, sys, time
-if os.path.exists("/output/began"):
-    open("/output/metrics.json", "w").write('{"val_loss": 1}')
-    sys.exit()
-open("/output/began", "w").close()
-signal.signal(signal.SIGTERM, lambda *_: (print("saving"), sys.exit()))
-print("asleep", flush=True)
-time.sleep(600)
-"""
+REPORTS = """open("/output/metrics.json", "w").write('{"val_loss": 1}')\n"""
 RUN = Path("runs/tiny")
 
 
 @pytest.fixture
 def study(lab, engine):
     """With `settings`, the manager's config."""
-    engine.image("trainer", ECHO)
+    engine.image("trainer", REPORTS)
     lab.settings = {"image": "trainer"}
     lab.config["root"]["task"] = {"manager": {"_name": "container", "config": lab.settings}}
     del lab.config["root"]["config"]["data_path"]
@@ -60,34 +36,13 @@ def writes(content):
     return f"open('/output/metrics.json', 'wb').write({content!r})"
 
 
-def test_inputs_are_read_only_and_opts_arrive_as_typed(study, engine, inputs):
-    opts = {"q": 'it\'s "a=b" $(touch x); `y` \\ 中\n', "k": [1, 2.0, None], "a=b": {"c": True}}
-    study.settings["opts"] = opts
-    assert study.train("seed=3")[0].metrics == {"val_loss": 1}
-    paths = {"topics": "/input/topics/top:ics,1.txt", "documents": "/input/documents"}
-    assert json.loads(Path("runs/seed=3/output/seen.json").read_text()) == {
-        "argv": ["/train", "--json"],
-        "args": {"inputs": paths, "opts": opts, "output": "/output", "seed": 3},
-        "read": {"topics": "topics", "documents": "documents"},
-        "wrote": [],
-    }
-    assert not engine.containers
-
-
-@pytest.mark.parametrize("command", ["python3 /train 'a b'", ["python3", "/train", "a b"]])
-def test_command_replaces_train(study, command):
-    study.settings["command"] = command
-    study.train()
-    assert json.loads((RUN / "output/seen.json").read_text())["argv"] == ["/train", "a b", "--json"]
-
-
 def test_a_run_is_its_images_id_and_its_inputs_content_not_their_names(study, engine, inputs):
     study.train()
     shutil.move(engine.home / "images/trainer", engine.home / "images/renamed")
     study.settings["image"], inputs["documents"] = "renamed", shutil.move("a folder", "moved")
     assert not study.train()[0].trained
 
-    engine.image("renamed", f"{ECHO}# rebuilt")
+    engine.image("renamed", f"{REPORTS}# rebuilt")
     Path("moved/inner.txt").write_text("changed")
     Path(inputs["topics"]).write_text("changed")
     with pytest.raises(ConfigError) as refusal:
@@ -180,7 +135,7 @@ if not os.path.exists("/output/began"):
     open("/output/began", "w").close()
     sys.exit("DataLoader worker (pid 9) is killed by signal: Bus error.")
 """
-    engine.image("trainer", crash + ECHO)
+    engine.image("trainer", crash + REPORTS)
     with pytest.raises(SweepFailed, match="as when shm_size is too small"):
         study.train()
     with pytest.raises(ConfigError, match="shm_size"):
@@ -189,38 +144,6 @@ if not os.path.exists("/output/began"):
     [run] = study.train()
     assert study.record(run.path)["attempts"] == 2
     assert [each["HostConfig"].get("ShmSize") for each in engine.created] == [None, 2 * 1024**3]
-
-
-def test_an_image_with_a_user_of_its_own_can_write_its_output(study, engine):
-    (engine.home / "images/trainer/USER").write_text("app")
-    study.train()
-    assert (RUN / "output").stat().st_mode & 0o777 == 0o777
-
-
-def test_a_non_zero_exit_fails_the_run_and_its_metrics_never_count(study, engine):
-    source = rf"""
-import os, sys
-if not os.path.exists("/output/began"):
-    open("/output/began", "w").close()
-    {writes(b'{"val_loss": 1}')}
-    os.write(1, b"\x1b[31m[bold] \xff\n")
-    sys.exit("no qrels")
-"""
-    engine.image("trainer", source)
-    with pytest.raises(SweepFailed, match="exited with status 1: no qrels"):
-        study.train()
-    assert "tiny | [bold] \\xff\ntiny | no qrels\n" in study._capsys.readouterr().err
-    assert "[bold] \\xff\nno qrels\n" in (RUN / "log.txt").read_text()
-    with pytest.raises(SweepFailed, match=r"wrote no /output/metrics\.json"):
-        study.train()
-    assert not engine.containers
-
-
-def test_a_container_that_cannot_start_is_removed(study, engine):
-    study.settings["command"] = "/absent"
-    with pytest.raises(SweepFailed, match='engine failed: exec: "/absent": no such file'):
-        study.train()
-    assert len(engine.created) == 1 and not engine.containers
 
 
 @pytest.mark.parametrize(
@@ -242,36 +165,6 @@ def test_what_is_no_number_is_named_and_left_out(study, engine):
     engine.image("trainer", writes(b'\xef\xbb\xbf{"val_loss": 2, "model": "bm25", "gap": NaN}'))
     assert study.train()[0].metrics == {"val_loss": 2, "gap": None}
     assert '["model"]' in study.record(RUN)["notices"][0]
-
-
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
-def test_logs_stream_and_no_signal_leaves_a_container_behind(study, engine, signum):
-    engine.image("trainer", SLEEPER)
-    process = study.spawn("train", study.write())
-    assert "tiny | asleep\n" in process.stderr
-    assert "asleep" in (RUN / "log.txt").read_text()
-    (pid,) = engine.containers
-    process.send_signal(signum)
-    if signum == signal.SIGINT:
-        assert process.wait() == 130 and not engine.containers
-        assert "saving" in (RUN / "log.txt").read_text()
-    study.wait_for(lambda: not any((engine.home / "containers").iterdir()))
-    assert not os.path.exists(f"/proc/{pid}")
-    assert study.train()[0].state == "done"
-
-
-def test_a_dead_attempts_container_is_removed_and_no_other(study, engine):
-    import docker
-
-    engine.image("sleeper", "import time; time.sleep(600)")
-    with docker.from_env().api as api:
-        for name in ("tiny", "other"):
-            labels = {"dlk.run": str(Path("runs", name).resolve())}
-            host = api.create_host_config()
-            left = api.create_container("sleeper", ["/train"], labels=labels, host_config=host)
-            api.start(left)
-    study.train()
-    assert os.listdir(engine.home / "containers") == [left["Id"]]
 
 
 def run_example(repository, *overrides):

@@ -94,8 +94,14 @@ class Engine:
     ) -> Iterator[str]:
         """Start a container, yield its id, and remove it afterwards."""
         types = self._sdk.types
+        # Podman takes no comma in the path of a mount, and no engine takes a colon in a bind's.
+        binds = [
+            m for m in mounts if "," in (paths := f"{m.source}{m.target}") and ":" not in paths
+        ]
+        mounts = [m for m in mounts if m not in binds]
         host = self._api.create_host_config(
             mounts=[types.Mount(m.target, str(m.source), "bind", m.read_only) for m in mounts],
+            binds=[f"{m.source}:{m.target}:{'ro' if m.read_only else 'rw'}" for m in binds],
             device_requests=[self.gpu_request(gpus)] if gpus else None,
             shm_size=shm_size,
             log_config=types.LogConfig(type="json-file"),  # not every driver can be read back
