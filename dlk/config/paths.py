@@ -21,6 +21,8 @@ INCIDENTAL_KEYS = frozenset(
     | {"checkpoint_steps", "log_every_n_steps", "enable_progress_bar", "enable_model_summary"}
     | {"profiler", "default_root_dir", "logger", "checkpoint_frozen"}
 )
+SEED_NAMES = ("seed", "random_seed", "random_state", "manual_seed", "seed_everything")
+"""What scripts call their seed."""
 ROOT = ("root",)
 SEED = (*ROOT, "config", "seed")
 DATA = (*ROOT, "config", "data_path")

@@ -11,7 +11,7 @@ from dlk.config.faults import error, quote
 from dlk.config.links import Links, why_missing
 from dlk.config.node import MISSING, Node, Steps, canonical, from_python, value_at
 from dlk.config.overrides import outline
-from dlk.config.paths import DATA, FOLD, SEED, block_of, dotted, locate_in_run, split
+from dlk.config.paths import DATA, FOLD, SEED, SEED_NAMES, block_of, dotted, locate_in_run, split
 from dlk.config.runs import Linked, Role
 from dlk.config.saved import Saved
 from dlk.config.sections import read_paths
@@ -95,6 +95,7 @@ class Roles:
         paths: dict[Steps, Role] = {SEED: "pooled"}
         if self._is_steered:  # a sampler or a pruner must not follow a component's luck either
             paths |= {c.path: "pooled" for c in choices.values() if c.path[-1] == "seed"}
+        paths |= {c.path: "pooled" for c in choices.values() if _is_scripts_seed(c.path)}
         if has_folds:
             paths[FOLD] = "pooled"
         roles = {key: role for path, role in paths.items() for key in _feeding(path, run, choices)}
@@ -179,6 +180,12 @@ def split_settings(root: Mapping[str, Any]) -> Mapping[str, Any]:
     datamodule = value_at(root, FOLD[1:3])
     is_builtin = value_at(datamodule, ("_name",)) in ("basic", "text")
     return datamodule.get("config", {}) if is_builtin else {}
+
+
+def _is_scripts_seed(path: Steps) -> bool:
+    """Whether this is the seed among the `args` or the `env` of a script or a function."""
+    is_given = path[1:4] == ("task", "manager", "config") and path[4:5] in (("args",), ("env",))
+    return is_given and path[-1].lower().replace("-", "_").lstrip("+_") in SEED_NAMES
 
 
 def _feeding(path: Steps, run: Linked, choices: Mapping[str, Choice]) -> list[str]:

@@ -249,6 +249,9 @@ class Search:
             column = cell[0]
             message = f"{quote(column.key)} leads nowhere: cannot step to {quote(problem.args[0])}."
             hint = "A step is a key of an object, or an index within a list that is written here."
+            if "args" in path[:-2]:
+                group = column.key.rpartition(".")[0]
+                hint = f"For a config group of Hydra's beside its values, write {group}._group."
             raise error(message, column.place, hint) from None
 
     def _past_null(self, state: Expansion, column: Column, path: Steps) -> Expansion:

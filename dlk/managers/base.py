@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -58,9 +59,20 @@ def fault_in(parameter: str, message: str, hint: str = "") -> Diagnostic:
     return Diagnostic.at(f"task.manager.config.{parameter}", f"{parameter}: {message}", hint)
 
 
+@contextlib.contextmanager
+def without_arguments() -> Iterator[None]:
+    """Hide dlk's command line from the user's code, whose parser then gives its defaults."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
 def import_trainer(parameter: str, path: str) -> Callable[..., Any]:
     try:
-        return import_callable(path)
+        with without_arguments():
+            return import_callable(path)
     except ConfigError as error:
         fault = error.faults[0]
         hint = fault.hint or 'For train in my_trainer.py, write "my_trainer.train".'

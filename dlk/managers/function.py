@@ -7,7 +7,6 @@ import copy
 import inspect
 import json
 import os
-import sys
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,12 @@ from pydantic import NonNegativeInt
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.managers import base
 from dlk.managers.base import TrainerFailed, fault_in
-from dlk.managers.reporting import ReportingManager
+from dlk.managers.reporting import SCORE_ASIDE, ReportingManager, Score
+from dlk.managers.reports import numbers_in
 from dlk.process import signals, trees
-from dlk.process.seeds import reseed
+from dlk.process.seeds import seed_run
 from dlk.registry.schema import REQUIRED, Parameter, schema_of
-from dlk.runs.context import RunContext, numbers
+from dlk.runs.context import RunContext
 
 _SUPPLIED = {"seed": "{seed}", "output": "{output}"}
 
@@ -32,7 +32,8 @@ class FunctionManager(ReportingManager):
     """Calls `function(**args)`, which returns a dict of metrics, or yields one as it goes.
 
     `function` is an import path. Its parameters `seed` and `output` get the run's, unless `args`
-    sets them. The content of the files and folders in `inputs` is part of the run.
+    sets them. `score` says which reports make the result. The content of the files and folders
+    in `inputs` is part of the run.
     """
 
     def __init__(
@@ -42,8 +43,9 @@ class FunctionManager(ReportingManager):
         args: dict[str, Any] | None = None,
         inputs: list[Path] | None = None,
         gpus: NonNegativeInt = 1,
+        score: Score = "best",
     ) -> None:
-        self.context, self.function, self.args = context, function, args or {}
+        self.context, self.function, self.args, self.score = context, function, args or {}, score
 
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,7 +54,7 @@ class FunctionManager(ReportingManager):
         faults = base.missing_inputs(("inputs", each) for each in inputs)
         if faults := faults + _argument_faults(path, args):
             raise ConfigError(*faults)
-        return {"args": args, "inputs": inputs}
+        return {"args": args, "inputs": inputs} | SCORE_ASIDE
 
     @classmethod
     def source_modules(cls, arguments: Mapping[str, Any]) -> list[str]:
@@ -60,23 +62,19 @@ class FunctionManager(ReportingManager):
 
     def train(self) -> dict[str, float]:
         context, mark = self.context, os.urandom(16).hex()
-        with trees.ending_started(mark), _environment(self.variables() | {trees.MARK: mark}):
-            function, had_torch = base.import_trainer("function", self.function), _has_torch()
+        variables = self.variables() | {trees.MARK: mark}
+        with trees.ending_started(mark), _environment(variables), base.without_arguments():
+            function = base.import_trainer("function", self.function)
             # A generator is let go on to its next report, as it may be in the midst of saving.
             grace = base.GRACE_SECONDS * inspect.isgeneratorfunction(inspect.unwrap(function))
             with (
                 self.limited_threads(),
                 signals.interrupting(lambda: context.stop_requested, grace),
             ):
-                reseed(context.seed)
+                seed_run(context.seed)
                 returned = function(**self._keywords(schema_of(function).parameters))
                 if isinstance(returned, Generator):
                     returned = self._follow(returned)
-        if _has_torch() and not had_torch:
-            context.notice(
-                f'"{self.function}" imported torch too late for the seed to reach it. Import torch '
-                "at the top of its module, or seed it from the parameter `seed`."
-            )
         return {} if returned is None else self._metrics(returned, "returned")
 
     def _keywords(self, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
@@ -101,7 +99,7 @@ class FunctionManager(ReportingManager):
                 if context.record.monitor in report:
                     if context.debug:
                         return None
-                    context.consult_pruner()
+                    self.consult_pruner()
 
     def _metrics(self, given: Any, how: str) -> dict[str, float]:
         if not isinstance(given, Mapping):
@@ -109,7 +107,7 @@ class FunctionManager(ReportingManager):
                 f'"{self.function}" {how} a {type(given).__name__}. It must give a dict of '
                 f'metrics, such as {{"{self.context.record.monitor}": 0.3}}.'
             )
-        return numbers(given)
+        return numbers_in(given, self.context, f'what "{self.function}" {how}')
 
 
 def _argument_faults(path: str, args: Mapping[str, Any]) -> list[Diagnostic]:
@@ -131,10 +129,6 @@ def _argument_faults(path: str, args: Mapping[str, Any]) -> list[Diagnostic]:
             hint = "Each entry of args is passed as a keyword."
             faults.append(fault_in("args", f'"{path}" needs "{name}".', hint))
     return faults
-
-
-def _has_torch() -> bool:
-    return "torch" in sys.modules
 
 
 @contextlib.contextmanager

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
 
 from dlk.errors import did_you_mean
 from dlk.managers.base import BaseManager, TrainerFailed
 from dlk.managers.reports import Report, Reports
+from dlk.runs import scoring
 from dlk.runs.context import Pruned
+
+Score = (
+    Literal["best", "last", "mean"]
+    | Annotated[dict[Literal["last"], PositiveInt], Field(min_length=1)]
+)
+SCORE_ASIDE = {"score": "best"}
+"""For `check_arguments`: whatever its score, a run is the same run."""
 
 
 class ReportingManager(BaseManager):
     """Runs the trainer once, and makes the run's result of its reports."""
+
+    score: Score
 
     @classmethod
     def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
@@ -22,13 +34,20 @@ class ReportingManager(BaseManager):
         context, monitor = self.context, self.context.record.monitor
         context.folder.output_dir.mkdir(exist_ok=True)
         self.reports = reports = Reports(context)
-        try:
-            final = self.train()
-        except Pruned:
-            context.keep_metrics(reports.best(is_cut=True))
-            raise
-        if not reports.conclude(final):
-            names = dict.fromkeys([*reports.names(), *final])
+        if not reports.notes.is_cut:
+            try:
+                final = self.train()
+                reports.notes.is_cut = False
+                reports.close(final)
+            except Pruned:
+                reports.note_cut(True)
+        notes, objective = reports.notes, context.record.objective
+        metrics = scoring.result(context.history, notes, objective, self.score)
+        context.keep_metrics(metrics)
+        if notes.is_cut:
+            raise Pruned
+        if monitor not in metrics:
+            names = dict.fromkeys([*reports.names(), *metrics])
             raise TrainerFailed(
                 f'it ended without reporting the monitor, "{monitor}". '
                 f"{did_you_mean(monitor, names)}It reported: {', '.join(names) or 'nothing'}."
@@ -43,11 +62,14 @@ class ReportingManager(BaseManager):
         """What else may help to find out why the monitor is missing."""
         return ""
 
+    def consult_pruner(self) -> None:
+        """Raise `Pruned` if the pruner ends the run. One that has no score is left to its end."""
+        if not (self.reports.notes.repeat and self.score == "best"):
+            self.context.consult_pruner()
+
     def variables(self) -> dict[str, str]:
         """What the trainer finds in its environment."""
-        context, pools = (
-            self.context,
-            ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
-        )
+        context = self.context
+        pools = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
         ours = {"DLK_OUTPUT": str(context.folder.output_dir), "DLK_SEED": str(context.seed)}
         return dict.fromkeys(pools, str(context.record.threads)) | ours

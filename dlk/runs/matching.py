@@ -17,6 +17,7 @@ from dlk.runs.folder import RunFolder, set_aside
 from dlk.runs.grouping import disagree, group
 from dlk.runs.identity import Relation
 from dlk.runs.record import FORMAT, Record
+from dlk.runs.rescoring import Rescoring
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.staleness import Staleness
 from dlk.runs.store import RunStore, state_of
@@ -44,6 +45,7 @@ class Matcher:
         self._new_roles: dict[Path, roles.Changes] = {}
         self._to_upgrade: dict[Job, Record] = {}
         self._staleness = Staleness()
+        self._rescoring = Rescoring()
 
     def store(self, spec: RunSpec) -> RunStore:
         if spec.save_dir not in self._stores:
@@ -61,7 +63,7 @@ class Matcher:
     @property
     def changes_roles(self) -> bool:
         """Whether `commit` will change stored runs' roles, and so perhaps how they are ranked."""
-        return any(self._new_roles.values())
+        return any(self._new_roles.values()) or bool(self._rescoring.pending)
 
     def match(
         self, specs: Sequence[RunSpec], selected: Collection[RunSpec] | None = None
@@ -100,6 +102,7 @@ class Matcher:
             else:
                 for fault in faults:
                     conflicts[fault].append(job.name)
+                job = self._rescoring.of_job(job, self._stored(job)) if spec in found else job
             jobs[spec] = job
         if conflicts:
             raise _refusal(conflicts)
@@ -117,6 +120,7 @@ class Matcher:
     def share_roles(self, specs: Sequence[RunSpec]) -> None:
         """Give their roles to the stored runs that no job has, so that all are ranked alike."""
         for save_dir, example in {spec.save_dir: spec for spec in specs}.items():
+            self._rescoring.beside(self.store(example).records, specs)
             for name, changes in roles.beside(self.store(example).records, specs).items():
                 self._new_roles.setdefault(save_dir / name, changes)
 
@@ -135,6 +139,7 @@ class Matcher:
         for job, record in self._to_upgrade.items():
             recorder.upgrade(job, record)
         self._to_upgrade = {}
+        self._rescoring.commit()
         set_aside(self._to_set_aside)
         self._staleness.commit()
         self._to_set_aside = []

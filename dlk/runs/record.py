@@ -53,6 +53,8 @@ class Record:
     """The `stage`, `group` and hashed `setting` of each winner that led here, the last one last."""
     monitor: str = "val_loss"
     mode: str = "min"
+    score: Any = "best"
+    """Which of a script's or a function's reports make its metrics. It is no part of `values`."""
     values: dict[str, Any] = field(default_factory=dict)
     """Every value that can change the result, defaults included, by dotted path under `root`."""
     hashes: dict[str, str] = field(default_factory=dict)

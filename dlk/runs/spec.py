@@ -63,6 +63,12 @@ class RunSpec:
         return self.values.get("task.manager._name") in ("lightning", "steps")
 
     @property
+    def score(self) -> Any:
+        if self.values.get("task.manager._name") not in ("command", "function"):
+            return Record.score
+        return self.root["task"]["manager"].get("config", {}).get("score", Record.score)
+
+    @property
     def leaves_no_trace(self) -> bool:
         """Whether its worker only starts a program: no plugin, logger or step of a user's."""
         blocks = [value for key, value in self.values.items() if key.endswith("._name")]
@@ -107,7 +113,7 @@ class Job:
     def new_record(self, **state: Any) -> Record:
         spec = self.spec
         shared: tuple[str, ...] = ("params", "paths", "values", "hashes", "started_from", "threads")
-        shared += ("roles", "pooled", "follows")
+        shared += ("score", "roles", "pooled", "follows")
         described = {key: getattr(spec, key) for key in shared} | spec.objective._asdict()
         return Record(name=self.name, trial=self.trial, **described, **spec.provenance, **state)
 

@@ -14,6 +14,7 @@ from dlk.config import Plan, PlannedRun, Section
 from dlk.errors import ConfigError, Diagnostic, SweepFailed
 from dlk.prepare.checker import Checker
 from dlk.prepare.origins import Origins
+from dlk.prepare.programs import ask_programs
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
 from dlk.registry.resolver import BlockResolver
@@ -141,6 +142,7 @@ class Sweep:
                 )
                 results = self._train(JobQueue([job], [(job,)]))
         else:
+            self._ask_programs()
             with serving, self._watching_inputs():
                 self._precompute()
                 results = self._train(self.queue())
@@ -201,6 +203,11 @@ class Sweep:
                 inputs = self.project.builder.inputs(save_dir)
                 stack.enter_context(inputs.watching(paths, warn, spoil))
             yield
+
+    def _ask_programs(self) -> None:
+        """Let a script's own parser refuse the runs' values, if there is anything to train."""
+        if any(not job.is_finished for job in self.search.examples) and not self.is_finished:
+            ask_programs(self.project, [job.spec for job in self.search.examples])
 
     def _precompute(self) -> None:
         """Fill the caches that local workers share. Under other launchers the first run does."""

@@ -1,6 +1,7 @@
-"""A stand-in container engine on a private socket."""
+"""A study of a script, and a stand-in container engine on a private socket."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,28 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
+
+@pytest.fixture
+def script(lab, monkeypatch):
+    """Writes train.py, and makes the lab's study run it. Returns the manager's config."""
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    del lab.config["root"]["config"]["data_path"]
+
+    def write(source, **config):
+        """`source` is its text, or the name of a file in scripts/."""
+        is_name = source.endswith(".py")
+        text = (Path(__file__).parent / "scripts" / source).read_text() if is_name else source
+        Path("train.py").write_text(text)
+        config = {
+            "command": ["python", "train.py"],
+            "metrics": {"val_loss": "val loss ([0-9.]+)"},
+        } | config
+        lab.task.clear()
+        lab.task["manager"] = {"_name": "command", "config": config}
+        return config
+
+    return write
 
 
 class Engine:

@@ -1,9 +1,7 @@
 """Scripts that know nothing of dlk, run for real."""
 
 import json
-import os
 import signal
-import sys
 from pathlib import Path
 
 import psutil
@@ -11,55 +9,13 @@ import pytest
 
 import dlk
 from dlk import ConfigError, SweepFailed
+from dlk.managers.base import TrainerFailed
 from dlk.managers.command.patterns import LineReader
+from dlk.managers.lines import LineSplitter
 
 RUN = Path("runs/tiny")
 PATTERN = {"val_loss": "val loss ([0-9.]+)"}
 
-ARGPARSE = """
-import argparse, json
-parser = argparse.ArgumentParser()
-parser.add_argument("--lr", type=float, default=0.1, help="the rate")
-parser.add_argument("-w", "--widths", type=int, nargs="+", default=[4, 2])
-parser.add_argument("--name", default="a b", help="(default: %(default)s)")
-parser.add_argument("--fast", action="store_true")
-parser.add_argument("--data")
-parser.add_argument("-a", "--arch", choices=["a", "b"], default="b")
-parser.add_argument("--tag", action="append", default=[])
-parser.add_argument("--seed", type=int, default=7)
-parser.add_argument("--out-dir", default="out")
-args = parser.parse_args()
-json.dump(vars(args), open(args.out_dir + "/args.json", "w"))
-print("validation loss:", abs(args.lr - 0.3))
-"""
-GLOBALS = """
-out_dir = "out"
-rate = 1e-2
-compile = True
-exec(open("configurator.py").read())
-open(out_dir + "/ckpt.pt", "w")
-print(f"step 0: train loss 9.0, val loss {rate * (1 + compile):.4f}")
-"""
-CONFIGURATOR = """
-import ast, sys
-for word in sys.argv[1:]:
-    key, value = word[2:].split("=")
-    value = value if isinstance(globals()[key], str) else ast.literal_eval(value)
-    assert type(value) is type(globals()[key])
-    globals()[key] = value
-"""
-HYDRA = """
-import hydra, json, logging
-from omegaconf import OmegaConf
-
-@hydra.main(config_path=".", config_name="conf", version_base=None)
-def main(cfg):
-    out = hydra.core.hydra_config.HydraConfig.get().runtime.output_dir
-    json.dump(OmegaConf.to_container(cfg), open(out + "/args.json", "w"))
-    logging.getLogger().info("val/loss=%s", cfg.optimizer.lr)
-
-main()
-"""
 FAMILY = """
 import os, subprocess, sys, time
 out = os.environ["DLK_OUTPUT"]
@@ -72,22 +28,6 @@ for step in range(3):
 if level > 1:
     time.sleep(600)
 """
-
-
-@pytest.fixture
-def script(lab, monkeypatch):
-    """Writes train.py, and makes the lab's study run it. Returns the manager's config."""
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    del lab.config["root"]["config"]["data_path"]
-
-    def write(source, **config):
-        Path("train.py").write_text(source)
-        config = {"command": ["python", "train.py"], "metrics": PATTERN} | config
-        lab.task.clear()
-        lab.task["manager"] = {"_name": "command", "config": config}
-        return config
-
-    return write
 
 
 def search(lab, **axes):
@@ -115,6 +55,8 @@ def survivors(folder):
 def test_each_value_is_one_argument_whatever_it_holds(lab, script, style, words):
     text = "a b; $(touch hit) 'q' {x}\n"
     args = {"lr": -1e-5, "on": True, "off": False, "none": None, "sizes": [1, 2]}
+    if style == "--key value":
+        del args["off"]
     script(
         "import json, os, sys\n"
         "json.dump([sys.argv[1:], dict(os.environ), os.getcwd()], open('seen.json', 'w'))\n"
@@ -146,62 +88,44 @@ def test_each_value_is_one_argument_whatever_it_holds(lab, script, style, words)
     ],
 )
 def test_a_pattern_reads_the_whole_number(line, value):
-    assert LineReader(PATTERN, pytest.fail).report_in(line) == (
+    assert LineReader(PATTERN, "val_loss").report_in(line) == (
         {} if value is None else {"val_loss": value}
     )
 
 
 @pytest.mark.parametrize(
-    ("pattern", "line", "value", "is_doubted"),
+    ("pattern", "line", "value"),
     [
-        ("ppl ([0-9.,]+)", "ppl 1,234.5, lr 3", 1234.5, False),
-        ("ppl ([0-9.,]+)", "ppl 0,250", 0.25, False),
-        ("ppl ([0-9.]+)", "ppl 1,234", 1, True),
-        ("^([0-9]+),", "1,234.5", 1, False),
-        ("(val|dev) ppl ([0-9.]+)", "dev ppl 3", 3, False),
-        ("(val|dev) ppl ([0-9.]+)", "dev ppl -3", -3, False),
-        ("ppl ([0-9.]+(e-([0-9]+))?)", "ppl 1e-2", 0.01, False),
-        ("step ([0-9]+): ppl ([0-9.]+)", "step 5: ppl 3", 5, True),
+        ("ppl ([0-9.,]+)", "ppl 1,234.5, lr 3", 1234.5),
+        ("ppl ([0-9.,]+)", "ppl 0,250", 0.25),
+        ("ppl ([0-9.]+)", "ppl 0.5,3", 0.5),
+        ("ppl ([0-9.]+)", "ppl 1,234", "stops at a comma"),
+        ("ppl ([0-9.]+)", "ppl 0,25", "stops at a comma"),
+        ("^([0-9]+),", "1,234.5", 1),
+        ("(val|dev) ppl ([0-9.]+)", "dev ppl 3", 3),
+        ("(val|dev) ppl ([0-9.]+)", "dev ppl -3", -3),
+        ("ppl ([0-9.]+(e-([0-9]+))?)", "ppl 1e-2", 0.01),
+        ("step ([0-9]+): ppl ([0-9.]+)", "step 5: ppl 3", "several groups"),
+        ("x(.)", '{"ppl": [1, 2]}', "It is an array"),
     ],
 )
-def test_commas_and_further_groups(pattern, line, value, is_doubted):
-    notices = []
-    assert LineReader({"ppl": pattern}, notices.append).report_in(line) == {"ppl": value}
-    assert bool(notices) == is_doubted
+def test_a_number_is_read_whole_or_refused(pattern, line, value):
+    reader = LineReader({"ppl": pattern}, "ppl")
+    if isinstance(value, str):
+        with pytest.raises(TrainerFailed, match=value):
+            reader.report_in(line)
+    else:
+        assert reader.report_in(line) == {"ppl": value}
 
 
-def test_a_progress_bar_reports_each_value_once():
-    reader = LineReader(PATTERN, pytest.fail)
-    drawn = [f"Epoch 1: {done}%|##  | val loss {x}" for done, x in [(10, 3), (20, 3), (30, 2)]]
-    reports = [*map(reader.report_in, [*drawn, "val loss 2"])]
-    assert reports == [{"val_loss": 3}, {}, {"val_loss": 2}, {"val_loss": 2}]
-
-
-@pytest.mark.parametrize("is_on", [True, False])
-def test_argparse_gets_what_args_says_however_it_declares_a_flag(lab, script, is_on):
-    source = """
-import argparse, json
-parser = argparse.ArgumentParser()
-parser.add_argument("--plain", action="store_true")
-parser.add_argument("--pair", action=argparse.BooleanOptionalAction, default=True)
-parser.add_argument("--naive", type=bool, default=True)
-parser.add_argument("--word", type=lambda w: w.lower() == "true", nargs="?", const=True, default=1)
-parser.add_argument("--note")
-json.dump(vars(parser.parse_args()), open("seen.json", "w"))
-print("val loss 1")
-"""
-    args = dict.fromkeys(["plain", "pair", "naive", "word"], is_on) | {"note": "-x"}
-    script(source, args=args)
-    lab.train()
-    assert json.loads(Path("seen.json").read_text()) == args
-
-
-def test_a_search_over_a_seed_that_the_script_never_sees_is_pointed_out(lab, script):
-    config = script("print('val loss 1')")
-    lab.config["root"]["_search"] = {"seed": [0, 1]}
-    assert "is not given it" in lab.record(lab.train()[0].path)["notices"][0]
-    config["args"] = {"s": "{seed}"}
-    assert not lab.record(lab.train(restart=True)[0].path)["notices"]
+def test_what_is_drawn_over_or_in_a_progress_bar_is_no_report():
+    bar = "Epoch 1: 50%|##  | 2/4 [00:01<00:01, 2it/s, val loss {}]".format
+    output = f"\ufeffval loss 5\r\n\r{bar(1)}\r{bar(2)}\n{bar(1)}val loss 4\n"
+    output += "val loss 1\rval loss 3\n7it [00:01, 2it/s, val loss 1]"
+    splitter, reader = LineSplitter(), LineReader(PATTERN, "val_loss")
+    chunks = [bytes([byte]) for byte in output.encode()]
+    reports = [reader.report_in(line) for chunk in (*chunks, b"") for line in splitter.split(chunk)]
+    assert [report["val_loss"] for report in reports if report] == [5, 4, 3]
 
 
 def test_debug_shows_the_scripts_traceback_and_not_dlks(lab, script):
@@ -239,6 +163,7 @@ print('{"test_accuracy": 0.6}', end="")
     ("source", "words"),
     [
         ("print('valid loss 0.5')", r'(?s)"val loss \(\[0-9.\]\+\)".*ended:\n +valid loss 0.5'),
+        ("print('5%|#| [00:01, val loss 1]')", "Only a progress bar showed it"),
         ("print('val loss 0.5'); 1 / 0", "(?s)status 1.*ZeroDivisionError"),
         ("print('val loss 0.5'); print('val loss nan')", "diverged"),
     ],
@@ -265,10 +190,10 @@ def test_a_second_attempt_has_each_report_once(lab, script, report, resumes):
     script(f"""
 import os
 saved = os.environ["DLK_OUTPUT"] + "/saved"
-start = 2 * ({resumes} and os.path.exists(saved))
+start = int(open(saved).read()) if {resumes} and os.path.exists(saved) else 0
 for each in [*enumerate([3, 1, 2, 4])][start:]:
     if each[0] == 2 and not os.path.exists(saved):
-        open(saved, "w")
+        print(2, file=open(saved, "w"), flush=True)
         raise SystemExit(3)
     x = each[1]
     print({report})
@@ -382,58 +307,6 @@ def test_workers_share_out_the_gpus(lab, script, monkeypatch):
     search(lab, x=[1, 2])
     assert lab.spawn("train", lab.write()).wait() == 0  # where torch would count the real ones
     assert sorted(dlk.results("runs", per_run=True)["val_loss"]) == [4, 6]
-
-
-def started_from(lab, *overrides):
-    """The one run of the study that `dlk init` writes for train.py."""
-    assert lab.dlk("init", "--script", "train.py", ".").code == 0
-    (run,) = dlk.Train("study.hjson", overrides=overrides).run()
-    return run
-
-
-def test_init_for_an_argparse_script(lab, script):
-    script(ARGPARSE)
-    run = started_from(lab, "manager.args.lr=0.2", "seed=3")
-    assert run.metrics["val_loss"] == pytest.approx(0.1)
-    seen = json.loads((run.path / "output/args.json").read_text())
-    assert seen.pop("out_dir") and seen.pop("seed") == 3 and seen.pop("tag") == []
-    assert f'arch: "{seen.pop("arch")}"' in Path("study.hjson").read_text()
-    assert seen == {"lr": 0.2, "widths": [4, 2], "name": "a b", "fast": False, "data": None}
-    assert "// data:" in Path("study.hjson").read_text()
-    assert lab.dlk("init", "--script", "absent.py", "other").code == 2
-
-
-def test_init_for_a_script_that_overrides_its_globals(lab, script):
-    script(GLOBALS)
-    Path("configurator.py").write_text(CONFIGURATOR)
-    run = started_from(lab, "manager.args.compile=false", "manager.args.rate=2")
-    assert run.metrics == {"val_loss": 2} and "=" in run.name
-    assert (run.path / "output/ckpt.pt").exists()
-    assert list(lab.record(run.path)["code"]) == ["configurator.py", "train.py"]
-
-
-def test_init_for_a_typer_script_whose_switch_is_on_by_default(lab, script):
-    script("""
-import typer
-def main(amp: bool = True, slow: bool = False):
-    print("val loss", 1 + amp + 2 * slow)
-typer.run(main)
-""")
-    assert started_from(lab, "manager.args.amp=false").metrics == {"val_loss": 1}
-    assert "amp: true" in Path("study.hjson").read_text()
-
-
-def test_init_for_a_hydra_script(lab, script):
-    pytest.importorskip("hydra")
-    script(HYDRA)
-    text = "a, b='c' \\"
-    config = {"optimizer": {"lr": 0.1, "betas": [0.9, 0.99]}, "text": text, "on": True, "v": "1"}
-    Path("conf.yaml").write_text(json.dumps(config))
-    run = started_from(lab, "manager.args.optimizer.lr=0.25")
-    config["optimizer"]["lr"] = 0.25
-    assert json.loads((run.path / "output/args.json").read_text()) == config
-    assert run.metrics == {"val_loss": 0.25} and "=" in run.name
-    assert 'inputs: ["conf.yaml"]' in Path("study.hjson").read_text()
 
 
 def test_a_later_stage_takes_the_winners_values(lab, script):

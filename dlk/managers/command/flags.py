@@ -1,69 +1,58 @@
-"""A config's `args` as the words of a command line."""
+"""A config's `args` as the words of a command line, before any parser has had its say."""
 
 from __future__ import annotations
 
 import decimal
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from dlk.managers.command.habits import Habits
-
 Style = Literal["--key value", "--key=value", "key=value"]
-
-_BARE_FOR_HYDRA = re.compile(r"[\w/+.%*@?|:-]+", re.ASCII)
-
-
-def flags(args: Mapping[str, Any], style: Style, habits: Habits) -> list[str]:
-    words, for_hydra = [], style == "key=value" and habits.is_hydras
-    for key, value in _leaves(args, ""):
-        flag = key if key.startswith("-") else f"--{key}"
-        if style == "key=value":
-            words.append(f"{key}={hydra_text(value) if for_hydra else _text(value)}")
-        elif value is None:
-            continue
-        elif style == "--key=value":
-            is_float = type(value) is int and habits.insists_on_float(key)
-            words.append(f"{flag}={_text(float(value) if is_float else value)}")
-        elif isinstance(value, bool):
-            words += habits.switch(flag, value)
-        elif isinstance(value, str) and value.startswith("-") and habits.uses_argparse:
-            words.append(f"{flag}={value}")  # or it would be taken for a flag
-        else:
-            words += [flag, *map(_word, value if isinstance(value, list) else [value])]
-    return words
+GROUP = "_group"
+"""In an object of `args`, the value of the object's own flag, such as one of Hydra's groups."""
 
 
-def hydra_text(value: Any) -> str:
-    """Hydra parses its values, and takes a comma for a sweep and `lr=0.1/output` for a mistake."""
-    if isinstance(value, list):
-        return f"[{','.join(map(hydra_text, value))}]"
-    if isinstance(value, dict):
-        return f"{{{','.join(f'{key}:{hydra_text(item)}' for key, item in value.items())}}}"
-    if not isinstance(value, str):
-        return json.dumps(value)
-    if _BARE_FOR_HYDRA.fullmatch(value):
-        return value
-    escaped = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + (m[2] and "\\'"), value)
-    return f"'{escaped}'"
-
-
-def _leaves(args: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in args.items():
+def leaves(args: Mapping[str, Any], *steps: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value with its path in `args`. A group's choice comes before the values in it."""
+    for key, value in sorted(args.items(), key=lambda item: item[0] != GROUP):
         if isinstance(value, dict) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, *steps, key)
         else:
-            yield f"{prefix}{key}", value
+            yield (*steps, key), value
+
+
+def key_of(path: tuple[str, ...]) -> str:
+    return ".".join(path).removesuffix(f".{GROUP}")
+
+
+def words_for(key: str, value: Any, style: Style) -> list[str]:
+    """A value's words. Only null may have none, as a parser's hook finds each by its words."""
+    flag = key if key.startswith("-") else f"--{key}"
+    if style == "key=value":
+        return [f"{key}={_text(value)}"]
+    if value is None:
+        return []
+    if style == "--key=value" or value is False or value == []:
+        return [f"{flag}={_text(value)}"]
+    if value is True:
+        return [flag]
+    return [flag, *map(_word, value if isinstance(value, list) else [value])]
+
+
+def is_in_doubt(value: Any, style: Style | None) -> bool:
+    """Whether only a parser can tell how to spell a value, under the style that the study gives."""
+    if value is False or value == []:
+        return style in (None, "--key value")
+    return isinstance(value, list) and style is None
 
 
 def _text(value: Any) -> str:
-    """As Python spells it, which is what a script's `literal_eval` reads."""
+    """A value as Python spells it, which is what a script's `literal_eval` reads."""
     if isinstance(value, list | dict):
         return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
     return "null" if value is None else str(value)
 
 
 def _word(value: Any) -> str:
-    is_negative = isinstance(value, float) and value < 0  # argparse takes -1e-05 for a flag
+    is_negative = isinstance(value, float) and value < 0  # -1e-05 looks like a flag
     return f"{decimal.Decimal(repr(value)):f}" if is_negative else _text(value)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from dlk.errors import Diagnostic
-from dlk.managers.base import fault_in
+from dlk.managers.base import TrainerFailed, fault_in
+from dlk.managers.reports import json_report
 
 _DIGITS = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _NO_DIGITS = r"(?:nan|inf(?:inity)?)\b"
@@ -18,7 +19,9 @@ _UNUSUAL = re.compile(
 )
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?(?!\d)")
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+")
-_PROGRESS_BAR = re.compile(r"\d%\||\dit \[")
+_GOES_ON = re.compile(r"[-+]?\d+[,_']\d")
+_FRAME = re.compile(r"^.*?(\d%\||\d[a-zA-Z]+ \[\d\d:\d\d)([^\[\]]*(\[[^\]]*\]|\]|$))")
+"""A tqdm bar, up to its closing bracket. What a script prints may follow on the same line."""
 
 
 def pattern_faults(patterns: Mapping[str, str]) -> list[Diagnostic]:
@@ -38,48 +41,44 @@ def pattern_faults(patterns: Mapping[str, str]) -> list[Diagnostic]:
 class LineReader:
     """Finds the report in a line: a JSON object, or what the patterns match."""
 
-    def __init__(self, patterns: Mapping[str, str], notice: Callable[[str], None]) -> None:
+    def __init__(self, patterns: Mapping[str, str], monitor: str) -> None:
         self.patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
-        self._notice = notice
-        self._drawn: dict[str, float] = {}
-        self._doubted: set[str] = set()
+        self.monitor = monitor
+        self.was_drawn = False
+        """Whether a progress bar has shown the monitor."""
 
     def report_in(self, line: str) -> dict[str, float]:
-        report = _json_numbers(line)
+        """A bar's frame, or a line that the next overwrites, holds work in progress and is none."""
+        rest = "" if line.endswith("\r") else _FRAME.sub("", line)
+        if rest != line and (pattern := self.patterns.get(self.monitor)):
+            self.was_drawn |= bool(pattern.search(line))
+        report = {}
+        if rest.lstrip().startswith("{"):
+            with contextlib.suppress(ValueError, RecursionError):
+                report = json_report(json.loads(rest, parse_int=float), self.monitor, "its output")
         for name, pattern in self.patterns.items():
-            if (value := _number(pattern, line)) is not None:
+            if (value := _number(pattern, rest)) is not None:
+                _refuse_doubt(name, pattern, rest)
                 report[name] = value
-                if name not in self._doubted:
-                    self._doubt(name, line)
-        if report and _PROGRESS_BAR.search(line):  # which is drawn again and again
-            new = {name: value for name, value in report.items() if self._drawn.get(name) != value}
-            self._drawn |= report
-            positions = {name: report[name] for name in ("step", "epoch") if name in report}
-            return new and new | positions
         return report
 
-    def _doubt(self, name: str, line: str) -> None:
-        match = self.patterns[name].search(line)
-        (start, end), *others = _numbered(match) if match else [(0, 0)]
-        whole = _THOUSANDS.match(line, start)
-        if any(other > end for other, _ in others):
-            doubt = "has several groups with a number, and the first is read."
-            hint = "Write the others as (?:...)."
-        elif match and whole and end == match.end() < whole.end():
-            doubt = "stops at a comma that may mark thousands."
-            hint = "To read the whole number, let the group take it in: ([0-9.,]+)."
-        else:
-            return
-        self._doubted.add(name)
-        self._notice(f"The pattern for {name} {doubt} {hint}")
 
-
-def _json_numbers(line: str) -> dict[str, float]:
-    if line.lstrip().startswith("{"):
-        with contextlib.suppress(ValueError, RecursionError):
-            found = json.loads(line, parse_int=float)
-            return {key: value for key, value in found.items() if isinstance(value, float)}
-    return {}
+def _refuse_doubt(name: str, pattern: re.Pattern[str], line: str) -> None:
+    """Fail the run, unless it is clear which number a pattern means."""
+    if not (match := pattern.search(line)):
+        return
+    (start, end), *others = _numbered(match)
+    longer = _GOES_ON.match(line, start)
+    if any(other > end for other, _ in others):
+        doubt = "has several groups with a number. Write the others as (?:...)."
+    elif longer and end == match.end() < longer.end():
+        doubt = (
+            "stops at a comma or a like mark, which may be part of the number. To read a comma, "
+            "take it into the group, as in ([0-9.,]+). To end there, put the mark after it."
+        )
+    else:
+        return
+    raise TrainerFailed(f'in "{line[:200]}", the pattern for {name} {doubt}')
 
 
 def _number(pattern: re.Pattern[str], line: str) -> float | None:

@@ -50,7 +50,7 @@ class Program:
             if not (chunk := os.read(stream.fd, 2**16)):
                 self._streams.unregister(stream.fileobj)
             lines += stream.data.split(chunk)
-        self._log.writelines(f"{line}\n" for line in lines)
+        self._log.writelines(line.rstrip("\r") + "\n" for line in lines)
         self._log.flush()
         return lines
 
@@ -81,13 +81,16 @@ class Program:
 
 @contextlib.contextmanager
 def running(
-    words: Sequence[str], environment: Mapping[str, str], log: IO[str]
+    words: Sequence[str], environment: Mapping[str, str], log: IO[str], cwd: str | None
 ) -> Iterator[Program]:
     mark = os.urandom(16).hex()
     try:
+        if cwd:
+            os.makedirs(cwd, exist_ok=True)
         # In a session of its own: the terminal's Ctrl-C must not reach it before dlk knows.
         process = subprocess.Popen(
             words,
+            cwd=cwd,
             env={**environment, trees.MARK: mark},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

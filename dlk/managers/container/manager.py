@@ -102,12 +102,12 @@ class ContainerManager(BaseManager):
             if count := engine.remove_all(label):
                 context.log(f"removed {count} container(s) that an earlier attempt left")
             folder.output_dir.mkdir(exist_ok=True)
-            metrics_file.unlink(missing_ok=True)
             user = (engine.image(self.image).get("Config") or {}).get("User") or "0"
             if user.partition(":")[0] not in ("0", "root"):
                 folder.output_dir.chmod(0o777)  # that user is nobody whom this machine knows
             status = self._run(engine, label)
         if status:
+            metrics_file.unlink(missing_ok=True)  # only an interrupted attempt's may still hold
             why = " (killed, as when memory runs out)" if status == 137 else ""
             if status == 135 or _FULL_SHM.search(self._last_line):
                 why = " (a bus error, as when shm_size is too small)"
@@ -156,7 +156,7 @@ class ContainerManager(BaseManager):
         splitter, folder = LineSplitter(), self.context.folder
         with open(folder.log_file, "a", encoding="utf-8") as log:
             for chunk in itertools.chain(engine.logs(container), [b""]):
-                for line in splitter.split(chunk):
+                for line in (each.rstrip("\r") for each in splitter.split(chunk)):
                     self._last_line = line if line.strip() else self._last_line
                     print(line, file=log, flush=True)
                     with contextlib.suppress(OSError):  # a closed terminal must not cost the run

@@ -138,5 +138,7 @@ def _give_way():
 
 
 if __name__ == "sitecustomize":
+    if "_DLK_ARGS" in os.environ:
+        __import__("_dlk_parsers").install()
     _give_way()
     _install()

@@ -1,0 +1,4 @@
+defaults:
+  - solver: plain
+  - _self_
+epochs: 4
