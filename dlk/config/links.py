@@ -29,11 +29,21 @@ class Link(NamedTuple):
     is_short: bool = False  # a short target may name a parameter of a block without a config yet
 
 
-class Links(NamedTuple):
-    """The copies to make, in order, and the paths that feed them."""
+class _Writes(dict[str, "_Writes | Link"]):
+    """Links by the steps of their targets, so that each object on the way is copied once."""
 
-    copies: tuple[Link, ...]
-    variables: frozenset[str]
+    may_be_new = False
+    """The object is a config block, which a short path creates if need be."""
+
+
+class Links:
+    """The copies to make, and the paths that feed them. Runs of one shape share one of these."""
+
+    def __init__(self, rounds: list[list[Link]], variables: frozenset[str]) -> None:
+        """No link of a round reads what another of that round writes."""
+        self.copies = [link for links in rounds for link in links]
+        self.rounds = [(links, _by_steps(links)) for links in rounds]
+        self.variables = variables
 
     def origin_of(self, path: Steps) -> Steps:
         """Where the value that ends up at `path` was written."""
@@ -49,6 +59,17 @@ class Links(NamedTuple):
             copied = [target + p[len(source) :] for p in found if within(p, source)]
             found += copied or [target for p in found if within(source, p)][:1]
         return list(dict.fromkeys(found))
+
+
+def _by_steps(links: list[Link]) -> _Writes:
+    top = _Writes()
+    for link in links:
+        writes: Any = top
+        for step in link.target[:-1]:
+            writes = writes.setdefault(step, _Writes())
+        writes[link.target[-1]] = link
+        writes.may_be_new |= link.is_short and link.target[-2] == "config"
+    return top
 
 
 def links_of(document: Node, kinds: frozenset[str]) -> Links:
@@ -168,8 +189,8 @@ def _join(origin: Steps, members: dict[Steps, Place], origins: dict[Steps, Steps
     return [Link(origin, path, place) for path, place in new.items() if path != origin]
 
 
-def _in_order(copies: list[Link]) -> tuple[Link, ...]:
-    """A path is read after the writes in or above it, and written after the writes above it."""
+def _in_order(copies: list[Link]) -> list[list[Link]]:
+    """Rounds: a path is read after the writes in or above it, and written after those above."""
     writer = {link.target: link for link in copies}
     writers_in: dict[Steps, list[Link]] = defaultdict(list)
     for link in copies:
@@ -186,63 +207,66 @@ def _in_order(copies: list[Link]) -> tuple[Link, ...]:
     for link in copies:
         graph.add(link, link.source, *above(link.target))
     try:
-        return tuple(step for step in graph.static_order() if isinstance(step, Link))
+        graph.prepare()
     except graphlib.CycleError as problem:
         cycle = [step for step in problem.args[1] if isinstance(step, Link)]
         paths = ", ".join(dict.fromkeys(quote(dotted(p)) for link in cycle for p in link[:2]))
         raise error(f"the links between {paths} form a cycle.", cycle[0].place) from None
+    rounds = []
+    while ready := graph.get_ready():
+        graph.done(*ready)
+        rounds.append([step for step in ready if isinstance(step, Link)])
+    return list(filter(None, rounds))
 
 
 def apply(links: Links, document: dict[str, Any]) -> dict[str, Any]:
-    """A copy of the plain `document` with the links made. Untouched parts are shared."""
-    faults: list[Diagnostic] = []
+    """The plain `document` with the links made. It stays as it is, and shares untouched parts."""
     values: dict[Steps, Any] = {}
-    document = dict(document)
-    copied = {id(document): document}
     allowance = MAX_VALUES
-    for link in links.copies:
-        if link.source not in values:
-            values[link.source] = value_at(document, link.source)
-        value = values[link.source]
-        if isinstance(value, dict | list):
-            allowance -= _count(value, link, len(link.target), allowance)
-            copied = {id(document): document}  # parts of `value` now have two owners
-        if link.is_short and link.target[-2] == "config":
-            config = link.target[:-1]
-            if value_at(document, config) is MISSING:
-                _write(document, config, {}, copied)
-        if value is MISSING:
-            faults.append(_missing("source", link.source, document, link.place))
-        elif not _write(document, link.target, value, copied):
-            faults.append(_missing("target", link.target, document, link.place))
-    if faults:
-        raise ConfigError(*faults)
+    for copies, writes in links.rounds:
+        faults = []
+        for link in copies:
+            if link.source not in values:
+                values[link.source] = value_at(document, link.source)
+            value = values[link.source]
+            if value is MISSING:
+                faults.append(_missing("source", link.source, document, link.place))
+            elif type(value) in (dict, list):
+                allowance -= _count(value, link, len(link.target), allowance)
+        lost: list[Link] = []
+        written = _written(document, writes, values, lost)
+        if faults or lost:
+            faults += [_missing("target", link.target, document, link.place) for link in lost]
+            raise ConfigError(*faults)
+        document = written
     return document
 
 
 def with_value(document: dict[str, Any], paths: Iterable[Steps], value: Any) -> dict[str, Any]:
     """A copy of the plain `document` with `value` at each path."""
-    document = dict(document)
-    copied = {id(document): document}
-    for path in paths:
-        if not _write(document, path, value, copied):
-            _write(document, path[:-1], {path[-1]: value}, copied)
-    return document
+    writes = _by_steps([Link((), path, Place(""), is_short=True) for path in paths])
+    return dict(_written(document, writes, {(): value}, []))
 
 
-def _write(container: Any, path: Steps, value: Any, copied: dict[int, Any]) -> bool:
-    for step in path[:-1]:
-        key = key_in(container, step)
-        if key is None or not isinstance(container[key], dict | list):
-            return False
-        if id(container[key]) not in copied:
-            container[key] = container[key].copy()
-            copied[id(container[key])] = container[key]
-        container = container[key]
-    key = path[-1] if isinstance(container, dict) else key_in(container, path[-1])
-    if key is not None:
-        container[key] = value
-    return key is not None
+def _written(container: Any, writes: _Writes, values: dict[Steps, Any], lost: list[Link]) -> Any:
+    """A copy of an object or a list, with its sources' `values`. `lost` gets what has no place."""
+    is_object = type(container) is dict
+    copy = container.copy() if is_object or type(container) is list else []
+    for step, inner in writes.items():
+        key = step if is_object else key_in(copy, step)
+        if isinstance(inner, Link):
+            if key is None:
+                lost.append(inner)
+            else:
+                copy[key] = values[inner.source]
+        elif is_object:
+            below = copy.get(key, {} if inner.may_be_new else None)
+            copy[key] = _written(below, inner, values, lost)
+        elif key is None:
+            _written(None, inner, values, lost)
+        else:
+            copy[key] = _written(copy[key], inner, values, lost)
+    return copy
 
 
 def _count(value: Any, link: Link, depth: int, allowance: int) -> int:

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dlk.config.faults import MAX_VALUES, check_depth, error, past_limit, quote
@@ -27,41 +27,24 @@ class Node:
     those it inherits, so that they go wherever the object goes.
     """
 
-    __slots__ = ("_plain", "_shape", "directives", "place", "value")
+    __slots__ = ("directives", "is_object", "place", "plain", "shape", "value")
 
     def __init__(
         self, value: Any, place: Place, directives: tuple[tuple[str, Node], ...] = ()
     ) -> None:
-        self.value = value
-        self.place = place
-        self.directives = directives
-        self._plain: Any = MISSING
-        self._shape: Shape | None = None
-
-    @property
-    def is_object(self) -> bool:
-        return isinstance(self.value, dict)
-
-    @property
-    def plain(self) -> Any:
+        self.value, self.place, self.directives = value, place, directives
+        self.is_object = isinstance(value, dict)
+        self.plain: Any = value
         """The value as plain dicts and lists."""
-        if self._plain is MISSING:
-            if isinstance(self.value, dict):
-                self._plain = {key: child.plain for key, child in self.value.items()}
-            elif isinstance(self.value, list):
-                self._plain = [child.plain for child in self.value]
-            else:
-                self._plain = self.value
-        return self._plain
-
-    @property
-    def shape(self) -> Shape:
-        if self._shape is None:
-            items: Iterable[tuple[str, Node]] = self.value.items() if self.is_object else ()
-            if isinstance(self.value, list) and any(map(_may_be_block, self.value)):
-                items = [(str(index), item) for index, item in enumerate(self.value)]
-            self._shape = _shared_shape(tuple([(k, v.shape) for k, v in items]), self.directives)
-        return self._shape
+        children = []
+        if self.is_object:
+            self.plain = {key: child.plain for key, child in value.items()}
+            children = [(key, child.shape) for key, child in value.items()]
+        elif isinstance(value, list):
+            self.plain = [item.plain for item in value]
+            if any(item.shape.has_blanks or _may_be_block(item) for item in value):
+                children = [(str(index), item.shape) for index, item in enumerate(value)]
+        self.shape: Shape = _shared_shape(tuple(children), directives, value == REQUIRED)
 
     def child(self, step: str) -> Node | None:
         key = key_in(self.value, step)
@@ -90,7 +73,7 @@ class Node:
 
 
 def _may_be_block(item: Node) -> bool:
-    return "_name" in item.value if item.is_object else item.value in (None, REQUIRED)
+    return "_name" in item.value if item.is_object else item.value is None
 
 
 # Remembering results lets the runs of a grid share every subtree that they agree on.
@@ -119,10 +102,15 @@ class Shape:
     """
 
     def __init__(
-        self, children: tuple[tuple[str, Shape], ...], directives: tuple[tuple[str, Node], ...]
+        self,
+        children: tuple[tuple[str, Shape], ...],
+        directives: tuple[tuple[str, Node], ...],
+        is_blank: bool = False,
     ) -> None:
         self.children = dict(children)
         self.directives = directives
+        self.has_blanks: bool = is_blank or any(child.has_blanks for _, child in children)
+        """Whether "*@*" stands anywhere in the tree."""
 
     def at(self, path: Steps) -> Shape:
         return self.children.get(path[0], _EMPTY).at(path[1:]) if path else self
@@ -153,10 +141,12 @@ def key_in(container: Any, step: str) -> str | int | None:
 def value_at(value: Any, path: Steps) -> Any:
     """The plain value at `path`, or MISSING."""
     for step in path:
-        key = key_in(value, step)
-        if key is None:
+        if type(value) is dict:
+            value = value.get(step, MISSING)
+        elif (key := key_in(value, step)) is None:
             return MISSING
-        value = value[key]
+        else:
+            value = value[key]
     return value
 
 

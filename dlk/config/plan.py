@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -54,6 +55,8 @@ def load_plan(
     warnings: list[Diagnostic] = []
     source = None if isinstance(config, Mapping) else Path(config)
     place = Place(str(source or "config dict"))
+    was_collecting = gc.isenabled()
+    gc.disable()  # a plan holds no cycles, and searching its many objects for them is slow
     try:
         document = read_file(source, warnings) if source else from_python(config, place)
         for folder in presets:
@@ -67,6 +70,9 @@ def load_plan(
     except ConfigError as problem:
         # A warning, such as for a comment that became part of a value, often names the cause.
         raise type(problem)(*problem.faults, *map(Diagnostic.as_warning, warnings)) from None
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class Plan:

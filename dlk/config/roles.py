@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dlk.config.axes import Choice
 from dlk.config.faults import error, quote
-from dlk.config.links import Links, why_missing
+from dlk.config.links import why_missing
 from dlk.config.node import MISSING, Node, Steps, canonical, from_python, value_at
 from dlk.config.overrides import outline
 from dlk.config.paths import DATA, FOLD, SEED, SEED_NAMES, block_of, dotted, locate_in_run, split
@@ -45,7 +45,7 @@ class Roles:
             paths, keys = saved.node.plain.get("paths", {}), saved.node.plain.get("fixed", ())
             self._fixed_keys = {f"root.{paths[key]}": key for key in keys if key in paths}
         self._is_steered = any(document.child(key) for key in ("_sampler", "_pruner"))
-        self._cast: dict[object, tuple[AxisRoles, Links]] = {}
+        self._cast: dict[object, AxisRoles] = {}
         self._searched: set[Node] = set()
         self._values: dict[Node, set[str]] = defaultdict(set)
         self._hints: dict[Node, str] = {}
@@ -55,11 +55,11 @@ class Roles:
         """The roles in one run. `keys` are the params that its choices stand for."""
         has_folds = not split_settings(run.document["root"]).keys().isdisjoint(("fold", "folds"))
         axes = [(choice.column.order, choice.path) for choice in run.choices]
-        key = (run.written.shape, id(run.links), has_folds, *keys, *axes)
-        if key not in self._cast:  # the links are kept, so that their id is not used again
+        key = (run.written.shape, run.links, has_folds, *keys, *axes)
+        if key not in self._cast:
             choices = dict(zip(keys, run.choices, strict=True))
-            self._cast[key] = self._work_out(run, choices, kinds, has_folds), run.links
-        return self._cast[key][0]
+            self._cast[key] = self._work_out(run, choices, kinds, has_folds)
+        return self._cast[key]
 
     def fixed_value(self, run: Linked, path: Steps, entry: Node) -> Any:
         """What a listed path that is no axis shows: its value, or the name of its block."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from dlk.config import links as linking
@@ -13,7 +14,7 @@ from dlk.config.axes import Choice, Expansion
 from dlk.config.edits import check_not_overwritten, counts_as_axis
 from dlk.config.faults import Faults, check_plan_size, error, quote
 from dlk.config.names import safe_name
-from dlk.config.node import REQUIRED, Node, Steps, canonical
+from dlk.config.node import MISSING, REQUIRED, Node, Shape, Steps, canonical, value_at
 from dlk.config.paths import ROOT, SEED, dotted
 from dlk.config.saved import Saved, check_variable_reaches, dump_links
 from dlk.errors import ConfigError, Diagnostic, Place
@@ -28,7 +29,10 @@ class Linked(NamedTuple):
     written: Node
     links: linking.Links
     choices: list[Choice]
-    digest: str
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha1(canonical(self.document).encode(), usedforsecurity=False).hexdigest()
 
     def place(self, path: Steps) -> Place:
         return self.written.nearest(self.links.origin_of(path)).place
@@ -103,40 +107,51 @@ class PlannedRun:
 def link_all(
     expansions: Sequence[Expansion], kinds: frozenset[str], saved: Saved | None
 ) -> list[Linked]:
+    """Make each expansion's links, and refuse runs that are unfilled, too large or alike."""
     faults = Faults()
-    runs: dict[str, Linked] = {}
-    duplicate = None
+    runs: list[Linked] = []
+    sound: set[tuple[Shape, linking.Links]] = set()
     for expansion in expansions:
         try:
-            run = _link(expansion, kinds, saved, len(expansions))
+            run = _link(expansion, kinds, saved)
+            if (form := (run.written.shape, run.links)) not in sound:
+                check_plan_size(len(expansions), len(canonical(run.document)), run.written.place)
+                _check_filled(run)
+                sound.add(form)
+            runs.append(run)
         except ConfigError as problem:
             faults.add(problem)
-            continue
-        if runs.setdefault(run.digest, run) is not run:
-            duplicate = duplicate or _duplicate(runs[run.digest], run)
-    if duplicate:
-        faults.add(duplicate)
+    with faults.gather():
+        _check_distinct(runs, {choice.path for each in expansions for choice in each.choices})
     faults.raise_any()
-    return list(runs.values())
+    return runs
 
 
-def _link(expansion: Expansion, kinds: frozenset[str], saved: Saved | None, count: int) -> Linked:
+def _link(expansion: Expansion, kinds: frozenset[str], saved: Saved | None) -> Linked:
     links = linking.links_of(expansion.node, kinds)
     document = linking.apply(links, expansion.node.plain)
-    text = canonical(document)
-    check_plan_size(count, len(text), expansion.node.place)
     for choice in expansion.choices:
         if choice.column.source in ("override", "search") or choice.column.distribution:
             check_not_overwritten(choice, links, expansion.node.plain, document)
             if saved:
                 check_variable_reaches(saved, choice, links)
     choices = [choice for choice in expansion.choices if counts_as_axis(choice, links)]
-    choices.sort(key=lambda choice: choice.column.order)
-    digest = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
-    run = Linked(document, expansion.node, links, choices, digest)
-    if f'"{REQUIRED}"' in text:
-        _check_filled(run)
-    return run
+    choices.sort(key=attrgetter("column.order"))
+    return Linked(document, expansion.node, links, choices)
+
+
+def _check_distinct(runs: Sequence[Linked], searched: set[Steps]) -> None:
+    """Refuse two equal runs. Only those that agree at the `searched` paths are compared whole."""
+    alike = defaultdict(list)
+    for run in runs:
+        values = [value_at(run.document, path) for path in searched]
+        text = canonical([value for value in values if value is not MISSING])
+        check_plan_size(len(runs), len(text), run.written.place)
+        alike[text].append(run)
+    first: dict[str, Linked] = {}
+    for run in (run for some in alike.values() if len(some) > 1 for run in some):
+        if (other := first.setdefault(run.digest, run)) is not run:
+            raise _duplicate(other, run)
 
 
 def _check_filled(run: Linked) -> None:
