@@ -267,7 +267,9 @@ def _write_splits(scratch: Path) -> Path:
     from dlk.data.tables import _read_sample
 
     digits = _read_sample("digits")
-    np.savez(scratch / "splits.npz", **partition(len(digits), digits["label"]))
+    parts = partition(len(digits), digits["label"])
+    rows = {name: np.flatnonzero(parts == n) for n, name in enumerate(("train", "valid", "test"))}
+    np.savez(scratch / "splits.npz", **rows)
     return scratch / "splits.npz"
 
 

@@ -25,6 +25,8 @@ class DataModule(pl.LightningDataModule, ABC):
     """
 
     facts: Facts
+    may_use_gpu = True
+    """False where the run's manager has `accelerator: "cpu"`: new input is then prepared there."""
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from dlk.data.arrays import encode_array, encode_sequence, fit_array, holds_arra
 from dlk.data.base import DataModule
 from dlk.data.batches import Rows
 from dlk.data.columns import Kind, Spec, fit_columns
+from dlk.data.copies import Repeats
 from dlk.data.files import read_table
 from dlk.data.forms import as_table
 from dlk.data.labels import NAME_IT, Target, describe_label, encode_label, fit_label, label_as_text
@@ -34,6 +35,7 @@ class Basic(DataModule):
     `label` names the target column (null for none), and `target` says whether it holds classes or
     numbers; "auto" follows the imodel. `columns` overrides the guess of what a column is.
     `folds` cuts train and valid into that many parts, of which `fold`, from 0, validates.
+    Rows with equal inputs stay in one split and one fold, unless `repeats` is "allow".
     """
 
     read_settings = SETTINGS
@@ -57,6 +59,7 @@ class Basic(DataModule):
         order_by: str | None = None,
         folds: Folds | None = None,
         fold: NonNegativeInt = 0,
+        repeats: Repeats = "together",
     ) -> None:
         super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         if fitted and "table" not in fitted.preprocessing:
@@ -66,7 +69,7 @@ class Basic(DataModule):
                 raise ConfigError('datamodule "basic" needs data: set data_path.')
             self.facts = fitted
             return
-        splitting = Splitting(label, label_separator, split_column, split_by, order_by)
+        splitting = Splitting(label, label_separator, split_column, split_by, order_by, repeats)
 
         def prepare() -> tuple[Facts, dict[str, Rows], list[str]]:
             parts = splitting.parts(data, folds, fold)
@@ -78,7 +81,7 @@ class Basic(DataModule):
 
     @classmethod
     def read(cls, data_path: str, settings: Mapping[str, Any]) -> Splits:
-        return read_tables(data_path, Splitting.of(settings))
+        return read_tables(data_path, Splitting.of(settings), target=settings.get("target"))
 
     def read_input(self, source: Path | Any) -> TableRows:
         specs = self.facts.preprocessing["table"]

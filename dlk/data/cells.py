@@ -89,6 +89,20 @@ def find_listed_numbers(
     return Listed(name, row, cell, "," if "," in cell else " ", could_be_one)
 
 
+def find_merged_labels(
+    columns: list[tuple[str, pa.ChunkedArray]], label: str
+) -> tuple[int, list[str]] | None:
+    """Two spellings of one number among the labels, and the row of the second."""
+    if (name := find_name(label, dict(columns))) is None:
+        return None
+    whole = dict(columns)[name]
+    distinct = pa.chunked_array([whole.unique()])
+    numbers = parse_numbers(_series(distinct)).values
+    if not (pair := _merged(distinct, numbers)):
+        return None
+    return pc.index(pc.utf8_trim_whitespace(whole), pair[1]).as_py(), pair
+
+
 def _merged(cells: pa.ChunkedArray, numbers: np.ndarray) -> list[str]:
     """Two spellings of one float, such as 1.1 and 1.10, which as codes would be meant apart."""
     if len(cells.unique()) == len(pd.unique(numbers)):

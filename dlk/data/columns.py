@@ -61,6 +61,22 @@ def fit_columns(
     return specs
 
 
+def likely_inputs(table: Table, label: str | None) -> list[str]:
+    """The columns that a model will read by default, as far as that tells rows apart.
+
+    The copies of a row may each have an id of their own.
+    """
+
+    def is_id(name: str) -> bool:
+        cells = table.columns[name]
+        is_distinct = not holds_arrays(cells) and cells.dtype.kind != "f"
+        is_distinct = is_distinct and cells.iloc[:SAMPLE].astype(str).is_unique
+        return is_distinct and not isinstance(_guess(table, name, alone=False), str)
+
+    names = [name for name in table.columns if label is None or name != table.find(label)]
+    return [name for name in names if not is_id(name)] or names
+
+
 def numbers_of(table: Table, name: str, hint: str = "") -> np.ndarray:
     """A column as float64, with NaN at its gaps."""
     cells = _scalars(table, name)

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dlk.data.cells import find_listed_numbers, typed_columns
+from dlk.data.cells import find_listed_numbers, find_merged_labels, typed_columns
 from dlk.data.dialect import LINES_LOOKED_AT, find_dialect
 from dlk.data.forms import check_names
 from dlk.data.label_lists import SET_IT
 from dlk.data.opening import opened_text
-from dlk.data.table import SHOWN_FAULTS, Origin, Table, file_error, name_key, quote
+from dlk.data.table import SHOWN_FAULTS, Origin, Table, file_error, listing, name_key, quote
 from dlk.data.values import plain
 from dlk.errors import ConfigError, Diagnostic, Place
 
@@ -56,8 +56,14 @@ def read_delimited(
     columns = cells.columns()
     check_names([name for name, _ in columns], Origin(str(path)))
     listed = find_listed_numbers(columns, label, delimiter)
+    merged = find_merged_labels(columns, label)
     typed = typed_columns(columns, delimiter, {name_key(name) for name in text}, cells.notes)
     origin = Origin(str(path), "", np.asarray(cells.lines), True)
+    if merged and Table(typed, origin).column(label).dtype.kind == "f":
+        message = f"the labels {listing(merged[1])} would be one class, as they are one number."
+        hint = 'If they are two, give the datamodule target: "text". If not, spell them alike.'
+        origin = replace(origin, as_classes=origin.fault(merged[0], message, hint))
+    _refuse_total(Table(typed, origin), cells.last)
     if listed and typed[listed.column].dtype.kind in "if":
         number = plain(typed[listed.column][listed.row])
         said = f"column {quote(listed.column)} holds {quote(listed.cell)}, which reads as {number}"
@@ -153,7 +159,7 @@ class _Cells:
         width = len(self.header)
         named = max(position for position, name in enumerate(self.header, 1) if name)
         flat: list[str] = []
-        last: list[str] = []
+        self.last: list[str] = []
         faults: list[Diagnostic] = []
         empty, joined = [], []
         for start, end, cells in records:
@@ -174,7 +180,8 @@ class _Cells:
                 faults.append(Diagnostic("this row repeats the header.", Place(str(path), start)))
             if end > start and any(_holds_rows(cell, delimiter, width) for cell in cells):
                 joined.append(start)
-            flat += (last := cells)
+            flat += cells
+            self.last = cells
             self.lines.append(start)
             if len(flat) >= CELLS_PER_CHUNK:
                 self._store(flat)
@@ -182,7 +189,7 @@ class _Cells:
             hint = f"Each row needs a cell for each column, and nothing may follow them. {QUOTING}"
             raise ConfigError(*faults[:-1], faults[-1]._replace(hint=hint))
         self._store(flat)
-        if _is_total(last):
+        if _is_total(self.last):
             self.notes.append(f"line {self.lines[-1]} looks like a total; if it is, remove it")
         if empty:
             self.notes.append(f"skipped rows of empty cells: {len(empty)}, from line {empty[0]}")
@@ -207,6 +214,15 @@ class _Cells:
             for position, (name, cells) in enumerate(columns)
             if name or "".join(cells.unique().to_pylist()).strip()
         ]
+
+
+def _refuse_total(table: Table, last: list[str]) -> None:
+    """Refuse a last row that calls itself a total, and holds the sum of a column."""
+    for name, cells in table.columns.items() if _is_total(last) and len(table) > 3 else ():
+        is_amount = cells.dtype.kind in "if" and cells.iloc[-1] > cells[:-1].max()
+        if is_amount and np.isclose(cells.iloc[-1], cells[:-1].sum()):
+            message = f"this row is the total of column {quote(name)}, and no example."
+            raise ConfigError(table.origin.fault(len(table) - 1, message, "Remove it."))
 
 
 def _is_total(cells: list[str]) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from array import array
-from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -20,6 +19,7 @@ from dlk.data.delimited import read_delimited
 from dlk.data.forms import as_table, check_names, end_to_end
 from dlk.data.opening import opened, opened_text
 from dlk.data.table import Origin, Table, file_error, quote
+from dlk.errors import ConfigError
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 ROWS_PER_CHUNK = 10_000
@@ -71,8 +71,7 @@ def _exactly(cells: pa.ChunkedArray) -> pd.Series:
 
 def _read_json_lines(path: Path) -> Table:
     lines = array("q")
-    repeats: list[tuple[int, str]] = []
-    rows = _json_rows(path, lines, repeats)
+    rows = _json_rows(path, lines)
     chunks = []
     # A row takes some twenty times more memory as a dict than as a part of columns.
     while chunk := list(islice(rows, ROWS_PER_CHUNK)):
@@ -84,22 +83,17 @@ def _read_json_lines(path: Path) -> Table:
         name: end_to_end([c.columns.pop(name, gap) for c, gap in zip(chunks, gaps, strict=True)])
         for name in dict.fromkeys([name for chunk in chunks for name in chunk.columns])
     }
-    notes = tuple(
-        f"line {line} gives {quote(key)} more than once, and its last value is used "
-        f"(such lines: {len(dict(repeats)):,})"
-        for line, key in repeats[:1]
-    )
-    return Table(columns, Origin(str(path), "", np.asarray(lines), True, notes))
+    return Table(columns, Origin(str(path), "", np.asarray(lines), True))
 
 
-def _json_rows(
-    path: Path, lines: array[int], repeats: list[tuple[int, str]]
-) -> Iterator[dict[str, Any]]:
-    """A file's objects. Their lines are added to `lines`, and repeated keys to `repeats`."""
+def _json_rows(path: Path, lines: array[int]) -> Iterator[dict[str, Any]]:
+    """A file's objects. The line of each is added to `lines`."""
 
     def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(row := dict(pairs)) < len(pairs):
-            repeats.append((number, Counter(key for key, _ in pairs).most_common(1)[0][0]))
+            for key in (key for key, value in pairs if value != row[key]):
+                message = f"this line gives {quote(key)} two different values."
+                raise file_error(path, message, "Keep one of them.", number)
         return row
 
     decode = json.JSONDecoder(object_pairs_hook=as_dict).decode
@@ -110,6 +104,8 @@ def _json_rows(
                 continue
             try:
                 row = decode(line)
+            except ConfigError:
+                raise
             except (ValueError, RecursionError) as error:
                 message = f"this line is not JSON: {getattr(error, 'msg', error)}."
                 raise file_error(path, message, hint, number) from None

@@ -23,7 +23,8 @@ from dlk.data.values import coded, look_alikes, plain, spelling
 from dlk.errors import ConfigError, did_you_mean
 from dlk.facts import Facts
 
-Target = Literal["auto", "classes", "numbers"]
+Target = Literal["auto", "classes", "numbers", "text"]
+"""With "text", labels are classes as they are typed: 3.1 and 3.10 are two."""
 
 MOST_GUESSED_CLASSES = 20
 SLIP_RARITY = 10
@@ -49,14 +50,14 @@ def fit_label(
             raise bad_setting("label_separator", "it lists classes, but this label is numbers.")
         return _counted(_fit_lists(whole, label, separator, fitted), train)
     cells = _cells(whole, label)
-    if (_guess(cells, fitted) if target == "auto" else target) == "classes":
+    if (_guess(cells, fitted) if target == "auto" else target) != "numbers":
         if whole.origin.as_classes:
             raise ConfigError(whole.origin.as_classes)
         cells = _unboxed(cells)
         classes = _as_fitted(_distinct(whole, label, cells), fitted)
         _refuse_slips(whole, label, cells)
         # With "auto" the imodel is the user's own, which may have no use for two classes.
-        if len(classes) < 2 and target == "classes":
+        if len(classes) < 2 and target != "auto":
             message = f"every training row has the same label, {listing(classes)}."
             raise train.error(message, NAME_IT)
         return _counted(Facts(label=label, classes=classes, output_width=len(classes)), train)

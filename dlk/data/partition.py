@@ -7,14 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from dlk.data.splits import SPLITS
 from dlk.data.values import coded
 
 SHARES = (70, 15, 15)
 
 
-def partition(size: int, labels: pd.Series | None = None) -> dict[str, np.ndarray]:
-    """Each split's rows, in file order. Labels that look like classes keep their shares."""
+def partition(size: int, labels: pd.Series | None = None) -> np.ndarray:
+    """Each row's split: 0, 1 or 2. Labels that look like classes keep their shares."""
     order = _shuffled(size)
     classes = _classes(labels)
     if classes is not None:
@@ -23,8 +22,7 @@ def partition(size: int, labels: pd.Series | None = None) -> dict[str, np.ndarra
         # A class's first row sorts to the very front, so even the rarest class is in train.
         order = order[np.argsort(rank / np.bincount(shuffled)[shuffled], kind="stable")]
     held_out = (size * 15 + 50) // 100
-    parts = np.split(order, [size - 2 * held_out, size - held_out])
-    return dict(zip(SPLITS, map(np.sort, parts), strict=True))
+    return np.searchsorted([size - 2 * held_out, size - held_out], np.argsort(order), side="right")
 
 
 def deal(size: int, labels: pd.Series | None, parts: int) -> np.ndarray:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
-from dlk.data.arrays import each_array, holds_arrays
+from dlk.data.arrays import holds_arrays
+from dlk.data.copies import must_recur, row_keys
 from dlk.data.forms import joined
 from dlk.data.numbers import SAMPLE
 from dlk.data.splitting import RunRows
 from dlk.data.table import Table, quote
 
-_FEW_VALUES = 20
 _FEWEST_ROWS = 30
 
 
@@ -22,7 +21,7 @@ def note_repeated_rows(
     parts: RunRows, inputs: Sequence[str], *, are_texts: bool = False
 ) -> list[str]:
     """The same lines for every fold. Call it once the columns are known to be sound."""
-    keys = {split: _keys(table, inputs) for split, table in parts.given.items()}
+    keys = {split: row_keys(table, inputs) for split, table in parts.given.items()}
     pooled = [split for split in keys if split != "test"] if parts.folds is not None else ["train"]
     trained = np.concatenate([keys.pop(split) for split in pooled])
     found = [
@@ -34,7 +33,7 @@ def note_repeated_rows(
         tables = [parts.given[split] for split in pooled]
         found.insert(0, ("train and valid", tables, parts.folds != first, "a row of another fold"))
     found = [each for each in found if each[2].any()]
-    if found and not are_texts and _must_recur(parts.given["train"], inputs):
+    if found and not are_texts and must_recur(parts.given["train"], inputs):
         return []
     notes = []
     for split, tables, repeated, other in found:
@@ -54,13 +53,13 @@ def note_repeated_texts(texts: Mapping[str, Iterable[object]]) -> list[str]:
 def note_label_copies(train: Table, label: str, inputs: Sequence[str]) -> list[str]:
     """Inputs that only spell the label another way, as `label_name` or pandas' `label.1` do."""
     head = train.select(np.arange(len(train)) < SAMPLE)
-    labels = _keys(head, [label])
+    labels = row_keys(head, [label])
     classes = pd.factorize(labels)[0]
     if len(head) < _FEWEST_ROWS or not classes.any():
         return []
 
     def is_copy(name: str) -> bool:
-        keys = _keys(head, [name])
+        keys = row_keys(head, [name])
         if 2 * classes.max() > len(head):  # any two columns of distinct values would pair up
             return np.array_equal(keys, labels)
         return np.array_equal(pd.factorize(keys)[0], classes)
@@ -76,26 +75,3 @@ def note_label_copies(train: Table, label: str, inputs: Sequence[str]) -> list[s
 def _say(split: str, repeated: np.ndarray, other: str) -> str:
     count = f"{repeated.sum():,} of {len(repeated):,} {split} rows"
     return f"{count} repeat the input of {other}; if they are copies, the scores are too good"
-
-
-def _must_recur(train: Table, inputs: Sequence[str]) -> bool:
-    """Whether the columns have so few values that most of their combinations occur."""
-    counts = [len(np.unique(_keys(train, [name]))) for name in inputs]
-    combinations = len(np.unique(_keys(train, inputs)))
-    return max(counts) <= _FEW_VALUES and math.prod(counts) <= 2 * combinations
-
-
-def _keys(table: Table, names: Sequence[str]) -> np.ndarray:
-    keys = np.zeros(len(table), "uint64")
-    for name in names:
-        cells = table.column(name)
-        if cells.ndim == 1 and cells.dtype.kind in "biuf":
-            own = pd.util.hash_array(cells.to_numpy("float64", na_value=np.nan))
-        elif holds_arrays(cells):
-            arrays = cells if isinstance(cells, np.ndarray) else each_array(table, name)
-            own = np.fromiter((hash(each.tobytes()) for each in arrays), "int64", len(cells))
-        else:
-            texts = (text.strip().casefold() for text in table.texts(name))
-            own = np.fromiter(map(hash, texts), "int64", len(cells))
-        keys = keys * np.uint64(0x100000001B3) + own.view("uint64")
-    return keys

@@ -13,12 +13,14 @@ import pandas as pd
 from pydantic import Field
 
 from dlk.data import partition
-from dlk.data.columns import categories_of, numbers_of
+from dlk.data.columns import categories_of, likely_inputs, numbers_of
+from dlk.data.copies import Repeats, must_recur, row_keys, together
 from dlk.data.dates import holds_dates, holds_periods, parse_days
 from dlk.data.forms import joined, tables_of
 from dlk.data.labels import strata_of, without_unlabelled
 from dlk.data.splits import SPLIT_NAMES, SPLITS, Splits, bad_setting, prepare_once, reader_notes
 from dlk.data.table import Table, name_key, quote
+from dlk.errors import ConfigError
 
 Folds = Annotated[int, Field(ge=2)]
 Separator = Annotated[str, Field(min_length=1)]
@@ -54,10 +56,14 @@ class Splitting:
     split_column: str | None = None
     split_by: str | None = None
     order_by: str | None = None
+    repeats: Repeats = "together"
+    texts: tuple[str, ...] = ()
+    """The columns that a model reads, where the datamodule names them."""
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Splitting:
-        return cls(**{name: settings[name] for name in SETTINGS if name in settings})
+    def of(cls, settings: Mapping[str, Any], texts: tuple[str, ...] = ()) -> Splitting:
+        named = {name: settings[name] for name in vars(cls()) if name in settings}
+        return cls(**named, texts=texts)
 
     def cut(self, table: Table) -> dict[str, np.ndarray]:
         """Each split's rows of a single table, in file order."""
@@ -72,7 +78,8 @@ class Splitting:
         elif self.split_by or self.order_by:
             parts = self._share_out(table, partition.SHARES, "train, valid and test")
         else:
-            return partition.partition(len(table), self._strata(table))
+            parts = partition.partition(len(table), self._strata(table))
+            parts = self._with_copies_together(table, parts, partition.SHARES)
         return {SPLITS[part]: np.flatnonzero(parts == part) for part in np.unique(parts)}
 
     def note_unused_marks(self, table: Table, *, is_train: bool = False) -> list[str]:
@@ -130,6 +137,7 @@ class Splitting:
         if not folds:
             return RunRows(tables, given, labelled, None, notes)
         count = folds + bool(self.order_by)
+        _require(tables["train"], len(tables["train"]), count, "rows", f"{folds} folds")
         parts = self._share_out(tables["train"], [1] * count, f"{folds} folds")
         sizes = ", ".join(f"{size:,}" for size in np.bincount(parts))
         how = "; fold 0 trains on the first and validates on the second" * bool(self.order_by)
@@ -142,24 +150,34 @@ class Splitting:
         return "".join(f"; {way} {quote(name)}" for way, name in ways.items() if name)
 
     def _share_out(self, table: Table, shares: Sequence[int], purpose: str) -> np.ndarray:
-        def require(count: int, what: str, hint: str = "") -> None:
-            if count < len(shares):
-                message = f"there are too few {what} for {purpose}: {count}, not {len(shares)}."
-                raise table.error(message, hint)
-
-        require(len(table), "rows")
         groups = self._groups(table) if self.split_by else None
         if self.order_by:
             times = self._times(table)
             breaks = partition.breaks_in(times, groups)
             hint = "A part can end only where each group that has begun is over. Set only one of "
             hint = f"{hint}`split_by` and `order_by`." if self.split_by else ""
-            require(len(breaks) + 1, f"separate stretches of {quote(self.order_by)}", hint)
+            what = f"separate stretches of {quote(self.order_by)}"
+            _require(table, len(breaks) + 1, len(shares), what, purpose, hint)
             return partition.by_time(times, breaks, shares)
         if groups is None:
-            return partition.deal(len(table), self._strata(table), len(shares))
-        require(groups.max() + 1, f"values of {quote(self.split_by)}")
+            parts = partition.deal(len(table), self._strata(table), len(shares))
+            return self._with_copies_together(table, parts, shares)
+        _require(table, groups.max() + 1, len(shares), f"values of {quote(self.split_by)}", purpose)
         return partition.by_group(groups, self._strata(table), shares)
+
+    def _with_copies_together(
+        self, table: Table, parts: np.ndarray, shares: Sequence[int]
+    ) -> np.ndarray:
+        if self.repeats == "allow":
+            return parts
+        try:
+            named = [name for name in self.texts if table.find(name)]
+            inputs = named or likely_inputs(table, self.label)
+            regrouped = together(parts, row_keys(table, inputs), self._strata(table), shares)
+        except ConfigError:  # the datamodule reports a faulty column, unless it ignores that
+            return parts
+        is_natural = regrouped is not parts and not named and must_recur(table, inputs)
+        return parts if is_natural else regrouped
 
     def _check_marks(self, tables: Mapping[str, Table]) -> None:
         hint = "`split_column` splits a single table: give that file as data_path."
@@ -211,15 +229,17 @@ class Splitting:
         return times
 
 
-SETTINGS = tuple(vars(Splitting()))
+SETTINGS = (*(name for name in vars(Splitting()) if name != "texts"), "target")
 """A datamodule's parameters of these names decide how `data_path` is read."""
 
 
-def original_splits(data: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
+def original_splits(
+    data: Mapping[str, Any], settings: Mapping[str, Any], texts: tuple[str, ...] = ()
+) -> Mapping[str, Any]:
     """The data, with the rows that a fold validates on as its valid split."""
     if not settings.get("folds"):
         return data
-    parts = Splitting.of(settings).parts(data, settings["folds"], settings.get("fold", 0))
+    parts = Splitting.of(settings, texts).parts(data, settings["folds"], settings.get("fold", 0))
     valid = parts.tables["valid"]
     if isinstance(data["train"], pd.DataFrame):
         return {**data, "valid": valid.frame()}
@@ -227,6 +247,11 @@ def original_splits(data: Mapping[str, Any], settings: Mapping[str, Any]) -> Map
         return {**data, "valid": valid.columns}
     rows = zip(*valid.columns.values(), strict=True)
     return {**data, "valid": [dict(zip(valid.columns, row, strict=True)) for row in rows]}
+
+
+def _require(table: Table, has: int, needs: int, what: str, purpose: str, hint: str = "") -> None:
+    if has < needs:
+        raise table.error(f"there are too few {what} for {purpose}: {has}, not {needs}.", hint)
 
 
 def _column_of(tables: Sequence[Table], name: str, setting: str) -> Table:

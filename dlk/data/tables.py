@@ -24,7 +24,10 @@ _SAMPLES = ("breast_cancer", "diabetes", "digits", "iris", "wine")
 
 
 def read_tables(
-    data_path: str, splitting: Splitting | None = None, text: Collection[str] = ()
+    data_path: str,
+    splitting: Splitting | None = None,
+    text: Collection[str] = (),
+    target: str | None = None,
 ) -> Splits:
     """A pickle's splits come as they were stored, and all others as DataFrames.
 
@@ -33,7 +36,7 @@ def read_tables(
     """
     splitting = splitting or Splitting()
     label = splitting.label or ""
-    text = [*text, label] if splitting.label_separator else text
+    text = [*text, label] if splitting.label_separator or target == "text" else text
     if data_path.startswith("sklearn:"):
         frame = _read_sample(data_path.removeprefix("sklearn:"))
         digest = hashlib.sha256(frame.to_numpy("<f8").tobytes()).hexdigest()

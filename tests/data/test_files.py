@@ -155,9 +155,9 @@ def test_any_text_gives_a_table_or_a_fault(tmp_path_factory, body, name):
         assert {len(cells) for cells in table.columns.values()} <= {len(table.origin.numbers)}
 
 
-def test_a_key_that_a_json_line_repeats_is_pointed_out(read):
-    table = read('{"x": 1}\n\n{"x": 2, "label": "a", "label": "b"}\n', "t.jsonl")
-    assert 'line 3 gives "label" more than once' in table.origin.notes[0]
+def test_a_json_line_that_gives_a_key_two_values_is_refused(read):
+    with pytest.raises(ConfigError, match=r't.jsonl:3: .* "label" two different values'):
+        read('{"x": 1, "x": 1}\n\n{"x": 2, "label": "a", "label": "b"}\n', "t.jsonl")
 
 
 def test_a_row_of_totals_is_pointed_out(tmp_path):

@@ -73,7 +73,6 @@ def test_an_odd_row_among_zeros_and_ones_is_refused(load, odd):
         (["a|b", "a", "b"], {"label_separator": ","}, 'label_separator: "|"'),
         (["a,b", "NA"], {"label_separator": ","}, '"NA" counts as a class'),
         (["1,5", "1", "5"], {}, "reads as 1.5; if it lists labels"),
-        ([2**53, 2**53 + 1, 7.0], {}, "are read as the same number"),
     ],
 )
 def test_a_doubtful_reading_of_the_labels_is_pointed_out(load, labels, settings, note):

@@ -189,9 +189,12 @@ def test_a_folder_with_train_alone_gets_folds(load):
 
 def test_copies_of_training_rows_are_pointed_out_whatever_their_ids(load):
     thrice = pd.concat([TABLE[:60]] * 3).assign(id=range(180))
-    assert "test rows repeat the input of a training row" in str(load(thrice)[0].notes)
+    assert "test rows repeat the input of a training row" in str(
+        load(thrice, repeats="allow")[0].notes
+    )
     first, second = (
-        [note for note in fold.notes if "repeat" in note] for fold in load(thrice, folds=2)
+        [note for note in fold.notes if "repeat" in note]
+        for fold in load(thrice, folds=2, repeats="allow")
     )
     assert first == second and "a row of another fold" in first[0]
     assert "repeat" not in str(load(thrice, split_by="x")[0].notes)

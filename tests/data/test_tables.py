@@ -9,10 +9,11 @@ from dlk.errors import ConfigError
 
 
 def test_the_split_never_changes():
-    plain = partition(20)
-    assert (plain["valid"].tolist(), plain["test"].tolist()) == ([7, 17, 19], [0, 3, 9])
-    classes = partition(20, pd.Series(["a", "b"] * 10))
-    assert (classes["valid"].tolist(), classes["test"].tolist()) == ([12, 14, 19], [0, 3, 9])
+    def held_out(parts):
+        return [[row for row, part in enumerate(parts) if part == split] for split in (1, 2)]
+
+    assert held_out(partition(20)) == [[7, 17, 19], [0, 3, 9]]
+    assert held_out(partition(20, pd.Series(["a", "b"] * 10))) == [[12, 14, 19], [0, 3, 9]]
 
 
 def test_one_file_is_split_by_class_and_loses_no_row(tmp_path):

@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from dlk.data.copies import Repeats, split_texts
 from dlk.data.files import format_of
 from dlk.data.language.lines import by_split, numbered_lines, refuse, refuse_structured
 from dlk.data.opening import digest_of, existing, files_in, note_unread
-from dlk.data.partition import partition
 from dlk.data.splits import UNSCORED, Splits
 from dlk.data.table import Origin, file_error, quote
 from dlk.errors import Diagnostic, Place
@@ -50,7 +50,9 @@ class Reading(NamedTuple):
     has_non_words: bool
 
 
-def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
+def read_tagged(
+    data_path: str, word_column: int, tag_column: int, repeats: Repeats = "together"
+) -> Splits:
     """A folder with a file for each split, or one file to split 70/15/15."""
     path = existing(data_path)
     hint = "Keep one file each with train, dev (or valid) and test in its name."
@@ -70,9 +72,11 @@ def read_tagged(data_path: str, word_column: int, tag_column: int) -> Splits:
             raise file_error(file, message, "A blank line ends each sentence.")
         if split in ("all", "train"):
             _refuse_wrong_columns(file, sentences)
-        parts = partition(len(sentences)) if split == "all" else {split: range(len(sentences))}
+        parts = {split: sentences}
+        if split == "all":
+            parts = split_texts(sentences, (tuple(each.words) for each in sentences), repeats)
         for name, rows in parts.items():
-            splits[name] = [sentences[row] for row in rows]
+            splits[name] = rows
             splits.origins[name] = Origin(str(file), notes=notes)
     return splits
 
@@ -95,6 +99,8 @@ def _refuse_wrong_columns(path: Path, sentences: list[Sentence]) -> None:
         problem = "the column of words holds tags."
     elif all(tag == "_" for s in sentences for tag in s.tags):
         problem = 'the column of tags holds only "_".'
+    elif any("SpaceAfter=" in tag for s in sentences for tag in s.tags):
+        problem = "the column of tags is CoNLL-U's last; parts of speech are in column 3."
     else:
         return
     raise file_error(path, problem, _CHECK_COLUMNS, sentences[0].line)

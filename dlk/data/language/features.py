@@ -151,11 +151,16 @@ class InputRows:
     """A trained run's new input, which is encoded a batch at a time and not kept."""
 
     def __init__(
-        self, encoder: Encoder, table: Table, columns: Sequence[str], labels: dict[str, Tensor]
+        self,
+        encoder: Encoder,
+        table: Table,
+        columns: Sequence[str],
+        labels: dict[str, Tensor],
+        may_use_gpu: bool,
     ) -> None:
         self.encoder, self.labels = encoder, labels
         self.texts = [table.strings(name) for name in columns]
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = torch.device("cuda" if may_use_gpu and torch.cuda.is_available() else "cpu")
 
     def __len__(self) -> int:
         return len(self.texts[0])

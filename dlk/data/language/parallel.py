@@ -11,22 +11,17 @@ from typing import Any, NamedTuple
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from dlk.data.copies import Repeats, split_texts
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
 from dlk.data.language.lines import by_split, input_table, read_lines
 from dlk.data.language.tokenizer import Tokenizer, TokenizerSettings, padded
 from dlk.data.opening import digest_of, existing, files_in, note_unread
-from dlk.data.partition import partition
 from dlk.data.repeats import note_repeated_texts
-from dlk.data.splits import UNSCORED, Splits
+from dlk.data.splits import UNSCORED, Splits, bad_setting
 from dlk.data.table import file_error
 from dlk.errors import ConfigError
 from dlk.facts import Facts
 from dlk.optim.losses import IGNORED
-
-_UNTAGGED = (
-    "tags each text with its language, and both sides now get its default: set the datamodule's "
-    "`source_language` and `target_language`"
-)
 
 
 class Pair(NamedTuple):
@@ -34,7 +29,9 @@ class Pair(NamedTuple):
     targets: Sequence[str]
 
 
-def read_parallel(data_path: str, source: str, target: str) -> Splits:
+def read_parallel(
+    data_path: str, source: str, target: str, repeats: Repeats = "together"
+) -> Splits:
     """NAME.SOURCE goes with NAME.TARGET, and with NAME.TARGET.1 and so on for more references."""
     folder = existing(data_path)
     names = {path: path.name.removesuffix(".gz") for path in files_in(folder)}
@@ -59,8 +56,8 @@ def read_parallel(data_path: str, source: str, target: str) -> Splits:
             message = f"exactly one of {wanted} and {wanted}.gz must lie beside this file."
             raise file_error(path, message, hint)
         pairs = _aligned(path, targets, 4 if whole else 1)
-        parts = partition(len(pairs)) if whole else {split: range(len(pairs))}
-        splits |= {name: [pairs[row] for row in rows] for name, rows in parts.items()}
+        sources_only = (pair.source for pair in pairs)
+        splits |= split_texts(pairs, sources_only, repeats) if whole else {split: pairs}
         read |= {f"{split}.{i}": file for i, file in enumerate([path, *targets])}
     splits.digest = digest_of(read)
     splits.notes += note_unread(folder, [*read.values(), *chosen.values()])
@@ -120,7 +117,7 @@ class ParallelText(LanguageModule):
     """Files aligned by line, which end in `source` and `target`. `prefix` starts every source."""
 
     task = "parallel_text"
-    read_settings = ("source", "target")
+    read_settings = ("source", "target", "repeats")
 
     def __init__(
         self,
@@ -141,6 +138,7 @@ class ParallelText(LanguageModule):
         drop_last: bool = False,
         source_language: str | None = None,
         target_language: str | None = None,
+        repeats: Repeats = "together",
     ) -> None:
         super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         self.bucket = bucket
@@ -159,6 +157,9 @@ class ParallelText(LanguageModule):
             tags = encoder.state.get("languages")
             if languages and list(languages) != tags:
                 raise ConfigError("the checkpoint was not trained with these language tags.")
+            if tags == [] and not fitted:
+                message = f'"{tokenizer}" tags each text with its language.'
+                raise bad_setting("source_language", message, "Set it, and `target_language`.")
             if encoder.state["start_id"] is None or encoder.state["end_id"] is None:
                 raise ConfigError(
                     f'"{tokenizer}" has no decoder: generation needs a model such as T5 or BART.'
@@ -166,7 +167,7 @@ class ParallelText(LanguageModule):
             facts = self.describe(encoder, fitted, Facts(output_width=encoder.size))
             given = {**data, "train": train}
             splits = {s: ParallelRows(encoder, pairs, prefix) for s, pairs in given.items()}
-            notes = [f'"{tokenizer}" {_UNTAGGED}'] if tags == [] else []
+            notes = []
             for split, rows in splits.items():
                 count = len(data[split][0].targets)
                 notes.append(f"{split}: {len(data[split]):,} lines, with {count} reference(s)")
@@ -181,9 +182,8 @@ class ParallelText(LanguageModule):
 
     @classmethod
     def read(cls, data_path: str, settings: Mapping[str, Any]) -> Splits:
-        return read_parallel(
-            data_path, settings.get("source", "src"), settings.get("target", "tgt")
-        )
+        endings = settings.get("source", "src"), settings.get("target", "tgt")
+        return read_parallel(data_path, *endings, settings.get("repeats", "together"))
 
     def read_input(self, source: Path | Any) -> ParallelRows:
         texts = input_table(source, ["text"], self.notes).strings("text")

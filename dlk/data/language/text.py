@@ -17,6 +17,7 @@ from torch import Tensor
 from dlk import hub
 from dlk.data.base import DataModule
 from dlk.data.batches import Batches, Rows
+from dlk.data.copies import Repeats
 from dlk.data.files import read_table
 from dlk.data.labels import Target, describe_label, encode_label, fit_label, label_as_text
 from dlk.data.language.base import LanguageModule, Prepared, note_cuts, tokenizer_for
@@ -67,7 +68,6 @@ class Text(LanguageModule):
 
     task = "text"
     read_settings = (*SETTINGS, "text", "text_pair")
-    original_splits = staticmethod(original_splits)
 
     def __init__(
         self,
@@ -96,12 +96,16 @@ class Text(LanguageModule):
         fold: NonNegativeInt = 0,
         encoder: str | None = None,
         pooling: Pooling = "mean",
+        repeats: Repeats = "together",
     ) -> None:
         super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         _check_encoder(encoder, pooling, tokenizer, fitted)
         self.bucket, self.encoder_name, self.max_length = bucket, encoder, max_length
         settings = TokenizerSettings(tokenizer, max_length, vocabulary_size, min_count, lowercase)
-        splitting = Splitting(label, label_separator, split_column, split_by, order_by)
+        named = _columns({"text": text, "text_pair": text_pair})
+        splitting = Splitting(
+            label, label_separator, split_column, split_by, order_by, repeats, named
+        )
 
         def build(data: Mapping[str, Any]) -> Prepared:
             parts = splitting.parts(data, folds, fold)
@@ -135,8 +139,12 @@ class Text(LanguageModule):
 
     @classmethod
     def read(cls, data_path: str, settings: Mapping[str, Any]) -> Splits:
-        columns = [settings.get("text", "text"), settings.get("text_pair") or "text_pair"]
-        return read_tables(data_path, Splitting.of(settings), columns)
+        splitting = Splitting.of(settings, _columns(settings))
+        return read_tables(data_path, splitting, splitting.texts, settings.get("target"))
+
+    @classmethod
+    def original_splits(cls, data: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+        return original_splits(data, settings, _columns(settings))
 
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, str]:
@@ -196,7 +204,13 @@ class Text(LanguageModule):
         rows = TextRows(tokenizer, table, columns, labels)
         self.notes += _note_empty(table, rows)
         self.notes += note_cuts(what, rows.lengths, tokenizer.room(len(columns)))
-        return InputRows(self._encoder, table, columns, labels) if self.encoder_name else rows
+        if not self.encoder_name:
+            return rows
+        return InputRows(self._encoder, table, columns, labels, self.may_use_gpu)
+
+
+def _columns(settings: Mapping[str, Any]) -> tuple[str, str]:
+    return settings.get("text", "text"), settings.get("text_pair") or "text_pair"
 
 
 def _check_encoder(encoder: str | None, pooling: str, tokenizer: str, fitted: Facts | None) -> None:

@@ -13,6 +13,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from dlk.data.copies import Repeats
 from dlk.data.files import format_of
 from dlk.data.language.base import LanguageModule, Prepared, tokenizer_for
 from dlk.data.language.conll import Sentence, is_conll, read_conll, read_tagged
@@ -72,7 +73,7 @@ class Tokens(LanguageModule):
     """Sentences with a tag for each word, from CoNLL files. Column 0 is the first, -1 the last."""
 
     task = "tokens"
-    read_settings = ("word_column", "tag_column")
+    read_settings = ("word_column", "tag_column", "repeats")
 
     def __init__(
         self,
@@ -91,6 +92,7 @@ class Tokens(LanguageModule):
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
         drop_last: bool = False,
+        repeats: Repeats = "together",
     ) -> None:
         super().__init__(train_batch_size, predict_batch_size, shuffle, num_workers, drop_last)
         self.bucket = bucket
@@ -124,7 +126,7 @@ class Tokens(LanguageModule):
     @classmethod
     def read(cls, data_path: str, settings: Mapping[str, Any]) -> Splits:
         columns = settings.get("word_column", 0), settings.get("tag_column", -1)
-        return read_tagged(data_path, *columns)
+        return read_tagged(data_path, *columns, settings.get("repeats", "together"))
 
     def read_input(self, source: Path | Any) -> TokenRows:
         """CoNLL, or a sentence to a row: a list of words, or a string to split at its spaces."""
@@ -164,8 +166,6 @@ def _note_odd(tags: list[str]) -> Iterator[str]:
     """Slips such as 0 for O or B_loc for B-loc, which would quietly lower entity F1."""
     for group in look_alikes(tags):
         yield f"the tags {listing(group)} look alike but are kept apart"
-    if any("SpaceAfter=" in tag for tag in tags):
-        yield "these tags are CoNLL-U's last column; for parts of speech, set tag_column: 3"
     bare = [tag for tag in tags if not re.fullmatch("[OBI]|[BIESLU]-.*", tag)]
     if bare and any(re.match("[BI][-_]", tag) for tag in tags):
         yield f"{listing(bare)}: without a prefix such as B-, each is an entity of one word"

@@ -89,9 +89,10 @@ def test_conllu_ranges_and_implied_words_are_no_words(tmp_path):
 
 
 def test_tags_that_are_placeholders_or_another_column_are_pointed_out(load):
-    files = {"train.txt": "a _\nb SpaceAfter=No\n", "test.txt": "c SpaceAfter=No\n\n" * 20}
-    notes = "\n".join(load(Tokens, files).notes)
-    assert "set tag_column: 3" in notes and "every test word has the tag" in notes
+    files = {"train.txt": "a O\nb B-x\n", "test.txt": "c O\n\n" * 20}
+    assert "every test word has the tag" in "\n".join(load(Tokens, files).notes)
+    with pytest.raises(ConfigError, match="parts of speech are in column 3"):
+        load(Tokens, {"train.txt": "a _\nb SpaceAfter=No\n"})
 
 
 def test_words_such_as_a_score_are_kept(load):
