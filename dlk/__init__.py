@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dlk import lightning_alias
+
 if TYPE_CHECKING:
     from dlk.errors import ConfigError, SweepFailed
     from dlk.facts import Facts
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from dlk.report import history, results
     from dlk.runs.context import RunContext
     from dlk.train import Train
-    from dlk.trained import load
+    from dlk.trained import export, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "RunContext",
     "SweepFailed",
     "Train",
+    "export",
     "history",
     "load",
     "register",
@@ -41,10 +44,13 @@ _HOMES = {
     "SweepFailed": "dlk.errors",
     "Train": "dlk.train",
     "history": "dlk.report",
+    "export": "dlk.trained",
     "load": "dlk.trained",
     "register": "dlk.registry",
     "results": "dlk.report",
 }
+
+lightning_alias.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -49,7 +49,7 @@ class CurrentRun:
 
     def note_datamodule(self, datamodule: Any) -> None:
         self.datamodule = datamodule
-        self.context.portable = self.job.portable(declared_facts(datamodule))
+        self.context.portable |= self.job.portable(declared_facts(datamodule))
         if steps := [s for s in self.own_steps if s != "dump_config"]:
             self.context.portable["steps"] = steps  # which `dlk eval` cannot repeat
 

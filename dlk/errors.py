@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from dlk.credentials import redact
+
 
 class Place(NamedTuple):
     """A line of a file, or a source without lines such as the command line."""
@@ -34,7 +36,7 @@ class Diagnostic(NamedTuple):
 
     def __str__(self) -> str:
         text = f"{self.place}: {self.message}" if self.place else self.message
-        lines = (f"{text}\n  {self.hint}" if self.hint else text).split("\n")
+        lines = redact(f"{text}\n  {self.hint}" if self.hint else text).split("\n")
         return "\n".join(map(printable, lines))
 
     def as_warning(self) -> Diagnostic:
@@ -82,7 +84,7 @@ def describe(error: BaseException) -> str:
     text = str(error) if is_ours else f"{type(error).__name__}: {error}"
     if "Expected more than 1 value per channel" in text:  # torch's words name no cure
         text += ". Batch normalisation got a batch of one row: give the datamodule drop_last: true"
-    return text
+    return str(redact(text))
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:

@@ -17,6 +17,7 @@ from dlk.data.opening import existing
 from dlk.data.splits import Splits
 from dlk.data.tables import PICKLES
 from dlk.errors import ConfigError, Diagnostic, Place
+from dlk.execute.build import run_supplies
 from dlk.execute.data import load_data
 from dlk.files import to_json
 from dlk.managers.lightning.manager import LightningManager
@@ -178,7 +179,7 @@ def _manager(trained: TrainedRun, context: RunContext, is_whole: bool) -> Lightn
     if is_whole:
         here["limit_test_batches"] = None
     supplies = {"context": lambda: context, "dirpath": lambda: str(context.folder.output_dir)}
-    manager: LightningManager = component.build(supplies, **here)
+    manager: LightningManager = component.build(run_supplies(trained.resolved) | supplies, **here)
     return manager
 
 

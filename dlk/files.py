@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -15,12 +16,12 @@ from typing import Any, BinaryIO
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Write beside `path`, sync, and rename. On any failure the old file stays as it was."""
     # A fixed name is safe under the run's lock, and a later write reuses what a kill left behind.
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with open(partial, "wb") as file:
+        with open(partial, "wb", opener=functools.partial(os.open, mode=mode)) as file:
             yield file
             if sync:
                 file.flush()
@@ -99,6 +100,6 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_json(path: Path, value: Any, *, sync: bool = True) -> None:
-    with replacing(path, sync=sync) as file:
+def write_json(path: Path, value: Any, *, sync: bool = True, mode: int = 0o666) -> None:
+    with replacing(path, sync=sync, mode=mode) as file:
         file.write(f"{to_json(value, indent=2)}\n".encode())

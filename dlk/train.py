@@ -85,9 +85,10 @@ class Train:
         return self._dlk.builder.data(config)
 
     def get_datamodule(self, config: Config, data: Mapping[str, Any]) -> Any:
-        datamodule = self._dlk.builder.datamodule(config, data, self._dlk.start())
-        if self._dlk.current:  # in case `run_oneturn` is overridden
-            self._dlk.current.note_datamodule(datamodule)
+        run, start = self._dlk.current, self._dlk.start()
+        datamodule = self._dlk.builder.datamodule(config, data, start, run.context if run else None)
+        if run:  # in case `run_oneturn` is overridden
+            run.note_datamodule(datamodule)
         return datamodule
 
     def get_manager(self, config: Config, name: str) -> Any:
@@ -95,11 +96,13 @@ class Train:
         return self._dlk.builder.manager(config, run.context)
 
     def get_imodel(self, config: Config, data: Mapping[str, Any]) -> Any:
+        run = self._dlk.current
+
         def datamodule() -> Any:
-            run = self._dlk.current
             return (run and run.datamodule) or self.get_datamodule(config, data)
 
-        return self._dlk.builder.imodel(config, data, datamodule, self._dlk.start())
+        context = run.context if run else None
+        return self._dlk.builder.imodel(config, data, datamodule, self._dlk.start(), context)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker needs no list of all the runs, unless a subclass's steps may read it."""

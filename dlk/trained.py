@@ -18,15 +18,17 @@ from dlk.config import is_import_path, kind_at, kind_of, load_plan
 from dlk.data.base import DataModule
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute import build
+from dlk.execute.attributes import read_attributes
 from dlk.execute.data import load_data
 from dlk.facts import Facts
-from dlk.managers.lightning.inference import Restoring, set_up_as_for_fit
+from dlk.managers.lightning.inference import Restoring, save_as_stock, set_up_as_for_fit
 from dlk.prepare.stored_code import stored_code
 from dlk.process.seeds import reseed
 from dlk.registry import catalog, hooks
 from dlk.registry.component import FACTORY_KINDS, Steps
 from dlk.registry.plugins import load_plugins
 from dlk.registry.resolved import ConfigResolver, ResolvedConfig
+from dlk.runs import migrate
 from dlk.runs.folder import RunFolder
 from dlk.weights import files, frozen, tensors
 from dlk.weights.locate import find_checkpoint
@@ -47,6 +49,14 @@ def load(run: str | os.PathLike[str]) -> pl.LightningModule:
     return module
 
 
+def export(run: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
+    """Write what `load` gives as a stock checkpoint, for a class's own `load_from_checkpoint`.
+
+    Hyperparameters that are objects are pickled, so loading it may need `weights_only=False`.
+    """
+    save_as_stock(load(run), os.fspath(path))
+
+
 def rebuild(
     run: str | os.PathLike[str], overrides: Sequence[str] = (), *, with_manager: bool = False
 ) -> TrainedRun:
@@ -64,6 +74,8 @@ def rebuild(
     folder = RunFolder(path.absolute().parent.parent)
     saved = folder.read_config() if folder.is_run() else None
     config = saved or {"root": ours["root"]}
+    if saved and (record := folder.read_record()):
+        config = config | {"root": migrate.with_stored_split(config["root"], lambda: [record])}
     whole = config["root"]
     if overrides:
         whole = load_plan(config, overrides=overrides, plugin_kinds=lambda _: ()).runs[0].root
@@ -81,6 +93,7 @@ def rebuild(
         resolved.parts.pop("datamodule", None)  # the default, which this run did not use
     trainer_arguments = whole["task"].get("manager", {}).get("config", {})
     home = folder if saved else None
+    resolved.output, resolved.linked = home and home.output_dir, dict(ours.get("linked", {}))
     return TrainedRun(path, checkpoint, home, config, resolved, trainer_arguments)
 
 
@@ -115,7 +128,10 @@ class TrainedRun:
         component = self.resolved.parts.get("datamodule")
         if data is None and component and "data" in component.supplied and not self.reads_raw_input:
             data = load_data(self.resolved)
-        return build.build_datamodule(self.resolved, data, self.facts)
+        datamodule = build.build_datamodule(self.resolved, data, self.facts)
+        if isinstance(datamodule, DataModule):
+            datamodule.may_use_gpu = self.trainer_arguments.get("accelerator") != "cpu"
+        return datamodule
 
     def imodel(self) -> pl.LightningModule:
         """With its weights, in eval mode. It reads data only if its layers cannot do without."""
@@ -148,6 +164,8 @@ class TrainedRun:
             stored = None if self.reads_raw_input else self.facts
             return stored or build.facts_of(self.datamodule())
 
+        if self.resolved.formulas().keys() - self.resolved.linked.keys():
+            self.resolved.linked |= read_attributes(self.resolved, self.datamodule())
         built = build.build_imodel(self.resolved, facts)
         module = getattr(built, "_orig_mod", built)
         if not any(base.__name__ == "LightningModule" for base in type(module).__mro__):
@@ -155,10 +173,10 @@ class TrainedRun:
         return cast(pl.LightningModule, module)
 
     def for_trainer(self, module: pl.LightningModule) -> pl.LightningModule:
-        """A module of the package `lightning` can be loaded, but dlk's Trainers refuse it."""
+        """A module of Lightning's other package can be loaded, but dlk's Trainers refuse it."""
         if not isinstance(module, pl.LightningModule):
-            message = "`lightning` was imported before this run was, so dlk cannot run its hooks."
-            raise self.error(message, "Use the dlk command, or import lightning afterwards.")
+            message = "both of Lightning's packages were imported before dlk, which runs only one."
+            raise self.error(message, "Import dlk first.")
         return module
 
     def set_up_as_for_fit(self, module: pl.LightningModule, datamodule: Any) -> None:

@@ -12,6 +12,7 @@ from dlk.config.node import MISSING, Steps, canonical, value_at
 from dlk.config.overrides import outline
 from dlk.config.paths import block_of, dotted, leaves_name_alone, within
 from dlk.config.search import Search
+from dlk.credentials import HIDDEN
 
 
 def last_wins(edits: Sequence[Axis], faults: Faults) -> list[Axis]:
@@ -120,13 +121,13 @@ def _equal_at(path: Steps, a: object, b: object) -> bool:
 def counts_as_axis(choice: Choice, links: Links) -> bool:
     """Whether a choice is in its run's name. An override of a budget or an incidental key is not.
 
-    Nor is one from a variant or a stage, whose name stands for it.
+    Nor is a credential, or one from a variant or a stage, whose name stands for it.
     """
     if not choice.column.is_plain_override:
         return True
-    if choice.column.is_written:
+    if choice.column.is_written or choice.shown == HIDDEN:
         return False
-    targets = [link.target for link in links.copies if link.source == choice.path]
+    targets = [link.target for link in links.copies if choice.path in links.reads(link.source)]
     is_variable = choice.path[:2] == ("root", "config") and bool(targets)
     if leaves_name_alone(choice.path):
         return False
@@ -140,4 +141,5 @@ def check_not_overwritten(choice: Choice, links: Links, before: object, after: o
         return
     if choice.column.distribution or not _equal_at(choice.path, before, after):
         message = f"setting {quote(choice.column.key)} has no effect: a link overwrites it."
-        raise error(message, choice.column.place, f"Set {dotted(origin)} instead.")
+        paths = " or ".join(map(dotted, links.reads(origin)))
+        raise error(message, choice.column.place, f"Set {paths or 'the datamodule'} instead.")

@@ -1,8 +1,10 @@
-"""Axis expressions: a small part of Python, walked as a syntax tree and never run."""
+"""Expressions, of axes and links: a small part of Python, walked as a tree and never run."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
+import functools
 import math
 import operator
 import warnings
@@ -21,9 +23,12 @@ from dlk.errors import Place, did_you_mean
 
 DISTRIBUTIONS = ("uniform", "loguniform", "randint")
 FUNCTIONS = ("range", "list", "linspace", "logspace")
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    f.__name__: f for f in (len, min, max, sum, round, int)
+}
 MAX_BITS = 1024
 
-_CONSTANTS = {"true": True, "false": False, "null": None}
+CONSTANTS = {"true": True, "false": False, "null": None}
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -68,13 +73,8 @@ class Evaluator:
 
     def evaluate(self, text: str, key: str, place: Place) -> list[Any] | Distribution:
         """The candidates, or the distribution, that `text` gives for the searched `key`."""
-        try:
-            if len(text) > MAX_EXPRESSION_CHARS:
-                raise ValueError(f"it is longer than {MAX_EXPRESSION_CHARS:,} characters")
-            with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(text.strip(), mode="eval").body
-            if isinstance(tree, ast.Tuple) and text.rstrip().endswith("),") and len(tree.elts) == 1:
-                tree = tree.elts[0]  # unquoted in Hjson, the entry's comma is part of the text
+        with _refusing(text, f" for {quote(key)}", place, _HINT):
+            tree = _parsed(text)
             match tree:
                 case ast.Call(ast.Name(kind), args, []) if kind in DISTRIBUTIONS:
                     return _distribution(kind, [self.value(arg, {}) for arg in args], place)
@@ -82,19 +82,14 @@ class Evaluator:
             if not isinstance(result, list):
                 raise ValueError("it does not give a list")
             return self.tidy(result)
-        except _TooCostly:
-            limit = f"the limit is {MAX_EXPRESSION_STEPS:,} steps or values"
-            message = f"the expression for {quote(key)} is too costly; {limit}."
-            raise past_limit(message, place) from None
-        except (RecursionError, MemoryError):
-            reason = "it is nested too deeply"
-        except SyntaxError as problem:
-            reason = problem.msg
-        except OverflowError:
-            reason = "a number is too large"
-        except (ArithmeticError, TypeError, ValueError) as problem:
-            reason = str(problem)
-        raise error(f"invalid expression {quote(text)} for {quote(key)}: {reason}.", place, _HINT)
+
+    def result(self, text: str, names: dict[str, Any], written: str, place: Place) -> Any:
+        """The value of a link's expression, which was `written` with paths for the `names`."""
+        with _refusing(written, "", place, 'Write paths and arithmetic, as in "4 * width".'):
+            result = self.tidy(self.value(_parsed(text), names))
+            if isinstance(result, float) and not math.isfinite(result):
+                raise OverflowError
+            return result
 
     def spend(self, steps: int) -> None:
         self.steps_left -= max(steps, 0)
@@ -117,8 +112,8 @@ class Evaluator:
         match tree:
             case ast.Constant(None | int() | float() | str() as constant):
                 return constant
-            case ast.Name(name) if name in names or name in _CONSTANTS:
-                return names[name] if name in names else _CONSTANTS[name]
+            case ast.Name(name) if name in names or name in CONSTANTS:
+                return names[name] if name in names else CONSTANTS[name]
             case ast.Name(name):
                 raise ValueError(f"{quote(name)} is unknown; text needs quotes")
             case ast.List(items) | ast.Tuple(items):
@@ -176,7 +171,12 @@ class Evaluator:
             raise OverflowError
         return result
 
-    def call(self, name: str, args: list[Any]) -> list[Any]:
+    def call(self, name: str, args: list[Any]) -> Any:
+        if name in REDUCTIONS:
+            self.spend(sum(len(arg) for arg in args if isinstance(arg, list) and name != "len"))
+            if name in ("round", "sum") and len(args) != 1:  # a second one could ask for any work
+                raise ValueError(f"{name} takes one value")
+            return REDUCTIONS[name](*args)
         if name in ("range", "list"):
             if name == "list" and len(args) != 1:
                 raise ValueError("list takes one value")
@@ -186,7 +186,7 @@ class Evaluator:
         if name in DISTRIBUTIONS:
             raise ValueError(f"{name}(...) must be the whole expression")
         if name not in FUNCTIONS:
-            nearest = did_you_mean(name, FUNCTIONS + DISTRIBUTIONS).rstrip("? ")
+            nearest = did_you_mean(name, [*FUNCTIONS, *REDUCTIONS, *DISTRIBUTIONS]).rstrip("? ")
             raise ValueError(f"there is no function {quote(name)}. {nearest}".rstrip(". "))
         if len(args) != 3 or not all(map(_is_number, args)) or not isinstance(args[2], int):
             raise ValueError(f"{name} takes a start, an end and a whole number of values")
@@ -196,6 +196,37 @@ class Evaluator:
         start, end = Fraction(repr(args[0])), Fraction(repr(args[1]))
         points = [float(start + (end - start) * i / max(count - 1, 1)) for i in range(count)]
         return [_rounded(10.0**point if name == "logspace" else point) for point in points]
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(text: str) -> ast.expr:
+    if len(text) > MAX_EXPRESSION_CHARS:
+        raise ValueError(f"it is longer than {MAX_EXPRESSION_CHARS:,} characters")
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(text.strip(), mode="eval").body
+    if isinstance(tree, ast.Tuple) and text.rstrip().endswith("),") and len(tree.elts) == 1:
+        return tree.elts[0]  # unquoted in Hjson, the entry's comma is part of the text
+    return tree
+
+
+@contextlib.contextmanager
+def _refusing(text: str, purpose: str, place: Place, hint: str) -> Iterator[None]:
+    """Turn whatever evaluating an expression raises into a fault on its line."""
+    try:
+        yield
+        return
+    except _TooCostly:
+        limit = f"the limit is {MAX_EXPRESSION_STEPS:,} steps or values"
+        raise past_limit(f"the expression{purpose} is too costly; {limit}.", place) from None
+    except (RecursionError, MemoryError):
+        reason = "it is nested too deeply"
+    except SyntaxError as problem:
+        reason = problem.msg
+    except OverflowError:
+        reason = "a number is too large"
+    except (ArithmeticError, TypeError, ValueError) as problem:
+        reason = str(problem)
+    raise error(f"invalid expression {quote(text)}{purpose}: {reason}.", place, hint)
 
 
 def _bind(target: ast.expr, item: Any) -> dict[str, Any]:

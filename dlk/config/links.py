@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import graphlib
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dlk.config.faults import (
@@ -17,13 +21,18 @@ from dlk.config.faults import (
     past_limit,
     quote,
 )
-from dlk.config.node import MISSING, Node, Shape, Steps, key_in, value_at
+from dlk.config.formulas import Formula, paths_in
+from dlk.config.node import MISSING, REQUIRED, Node, Shape, Steps, key_in, value_at
 from dlk.config.paths import ROOT, block_of, dotted, locate_in_run, split, within
 from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
+
+_DATAMODULE = (*ROOT, "task", "datamodule")
+_PLAIN_PATH = re.compile(r"\s*[\w@]+(\.(-\d+|[\w@]*))*\s*")
 
 
 class Link(NamedTuple):
     source: Steps
+    """A path, or the key of a formula in `Links.formulas`."""
     target: Steps
     place: Place
     is_short: bool = False  # a short target may name a parameter of a block without a config yet
@@ -39,11 +48,17 @@ class _Writes(dict[str, "_Writes | Link"]):
 class Links:
     """The copies to make, and the paths that feed them. Runs of one shape share one of these."""
 
-    def __init__(self, rounds: list[list[Link]], variables: frozenset[str]) -> None:
+    def __init__(
+        self, rounds: list[list[Link]], variables: frozenset[str], formulas: dict[Steps, Formula]
+    ) -> None:
         """No link of a round reads what another of that round writes."""
         self.copies = [link for links in rounds for link in links]
         self.rounds = [(links, _by_steps(links)) for links in rounds]
-        self.variables = variables
+        self.variables, self.formulas = variables, formulas
+
+    def reads(self, source: Steps) -> list[Steps]:
+        """The paths whose values make up a source."""
+        return _reads(source, self.formulas)
 
     def origin_of(self, path: Steps) -> Steps:
         """Where the value that ends up at `path` was written."""
@@ -57,8 +72,13 @@ class Links:
         found = [self.origin_of(path)]
         for source, target, *_ in self.copies:
             copied = [target + p[len(source) :] for p in found if within(p, source)]
-            found += copied or [target for p in found if within(source, p)][:1]
-        return list(dict.fromkeys(found))
+            pairs = ((read, p) for read in self.reads(source) for p in found)
+            found += copied or [target] * any(within(a, b) or within(b, a) for a, b in pairs)
+        return [path for path in dict.fromkeys(found) if path not in self.formulas]
+
+
+def _reads(source: Steps, formulas: dict[Steps, Formula]) -> list[Steps]:
+    return list(formulas[source].reads.values()) if source in formulas else [source]
 
 
 def _by_steps(links: list[Link]) -> _Writes:
@@ -82,48 +102,98 @@ def links_of(document: Node, kinds: frozenset[str]) -> Links:
 class _Tables:
     """Each `_link` of a run in rank order, hashed by identity to keep `_plan`'s cache cheap."""
 
-    def __init__(self, tables: list[list[Link]]) -> None:
-        self.tables = tables
+    def __init__(self, tables: list[list[Link]], formulas: dict[Steps, Formula]) -> None:
+        self.tables, self.formulas = tables, formulas
 
 
 @functools.lru_cache(maxsize=256)
 def _tables(shape: Shape, kinds: frozenset[str]) -> tuple[_Tables, tuple[Steps, ...]]:
     faults = Faults()
-    tables: list[list[Link]] = []
+    written: list[list[tuple[Steps, str, Link]]] = []
     count = 0
     for base, table in shape.entries("_link"):
         if not table.is_object:
             faults.add(error("_link must be an object: {source: target}.", table.place))
             continue
-        tables.append([])
+        written.append([])
         for source, targets in table.value.items():
             for target in targets.value if isinstance(targets.value, list) else [targets]:
                 count += 1
                 if count > MAX_LINKS:
-                    message = f"too many links; the limit is {MAX_LINKS:,}."
-                    raise past_limit(message, target.place)
+                    raise past_limit(f"too many links; the limit is {MAX_LINKS:,}.", target.place)
                 with faults.gather():
-                    tables[-1].append(_read(shape, base, source, target, kinds))
+                    written[-1].append((base, source, _to(shape, base, source, target, kinds)))
+    sources = _Sources(shape, kinds, {link.target for table in written for _, _, link in table})
+    tables: list[list[Link]] = [[] for _ in written]
+    for links, entries in zip(tables, written, strict=True):
+        for base, source, link in entries:
+            with faults.gather():
+                links.append(link._replace(source=sources.read(base, source, link.place)))
     faults.raise_any()
-    paths = {path: None for table in tables for link in table for path in link[:2]}
-    return _Tables(tables), tuple(path for path in paths if any(s[0] == "-" for s in path))
+    paths = {path: None for links in tables for link in links for path in link[:2]}
+    from_end = (p for p in paths if p not in sources.formulas and any(s[0] == "-" for s in p))
+    return _Tables(tables, sources.formulas), tuple(from_end)
 
 
-def _read(shape: Shape, base: Steps, source: str, target: Node, kinds: frozenset[str]) -> Link:
+def _to(shape: Shape, base: Steps, source: str, target: Node, kinds: frozenset[str]) -> Link:
+    """A link to this target, whose source is yet to be read."""
     place = target.place
     if not isinstance(target.value, str):
         message = f"the link from {quote(source)} needs a path, not {quote(target.plain)}."
         raise error(message, place)
-    ends = [
-        locate_in_run(shape, base, split(t, place), kinds, place) for t in (source, target.value)
-    ]
-    for text, path in zip((source, target.value), ends, strict=True):
-        if not within(path, ROOT) or path == ROOT:
-            hint = "Beside root, a full path starts with root."
-            raise error(f"the linked path {quote(text)} is not inside root.", place, hint)
-        if {"_base", "_search", "_link", "_exclude", "_focus"} & set(path):
-            raise error(f"the linked path {quote(text)} names a directive.", place)
-    return Link(ends[0], ends[1], place, "config" not in base + split(target.value, place))
+    path = _locate(shape, base, target.value, kinds, place)
+    return Link((), path, place, "config" not in base + split(target.value, place))
+
+
+def _locate(shape: Shape, base: Steps, text: str, kinds: frozenset[str], place: Place) -> Steps:
+    path = locate_in_run(shape, base, split(text, place), kinds, place)
+    if not within(path, ROOT) or path == ROOT:
+        hint = "Beside root, a full path starts with root."
+        raise error(f"the linked path {quote(text)} is not inside root.", place, hint)
+    if {"_base", "_search", "_link", "_exclude", "_focus"} & set(path):
+        raise error(f"the linked path {quote(text)} names a directive.", place)
+    return path
+
+
+@dataclass
+class _Sources:
+    """Tells the sources that are paths from those that are formulas, which it gathers."""
+
+    shape: Shape
+    kinds: frozenset[str]
+    targets: set[Steps]
+    formulas: dict[Steps, Formula] = field(default_factory=dict)
+
+    def read(self, base: Steps, text: str, place: Place) -> Steps:
+        if _PLAIN_PATH.fullmatch(text) or not text.strip():
+            path = _locate(self.shape, base, text, self.kinds, place)
+            if not self._attribute(base, text, path):
+                return path
+        else:  # a key may hold a hyphen, or any other sign
+            with contextlib.suppress(ConfigError):
+                if self._has(path := _locate(self.shape, base, text, self.kinds, place)):
+                    return path
+        formula = self.formulas[key := (f"={base}", text)] = Formula(text, place, {}, {})
+        for each in paths_in(text):
+            path = _locate(self.shape, base, each, self.kinds, place)
+            if name := self._attribute(base, each, path):
+                formula.attributes[each] = name
+            else:
+                formula.reads[each] = path
+        return key
+
+    def _has(self, path: Steps) -> bool:
+        """Whether the run has a value at `path`, as far as its keys tell."""
+        keys = tuple(itertools.takewhile(lambda step: not re.fullmatch(r"-?\d+", step), path))
+        is_linked = any(within(path, target) for target in self.targets)
+        return is_linked or keys[-1] in self.shape.at(keys[:-1]).children
+
+    def _attribute(self, base: Steps, text: str, path: Steps) -> str | None:
+        """A short path into the datamodule that finds no value there names an attribute."""
+        is_short = "config" not in (*base, *text.split(".")) and "config" in path
+        if not (is_short and within(path, _DATAMODULE)) or self._has(path):
+            return None
+        return ".".join(step for step in path[2:] if step != "config")
 
 
 def _from_start(document: Any, path: Steps) -> Steps:
@@ -140,15 +210,17 @@ def _plan(tables: _Tables, aliases: tuple[tuple[Steps, Steps], ...]) -> Links:
     variables = set()
     for written in tables.tables:
         table = [Link(alias.get(s, s), alias.get(t, t), place) for s, t, place, _ in written]
-        for source, *_ in table:
-            variables |= {dotted(source), dotted(source[: len(block_of(source)) + 2])}
+        for path in (path for link in table for path in _reads(link.source, tables.formulas)):
+            variables |= {dotted(path), dotted(path[: len(block_of(path)) + 2])}
         with faults.gather():
             for origin, members in _groups(table).items():
                 copies += _join(origin, members, origins)
     faults.raise_any()
     short = {link.target for table in tables.tables for link in table if link.is_short}
+    # A formula gives way to a higher link to its target, and cannot follow that as a path does.
+    copies = [link for link in copies if link.target not in tables.formulas]
     copies = [link._replace(is_short=link.target in short) for link in copies]
-    return Links(_in_order(copies), frozenset(variables))
+    return Links(_in_order(copies, tables.formulas), frozenset(variables), tables.formulas)
 
 
 def _groups(table: list[Link]) -> dict[Steps, dict[Steps, Place]]:
@@ -189,7 +261,7 @@ def _join(origin: Steps, members: dict[Steps, Place], origins: dict[Steps, Steps
     return [Link(origin, path, place) for path, place in new.items() if path != origin]
 
 
-def _in_order(copies: list[Link]) -> list[list[Link]]:
+def _in_order(copies: list[Link], formulas: dict[Steps, Formula]) -> list[list[Link]]:
     """Rounds: a path is read after the writes in or above it, and written after those above."""
     writer = {link.target: link for link in copies}
     writers_in: dict[Steps, list[Link]] = defaultdict(list)
@@ -202,8 +274,9 @@ def _in_order(copies: list[Link]) -> list[list[Link]]:
         return [writer[path[:n]] for n in range(1, len(path)) if path[:n] in writer]
 
     for source in dict.fromkeys(link.source for link in copies):
-        before = above(source) + writers_in[source]
-        graph.add(source, *(link for link in before if link.source != source))
+        for path in _reads(source, formulas):
+            before = above((*path, "")) + writers_in[path]
+            graph.add(source, *(link for link in before if link.source != path))
     for link in copies:
         graph.add(link, link.source, *above(link.target))
     try:
@@ -224,14 +297,11 @@ def apply(links: Links, document: dict[str, Any]) -> dict[str, Any]:
     values: dict[Steps, Any] = {}
     allowance = MAX_VALUES
     for copies, writes in links.rounds:
-        faults = []
+        faults: list[Diagnostic] = []
         for link in copies:
             if link.source not in values:
-                values[link.source] = value_at(document, link.source)
-            value = values[link.source]
-            if value is MISSING:
-                faults.append(_missing("source", link.source, document, link.place))
-            elif type(value) in (dict, list):
+                values[link.source] = _source_value(links, link, document, faults)
+            if type(value := values[link.source]) in (dict, list):
                 allowance -= _count(value, link, len(link.target), allowance)
         lost: list[Link] = []
         written = _written(document, writes, values, lost)
@@ -240,6 +310,20 @@ def apply(links: Links, document: dict[str, Any]) -> dict[str, Any]:
             raise ConfigError(*faults)
         document = written
     return document
+
+
+def _source_value(links: Links, link: Link, document: Any, faults: list[Diagnostic]) -> Any:
+    def read(path: Steps) -> Any:
+        if (value := value_at(document, path)) is MISSING:
+            faults.append(_missing("source", path, document, link.place))
+        return value
+
+    if not (formula := links.formulas.get(link.source)):
+        return read(link.source)
+    values = {text: read(path) for text, path in formula.reads.items()}
+    if MISSING in values.values():
+        return MISSING
+    return REQUIRED if REQUIRED in values.values() else formula.value(values)
 
 
 def with_value(document: dict[str, Any], paths: Iterable[Steps], value: Any) -> dict[str, Any]:

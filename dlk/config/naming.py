@@ -16,6 +16,7 @@ from dlk.config.overrides import outline
 from dlk.config.paths import block_of, dotted, locate_in_run, split, within
 from dlk.config.runs import Linked, leaves
 from dlk.config.saved import Saved
+from dlk.credentials import hide
 from dlk.errors import ConfigError, Diagnostic, NameCollision
 
 T = TypeVar("T", bound=Hashable)
@@ -78,7 +79,7 @@ class Namer:
                 if value is MISSING:
                     message = f"the _focus path {quote(key)} does not exist."
                     faults.add(error(message, label.place, why_missing(run.document, path)))
-                parts.append(literal(f"{label.value}{value}"))
+                parts.append(literal(f"{label.value}{hide(value, path[-1])}"))
             faults.raise_any()
             names.append("_".join(parts))
         return names

@@ -72,6 +72,12 @@ class Node:
         return _put(self, path, new)
 
 
+class Unquoted(Node):
+    """Text that was typed without quotes, so that `False` or `.01` may mean what Python reads."""
+
+    __slots__ = ()
+
+
 def _may_be_block(item: Node) -> bool:
     return "_name" in item.value if item.is_object else item.value is None
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from dlk.config.axes import Axes, Axis, Column, distinct_rows, size, title
 from dlk.config.faults import check_depth, check_runs, error, quote
-from dlk.config.node import Node, Steps, canonical, from_python
+from dlk.config.node import Node, Steps, Unquoted, canonical, from_python
 from dlk.config.paths import MODULE_KINDS, ROOT_KEYS, block_of, in_component, kind_of
+from dlk.credentials import remember
 from dlk.errors import Place
 
 COMMAND_LINE = Place("command line")
@@ -28,6 +29,7 @@ def split_override(text: str) -> tuple[str, str]:
     if not equals or not path.strip():
         hint = "Write PATH=VALUE, as in optimizer.lr=0.01, with no spaces around the =."
         raise error(f"{quote(text)} is not an override.", COMMAND_LINE, hint)
+    remember(parse_value(value).plain, path)
     return path.strip(), value
 
 
@@ -40,7 +42,16 @@ def parse_value(text: str) -> Node:
         value, end = text, len(text)
     except RecursionError:
         raise error(f"{quote(text)} is nested too deeply.", COMMAND_LINE) from None
-    return from_python(value if end >= len(stripped) else text, COMMAND_LINE)
+    node = from_python(value if end >= len(stripped) else text, COMMAND_LINE)
+    return _marked(node, text)
+
+
+def _marked(node: Node, typed: str) -> Node:
+    """The node, with each word that stands in `typed` without quotes marked as such."""
+    if isinstance(node.value, list):
+        return Node([_marked(item, typed) for item in node.value], node.place)
+    is_word = isinstance(node.value, str) and not any(q + node.value + q in typed for q in "'\"")
+    return Unquoted(node.value, node.place) if is_word else node
 
 
 def _list(text: str, start: int, depth: int) -> tuple[list[Any], int]:

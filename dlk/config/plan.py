@@ -20,7 +20,7 @@ from dlk.config.grid import Grid, Recipe, Setup
 from dlk.config.node import Node, canonical, from_python
 from dlk.config.overlays import CommandLine, Overlay, Stage, pick, read_stages, read_variants
 from dlk.config.paths import MODULE_KINDS, VARIANT
-from dlk.config.read import Presets, read_file
+from dlk.config.read import Misread, Presets, read_file
 from dlk.config.roles import Roles
 from dlk.config.runs import PlannedRun, save_dir_of
 from dlk.config.saved import read_saved
@@ -34,6 +34,7 @@ from dlk.config.sections import (
     read_section,
 )
 from dlk.config.succession import possible_winners, stand_ins
+from dlk.credentials import remember
 from dlk.errors import ConfigError, Diagnostic, Place
 
 PluginKinds = Callable[[list[Plugin]], Collection[str]]
@@ -50,7 +51,7 @@ def load_plan(
     """Expand a config file or dict, or raise a ConfigError that holds every fault found.
 
     `plugin_kinds` imports the `_plugins` entries and returns the kinds of block that they add.
-    Without it nothing is imported, and a config that has plugins may use any kind.
+    Without it the plan is only to be shown: nothing is imported, and plugins may add any kind.
     """
     warnings: list[Diagnostic] = []
     source = None if isinstance(config, Mapping) else Path(config)
@@ -59,12 +60,17 @@ def load_plan(
     gc.disable()  # a plan holds no cycles, and searching its many objects for them is slow
     try:
         document = read_file(source, warnings) if source else from_python(config, place)
+        remember(document.plain)
         for folder in presets:
             if not os.path.isdir(folder):
                 raise error("there is no such folder of presets.", Place(str(folder)))
         beside = [source.parent / "presets"] if source else []
         library = Presets([*presets, *beside], warnings)
-        return Plan(document, source, overrides, searches, library, plugin_kinds, warnings)
+        plan = Plan(document, source, overrides, searches, library, plugin_kinds, warnings)
+        if plugin_kinds and (misread := [each for each in warnings if isinstance(each, Misread)]):
+            warnings.clear()
+            raise ConfigError(*misread)
+        return plan
     except RecursionError:
         raise error("this config and its presets are nested too deeply.", place) from None
     except ConfigError as problem:

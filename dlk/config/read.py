@@ -19,7 +19,8 @@ from dlk.config.faults import (
     past_limit,
     quote,
 )
-from dlk.config.node import REQUIRED, Node
+from dlk.config.node import REQUIRED, Node, Unquoted
+from dlk.credentials import remember
 from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 Scan = Callable[[str, int], tuple[Any, int]]
@@ -32,9 +33,14 @@ _LITERAL = re.compile(
 )
 _TAIL = re.compile(r",$|(?:,|\s)(?:#|//|/\*)")
 _LOOKS_LIKE_ENTRY = re.compile(r"[^\s:]+\s*:(?!//|\\)")
+_OPENS_A_BRACE = re.compile(r"(\s|(#|//).*+)*+(root:\s*)?\{")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _QUOTES = "Put the text in quotes: without them it runs to the end of the line."
 _LITERALS = "Other values are written as in JSON: 0.001, 10000, true, null."
+
+
+class Misread(Diagnostic):
+    """A value that Hjson reads as its writer hardly meant it. It expands, but never trains."""
 
 
 def read_file(path: Path, warnings: list[Diagnostic]) -> Node:
@@ -55,6 +61,13 @@ def read_file(path: Path, warnings: list[Diagnostic]) -> Node:
         raise error("this file is not UTF-8 text.", place, "Save it as UTF-8.") from None
     if text.count(",") + text.count("\n") > MAX_VALUES:
         raise past_limit(f"too many values or lines; the limit is {MAX_VALUES:,}.", place)
+    # In Hjson, indentation means nothing: YAML would be read as something else, or not at all.
+    if path.suffix.lower() in (".yaml", ".yml") and not _OPENS_A_BRACE.match(text):
+        hint = (
+            "Write it with braces, as {root: {...}}; docs/migrating.md shows how. To keep it as a "
+            "script's own config, start from `dlk init --script train.py DIR`."
+        )
+        raise error("this is a YAML file, and a study is written in Hjson or JSON.", place, hint)
     return _Reader(text, place.file, warnings).read()
 
 
@@ -67,6 +80,7 @@ class _Reader:
         self.warnings = warnings
         self.line_starts = [0, *(match.end() for match in re.finditer("\n", self.text))]
         self.opened: list[int] = []
+        self.keys: list[str] = []
         self.suspect: Diagnostic | None = None
         self.entry_start = 0
 
@@ -134,7 +148,10 @@ class _Reader:
             place = self.place(key_start)
             if place != self.place(start) or start >= len(text):
                 self.check_late_value(key_start, start)
-            return self.value(scan, start, place, "{}")
+            self.keys.append(decoder.scanKeyName(text, key_start)[0])
+            scanned = self.value(scan, start, place, "{}")
+            self.keys.pop()
+            return scanned
 
         self.enter(state[1])
         memo_and_braces = rest[2:]
@@ -176,7 +193,7 @@ class _Reader:
             if unquoted:
                 value = self.unquoted(value, self.place(start), brackets)
         self.entry_start = end
-        return Node(value, place), end
+        return (Unquoted if unquoted and isinstance(value, str) else Node)(value, place), end
 
     def unquoted(self, value: str, place: Place, brackets: str) -> str:
         opening, closing = brackets[0], brackets[1]
@@ -186,12 +203,14 @@ class _Reader:
             if self.text[opener] == opening and self.place(opener) == place:
                 raise error(message, place, f"{_QUOTES} {_LITERALS}")
             self.suspect = self.suspect or Diagnostic(message, place, _QUOTES)
-            self.warnings.append(Diagnostic(message, place, _QUOTES))
+            self.warnings.append(Misread(message, place, _QUOTES))
         elif tail := _TAIL.search(value):
             message = f"the comma or comment is part of the text {quote(value)}."
-            self.warnings.append(Diagnostic(message, place, _QUOTES))
-            if value[: tail.start()].rstrip(", \t") == REQUIRED:
-                return REQUIRED
+            is_blank = value[: tail.start()].rstrip(", \t") == REQUIRED
+            # A blank stays one, and an expression means the same with its comma or comment.
+            is_harmless = is_blank or (brackets == "{}" and self.keys[-2:-1] == ["_search"])
+            self.warnings.append((Diagnostic if is_harmless else Misread)(message, place, _QUOTES))
+            return REQUIRED if is_blank else value
         return value
 
     def check_late_value(self, key_start: int, start: int) -> None:
@@ -247,4 +266,5 @@ class Presets:
             raise error(f"there is no {kind} preset {quote(name)}.", place, hint)
         if files[name] not in self._read:
             self._read[files[name]] = read_file(files[name], self._warnings)
+            remember(self._read[files[name]].plain)
         return self._read[files[name]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from dlk.config.paths import DATA, FOLD, SEED, SEED_NAMES, block_of, dotted, loc
 from dlk.config.runs import Linked, Role
 from dlk.config.saved import Saved
 from dlk.config.sections import read_paths
+from dlk.credentials import hide
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 
+_LUCK = re.compile(r"(.*[_.])?seed|random_state|fold")
 _SECTION: dict[Role, str] = {"pooled": "_pool", "compared": "_compare"}
 
 
@@ -44,7 +47,6 @@ class Roles:
         if saved:
             paths, keys = saved.node.plain.get("paths", {}), saved.node.plain.get("fixed", ())
             self._fixed_keys = {f"root.{paths[key]}": key for key in keys if key in paths}
-        self._is_steered = any(document.child(key) for key in ("_sampler", "_pruner"))
         self._cast: dict[object, AxisRoles] = {}
         self._searched: set[Node] = set()
         self._values: dict[Node, set[str]] = defaultdict(set)
@@ -64,7 +66,7 @@ class Roles:
     def fixed_value(self, run: Linked, path: Steps, entry: Node) -> Any:
         """What a listed path that is no axis shows: its value, or the name of its block."""
         name = value_at(run.document, (*path, "_name"))
-        value = value_at(run.document, path) if name is MISSING else name
+        value = hide(value_at(run.document, path), path[-1]) if name is MISSING else name
         self._values[entry].add(canonical(value))
         return value
 
@@ -93,9 +95,7 @@ class Roles:
         self, run: Linked, choices: Mapping[str, Choice], kinds: frozenset[str], has_folds: bool
     ) -> AxisRoles:
         paths: dict[Steps, Role] = {SEED: "pooled"}
-        if self._is_steered:  # a sampler or a pruner must not follow a component's luck either
-            paths |= {c.path: "pooled" for c in choices.values() if c.path[-1] == "seed"}
-        paths |= {c.path: "pooled" for c in choices.values() if _is_scripts_seed(c.path)}
+        paths |= {c.path: "pooled" for c in choices.values() if _is_luck(c, run)}
         if has_folds:
             paths[FOLD] = "pooled"
         roles = {key: role for path, role in paths.items() for key in _feeding(path, run, choices)}
@@ -169,10 +169,6 @@ class Roles:
                     f" to average over them, _pool: [{quote(key)}]."
                 )
                 self.warnings[Diagnostic(message, column.place, hint)] = None
-            elif choice.path[-1] in ("seed", "random_state", "fold"):
-                message = f"{quote(key)} is tuned, so its luckiest value will win."
-                hint = f"To average over it, add _pool: [{quote(key)}] beside root."
-                self.warnings[Diagnostic(message, column.place, hint)] = None
 
 
 def split_settings(root: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -182,10 +178,13 @@ def split_settings(root: Mapping[str, Any]) -> Mapping[str, Any]:
     return datamodule.get("config", {}) if is_builtin else {}
 
 
-def _is_scripts_seed(path: Steps) -> bool:
-    """Whether this is the seed among the `args` or the `env` of a script or a function."""
-    is_given = path[1:4] == ("task", "manager", "config") and path[4:5] in (("args",), ("env",))
-    return is_given and path[-1].lower().replace("-", "_").lstrip("+_") in SEED_NAMES
+def _is_luck(choice: Choice, run: Linked) -> bool:
+    """Whether an axis sets a seed or a fold of any component, whose best value would be luck."""
+    reached = run.links.reach_of(choice.path)
+    names = [path[-1].lower().replace("-", "_").lstrip("+_") for path in reached]
+    is_count = type(choice.shown) is int  # and not `fix_seed: true`, say
+    is_named = any(name in SEED_NAMES or (is_count and _LUCK.fullmatch(name)) for name in names)
+    return is_named and SEED not in reached
 
 
 def _feeding(path: Steps, run: Linked, choices: Mapping[str, Choice]) -> list[str]:

@@ -14,9 +14,10 @@ from dlk.config.axes import Choice, Expansion
 from dlk.config.edits import check_not_overwritten, counts_as_axis
 from dlk.config.faults import Faults, check_plan_size, error, quote
 from dlk.config.names import safe_name
-from dlk.config.node import MISSING, REQUIRED, Node, Shape, Steps, canonical, value_at
+from dlk.config.node import MISSING, REQUIRED, Node, Shape, Steps, Unquoted, canonical, value_at
 from dlk.config.paths import ROOT, SEED, dotted
 from dlk.config.saved import Saved, check_variable_reaches, dump_links
+from dlk.credentials import HIDDEN, hide
 from dlk.errors import ConfigError, Diagnostic, Place
 
 Role = Literal["pooled", "compared"]
@@ -32,10 +33,12 @@ class Linked(NamedTuple):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha1(canonical(self.document).encode(), usedforsecurity=False).hexdigest()
+        text = canonical(hide(self.document))
+        return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
 
     def place(self, path: Steps) -> Place:
-        return self.written.nearest(self.links.origin_of(path)).place
+        origin = self.links.origin_of(path)
+        return (self.links.formulas.get(origin[:2]) or self.written.nearest(origin)).place
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,11 @@ class PlannedRun:
     def place(self, path: Sequence[str | int]) -> Place:
         """Where the value at `path` under root was written, or the nearest thing around it."""
         return self.linked.place((*ROOT, *map(str, path)))
+
+    def is_unquoted(self, path: Steps) -> bool:
+        """Whether the text at `path` under root was typed without quotes."""
+        linked = self.linked
+        return isinstance(linked.written.find(linked.links.origin_of((*ROOT, *path))), Unquoted)
 
     def saved(self) -> dict[str, Any]:
         """The `_run` block of its config.json."""
@@ -144,7 +152,7 @@ def _check_distinct(runs: Sequence[Linked], searched: set[Steps]) -> None:
     """Refuse two equal runs. Only those that agree at the `searched` paths are compared whole."""
     alike = defaultdict(list)
     for run in runs:
-        values = [value_at(run.document, path) for path in searched]
+        values = [hide(value_at(run.document, path), path[-1]) for path in searched]
         text = canonical([value for value in values if value is not MISSING])
         check_plan_size(len(runs), len(text), run.written.place)
         alike[text].append(run)
@@ -168,6 +176,10 @@ def _check_filled(run: Linked) -> None:
 
 
 def _duplicate(first: Linked, second: Linked) -> ConfigError:
+    if canonical(first.document) != canonical(second.document):
+        column = max(second.choices, key=lambda choice: HIDDEN in str(choice.shown)).column
+        message = f"duplicate runs: {quote(column.key)} differs only in a credential."
+        return error(message, column.place, "A credential is no part of a run: give it one value.")
     shown = Counter((c.path, canonical(c.shown)) for run in (first, second) for c in run.choices)
     differing = [c for c in second.choices if shown[c.path, canonical(c.shown)] == 1]
     if differing:

@@ -73,7 +73,7 @@ class Saved(NamedTuple):
     def _relink(self, document: Node, kinds: frozenset[str], warnings: list[Diagnostic]) -> Node:
         """Restore the links that change nothing: values edited in the file stand as they are."""
         table = {
-            f"root.{source}": [f"root.{target}" for target in targets]
+            source[1:] if source[:1] == "=" else f"root.{source}": [f"root.{t}" for t in targets]
             for source, targets in self.node.plain.get("links", {}).items()
         }
         while any(table.values()):
@@ -121,7 +121,9 @@ def dump_links(links: linking.Links) -> dict[str, list[str]]:
     for source, target, *_ in links.copies:
         # A value that was copied into itself cannot be copied again with the same result.
         if not within(source, target) and not within(target, source):
-            table.setdefault(dotted(source), []).append(dotted(target))
+            formula = links.formulas.get(source)
+            key = f"={formula.spelled_out}" if formula else dotted(source)
+            table.setdefault(key, []).append(dotted(target))
     return table
 
 
@@ -129,7 +131,8 @@ def check_variable_reaches(saved: Saved, choice: Choice, links: linking.Links) -
     """Refuse to override a variable whose link is gone, as nothing would change."""
     path = choice.path
     was_variable = dotted(path[: len(block_of(path)) + 2]) in saved.variables
-    still_feeds = any(within(path, c.source) or within(c.source, path) for c in links.copies)
+    reads = (read for link in links.copies for read in links.reads(link.source))
+    still_feeds = any(within(path, read) or within(read, path) for read in reads)
     if was_variable and not still_feeds and block_of(path) == ROOT:
         message = f"{quote(choice.column.key)} fed a link that this file no longer holds."
         raise error(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,6 +32,7 @@ from dlk.config.paths import (
     locate,
     within,
 )
+from dlk.credentials import hide
 from dlk.errors import ConfigError
 
 Cell = tuple[Column, int]
@@ -184,7 +186,7 @@ class Search:
                 draw = (self.owner, column.order)
                 drawn = self.expander.drawn.get(draw, node.value)
                 node = from_python(drawn, column.distribution.place)
-            shown = node.plain
+            shown = hide(node.plain, path[-1])
             if is_block(path):
                 expansions = self._block(
                     node, path, is_edit=bool(column.replaces) or column.is_written
@@ -229,7 +231,7 @@ class Search:
                 # Blocks typed in different commands must not share a name either.
                 is_typed = (node.is_object or names_a_class(node)) and node.place == COMMAND_LINE
                 is_vague = is_typed or isinstance(name, dict) or uses[canonical(name)] > 1
-                self._shown[column].append(compact(node.plain) if is_vague else name)
+                self._shown[column].append(compact(hide(node.plain)) if is_vague else name)
         return self._shown[column]
 
     def _put(self, state: Expansion, cell: Cell, path: Steps, part: Expansion) -> Expansion:
@@ -340,7 +342,7 @@ def check_variable(column: Column, root: Shape, whole: Shape, kinds: frozenset[s
     """Refuse a new key of root.config that was plainly meant as something else."""
     key, written = column.steps[0], root.at(("config",)).children
     sources = [s for _, n in whole.entries("_link") if n.is_object for s in n.value]
-    if key in ROOT_KEYS or key in written or any(key in s.split(".") for s in sources):
+    if key in ROOT_KEYS or key in written or any(key in re.split(r"[^\w@-]", s) for s in sources):
         return
     parameters = [
         f"{path[-1]}.{key}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dlk.data.splits import Splits
 from dlk.errors import ConfigError, Diagnostic
+from dlk.execute.attributes import read_attributes
 from dlk.execute.data import data_key, load_data
 from dlk.facts import Facts
 from dlk.loggers.base import Foreign, Logger
@@ -94,15 +96,21 @@ class Builder:
             raise ConfigError(f"{start.path} is not the file that the command checked.")
         return start
 
-    def datamodule(self, root: Mapping[str, Any], data: Any, start: Start | None) -> Any:
-        return build_datamodule(
-            self._checked(root, "datamodule"), data, start.facts if start else None
-        )
+    def datamodule(
+        self,
+        root: Mapping[str, Any],
+        data: Any,
+        start: Start | None,
+        context: RunContext | None = None,
+    ) -> Any:
+        resolved = self._checked(root, "datamodule", context)
+        return build_datamodule(resolved, data, start.facts if start else None)
 
     def manager(self, root: Mapping[str, Any], context: RunContext) -> Any:
-        resolved, folder = self._checked(root, "manager"), context.folder
+        resolved, folder = self._checked(root, "manager", context), context.folder
         context.seed = resolved.settings.seed
         supplies: Mapping[str, Callable[[], Any]] = {
+            **run_supplies(resolved),
             "context": lambda: context,
             "dirpath": lambda: str(folder.output_dir),
             "name": lambda: folder.name,
@@ -118,19 +126,40 @@ class Builder:
         return manager.build(supplies)
 
     def imodel(
-        self, root: Mapping[str, Any], data: Any, datamodule: Callable[[], Any], start: Start | None
+        self,
+        root: Mapping[str, Any],
+        data: Any,
+        datamodule: Callable[[], Any],
+        start: Start | None,
+        context: RunContext | None = None,
     ) -> Any:
-        imodel = build_imodel(self._checked(root, "imodel"), lambda: facts_of(datamodule()))
-        self.initialise(imodel, root, data, start)
+        resolved = self._checked(root, "imodel", context)
+        if resolved.formulas():
+            # One of its own where possible, as not every `setup` can be run twice.
+            is_ours = "datamodule" not in resolved.replaced
+            source = self.datamodule(root, data, start, context) if is_ours else datamodule()
+            resolved.linked = read_attributes(resolved, source)
+            if context:
+                from dlk.weights.files import is_plain
+
+                kept = {key: value for key, value in resolved.linked.items() if is_plain(value)}
+                context.portable["linked"] = kept  # so that `dlk.load` needs no data
+        imodel = build_imodel(resolved, lambda: facts_of(datamodule()))
+        self.initialise(imodel, root, data, start, resolved)
         return imodel
 
     def initialise(
-        self, imodel: Any, root: Mapping[str, Any], data: Any, start: Start | None
+        self,
+        imodel: Any,
+        root: Mapping[str, Any],
+        data: Any,
+        start: Start | None,
+        resolved: ResolvedConfig | None = None,
     ) -> None:
         """Give an imodel its starting weights and the original splits, unless it has them."""
         if imodel is not None and not hasattr(imodel, "_dlk_initialised"):
             imodel._dlk_initialised = True
-            initialise(imodel, resolved := self.resolver.resolve(root), start)
+            initialise(imodel, resolved := resolved or self.resolver.resolve(root), start)
             if data and (datamodule := resolved.parts.get("datamodule")):
                 data = datamodule.hooks.original_splits(data, datamodule.arguments)
             imodel._origin_valid_data = (data or {}).get("valid")
@@ -167,11 +196,14 @@ class Builder:
         is_ours = is_builtin and "datamodule" not in resolved.replaced
         return self.datamodule(spec.root, data, start) if is_ours else None
 
-    def _checked(self, root: Mapping[str, Any], part: str) -> ResolvedConfig:
+    def _checked(
+        self, root: Mapping[str, Any], part: str, context: RunContext | None
+    ) -> ResolvedConfig:
         """A subclass of Train may have changed the config since the command checked it."""
         resolved = self.resolver.resolve(root)
         if faults := [*resolved.faults, *resolved.foreign_faults.get(part, ())]:
             raise ConfigError(*(f"{p.message} {p.hint}".strip() for p in faults))
+        resolved.output = context.folder.output_dir if context else None
         return resolved
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -186,11 +218,28 @@ def _precompute(datamodule: Any, gpus: int) -> None:
         datamodule.precompute(torch.device("cuda" if gpus and devices.gpus() else "cpu"))
 
 
+def run_supplies(resolved: ResolvedConfig) -> dict[str, Callable[[], Any]]:
+    """What fills the placeholders of any component."""
+
+    def output() -> Path:
+        folder = resolved.output or Path(_scratch().name)
+        with contextlib.suppress(OSError):  # a stored run may be read-only
+            folder.mkdir(exist_ok=True)
+        return folder.absolute()
+
+    return {"output": output, "linked": lambda: resolved.linked}
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="dlk-")
+
+
 def build_datamodule(resolved: ResolvedConfig, data: Any, fitted: Facts | None) -> Any:
     if "datamodule" not in resolved.parts:
         return None
     reseed(resolved.settings.seed)
-    supplies = {"data": lambda: data or None, "fitted": lambda: fitted}
+    supplies = run_supplies(resolved) | {"data": lambda: data or None, "fitted": lambda: fitted}
     return resolved.parts["datamodule"].build(supplies)
 
 
@@ -206,7 +255,7 @@ def facts_of(datamodule: Any) -> Facts:
 def build_imodel(resolved: ResolvedConfig, facts: Callable[[], Facts]) -> Any:
     if "imodel" not in resolved.parts:
         return None
-    supplies: dict[str, Callable[[], Any]] = {}
+    supplies = run_supplies(resolved)
     if any("facts" in each.supplied.values() for each in resolved.parts["imodel"].walk()):
         known = facts()
         supplies["facts"] = lambda: known

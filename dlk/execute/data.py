@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from dlk.credentials import fill_secrets, hide, secrets_in
 from dlk.data.splits import Splits
 from dlk.errors import ConfigError
 from dlk.hashing import hash_text
@@ -23,12 +24,15 @@ def load_data(resolved: ResolvedConfig, inputs: Inputs | None = None) -> Splits:
     data_path = resolved.settings.data_path
     if data_path is None:
         return Splits()
+    if secrets_in(data_path) and not _reads_tables(resolved):  # the user's code gets it by a link
+        return Splits(digest=hash_text([hide(data_path, references=True)]))
+    data_path = fill_secrets(data_path)
     if own_input(resolved):
         return Splits(digest=(inputs or Inputs(resolved.save_dir)).digest(data_path))
     if not _reads_tables(resolved):
         if ":" not in data_path:
             raise ConfigError(f'data_path: there is no file or folder "{data_path}".')
-        return Splits(digest=hash_text([data_path]))
+        return Splits(digest=hash_text([hide(data_path)]))
     if (reader := _reader(resolved)) and (read := resolved.hooks("datamodule").read):
         return read(data_path, reader[1])
     from dlk.data.tables import read_tables

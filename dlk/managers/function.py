@@ -81,7 +81,10 @@ class FunctionManager(ReportingManager):
         supplied = {key: value for key, value in _SUPPLIED.items() if key in parameters}
         seed, output = self.context.seed, self.context.folder.output_dir
         filled = base.filled_in(supplied | copy.deepcopy(self.args), seed, output)
-        return {k: parameters[k].convert(v) if k in parameters else v for k, v in filled.items()}
+        return {
+            k: parameters[k].convert(v, reads_literals=False) if k in parameters else v
+            for k, v in filled.items()
+        }
 
     def _follow(self, generator: Generator[Any, None, Any]) -> Any:
         """Take each yield as a report, and return what the generator returns."""

@@ -24,6 +24,7 @@ SCORE_ASIDE = {"score": "best"}
 class ReportingManager(BaseManager):
     """Runs the trainer once, and makes the run's result of its reports."""
 
+    passes_text_on = True
     score: Score
 
     @classmethod

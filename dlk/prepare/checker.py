@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk.config import PlannedRun
+from dlk.config import PlannedRun, leaves, save_dir_of, value_at, with_value
 from dlk.errors import ConfigError, Diagnostic, some
+from dlk.execute.attributes import names_only_known
 from dlk.execute.build import Start, build_datamodule
 from dlk.execute.data import data_key
 from dlk.hashing import hash_object
@@ -27,9 +28,16 @@ from dlk.process.seeds import reseed
 from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS, Component, Steps
 from dlk.registry.resolved import ResolvedConfig
+from dlk.registry.schema import python_literals
+from dlk.runs import migrate
 from dlk.runs.folder import RunFolder
 from dlk.runs.inputs import Inputs
+from dlk.runs.record import Record
 from dlk.runs.spec import RunSpec
+
+_ARGS = ("task", "manager", "config", "args")
+_JOINED_NUMBERS = re.compile(r"_(?!\d{3}(?!\d))")
+"""64_32 is two numbers, though Python would read one."""
 
 
 class Checker:
@@ -51,6 +59,7 @@ class Checker:
         self.origins = origins or Origins(project, project.plan)
         self.plan, self.resolver = self.origins.plan, project.builder.resolver
         self.restart = restart
+        self._examples = functools.cache(self._stored_examples)
         self.warnings: dict[Diagnostic, None] = {}
         self.notes: dict[str, None] = {}
         """What the datamodules say that they did."""
@@ -64,6 +73,7 @@ class Checker:
     ) -> list[RunSpec]:
         """Check the runs, and raise one ConfigError with all their faults."""
         self._found.faults, self._has_bad_start = list(other_faults), False
+        runs = [self._on_stored_split(self._as_typed(run)) for run in runs]
         with self.project.snapshot.serving():
             configs = [self.resolver.resolve(run.root) for run in runs]
         self.warnings |= dict.fromkeys(self.plan.warnings)
@@ -84,6 +94,44 @@ class Checker:
         if not self.plan.stage or not self.plan.stage.follows:
             self.warnings |= dict.fromkeys(protocol.idle_variants(runs, sound))
         return sound
+
+    def _as_typed(self, run: PlannedRun) -> PlannedRun:
+        """The run, with what a script is given read as Python where it was typed without quotes."""
+        changes = {
+            path: meant
+            for path, text in leaves(value_at(run.root, _ARGS), _ARGS)
+            if isinstance(text, str)
+            and (meant := python_literals(text)) != text
+            and not _JOINED_NUMBERS.search(text)
+            and run.is_unquoted(path)
+        }
+        root = run.root
+        for path, value in changes.items():
+            root = with_value(root, [path], value)
+        return dataclasses.replace(run, root=root) if changes else run
+
+    def _on_stored_split(self, run: PlannedRun) -> PlannedRun:
+        """The run, with the split of the runs beside it, or of those that gave its weights."""
+        save_dir = Path(save_dir_of(run.root)).expanduser()
+        study = save_dir.parent if run.stage else save_dir
+        root = migrate.with_stored_split(run.root, lambda: self._examples(study))
+        return run if root is run.root else dataclasses.replace(run, root=root)
+
+    def _stored_examples(self, study: Path) -> list[Record]:
+        """A record for each datamodule in a study's folder; or else that of the `--ckpt`."""
+        patterns = ("[!.]*/run.json", "[!.]*/[!.]*/run.json")
+        folders = [file.parent for pattern in patterns for file in study.glob(pattern)]
+        with contextlib.suppress(ConfigError):  # `_start` reports it
+            start = None if folders else self.project.start
+            folders += [start.path.parent.parent] if start else []
+        found: dict[object, Record] = {}
+        for folder in folders:
+            with contextlib.suppress(ConfigError):
+                if record := RunFolder(folder).read_record():
+                    found[record.values.get("task.datamodule._name")] = record
+                    if migrate.REPEATS in record.values:
+                        return [record]
+        return list(found.values())
 
     def _data(self, run: PlannedRun, resolved: ResolvedConfig) -> Any:
         reseed(resolved.settings.seed)
@@ -171,6 +219,8 @@ class Checker:
             key = (component, inputs)
             if own := self._found.once(run, component.path, key, self._check_component, *key):
                 values.add(own)
+        if values.values.get(migrate.REPEATS) == "allow":
+            del values.values[migrate.REPEATS]
         for part, block in resolved.foreign.items():
             values.values |= dict(flatten(f"task.{part}", block))
         return values
@@ -228,6 +278,10 @@ class Checker:
             self.notes |= dict.fromkeys(notes)
         if not imodel or ("task", "imodel") in broken or "imodel" in resolved.replaced:
             return
+        # The setup of a user's datamodule may be slow, so it is asked only about a doubtful name.
+        formulas = tuple(resolved.formulas())
+        if datamodule and formulas and (is_builtin or not names_only_known(resolved)):
+            once(imodel, (key, formulas), False, lambda: checks.try_links(resolved, build))
         settings, is_ours = resolved.settings, checks.is_all_builtin(imodel)
         patterns = [checks.group_patterns(imodel), settings.freeze, settings.reinit]
         if is_ours or start or any(patterns):

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dlk.config import is_import_path
-from dlk.errors import Diagnostic, did_you_mean
+from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.execute import build
+from dlk.execute.attributes import read_attributes
 from dlk.extras import require
 from dlk.process import devices
 from dlk.registry import catalog
@@ -34,7 +35,7 @@ def class_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
         ):
             message = f'{part} "{component.name}" is no pytorch_lightning.{base.__name__}.'
             is_twin = any(c.__module__.startswith("lightning.") for c in component.target.__mro__)
-            hint = "Write `import pytorch_lightning as L` in its module." if is_twin else ""
+            hint = "Both of Lightning's packages came before dlk: import dlk first." * is_twin
             yield Diagnostic.at((*component.path, "_name"), message, hint)
 
 
@@ -111,7 +112,7 @@ def group_patterns(imodel: Component) -> list[Any]:
         group["match"]
         for c in imodel.walk()
         if c.kind == "optimizer" and catalog.is_builtin(c.kind, c.name)
-        for group in c.value("groups")
+        for group in c.value("groups") or ()
     ]
 
 
@@ -121,6 +122,8 @@ def try_imodel(
     """Build the imodel and load its starting weights. A user's constructor fails its own run."""
     component = resolved.parts["imodel"]
     try:
+        if resolved.formulas():
+            resolved.linked = read_attributes(resolved, datamodule())
         imodel = build.build_imodel(resolved, lambda: build.facts_of(datamodule()))
     except Exception:
         if is_all_builtin(component):
@@ -135,11 +138,21 @@ def try_imodel(
             imodel.make_optimizer(NamedParameters(imodel))
 
 
+def try_links(resolved: ResolvedConfig, datamodule: Callable[[], Any]) -> None:
+    """Refuse a link from an attribute that the datamodule lacks. Its own errors fail its runs."""
+    try:
+        read_attributes(resolved, datamodule())
+    except ConfigError:
+        raise
+    except Exception:
+        return
+
+
 def try_alone(component: Component) -> None:
     """Build a library's component, whose constructor checks ranges and combinations."""
     if component.kind == "logger" and (package := component.hooks.needs):
         require(package, f'{component.kind} "{component.name}"')
-    if is_users(component.target):
+    if is_users(component.target) or any(each.templates for each in component.walk()):
         return
     if component.kind == "optimizer" and not component.value("groups"):
         component.build({}, [sys.modules["torch"].zeros(1, 1, requires_grad=True)])

@@ -14,8 +14,10 @@ from typing import Any
 import pydantic
 
 from dlk.config import INCIDENTAL_KEYS, MODULE_KINDS
+from dlk.credentials import hide
 from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS, Component
+from dlk.registry.placeholders import mentions
 from dlk.registry.schema import Parameter, schema_of
 from dlk.runs.inputs import Inputs
 
@@ -47,7 +49,11 @@ def values_of(component: Component, inputs: Inputs, checked: Mapping[str, Any]) 
     if component.partial != (component.kind in FACTORY_KINDS):
         found.values[".".join((*component.path, "_partial"))] = component.partial
     parameters = schema_of(component.target).parameters
-    for name, value in (component.defaults | component.arguments | dict(checked)).items():
+    # With the seed filled in, each replicate would look like a setting of its own.
+    seeded = {k: v for k, v in component.written.items() if mentions(v, "{seed}")}
+    seeded = {} if component.hooks.passes_text_on else seeded
+    given = component.arguments | {k: seeded[k] for k in seeded.keys() & component.arguments.keys()}
+    for name, value in (component.defaults | given | dict(checked)).items():
         parameter = parameters.get(name)
         if _is_incidental(component, name, parameter):
             continue
@@ -70,7 +76,7 @@ def flatten(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         for key in sorted(value):
             yield from flatten(f"{path}.{key}", value[key])
     elif value is not _OPAQUE:
-        yield path, value
+        yield path, hide(value, path, references=True)
 
 
 def _is_incidental(component: Component, name: str, parameter: Parameter | None) -> bool:

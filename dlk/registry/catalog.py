@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 from dlk.config import MODULE_KINDS, is_import_path
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.process import startup
-from dlk.registry import lightning_alias
 from dlk.registry.builtins import BUILTINS
 
 Target = Callable[..., Any]
@@ -106,7 +105,6 @@ def lookup_any(key: str, name: str) -> tuple[str, Target]:
 
 def before_users_code() -> None:
     startup.stop_deferring()
-    lightning_alias.install()
 
 
 def import_callable(path: str) -> Target:

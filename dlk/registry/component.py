@@ -6,11 +6,17 @@ import copy
 import functools
 import inspect
 import itertools
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlk.registry import catalog
+import pydantic
+
+from dlk.config import deferred_text
+from dlk.credentials import fill_secrets
+from dlk.errors import ConfigError, Diagnostic
+from dlk.registry import catalog, placeholders
 from dlk.registry.factory import Factory
 from dlk.registry.hooks import Hooks, hooks_of
 from dlk.registry.schema import REQUIRED, Parameter, Schema, schema_of
@@ -43,6 +49,8 @@ class Component:
     """The block's own values, with their parameters' types."""
     written: Mapping[str, Any] = field(default_factory=dict)
     """The same as the config spells them."""
+    templates: dict[str, tuple[Parameter, Any]] = field(default_factory=dict)
+    """The values that only the run can complete, as `placeholders` lists them."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """The defaults that apply."""
     supplied: dict[str, str] = field(default_factory=dict)
@@ -82,6 +90,8 @@ class Component:
     def factory(self, supplies: Supplies) -> functools.partial[Any]:
         """The target with its arguments. The children are built now, and once."""
         arguments = copy.deepcopy(self.arguments)
+        for name, (declared, value) in self.templates.items():
+            arguments[name] = self._completed(declared, value, supplies)
         late = {}
         for parameter, key in self.supplied.items():
             if parameter in arguments:
@@ -97,12 +107,29 @@ class Component:
                 arguments[parameter] = child.build_or_defer(supplies)
         schema, positional = schema_of(self.target), []
         if schema.rest in self.children:
-            declared = inspect.signature(self.target).parameters.values()
-            for each in itertools.takewhile(lambda p: p.name != schema.rest, declared):
+            signature = inspect.signature(self.target).parameters.values()
+            for each in itertools.takewhile(lambda p: p.name != schema.rest, signature):
                 positional.append(arguments.pop(each.name, each.default))
             positional += arguments.pop(schema.rest)
         partial = functools.partial(self.target, *positional, **arguments)
         return Factory.over(partial, late, supplies) if late else partial
+
+    def _completed(self, parameter: Parameter, value: Any, supplies: Supplies) -> Any:
+        def fill(text: str) -> Any:
+            if formula := deferred_text(text):
+                return supplies["linked"]()[formula]
+            if "{output}" in text and not self.hooks.passes_text_on:
+                text = text.replace("{output}", str(supplies["output"]()))
+            return fill_secrets(text)
+
+        filled = placeholders.replaced(value, fill)
+        try:
+            return parameter.convert(filled, reads_literals=False)
+        except pydantic.ValidationError as error:
+            reason = f"{parameter.name}: {error.errors()[0]['msg']}."
+            message = f'{self.kind} "{self.name}" cannot take the value of {json.dumps(value)}.'
+            path = (*self.path, "config", parameter.name)
+            raise ConfigError(Diagnostic.at(path, message, reason)) from None
 
     def build_or_defer(self, supplies: Supplies) -> Any:
         return self.factory(supplies) if self.partial else self.build(supplies)

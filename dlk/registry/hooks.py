@@ -42,6 +42,9 @@ class Hooks:
     """Modules whose source counts as a plugin's."""
     source_files: Callable[[Arguments], Sequence[str] | None] = lambda arguments: None
     """The scripts that it has another program run. They and their imports are the run's code."""
+    passes_text_on: bool = False
+    """Its lists and objects go to a program: it fills `{seed}` and `{output}` in them itself, and
+    text in quotes stays text."""
     takes_ckpt: bool = True
     hash_start: Callable[[Path], str] | None = None
     """Checks and hashes a `--ckpt` that the manager reads itself, from `record.started_from`."""

@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt
 
 from dlk.config import kind_of, save_dir_of
 from dlk.errors import Diagnostic, did_you_mean
+from dlk.registry import placeholders
 from dlk.registry.component import Component, Steps
 from dlk.registry.hooks import Hooks, overrides
 from dlk.registry.resolver import BlockResolver
@@ -53,6 +54,10 @@ class ResolvedConfig:
     """What is wrong with those, should the subclass hand them to dlk after all."""
     lacks_data: bool = False
     """The datamodule needs a `data_path`, and one of the faults says that there is none."""
+    output: Path | None = None
+    """What `{output}` stands for. Checks have no run folder, and get a temporary one."""
+    linked: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The value of each of the `formulas`, once the datamodule has told it."""
 
     @property
     def save_dir(self) -> Path:
@@ -60,6 +65,15 @@ class ResolvedConfig:
 
     def hooks(self, part: str) -> Hooks:
         return self.parts[part].hooks if part in self.parts else Hooks()
+
+    def formulas(self) -> dict[str, Steps]:
+        """Each formula that waits for the datamodule, with a parameter that it fills."""
+        return {
+            formula: (*component.path, "config", name)
+            for component in self.components()
+            for name, (_, value) in component.templates.items()
+            for formula in placeholders.formulas_in(value)
+        }
 
     def components(self) -> Iterator[Component]:
         for part in self.parts.values():
@@ -105,8 +119,9 @@ class ConfigResolver:
     def _add(self, resolved: ResolvedConfig, part: str, block: Mapping[str, Any]) -> None:
         goal = {"monitor": resolved.settings.monitor, "mode": resolved.settings.mode}
         key = json.dumps([part, block, goal], default=repr)
+        key += str(resolved.settings.seed) * ("{seed}" in key)
         if key not in self._resolved:
-            resolver = BlockResolver(self.variables, goal)
+            resolver = BlockResolver(self.variables, goal, resolved.settings.seed)
             self._resolved[key] = resolver.resolve(("task", part), block), resolver.faults
         component, faults = self._resolved[key]
         if component:

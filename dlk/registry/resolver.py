@@ -10,8 +10,9 @@ from typing import Any
 import pydantic
 
 from dlk.config import MODULE_KINDS, kind_at, kind_of
+from dlk.credentials import hide
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
-from dlk.registry import catalog
+from dlk.registry import catalog, placeholders
 from dlk.registry.component import (
     FACTORY_KINDS,
     LATE_SUPPLIES,
@@ -41,8 +42,14 @@ _AS_A_BLOCK = {
 class BlockResolver:
     """Turns blocks into components, and gathers their faults instead of stopping at one."""
 
-    def __init__(self, variables: Collection[str], goal: Mapping[str, Any] | None = None) -> None:
-        self.variables = variables
+    def __init__(
+        self,
+        variables: Collection[str],
+        goal: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        """Without a `seed`, as for root.config, placeholders stay as they are."""
+        self.variables, self.seed = variables, seed
         self.goal = goal or {}
         """The study's `monitor` and `mode`, which callbacks and schedulers follow by default."""
         self.faults: list[Diagnostic] = []
@@ -200,7 +207,9 @@ class BlockResolver:
         """Refuse a block that plainly does not fit its parameter. Annotations are often loose."""
         path, wanted = (*owner.path, key), f'takes {parameter.type_name} for "{parameter.name}"'
         is_list = isinstance(child, list)
-        if not parameter.takes_an_object:
+        if parameter.name in (owner.hooks.read_settings or ()):
+            self._add(path, owner, f'reads the data by "{key}", so that cannot be a block.')
+        elif not parameter.takes_an_object and not _may_give_a_value(child):
             self._add(path, owner, f"{wanted}, not a block.", "A value goes inside config: {...}.")
         elif is_list and not parameter.takes_a_list and parameter.name == kind_of(key):
             self._add(path, owner, f"{wanted}, not a list of blocks.")
@@ -236,9 +245,23 @@ class BlockResolver:
         self._add(component.path, component, f'needs the {what} "{name}".', hint)
 
     def _convert(self, component: Component, parameter: Parameter, value: Any) -> None:
+        passes_on = component.hooks.passes_text_on
+        if self.seed is not None:
+            value = value if passes_on else placeholders.with_seed(value, self.seed)
+            has_output = placeholders.mentions(value, "{output}") and not passes_on
+            if has_output or placeholders.hides_its_type(value):
+                component.templates[parameter.name] = parameter, value
+            if placeholders.formulas_in(value) and component.path[:2] != ("task", "imodel"):
+                message = "cannot wait for an attribute of the datamodule: only the imodel can."
+                self._add((*component.path, "config", parameter.name), component, message)
         try:
-            component.arguments[parameter.name] = parameter.convert(value)
+            is_verbatim = passes_on and isinstance(value, dict | list)
+            converted = parameter.convert(value, reads_literals=not is_verbatim)
+            component.arguments[parameter.name] = converted
         except pydantic.ValidationError as error:
+            if parameter.name in component.templates and placeholders.hides_its_type(value):
+                component.arguments[parameter.name] = value
+                return
             details = error.errors()
             inside = [step for step in details[0]["loc"] if len(details) == 1]
             reason = " or ".join(dict.fromkeys(d["msg"] for d in details))
@@ -267,6 +290,13 @@ class BlockResolver:
         self.faults.append(Diagnostic.at(path, f"{subject} {message}", hint))
 
 
+def _may_give_a_value(child: Component | list[Component]) -> bool:
+    """Whether a block may be built into a number or a text: a function may return anything."""
+    if isinstance(child, list) or child.partial:
+        return False
+    return not isinstance(child.target, type) or issubclass(child.target, int | float | str)
+
+
 def _listed(child: Child) -> list[Component]:
     return child if isinstance(child, list) else [child] if child else []
 
@@ -286,4 +316,4 @@ def _key(path: Steps) -> str:
 
 
 def _shown(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)[:200]
+    return json.dumps(hide(value), ensure_ascii=False)[:200]

@@ -67,9 +67,10 @@ class Parameter:
             for option in _options(self.annotation)
         )
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: Any, *, reads_literals: bool = True) -> Any:
         """Give a config's value this parameter's type, or raise pydantic's ValidationError."""
-        literal = value if isinstance(self.default, str) and self._untyped else _literals(value)
+        is_text = not reads_literals or (isinstance(self.default, str) and self._untyped)
+        literal = value if is_text else python_literals(value)
         # Without a type, an integer default still says that 1e5 means a count.
         is_whole = isinstance(literal, float) and literal > 1 and literal.is_integer()
         if self._untyped and type(self.default) is int and is_whole:
@@ -79,7 +80,7 @@ class Parameter:
         except pydantic.ValidationError:
             if type(literal) is type(self.default) and self._default_defies_annotation:
                 return literal
-            if literal == value:
+            if literal is value or literal == value:
                 raise
             return self._validate(value)
 
@@ -194,11 +195,12 @@ def _evaluate(annotation: Any, scope: dict[str, Any]) -> Any:
         return str(annotation)
 
 
-def _literals(value: Any) -> Any:
+def python_literals(value: Any) -> Any:
+    """A plain value in which texts such as `False`, `.01` and `10_000` mean what Python reads."""
     if isinstance(value, list):
-        return [_literals(item) for item in value]
+        return [python_literals(item) for item in value]
     if isinstance(value, dict):
-        return {key: _literals(item) for key, item in value.items()}
+        return {key: python_literals(item) for key, item in value.items()}
     # A string that spells a JSON number was quoted on purpose.
     if not isinstance(value, str) or _JSON_NUMBER.fullmatch(value):
         return value

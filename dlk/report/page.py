@@ -13,6 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from dlk import __version__
+from dlk.credentials import redact
 from dlk.files import to_json
 from dlk.report import cautions, commands, noise, verdict, wording
 from dlk.report.curves import read_curves
@@ -91,7 +92,7 @@ def _log_end(run: StoredRun) -> str:
     try:
         with open(run.folder.log_file, "rb") as file:
             start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-            text = file.read().decode(errors="replace")
+            text: str = redact(file.read().decode(errors="replace"))
     except OSError:
         return ""
     return (text.partition("\n")[2] or text if start else text).rstrip()

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dlk.credentials import hide, redact
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import link_or_copy, replacing, to_json, write_json
 from dlk.hashing import hash_text
@@ -190,14 +191,24 @@ class RunFolder:
 
     def log(self, text: str) -> None:
         with open(self.log_file, "a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {redact(text)}\n")
+
+    def redact_log(self) -> None:
+        """Take out the credentials that the run's own code, or a program of it, has printed."""
+        with contextlib.suppress(OSError), open(self.log_file, "r+b") as file:
+            text = file.read().decode(errors="surrogateescape")
+            if (clean := redact(text)) != text:
+                file.seek(0)
+                file.write(clean.encode(errors="surrogateescape"))
+                file.truncate()
 
     def read_config(self) -> dict[str, Any] | None:
         config = self._read_json("config.json")
         return config and migrate.read_config(config, self.path)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        write_json(self.config_file, config)
+        """It keeps a credential that the study writes out, and is then for its owner alone."""
+        write_json(self.config_file, config, mode=0o666 if hide(config) == config else 0o600)
 
     def read_metrics(self) -> dict[str, float | None]:
         return self._read_json("metrics.json") or {}

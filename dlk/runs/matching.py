@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from dlk.config import with_suffix
+from dlk.config import leaves, with_suffix
+from dlk.credentials import MissingSecret, fill_secrets, secrets_in
 from dlk.errors import ConfigError, Diagnostic, some
 from dlk.files import file_lock
 from dlk.runs import identity, migrate, recorder, roles
@@ -114,6 +115,7 @@ class Matcher:
             raise ConfigError(
                 f"another command is training {some(live)} from an older winner. Stop it first."
             )
+        _require_secrets([jobs[spec] for spec in (specs if selected is None else selected)])
         self.warnings += self._staleness.warnings()
         return jobs
 
@@ -259,3 +261,13 @@ def _refusal(conflicts: dict[Diagnostic, list[str]]) -> ConfigError:
         for fault, names in conflicts.items()
     ]
     return ConfigError(*faults, Diagnostic("A different run already has this name.", hint=_RESTART))
+
+
+def _require_secrets(jobs: Sequence[Job]) -> None:
+    """Only a run that will train needs the variables of its `{secret:NAME}`."""
+    for spec in (job.spec for job in jobs if not job.is_finished and secrets_in(job.spec.root)):
+        for path, value in leaves(spec.root, ()):
+            try:
+                fill_secrets(value)
+            except MissingSecret as error:
+                raise ConfigError(Diagnostic(str(error), spec.place(*path))) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import io
 import logging
 import os
 import sys
@@ -11,12 +12,19 @@ import threading
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from dlk.credentials import redact
 from dlk.runs.folder import RunFolder
 
 SHARED_PROCESS = "dlk-run"
 """The name of each run's thread, where several take turns in one process."""
 
 _terminal: TextIO | None = None
+
+
+class _Redacting(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        super().write(redact(text))
+        return len(text)
 
 
 def own_the_process() -> None:
@@ -28,7 +36,8 @@ def own_the_process() -> None:
 def redirect_to(folder: RunFolder) -> None:
     if _terminal is None:
         return
-    log = open(folder.log_file, "a", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
+    file = open(folder.log_file, "ab")  # noqa: SIM115
+    log = _Redacting(file, encoding="utf-8", errors="replace", line_buffering=True)
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
     sys.stdout = sys.stderr = log

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from dlk.credentials import remember, remember_environment
 from dlk.errors import ConfigError, describe
 from dlk.files import file_lock, link, link_or_copy, write_json
 from dlk.process import devices, signals
@@ -60,6 +61,8 @@ def _is_still_wanted(job: Job) -> bool:
 
 def begin(job: Job, *, fused: bool = False) -> RunContext:
     """Mark the run as running. The caller holds its lock, and must call `end`."""
+    remember(job.spec.root)  # this may be another process than the one that read the study
+    remember_environment()
     folder, stored = job.folder, job.folder.read_record()
     record = job.new_record(host=socket.gethostname(), started=_now(), fused=fused)
     goes_on = has_progress(job)
@@ -142,6 +145,7 @@ def end(context: RunContext, error: BaseException | None) -> None:
         if record.state == "failed":
             context.log("".join(traceback.format_exception(error)).rstrip())
         context.log(f"{record.state} after {record.elapsed:.1f} s: {context.metrics}")
+    folder.redact_log()
     folder.write_progress(None)
     write(folder, record)
     if record.state in FINISHED:
@@ -239,6 +243,7 @@ def abandon(job: Job, cause: str) -> Record | None:
         if record and record.state == "running":
             was_lost = cause and not signals.received()
             record.state, record.error = ("failed", cause) if was_lost else ("interrupted", None)
+            job.folder.redact_log()
             with contextlib.suppress(OSError):  # the disk may be what failed
                 job.folder.write_progress(None)
                 write(job.folder, record)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from dlk.credentials import hide
 from dlk.errors import Place
 from dlk.facts import Facts
 from dlk.runs.context import RunContext, TrainerHook
@@ -133,7 +134,7 @@ class Job:
     def portable(self, facts: Facts | None) -> dict[str, Any]:
         """What a checkpoint carries so that it can be used without its folder."""
         root, variables = self.spec.root, self.spec.dumped["_run"]["variables"]
-        return {"root": root, "variables": variables, "facts": facts and dict(vars(facts))}
+        return {"root": hide(root), "variables": variables, "facts": facts and dict(vars(facts))}
 
 
 @dataclass(frozen=True)

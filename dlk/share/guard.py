@@ -30,7 +30,7 @@ _LIGHTNINGS |= {"_origin_valid_data", "_origin_test_data"}
 _OPTIMIZERS = {"state", "param_groups", "_opt_called"}
 _SAVING = ("dlk.", "torch.optim.", "torch.nn.")
 """Their objects save all the state that they keep themselves."""
-_NO_USERS = ("dlk.", "torch.", "pytorch_lightning.", "lightning_fabric.")
+_NO_USERS = ("dlk.", "torch.", "pytorch_lightning.", "lightning_fabric.", "lightning.")
 _DEPTH, _LARGEST = 6, 2**24
 READS_BUDGET = "their code reads the budget"
 
@@ -140,4 +140,4 @@ def _is_saved(callback: pl.Callback) -> bool:
 
 
 def _is_own(method: Any) -> bool:
-    return not method.__module__.startswith(("pytorch_lightning.", "dlk."))
+    return not method.__module__.startswith(("pytorch_lightning.", "lightning.", "dlk."))

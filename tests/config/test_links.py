@@ -69,3 +69,38 @@ def test_links_that_double_a_value_again_and_again_are_refused(configs):
     assert (
         "limit" in configs.faults(f"root: {{config: {{{boxes}, _link: {{{links}}}}}}}")[0].message
     )
+
+
+def test_a_link_computes_from_paths_and_from_other_links(configs):
+    links = '{"4 * width": "config.wide", "[wide // 2 for i in range(sizes.-1)]": "config.all"}'
+    text = f"root: {{config: {{_search: {{width: [1, 3]}}, sizes: [9, 2]}}, _link: {links}}}"
+    plan = configs.plan(text)
+    assert [run.root["config"]["all"] for run in plan.runs] == [[2, 2], [6, 6]]
+    [again] = configs.plan(configs.dumped(plan), "width=5").runs
+    assert again.root["config"]["all"] == [10, 10]
+    assert "Set config.width" in configs.faults(text, "wide=7")[0].hint
+
+
+def test_a_key_with_a_hyphen_is_still_a_path(configs):
+    assert configs.values('{a-b: 1, a: 5, b: 3, _link: {"a-b": "c", "a - b": "d"}}') == [
+        {"a-b": 1, "a": 5, "b": 3, "c": 1, "d": 2}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("links", "cause"),
+    [
+        ('"2 * a": "a"', "cycle"),
+        ('"2 * c": "b"', '"config.c" does not exist'),
+        ('"1 / a": "b"', "division by zero"),
+        ('"a.__class__()": "b"', "not allowed"),
+    ],
+)
+def test_a_faulty_formula_is_refused_at_its_line(configs, links, cause):
+    [fault] = configs.faults(f"root: {{config: {{a: 0\n_link: {{{links}}}}}}}")
+    assert cause in fault.message and fault.place.line == 2
+
+
+def test_what_is_computed_from_the_seed_is_pooled_with_it(configs):
+    plan = configs.plan(configs.study('_search: {seed: [0, 1]}, _link: {"seed + 1": "model.s"}'))
+    assert plan.runs[1].pooled == ("task.imodel.model.config.s",)

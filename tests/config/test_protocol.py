@@ -61,13 +61,18 @@ def test_roles_follow_links_both_ways(configs):
     assert run.pooled == ("config.repeat", "task.imodel.model.config.rng")
 
 
-@pytest.mark.parametrize(("name", "roles"), [("basic", {"datamodule.fold": "pooled"}), ("a.B", {})])
-def test_only_a_built_in_fold_is_pooled_unasked(configs, name, roles):
-    plan = configs.plan(
-        configs.study(), f"datamodule._name={name}", searches=["datamodule.fold=[0,1]"]
-    )
-    assert plan.runs[0].roles == roles
-    assert bool(plan.warnings) == (not roles)
+@pytest.mark.parametrize(
+    ("axis", "is_pooled"),
+    [
+        ("manager.fold=[0,1]", True),
+        ("model.init_seed=[0,1]", True),
+        ("manager.args.random_state=[0,1]", True),
+        ("model.fix_seed=[true,false]", False),
+    ],
+)
+def test_the_seed_or_fold_of_any_component_is_pooled_unasked(configs, axis, is_pooled):
+    plan = configs.plan(configs.study(), searches=[axis])
+    assert list(plan.runs[0].roles.values()) == ["pooled"] * is_pooled and not plan.warnings
 
 
 def test_what_moves_with_a_pooled_path_is_pooled(configs):

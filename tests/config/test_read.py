@@ -132,3 +132,20 @@ def test_a_dict_that_holds_itself_is_refused():
     config["root"]["config"] = config
     with pytest.raises(ConfigError, match="nested too deeply"):
         load_plan(config)
+
+
+def test_a_yaml_file_is_refused_as_such(tmp_path):
+    (file := tmp_path / "study.yaml").write_text("# mine\nroot:\n  config:\n    lr: 0.1\n")
+    with pytest.raises(ConfigError, match="YAML file"):
+        load_plan(file)
+
+
+@pytest.mark.parametrize("line", ["act: relu,", "act: relu # best", "act: relu // best"])
+def test_a_swallowed_comma_or_comment_never_trains(configs, line):
+    [fault] = configs.faults(in_config(line), plugin_kinds=lambda plugins: ())
+    assert "part of the text" in fault.message and "warning" not in fault.message
+
+
+def test_an_unquoted_expression_may_keep_its_comment(configs):
+    text = in_config("_search: {", "a: range(2) # two", "}")
+    assert len(configs.plan(text, plugin_kinds=lambda plugins: ()).runs) == 2

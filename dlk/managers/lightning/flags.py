@@ -7,6 +7,8 @@ import logging
 import warnings
 from collections.abc import Iterator
 
+import lightning_fabric
+import pytorch_lightning
 import torch
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
@@ -14,12 +16,12 @@ from pytorch_lightning.utilities.warnings import PossibleUserWarning
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Silence Lightning's banners and tips, and the warnings about choices that dlk has made."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    loggers = [logging.getLogger(each.__name__) for each in (pytorch_lightning, lightning_fabric)]
     loggers = [logger for logger in loggers if logger.level != logging.WARNING]  # each is slow
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
-        warnings.filterwarnings("ignore", module="pytorch_lightning.utilities._pytree")
+        warnings.filterwarnings("ignore", module=".*utilities._pytree")
         warnings.filterwarnings("ignore", ".*(Total length of|LeafSpec)")
         for logger in loggers:
             logger.setLevel(logging.WARNING)

@@ -50,6 +50,23 @@ def set_up_as_for_fit(module: pl.LightningModule, datamodule: Any) -> None:
     module.trainer = None
 
 
+def set_up_alone(datamodule: Any) -> None:
+    """Prepare and set up a datamodule as `Trainer.fit` does, before there is a module to train."""
+    with quiet(), restoring_flags():
+        datamodule.trainer = _trainer(accelerator="cpu", max_epochs=1)
+    datamodule.prepare_data()
+    datamodule.setup(stage="fit")
+    datamodule.trainer = None
+
+
+def save_as_stock(module: pl.LightningModule, path: str) -> None:
+    with quiet(), restoring_flags():
+        trainer = _trainer(accelerator="cpu")
+    trainer.strategy.connect(module)
+    module.trainer = trainer
+    trainer.save_checkpoint(path, weights_only=True)
+
+
 def predict(
     module: pl.LightningModule,
     datamodule: Any,

@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from dlk.managers.lightning import arguments as options
 from dlk.managers.lightning.flags import quiet, restoring_flags
 from dlk.managers.lightning.ranks import claim_for_sharding, group_of_one, run_ranks
-from dlk.managers.lightning.recording import TrainingRecorder
+from dlk.managers.lightning.recording import TrainingRecorder, hide_from_loggers
 from dlk.managers.lightning.stock import StockTrainer
 from dlk.managers.lightning.trainer import Trainer
 from dlk.managers.lightning.warm_up import warm_up
@@ -121,6 +121,7 @@ class LightningManager:
         for hook in context.hooks:
             hook.after_resume(last, context)
         initialise = vars(_uncompiled(model)).pop("_dlk_after_setup", None)
+        hide_from_loggers(_uncompiled(model), datamodule)
         is_sharded = options.is_sharded(self.arguments)
         for sentence in self._unheeded:
             context.notice(sentence)

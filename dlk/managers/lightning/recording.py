@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from dlk.credentials import hide, redact
 from dlk.managers.lightning.trainer import Trainer
 from dlk.process.signals import Interrupted
 from dlk.registry.hooks import package_of
@@ -111,6 +113,7 @@ class TrainingRecorder:
         if not self._has_saved:
             self._has_saved = True
             self._warn_if_unloadable()
+            self._note_hyperparameters_left_out()
 
     def checkpoints(self) -> tuple[Checkpoint, Checkpoint | None]:
         """What `last.ckpt` and `best.ckpt` would hold now, for a run on one device."""
@@ -135,15 +138,34 @@ class TrainingRecorder:
                 "loading that could run code. Save tensors, numbers, text and containers only."
             )
 
+    def _note_hyperparameters_left_out(self) -> None:
+        module = self.trainer.lightning_module
+        saved = getattr(module, "_hparams", {})
+        if isinstance(saved, Mapping) and not all(map(files.is_plain, saved.values())):
+            self.context.notice(
+                "Checkpoints leave out hyperparameters that are objects. For a file that "
+                f"{type(module).__name__}.load_from_checkpoint loads: dlk.export(RUN, FILE)."
+            )
+
     def dump_weights(self) -> Checkpoint:
         return _loadable(self.trainer.dump(weights_only=True))
+
+
+def hide_from_loggers(*parts: Any) -> None:
+    """Take the credentials out of the copy of the hyperparameters that Lightning logs."""
+    for initial in (getattr(part, "_hparams_initial", {}) for part in parts):
+        for name, value in initial.items() if isinstance(initial, dict) else ():
+            shown = value if files.is_plain(value) else repr(value)
+            if repr(clean := redact(hide(shown, str(name)))) != repr(shown):
+                initial[name] = clean
 
 
 def _loadable(checkpoint: Checkpoint) -> Checkpoint:
     """Drop hyperparameters that are objects: config.json says how to build them."""
     for key in ("hyper_parameters", "datamodule_hyper_parameters"):
         if key in checkpoint:
-            checkpoint[key] = {k: v for k, v in checkpoint[key].items() if files.is_plain(v)}
+            plain = {k: v for k, v in checkpoint[key].items() if files.is_plain(v)}
+            checkpoint[key] = redact(hide(plain))
             checkpoint.pop(key.replace("hyper_parameters", "hparams_type"), None)
     # An older torch saves this function of SWALR's, which its constructor sets.
     callbacks = (each for each in checkpoint.get("callbacks", {}).values() if type(each) is dict)

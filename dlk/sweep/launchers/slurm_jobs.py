@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dlk.credentials import masked, unmasked
 from dlk.files import write_json
 from dlk.runs.store import state_of
 from dlk.sweep.launchers.base import Task
@@ -39,7 +40,7 @@ class Array:
         array = cls(home(save_dir) / f"dlk-{os.urandom(6).hex()}")
         array.path.mkdir(parents=True)
         # All in one pickle, which then holds once what the tasks share, such as a pruner's lists.
-        (array.path / "work.pkl").write_bytes(pickle.dumps((bundle, pack(shares))))
+        (array.path / "work.pkl").write_bytes(masked(pickle.dumps((bundle, pack(shares)))))
         write_json(array.path / "runs.json", {"parallel": parallel, "jobs": manifest})
         return array
 
@@ -91,7 +92,7 @@ def run_job(array: Array, index: int, requeues: int) -> None:
     signals: set[int] = set()
     for signum in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(signum, lambda received, frame: signals.add(received))
-    bundle, shares = pickle.loads((array.path / "work.pkl").read_bytes())
+    bundle, shares = pickle.loads(unmasked((array.path / "work.pkl").read_bytes()))
     children, ended = NodeChildren(bundle), array.ended(index)
     for task in bundle.load(shares)[index]:
         if task[0].name in ended:
