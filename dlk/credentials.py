@@ -77,6 +77,8 @@ def hide(value: Any, key: str = "", *, references: bool = False) -> Any:
     With `references`, a `{secret:NAME}` in a credential's place is hidden as well, so that the
     two ways of giving it compare equal.
     """
+    if not isinstance(value, str | dict | list | tuple):
+        return value
 
     def hidden(text: str, key: str) -> str:
         found = {each for each in _found_in(text, key) if references or not _REFERENCE.search(each)}

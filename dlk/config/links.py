@@ -27,6 +27,7 @@ from dlk.config.paths import ROOT, block_of, dotted, locate_in_run, split, withi
 from dlk.errors import ConfigError, Diagnostic, Place, did_you_mean
 
 _DATAMODULE = (*ROOT, "task", "datamodule")
+_MOST_SHARED = 1000
 _PLAIN_PATH = re.compile(r"\s*[\w@]+(\.(-\d+|[\w@]*))*\s*")
 
 
@@ -44,6 +45,11 @@ class _Writes(dict[str, "_Writes | Link"]):
     may_be_new = False
     """The object is a config block, which a short path creates if need be."""
 
+    def __init__(self) -> None:
+        self.sources: dict[Steps, None] = {}
+        self.results: dict[tuple[int, ...], tuple[Any, ...]] = {}
+        """By the identities of an object and its sources' values: the copy, and then those."""
+
 
 class Links:
     """The copies to make, and the paths that feed them. Runs of one shape share one of these."""
@@ -55,12 +61,13 @@ class Links:
         self.copies = [link for links in rounds for link in links]
         self.rounds = [(links, _by_steps(links)) for links in rounds]
         self.variables, self.formulas = variables, formulas
+        self.origin_of = functools.cache(self._origin_of)
 
     def reads(self, source: Steps) -> list[Steps]:
         """The paths whose values make up a source."""
         return _reads(source, self.formulas)
 
-    def origin_of(self, path: Steps) -> Steps:
+    def _origin_of(self, path: Steps) -> Steps:
         """Where the value that ends up at `path` was written."""
         for link in reversed(self.copies):
             if within(path, link.target):
@@ -69,7 +76,7 @@ class Links:
 
     def reach_of(self, path: Steps) -> list[Steps]:
         """Where the value at `path` was written, and everywhere that it is copied to."""
-        found = [self.origin_of(path)]
+        found = [self._origin_of(path)]
         for source, target, *_ in self.copies:
             copied = [target + p[len(source) :] for p in found if within(p, source)]
             pairs = ((read, p) for read in self.reads(source) for p in found)
@@ -86,7 +93,9 @@ def _by_steps(links: list[Link]) -> _Writes:
     for link in links:
         writes: Any = top
         for step in link.target[:-1]:
+            writes.sources[link.source] = None
             writes = writes.setdefault(step, _Writes())
+        writes.sources[link.source] = None
         writes[link.target[-1]] = link
         writes.may_be_new |= link.is_short and link.target[-2] == "config"
     return top
@@ -313,14 +322,12 @@ def apply(links: Links, document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _source_value(links: Links, link: Link, document: Any, faults: list[Diagnostic]) -> Any:
-    def read(path: Steps) -> Any:
-        if (value := value_at(document, path)) is MISSING:
-            faults.append(_missing("source", path, document, link.place))
-        return value
-
     if not (formula := links.formulas.get(link.source)):
-        return read(link.source)
-    values = {text: read(path) for text, path in formula.reads.items()}
+        if (value := value_at(document, link.source)) is MISSING:
+            faults.append(_missing("source", link.source, document, link.place))
+        return value
+    reads = {text: link._replace(source=path) for text, path in formula.reads.items()}
+    values = {text: _source_value(links, each, document, faults) for text, each in reads.items()}
     if MISSING in values.values():
         return MISSING
     return REQUIRED if REQUIRED in values.values() else formula.value(values)
@@ -333,24 +340,35 @@ def with_value(document: dict[str, Any], paths: Iterable[Steps], value: Any) -> 
 
 
 def _written(container: Any, writes: _Writes, values: dict[Steps, Any], lost: list[Link]) -> Any:
-    """A copy of an object or a list, with its sources' `values`. `lost` gets what has no place."""
-    is_object = type(container) is dict
-    copy = container.copy() if is_object or type(container) is list else []
+    """A copy of an object or a list, with its sources' `values`. `lost` gets what has no place.
+
+    Runs that agree on a part and on all that is written into it share one copy of it.
+    """
+    inputs = container, *map(values.__getitem__, writes.sources)
+    if known := writes.results.get(identities := tuple(map(id, inputs))):
+        return known[0]
+    copy = container.copy() if type(container) in (dict, list) else []
     for step, inner in writes.items():
-        key = step if is_object else key_in(copy, step)
-        if isinstance(inner, Link):
-            if key is None:
-                lost.append(inner)
-            else:
-                copy[key] = values[inner.source]
-        elif is_object:
-            below = copy.get(key, {} if inner.may_be_new else None)
-            copy[key] = _written(below, inner, values, lost)
-        elif key is None:
-            _written(None, inner, values, lost)
-        else:
+        key = step if type(copy) is dict else key_in(copy, step)
+        if key is None:
+            lost += _links_in(inner)
+        elif isinstance(inner, Link):
+            copy[key] = values[inner.source]
+        elif type(copy) is list or key in copy:
             copy[key] = _written(copy[key], inner, values, lost)
+        else:
+            copy[key] = _written({} if inner.may_be_new else None, inner, values, lost)
+    if not lost and len(writes.results) < _MOST_SHARED:
+        writes.results[identities] = copy, inputs
     return copy
+
+
+def _links_in(writes: _Writes | Link) -> list[Link]:
+    return (
+        [writes]
+        if isinstance(writes, Link)
+        else [*itertools.chain(*map(_links_in, writes.values()))]
+    )
 
 
 def _count(value: Any, link: Link, depth: int, allowance: int) -> int:

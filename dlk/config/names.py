@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 import unicodedata
@@ -43,7 +44,7 @@ def digest(text: str) -> str:
 
 def literal(text: str) -> str:
     """Keep a typed "a%2Fb" apart from the encoding of "a/b"."""
-    return _LOOKS_ENCODED.sub("%25", text)
+    return _LOOKS_ENCODED.sub("%25", text) if "%" in text else text
 
 
 def compact(value: Any) -> str:
@@ -63,8 +64,12 @@ def compact(value: Any) -> str:
 
 def name_part(label: str, value: Any) -> str:
     """One `label=value` of an automatic name, which a shell takes without quotes."""
-    text = literal(f"{label}={compact(value)}")
-    return _NEEDS_SHELL_QUOTES.sub(lambda match: _encode(match[0]), text)
+    return _for_a_shell(f"{label}={compact(value)}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _for_a_shell(text: str) -> str:
+    return _NEEDS_SHELL_QUOTES.sub(lambda match: _encode(match[0]), literal(text))
 
 
 def _is_allowed(char: str) -> bool:

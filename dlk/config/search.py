@@ -57,6 +57,7 @@ class Search:
         self._paths: dict[tuple[Shape, Column], Steps] = {}
         self._fitted: dict[tuple[Any, ...], Axis] = {}
         self._resolved: dict[tuple[Cell, Steps], list[Expansion]] = {}
+        self._steps: dict[tuple[int, Cell], tuple[Expansion, list[Expansion]]] = {}
         self._shown: dict[Column, list[Any]] = {}
         self._as_written: dict[Column, Column] = {}
 
@@ -154,15 +155,18 @@ class Search:
             known = None if is_reshaped else paths[cell[0]]
             is_reshaped = is_reshaped or cell[0].steps[-1] == "_base" or known is None
             try:
-                states = [
-                    self._put(state, cell, path, part)
-                    for state in states
-                    for path in [known or self.locate(cell[0], state.node)]
-                    for part in self._resolve(cell, path)
-                ]
+                states = [each for state in states for each in self._with_value(state, cell, known)]
             except ConfigError as problem:
                 faults.add(problem)
         return states
+
+    def _with_value(self, state: Expansion, cell: Cell, path: Steps | None) -> list[Expansion]:
+        """Put one candidate in. Combinations that begin alike share these steps."""
+        if (key := (id(state), cell)) not in self._steps:
+            path = path or self.locate(cell[0], state.node)
+            parts = self._resolve(cell, path)
+            self._steps[key] = state, [self._put(state, cell, path, part) for part in parts]
+        return self._steps[key][1]
 
     def _with_blocks(
         self, expansion: Expansion, blocks: list[tuple[Cell, Steps]]
