@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dlk.config import Stage, load_plan
+from dlk.config import Stage, collector_paused, load_plan
 from dlk.report.alignment import as_lines
 from dlk.report.wording import counted
 from dlk.sweep.search.space import known_runs
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _SAMPLED = "These are the trials known so far: the _sampler proposes the others as the study runs."
 _WAIT = "wait"
+_MOST_KNOWN = 5000
 
 
 class _Entry(NamedTuple):
@@ -30,6 +31,7 @@ class _Entry(NamedTuple):
     stage: Stage | None = None
 
 
+@collector_paused()
 def show_unchecked(
     config: Path,
     overrides: Sequence[str],
@@ -95,15 +97,31 @@ def _rows(sweep: Sweep) -> list[_Entry]:
     ]
 
 
-def _as_json(row: _Entry) -> str:
+def _encoded(value: Any, known: dict[int, str]) -> str:
+    """A root as JSON. Runs share most of their blocks, so each object is encoded once."""
+    if id(value) not in known:
+        if type(value) is dict and dict in map(type, value.values()):
+            pairs = [f"{_encoded(k, known)}: {_encoded(v, known)}" for k, v in value.items()]
+            text = f"{{{', '.join(pairs)}}}"
+        else:
+            text = json.dumps(value)
+        if len(known) > _MOST_KNOWN:  # a run's outer blocks are its own, and would fill the memory
+            known.clear()
+        known[id(value)] = text
+    return known[id(value)]
+
+
+def _as_json(row: _Entry, known: dict[int, str]) -> str:
     stage = {"stage": row.stage.name} if row.stage else {}
     waits = {"waits_for": row.stage.follows} if row.stage and row.action == _WAIT else {}
-    return json.dumps({"name": row.name, **stage, **waits, "config": {"root": row.root}})
+    head = json.dumps({"name": row.name, **stage, **waits}).removesuffix("}")
+    return f'{head}, "config": {{"root": {_encoded(row.root, known)}}}}}'
 
 
 def _show(rows: Sequence[_Entry], *, as_json: bool) -> None:
     if as_json:
-        print("[", ",\n".join(map(_as_json, rows)), "]", sep="\n")
+        known: dict[int, str] = {}
+        print("[", ",\n".join(_as_json(row, known) for row in rows), "]", sep="\n")
         return
     keys = list(dict.fromkeys(key for row in rows for key in row.params))
     table = [["run", *keys, "action"]]
@@ -113,11 +131,13 @@ def _show(rows: Sequence[_Entry], *, as_json: bool) -> None:
         table.append([name, *cells, row.action])
     if all(row.action == "train" for row in rows):
         table = [cells[:-1] for cells in table]
-    print(*as_lines(table), sep="\n")
+    print("\n".join(as_lines(table)))
     print(counted(len(rows), "run"))
 
 
 def _cell(value: Any) -> str:
+    if type(value) in (int, float):
+        return repr(value)
     is_bare = isinstance(value, str) and value.isprintable() and value
     text = value if is_bare else json.dumps(value, ensure_ascii=False)
     return str(text if text.isprintable() else json.dumps(value))

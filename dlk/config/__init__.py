@@ -8,7 +8,7 @@ from dlk.config.names import safe_name, with_suffix
 from dlk.config.node import value_at
 from dlk.config.overlays import Stage
 from dlk.config.paths import BUDGET_KEYS, INCIDENTAL_KEYS, MODULE_KINDS, VARIANT, kind_at, kind_of
-from dlk.config.plan import Plan, load_plan
+from dlk.config.plan import Plan, collector_paused, load_plan
 from dlk.config.read import list_presets
 from dlk.config.requirement import Requirement
 from dlk.config.runs import PlannedRun, leaves, save_dir_of
@@ -27,6 +27,7 @@ __all__ = [
     "Requirement",
     "Section",
     "Stage",
+    "collector_paused",
     "compute",
     "deferred_text",
     "is_import_path",

@@ -115,7 +115,7 @@ def _equal_at(path: Steps, a: object, b: object) -> bool:
         first, second = (MISSING if value is None else value for value in (first, second))
     if first is MISSING or second is MISSING:
         return first is second
-    return canonical(first) == canonical(second)
+    return first is second or (first == second and canonical(first) == canonical(second))
 
 
 def counts_as_axis(choice: Choice, links: Links) -> bool:
@@ -127,11 +127,11 @@ def counts_as_axis(choice: Choice, links: Links) -> bool:
         return True
     if choice.column.is_written or choice.shown == HIDDEN:
         return False
-    targets = [link.target for link in links.copies if choice.path in links.reads(link.source)]
-    is_variable = choice.path[:2] == ("root", "config") and bool(targets)
     if leaves_name_alone(choice.path):
         return False
-    return not (is_variable and all(map(leaves_name_alone, targets)))
+    feeds = links.copies if choice.path[:2] == ("root", "config") else ()
+    targets = [link.target for link in feeds if choice.path in links.reads(link.source)]
+    return not (targets and all(map(leaves_name_alone, targets)))
 
 
 def check_not_overwritten(choice: Choice, links: Links, before: object, after: object) -> None:

@@ -147,12 +147,12 @@ def key_in(container: Any, step: str) -> str | int | None:
 def value_at(value: Any, path: Steps) -> Any:
     """The plain value at `path`, or MISSING."""
     for step in path:
-        if type(value) is dict:
-            value = value.get(step, MISSING)
-        elif (key := key_in(value, step)) is None:
-            return MISSING
-        else:
-            value = value[key]
+        try:
+            value = value[step]
+        except (KeyError, TypeError):
+            if (index := key_in(value, step)) is None:
+                return MISSING
+            value = value[index]
     return value
 
 

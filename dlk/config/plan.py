@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import gc
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,19 @@ from dlk.errors import ConfigError, Diagnostic, Place
 PluginKinds = Callable[[list[Plugin]], Collection[str]]
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A plan makes few cycles, and searching its many objects for them is slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def load_plan(
     config: str | Path | Mapping[str, Any],
     *,
@@ -56,8 +70,6 @@ def load_plan(
     warnings: list[Diagnostic] = []
     source = None if isinstance(config, Mapping) else Path(config)
     place = Place(str(source or "config dict"))
-    was_collecting = gc.isenabled()
-    gc.disable()  # a plan holds no cycles, and searching its many objects for them is slow
     try:
         document = read_file(source, warnings) if source else from_python(config, place)
         remember(document.plain)
@@ -76,9 +88,6 @@ def load_plan(
     except ConfigError as problem:
         # A warning, such as for a comment that became part of a value, often names the cause.
         raise type(problem)(*problem.faults, *map(Diagnostic.as_warning, warnings)) from None
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 class Plan:

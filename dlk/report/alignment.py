@@ -11,7 +11,11 @@ Grid = Sequence[Sequence[str]]
 def aligned(grid: Grid) -> list[list[str]]:
     """Each cell of a grid, padded to the width of its column."""
     widths = [max(map(cell_len, column)) for column in zip_longest(*grid, fillvalue="")]
-    return [list(map(set_cell_size, row, widths)) for row in grid]
+    return [list(map(_padded, row, widths)) for row in grid]
+
+
+def _padded(text: str, width: int) -> str:
+    return text.ljust(width) if text.isascii() else set_cell_size(text, width)
 
 
 def as_lines(grid: Grid) -> list[str]:
