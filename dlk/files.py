@@ -60,15 +60,15 @@ def link_or_copy(source: Path, target: Path) -> None:
             shutil.copyfileobj(original, copy)
 
 
-def write_shared(path: Path, content: bytes, twins: Iterable[Path]) -> bool:
+def write_shared(path: Path, content: bytes, twins: Iterable[Path], mode: int) -> bool:
     """Write a file; as a hard link, and then it returns True, if a twin has that content."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for twin in twins:
         with contextlib.suppress(OSError):
-            if twin.read_bytes() == content:
+            if not twin.stat().st_mode & 0o044 & ~mode and twin.read_bytes() == content:
                 link(twin, path)
                 return True
-    with replacing(path, sync=False) as file:
+    with replacing(path, sync=False, mode=mode) as file:
         file.write(content)
     return False
 

@@ -18,8 +18,9 @@ from dlk.sweep.sweep import Options, Sweep
 class Train:
     """Train every run of a config: a path (a file, a run folder, a sweep folder) or a dict.
 
-    Runs train in this process, unless `workers` is above 1, or None for one per core or GPU.
-    The other keywords are the flags of `dlk-train`. A subclass may override any step.
+    Each run gets a process of its own, `workers` at a time, or for None one per core or GPU. With
+    0, they train in this process. The other keywords are the flags of `dlk-train`.
+    A subclass may override any step.
     """
 
     def __init__(
@@ -39,16 +40,31 @@ class Train:
         restart_stale: bool = False,
         stage: str | None = None,
         share: bool = True,
+        accept_stale: bool = False,
     ) -> None:
-        if workers is not None and workers < 1:
-            raise ConfigError(f"workers must be 1 or more, not {workers}.")
-        flags = only, restart, debug, fail_fast, fuse, restart_stale, stage, share
+        if workers is not None and workers < 0:
+            raise ConfigError(f"workers must be 0 or more, not {workers}.")
+        if accept_stale and restart_stale:
+            raise ConfigError("--accept-stale keeps what --restart-stale sets aside: choose one.")
+        options = Options(
+            workers=1 if workers == 0 else workers,
+            in_process=workers == 0,
+            only=only,
+            restart=restart,
+            debug=debug,
+            fail_fast=fail_fast,
+            fuse=fuse,
+            restart_stale=restart_stale,
+            stage=stage,
+            share=share,
+            accept_stale=accept_stale,
+        )
         project = Project(config, os.fspath(ckpt or ""), overrides, search, [*map(Path, presets)])
         self.focus, self.ckpt = project.plan.focus, project.ckpt
         self.configs: list[Config] = []
         self.config_names: list[str] = []
         # All else is under this one name, so that it takes none that a subclass may use.
-        self._dlk = Driver(self, Train, project, Options(workers, workers == 1, *flags))
+        self._dlk = Driver(self, Train, project, options)
         self._dlk.list_runs()
 
     def run(self) -> list[RunResult]:

@@ -53,7 +53,7 @@ class Lab:
         """In this process; returns the results."""
         from dlk import Train
 
-        return Train(self.config, overrides=overrides, **options).run()
+        return Train(self.config, overrides=overrides, **{"workers": 0} | options).run()
 
     def dlk(self, *arguments):
         """The `dlk` command, in this process; its workers are real forks."""

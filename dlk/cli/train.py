@@ -53,7 +53,10 @@ def train(
         bool, _flag("--restart", "Set the old folders aside and start over.")
     ] = False,
     restart_stale: Annotated[
-        bool, _flag("--restart-stale", "The same, for the runs whose code has changed alone.")
+        bool, _flag("--restart-stale", "The same, for the stale runs alone.")
+    ] = False,
+    accept_stale: Annotated[
+        bool, _flag("--accept-stale", "Keep the stale runs, as the change is harmless.")
     ] = False,
     debug: Annotated[
         bool, _flag("--debug", "A few batches of the first run, in this process; keep nothing.")
@@ -100,10 +103,10 @@ def train(
         fuse=fuse,
         share=not no_share,
         restart_stale=restart_stale,
+        accept_stale=accept_stale,
         stage=stage,
     )
-    # Even one worker gets a process per run, so that a crash costs only that run.
-    sweep = make_sweep(driver, in_process=False)
+    sweep = make_sweep(driver)
     if dry_run:
         from dlk.cli.plan import show_checked
 

@@ -24,9 +24,10 @@ from dlk.registry import catalog
 from dlk.registry.hooks import declared_facts, overrides
 from dlk.registry.resolved import ConfigResolver, ResolvedConfig
 from dlk.runs.context import RunContext
-from dlk.runs.inputs import Inputs
+from dlk.runs.migrate import created_files
 from dlk.runs.plan import study_dir
 from dlk.runs.spec import RunSpec
+from dlk.usercode.inputs import Inputs
 
 if TYPE_CHECKING:
     from dlk.weights.start import StartingWeights
@@ -50,8 +51,8 @@ Start: TypeAlias = "StartingWeights | ManagersStart"
 class Builder:
     """Builds any run of a project. It keeps the data and the starting weights that they share."""
 
-    def __init__(self, resolver: ConfigResolver) -> None:
-        self.resolver = resolver
+    def __init__(self, resolver: ConfigResolver, *, has_stages: bool = False) -> None:
+        self.resolver, self._has_stages = resolver, has_stages
         self.forget()
 
     def forget(self) -> None:
@@ -60,9 +61,12 @@ class Builder:
         self._inputs: dict[Path, Inputs] = {}
 
     def inputs(self, save_dir: Path) -> Inputs:
-        if (key := study_dir(Path(os.path.abspath(save_dir)))) not in self._inputs:
-            self._inputs[key] = Inputs(key)
-        return self._inputs[key]
+        if save_dir not in self._inputs:
+            folder = Path(os.path.abspath(save_dir))
+            study = folder.parent if self._has_stages else study_dir(folder)
+            known = (each for each in self._inputs.values() if each.save_dir == study)
+            self._inputs[save_dir] = next(known, None) or Inputs(study, created_files(study))
+        return self._inputs[save_dir]
 
     def data(self, root: Mapping[str, Any]) -> Splits:
         resolved = self.resolver.resolve(root)

@@ -11,7 +11,7 @@ from dlk.data.splits import Splits
 from dlk.errors import ConfigError
 from dlk.hashing import hash_text
 from dlk.registry.resolved import ResolvedConfig
-from dlk.runs.inputs import Inputs
+from dlk.usercode.inputs import Inputs
 
 
 def data_key(resolved: ResolvedConfig) -> str:

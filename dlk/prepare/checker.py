@@ -31,9 +31,9 @@ from dlk.registry.resolved import ResolvedConfig
 from dlk.registry.schema import python_literals
 from dlk.runs import migrate
 from dlk.runs.folder import RunFolder
-from dlk.runs.inputs import Inputs
 from dlk.runs.record import Record
 from dlk.runs.spec import RunSpec
+from dlk.usercode.inputs import Inputs
 
 _ARGS = ("task", "manager", "config", "args")
 _JOINED_NUMBERS = re.compile(r"_(?!\d{3}(?!\d))")
@@ -267,7 +267,8 @@ class Checker:
         def once(part: Component, key: Any, is_ours: bool, check: Callable[[], Any]) -> Any:
             # What is wholly built in stays in this process, so that the runs' forks find it loaded.
             is_safe = is_ours and "data" not in resolved.replaced
-            call = (check,) if is_safe else (self.isolate, check)
+            observed = self.project.builder.inputs(resolved.save_dir).checking()(check)
+            call = (check,) if is_safe else (self.isolate, observed)
             return self._found.once(run, part.path, key, *call)
 
         key = (digest, start and start.digest, datamodule and checks.describe(datamodule))

@@ -54,6 +54,9 @@ class Project:
             os.path.abspath(self._rebaser.folder_at(saved_dir) if saved_dir else beside)
         )
         """The folder of the study's file, also when the plan comes from one run's config.json."""
+        own_name = self.plan.source.name if self.plan.source else ""
+        self.study_name = str(self.plan.saved.get("study", "") if saved_dir else own_name)
+        """That file's name, if the study has one."""
         self.import_dirs = [*self._rebaser.import_dirs, Path.cwd(), self.source_dir]
         for folder in self.import_dirs:  # the last comes first
             make_importable(folder)
@@ -61,7 +64,7 @@ class Project:
         self.ckpt = ckpt or self.saved_ckpt
         self._expected_weights = None if ckpt else self.plan.saved.get("weights")
         variables = {path for run in self.plan.examples for path in run.variables}
-        self.builder = Builder(ConfigResolver(variables))
+        self.builder = Builder(ConfigResolver(variables), has_stages=bool(self.plan.stages))
         self._registered = catalog.registered()
         self._first_root = self.plan.runs[0].root
 
@@ -127,7 +130,7 @@ class Project:
     def dump(self, plan: Plan, run: PlannedRun) -> dict[str, Any]:
         """The content of a run's config.json."""
         plugins = {"_plugins": [plugin.target for plugin in self.plugins]} if self.plugins else {}
-        return plan.dump(run, source_dir=str(self.source_dir)) | plugins
+        return plan.dump(run, source_dir=str(self.source_dir), study=self.study_name) | plugins
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what is large, and can be read again from its files."""

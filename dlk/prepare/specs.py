@@ -26,6 +26,7 @@ from dlk.runs.spec import RunSpec
 from dlk.usercode import scripts
 from dlk.usercode.compare import PLUGIN, RunCode
 from dlk.usercode.notebook import script_code
+from dlk.usercode.workspace import Workspace
 
 
 class SpecBuilder:
@@ -34,6 +35,8 @@ class SpecBuilder:
     def __init__(self, project: Project, origins: Origins) -> None:
         self.project, self.origins = project, origins
         self._codes: dict[object, RunCode] = {}
+        self._workspace = functools.cache(lambda inputs: Workspace(inputs, *self._study()))
+        self._relative = functools.cache(os.path.relpath)
         self._own_module = functools.cache(self._module_in)
 
     def spec(
@@ -48,6 +51,7 @@ class SpecBuilder:
         manager, hooks = resolved.parts.get("manager"), resolved.hooks("manager")
         arguments = manager.arguments if manager else {}
         mentioned = {self._own_module(v) for v in found.values.values() if type(v) is str}
+        save_dir, (_, study) = Path(os.path.abspath(resolved.save_dir)), self._study()
         code = self._code(
             resolved, hooks.source_modules(arguments), hooks.source_files(arguments), mentioned
         )
@@ -60,7 +64,7 @@ class SpecBuilder:
         return RunSpec(
             name=run.name,
             full_name=run.full_name,
-            save_dir=Path(os.path.abspath(resolved.save_dir)),
+            save_dir=save_dir,
             root=run.root,
             params={key: _as_meant(run, key, values) for key in run.params},
             paths=run.paths,
@@ -79,12 +83,21 @@ class SpecBuilder:
             dumped=self.project.dump(plan, run),
             code=code,
             inputs={path: inputs.digest(path) for path in declared},
+            workspace=self._workspace(inputs),
+            study=self._relative(study, save_dir) if study else "",
+            names_save_dir="save_dir" in run.root.get("config", {}),
             provenance=self._provenance,
             locate=run.place,
         )
 
+    def _study(self) -> tuple[Path, Path | None]:
+        folder, name = self.project.source_dir, self.project.study_name
+        return folder, folder / name if name else None
+
     def _module_in(self, value: str) -> str:
-        """A library may have imported what a value names, as pydantic does for an ImportString."""
+        """The user's module that a value names, which a library may have imported for it."""
+        if value.startswith(("__main__.", "__main__:")):
+            return value.replace(":", ".")
         name = value.replace(":", ".").rpartition(".")[0]
         while name and not self.project.snapshot.source_of(name):
             name = name.rpartition(".")[0]
@@ -112,16 +125,24 @@ class SpecBuilder:
             named = {*more, *project.plugin_modules, *(c.module for c in parts.values())}
             # An import path may lead through a module that only passes the class on.
             named |= {c.name.replace(":", ".").rpartition(".")[0] for c in parts.values()}
-            named |= mentioned
             defined = [(part, c.target, c.module) for part, c in parts.items()]
             defined += [(part, step, step.__module__) for part, step in project.own_steps.items()]
             defined_in, others = {}, scripts.reached_from(run, snapshot) if run else []
+            main = vars(sys.modules["__main__"])
+            for name in sorted(mentioned):
+                named.add(name)
+                module, _, member = name.partition(".")
+                if module == "__main__" and (target := main.get(member.partition(".")[0])):
+                    files, used = script_code(target)
+                    others += files
+                    named |= used
             for part, target, module in defined:
                 source = snapshot.source_of(module)
                 named.add(module)
                 if module == "__main__":
-                    source, used = script_code(target)
-                    others.append(source)
+                    files, used = script_code(target)
+                    source = files[0]
+                    others += files
                     named |= used
                 if source:
                     defined_in[part] = source.key

@@ -19,7 +19,7 @@ from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS, Component
 from dlk.registry.placeholders import mentions
 from dlk.registry.schema import Parameter, schema_of
-from dlk.runs.inputs import Inputs
+from dlk.usercode.inputs import Inputs
 
 _OPAQUE = object()
 _LIBRARIES = ("dlk.", "torch.", "pytorch_lightning.", "lightning.")
@@ -114,9 +114,10 @@ class _Content:
             return f"sha256:{inputs.digest(written)}" if inputs.counted(written) else value
         # Any other folder may be one that the run fills.
         is_input = os.path.isfile(path) or (self.is_checked and os.path.isdir(path))
-        if is_input and self.is_checked:
+        if is_input and (self.is_checked or inputs.counted(written)):
             self.watched.add(written)
-        return f"sha256:{inputs.digest(written)}" if is_input else value
+            return f"sha256:{inputs.digest(written)}"
+        return value
 
 
 def _mapped(swap: Any, value: Any) -> Any:

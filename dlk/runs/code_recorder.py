@@ -8,59 +8,39 @@ import shutil
 import sys
 from collections.abc import Callable
 
+from dlk.runs.context import Tracker
 from dlk.runs.record import Record
 from dlk.runs.spec import Job
 from dlk.usercode import snapshot as snapshots
-from dlk.usercode.compare import changed_since
-from dlk.usercode.modules import SourceFile
-
-_OF_CODE = ("code", "accepted_code", "defined_in", "coded", "changed", "changed_mid_run")
 
 
-class CodeRecorder:
+class CodeRecorder(Tracker):
     def __init__(self, job: Job, record: Record, earlier: Record | None) -> None:
         """Fills in the record. `earlier` is that of the progress that it goes on from."""
         self._job, self._record, self._earlier = job, record, earlier
         self._sources, self._import_path = job.spec.code.sources(), set(sys.path)
-        self._replaced: list[SourceFile] = []
-        if earlier:
-            copies = job.folder.code(earlier).copies()
-            changed = changed_since(job.folder.code(earlier, accepted=True), job.spec.code)
-            record.changed_mid_run = earlier.changed_mid_run or changed
+        if earlier:  # also what it imported then, and may not import again
+            self._sources = job.spec.code.like(job.folder.code(earlier))
             record.import_dirs = earlier.import_dirs
-            # What it imported then, and may not import again:
-            found = filter(None, (job.spec.code.find(key, earlier.import_dirs) for key in copies))
-            self._sources = {source.key: source for source in found} | self._sources
-            if changed and job.spec.resumes_from_last:
-                self._replaced = [
-                    SourceFile(k, "", c.text) for k, c in copies.items() if c.text is not None
-                ]
-        self._saved = self._checkpoints() if self._replaced else None
         record.code = {key: source.digest for key, source in self._sources.items()}
         record.defined_in, record.coded = dict(job.spec.code.defined_in), snapshots.active().taken
 
     def begin(self, write: Callable[[], None]) -> None:
         """Store the code, and follow what the run imports. `write` saves the record."""
-        self._write, self._process = write, os.getpid()
+        self._write, self._process, folder = write, os.getpid(), self._job.folder
         if not self._earlier or self._earlier.accepted_code is not None:
-            shutil.rmtree(self._job.folder.sources_dir, ignore_errors=True)
-        self._unshared = self._job.folder.keep_code(self._sources.values())
+            for home in (folder.sources_dir, folder.path / "accepted"):
+                shutil.rmtree(home, ignore_errors=True)
+        self._unshared = folder.keep_code(self._sources.values())
         snapshots.active().listeners.append(self._keep_new_imports)
 
-    def end(self, *, has_result: bool) -> None:
+    def end(self) -> None:
         with contextlib.suppress(ValueError):
             snapshots.active().listeners.remove(self._keep_new_imports)
         folder, record = self._job.folder, self._record
         with contextlib.suppress(OSError):  # a run that began at the same time may have them now
             home = folder.sources_dir
             folder.keep_code([s for s in self._unshared if (home / s.key).stat().st_nlink == 1])
-        if self._replaced and not has_result and self._checkpoints() == self._saved:
-            # Nothing of the edited code was saved, as when a typo ended the attempt at once.
-            with contextlib.suppress(OSError):
-                shutil.rmtree(folder.sources_dir)
-                folder.keep_code(self._replaced)
-                vars(record).update({key: getattr(self._earlier, key) for key in _OF_CODE})
-                record.code = {}
         record.code = {key: copy.digest for key, copy in folder.code(record).copies().items()}
 
     def _keep_new_imports(self) -> None:
@@ -76,7 +56,3 @@ class CodeRecorder:
             if self._record.import_dirs != known and os.getpid() == self._process:
                 self._write()
             self._job.folder.keep_code(new)
-
-    def _checkpoints(self) -> set[tuple[str, int]]:
-        files = self._job.folder.checkpoint("last").parent.glob("*.ckpt")
-        return {(file.name, file.stat().st_mtime_ns) for file in files}

@@ -55,6 +55,20 @@ class TrainerHook:
         """The run's length has been read, for a scheduler's `total_steps` or by the user's code."""
 
 
+class Tracker:
+    """Keeps something that a run uses, such as its code, in its record."""
+
+    def update(self) -> bool:
+        """Take in what has happened since the last call, and say whether the record changed."""
+        return False
+
+    def prepare(self, *, is_over: bool) -> None:
+        """The user's `prepare_data` is about to be called, or its `setup` has returned."""
+
+    def end(self) -> None:
+        """The attempt is over."""
+
+
 class RunContext:
     """Given to a manager's parameter of this type. It keeps the history and paces checkpoints."""
 
@@ -75,6 +89,7 @@ class RunContext:
         self.should_prune = should_prune
         self._write = write
         self.hooks: list[TrainerHook] = []
+        self.trackers: list[Tracker] = []
         self.savers = 1
         """How many runs take turns in this process, and so share its time for writing."""
         self.history: list[Row] = []
@@ -113,6 +128,7 @@ class RunContext:
         row = {"step": step, "epoch": epoch} | {
             key: metrics[key] for key in sorted(metrics) if key not in ("step", "epoch")
         }
+        self._track()
         self.history.append(row)
         self.folder.append_history(row)
         self.log("  ".join(f"{key}={value:.6g}" for key, value in row.items()))
@@ -188,6 +204,7 @@ class RunContext:
     @contextlib.contextmanager
     def saving(self, step: int) -> Iterator[None]:
         """Time a checkpoint, to know when the next is due."""
+        self._track()
         began = time.monotonic()
         self.folder.checkpoint("last").parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -198,6 +215,7 @@ class RunContext:
         """Tell the live view how far the run is. It is cheap enough to call at every step."""
         if time.monotonic() - self._shown_at < max(1, self.savers / 16):
             return
+        self._track()
         self._shown_at = time.monotonic()
         monitor = self.record.monitor
         latest = next((row[monitor] for row in reversed(self.history) if monitor in row), None)
@@ -225,6 +243,11 @@ class RunContext:
         """Change these fields of `run.json` at once, so that a kill does not lose them."""
         if any(getattr(self.record, key) != value for key, value in changes.items()):
             vars(self.record).update(changes)
+            self._write(self.folder, self.record)
+
+    def _track(self) -> None:
+        """Whatever progress a kill leaves, the record says what it rests on."""
+        if sum(tracker.update() for tracker in self.trackers):
             self._write(self.folder, self.record)
 
     def pace_among(self, savers: int) -> None:

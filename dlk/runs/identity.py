@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import json
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -65,6 +66,18 @@ def differences(stored: Record, wanted: RunSpec) -> dict[str, str]:
             f"{_INPUTS[name]} changed: the hash was {was} and is now {now}"
         )
     return found
+
+
+def changed_data(stored: Record, wanted: RunSpec) -> list[str]:
+    """What differs, if the two are one run but for the content of their data; or else nothing."""
+    changed = [key for key in _changed_values(stored, wanted) if key not in BUDGET_PATHS]
+    is_content = (_bare(stored.values.get(k)) == _bare(wanted.values.get(k)) for k in changed)
+    inputs = _changed_inputs(stored, wanted)
+    return changed + inputs if all(is_content) and "weights" not in inputs else []
+
+
+def _bare(value: Any) -> str:
+    return re.sub(r"sha256:\w+", "", repr(value))
 
 
 def _changed_values(stored: Record, wanted: RunSpec) -> list[str]:

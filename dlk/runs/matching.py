@@ -6,24 +6,28 @@ import contextlib
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from dlk.config import leaves, with_suffix
 from dlk.credentials import MissingSecret, fill_secrets, secrets_in
 from dlk.errors import ConfigError, Diagnostic, some
 from dlk.files import file_lock
-from dlk.runs import identity, migrate, recorder, roles
+from dlk.runs import identity, migrate, recorder, roles, studies
 from dlk.runs.folder import RunFolder, set_aside
 from dlk.runs.grouping import disagree, group
 from dlk.runs.identity import Relation
+from dlk.runs.pending import PendingChanges
 from dlk.runs.record import FORMAT, Record
 from dlk.runs.rescoring import Rescoring
 from dlk.runs.spec import Job, RunSpec
-from dlk.runs.staleness import Staleness
+from dlk.runs.stale_runs import WAYS_ON, StaleRuns, changed_data
 from dlk.runs.store import RunStore, state_of
+from dlk.usercode.ledger import Write
+from dlk.usercode.workspace import Workspace
 
 _RESTART = "Pass --restart to set the old folder aside and train anew, or choose another save_dir."
+_OF_UPGRADE = ("values", "hashes", "accepted_code", "defined_in", "pending_migrations")
 
 
 class Matcher:
@@ -34,25 +38,29 @@ class Matcher:
         *,
         restart: bool = False,
         restart_stale: bool = False,
+        accept_stale: bool = False,
         supersedes: Callable[[Record], bool] = lambda record: False,
     ) -> None:
         """The stored runs that it `supersedes` match nothing, and are set aside."""
         self.restart, self.restart_stale, self.supersedes = restart, restart_stale, supersedes
+        self.accept_stale = accept_stale
         self.claimed: set[Path] = set()
         """The folders that it has given to jobs."""
         self.warnings: list[Diagnostic] = []
+        self.notes: list[str] = []
         self._stores: dict[Path, RunStore] = {}
-        self._to_set_aside: list[RunFolder] = []
         self._new_roles: dict[Path, roles.Changes] = {}
-        self._to_upgrade: dict[Job, Record] = {}
-        self._staleness = Staleness()
-        self._rescoring = Rescoring()
+        self._pending, self._rescoring = PendingChanges(), Rescoring()
+        self._workspaces: set[Workspace] = set()
+        self._surveyed: set[Path] = set()
+        """The save_dirs in which it has judged the runs that are not the command's."""
+        self._stale = StaleRuns(self._pending, self.notes)
 
     def store(self, spec: RunSpec) -> RunStore:
         if spec.save_dir not in self._stores:
             self._stores[spec.save_dir] = RunStore(spec.save_dir, self.supersedes)
             self._stores[spec.save_dir].read_new()
-            self._staleness.survey(self._stores[spec.save_dir], spec)
+            self._workspaces.update(filter(None, [spec.workspace]))
         return self._stores[spec.save_dir]
 
     @property
@@ -67,11 +75,20 @@ class Matcher:
         return any(self._new_roles.values()) or bool(self._rescoring.pending)
 
     def match(
-        self, specs: Sequence[RunSpec], selected: Collection[RunSpec] | None = None
+        self,
+        specs: Sequence[RunSpec],
+        selected: Collection[RunSpec] | None = None,
+        *,
+        proposing: Sequence[RunSpec] = (),
     ) -> dict[RunSpec, Job]:
-        """Each spec's job, in order. Only `selected` ones can be refused or restarted."""
+        """Each spec's job, in order. Only `selected` ones can be refused or restarted.
+
+        `proposing` stand for the runs that a sampler has yet to propose.
+        """
         found: dict[RunSpec, Job] = {}
         self._restate(specs)
+        for spec in specs if self.accept_stale else ():
+            self._stale.accept_data(self.store(spec), spec)
         for anywhere in (False, True):
             for relation in (Relation.SAME, Relation.LARGER_BUDGET):
                 for spec in specs:
@@ -85,29 +102,41 @@ class Matcher:
             if new or stored.pending_migrations or stored.format < FORMAT:
                 migrate.upgrade(stored, job.folder.sources_dir, spec.code)
                 stored.values = {k: v for k, v in spec.values.items() if k in new} | stored.values
-                self._to_upgrade[job] = stored
+                self._pending.amend(job, stored, _OF_UPGRADE)
         for spec in specs if not self.restart else ():
             if spec not in found and (job := self._finished_before(spec)):
                 found[spec] = job
-        stale = {
-            spec for spec, job in found.items() if self._staleness.check(job, self._stored(job))
-        }
         jobs = {spec: found.get(spec) or Job.new(spec) for spec in specs}
         conflicts: dict[Diagnostic, list[str]] = defaultdict(list)
-        for spec in specs if selected is None else selected:
+        chosen = specs if selected is None else selected
+        has_other_data = False
+        for spec in chosen:
             job, faults = (found[spec], []) if spec in found else self._make_room(spec)
-            if (self.restart and (faults or spec in found)) or (
-                self.restart_stale and spec in stale
-            ):
-                job = self._start_over(job)
+            is_stale = bool(faults and changed_data(self.store(spec), spec))
+            if (self.restart and (faults or spec in found)) or (self.restart_stale and is_stale):
+                studies.spare_original(self.store(spec).records.get(job.name), spec)
+                job = self._pending.start_over(job)
             else:
+                has_other_data |= is_stale
                 for fault in faults:
                     conflicts[fault].append(job.name)
                 job = self._rescoring.of_job(job, self._stored(job)) if spec in found else job
             jobs[spec] = job
         if conflicts:
-            raise _refusal(conflicts)
-        if live := [folder.name for folder in self._to_set_aside if folder.is_live()]:
+            raise _refusal(conflicts, has_other_data)
+        trains = bool(proposing) or not all(jobs[spec].is_finished for spec in chosen)
+        trains |= self.restart_stale
+        matched = [(job, self._stored(job), True) for job in found.values()]
+        findings = self._stale.judge([*matched, *self._beside([*specs, *proposing], trains)])
+        if self.accept_stale:
+            self._stale.accept(findings)
+        elif self.restart or self.restart_stale:
+            jobs |= self._stale.restart(findings, specs, set(chosen), trains)
+        else:
+            self._stale.refuse(findings, set(chosen), trains)
+        if live := [
+            folder.name for folder in self._pending.to_set_aside.values() if folder.is_live()
+        ]:
             raise ConfigError(
                 f"--restart: another command is training {some(live)}. Stop it first."
             )
@@ -115,8 +144,7 @@ class Matcher:
             raise ConfigError(
                 f"another command is training {some(live)} from an older winner. Stop it first."
             )
-        _require_secrets([jobs[spec] for spec in (specs if selected is None else selected)])
-        self.warnings += self._staleness.warnings()
+        _require_secrets([jobs[spec] for spec in chosen])
         return jobs
 
     def share_roles(self, specs: Sequence[RunSpec]) -> None:
@@ -127,7 +155,7 @@ class Matcher:
                 self._new_roles.setdefault(save_dir / name, changes)
 
     def sets_aside(self, folder: RunFolder) -> bool:
-        return any(each.path == folder.path for each in self._to_set_aside)
+        return self._pending.sets_aside(folder)
 
     def commit(self) -> None:
         """Make the changes that `match` decided on."""
@@ -138,20 +166,43 @@ class Matcher:
             if changes:
                 recorder.update_roles(RunFolder(path), changes)
         self._new_roles = {}
-        for job, record in self._to_upgrade.items():
-            recorder.upgrade(job, record)
-        self._to_upgrade = {}
+        self.close_writes()
         self._rescoring.commit()
-        set_aside(self._to_set_aside)
-        self._staleness.commit()
-        self._to_set_aside = []
+        self._pending.commit()
+
+    def close_writes(self) -> None:
+        """Have the ledgers say what the runs that were killed have left."""
+        for inputs in {each.inputs for each in self._workspaces}:
+
+            def is_over(write: Write, home: Path = inputs.save_dir) -> bool:
+                folder = RunFolder(home / write.run.partition(" ")[2])
+                return not (folder.is_run() and folder.is_live())
+
+            inputs.ledger.close(is_over)
+            migrate.drop_notes(inputs.save_dir)
+
+    def _beside(self, specs: Sequence[RunSpec], trains: bool) -> Iterator[tuple[Job, Record, bool]]:
+        """The study's runs that no job has. All of its runs take on the name of its file."""
+        for save_dir, spec in {spec.save_dir: spec for spec in specs}.items():
+            if save_dir in self._surveyed:
+                continue
+            self._surveyed.update([save_dir] * trains)
+            records = self.store(spec).records
+            matched = {name for name in records if save_dir / name in self.claimed}
+            for name, record in studies.own_runs(records, matched, spec, trains).items():
+                if spec.study not in ("", record.study) and not studies.original(record, spec):
+                    record.study = spec.study
+                    self._pending.amend(Job.new(spec, name), record, ["study"])
+                if name not in matched:
+                    yield Job.new(spec, name), record, False
 
     def _restate(self, specs: Sequence[RunSpec]) -> None:
         """Have the records that await a migration say what they are by today's rules."""
-        for store in dict.fromkeys(map(self.store, specs)):
-            if waiting := [name for name, each in store.records.items() if each.pending_migrations]:
-                inputs = {path: digest for spec in specs for path, digest in spec.inputs.items()}
-                upgrade = migrate.ValuesUpgrade([spec.values for spec in specs], inputs)
+        for store, workspace in {self.store(spec): spec.workspace for spec in specs}.items():
+            waiting = [name for name, each in store.records.items() if each.pending_migrations]
+            if waiting and workspace:
+                data = {path: digest for spec in specs for path, digest in spec.inputs.items()}
+                upgrade = migrate.ValuesUpgrade([s.values for s in specs], data, workspace.inputs)
                 for name in waiting:
                     upgrade(store.records[name], store.folder(name).read_config)
                     store.index(name)
@@ -230,12 +281,6 @@ class Matcher:
                 return [Diagnostic("the folder holds files, and no run.json to say what they are")]
         return []
 
-    def _start_over(self, job: Job) -> Job:
-        folder, own = self.store(job.spec).folder(job.name), Job.new(job.spec).folder
-        self._to_set_aside.append(folder)
-        self._staleness.dismiss(job.folder, folder)
-        return Job(job.spec, folder if own.path.exists() else own, trial=job.trial)
-
 
 def set_aside_if(folders: Sequence[RunFolder], condition: Callable[[Record], bool]) -> int:
     """Of folders in one save_dir, each is judged as it is now: another command may have acted."""
@@ -255,11 +300,13 @@ def _suffixed(spec: RunSpec, tag: str) -> str:
     return with_suffix(spec.name, f"_{'ft-' if spec.started_from else ''}{tag}")
 
 
-def _refusal(conflicts: dict[Diagnostic, list[str]]) -> ConfigError:
+def _refusal(conflicts: dict[Diagnostic, list[str]], has_other_data: bool) -> ConfigError:
     faults = [
         fault._replace(message=f"{fault.message.removesuffix('.')}, in {some(names)}.")
         for fault, names in conflicts.items()
     ]
+    if has_other_data:
+        return ConfigError(*faults, Diagnostic("Results of other data are stale.", hint=WAYS_ON))
     return ConfigError(*faults, Diagnostic("A different run already has this name.", hint=_RESTART))
 
 

@@ -20,10 +20,12 @@ from dlk.config import INCIDENTAL_KEYS
 from dlk.credentials import hide, redact, remember
 from dlk.hashing import hash_file, hash_text
 from dlk.runs.record import FORMAT, Record
+from dlk.usercode import digests
 from dlk.usercode.compare import RunCode, agree
+from dlk.usercode.inputs import Inputs
 from dlk.usercode.store import Copy
 
-_VALUES, _CODE = "values of 726307f", "code of 726307f"
+_VALUES, _CODE, _SIZES = "values of 726307f", "code of 726307f", "large inputs by size"
 REPEATS = "task.datamodule.config.repeats"
 """The value "allow" is left out of a record, so that it equals one of format 1."""
 _MOST_BYTES_READ = 2**30
@@ -34,7 +36,7 @@ def read_record(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The content of a `run.json` of any known format, in today's."""
     if stored["format"] == FORMAT:
         return stored
-    pending = [] if stored.get("rules", 1) > 1 else [_VALUES]
+    pending = [_SIZES if stored.get("rules", 1) > 1 else _VALUES]
     new: dict[str, Any] = {"pending_migrations": pending}
     cause = ["the code or the data"]
     new["changed"] = cause if stored.get("stale") else []
@@ -87,20 +89,50 @@ def read_plan(save_dir: Path) -> dict[str, Any]:
     return {key: json.loads(f.read_bytes()) if f.exists() else [] for key, f in files.items()}
 
 
+def has_all_code(record: Record) -> bool:
+    return _CODE not in record.pending_migrations
+
+
+def created_files(study_dir: Path) -> list[str]:
+    """The files in the study's data that `.inputs.json` has as its runs' own, still unchanged."""
+    found = []
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+        for written, note in json.loads((study_dir / ".inputs.json").read_bytes()).items():
+            top = os.path.expanduser(written)
+            for path, status in digests.walk(top):
+                name = path[len(top) :].strip(os.sep)
+                mark = note.get("made", {}).get(name)
+                # A sweep that was killed has noted only what was there before it.
+                is_new = name not in note.get("before", [name])
+                if is_new or (mark is not None and mark in (status.st_size, digests.digest(path))):
+                    found.append(path)
+    return found
+
+
+def drop_notes(study_dir: Path) -> None:
+    """Call once the ledger has the `created_files`."""
+    with contextlib.suppress(OSError):
+        (study_dir / ".inputs.json").unlink()
+
+
 class ValuesUpgrade:
     """Restates old records' values and hashes as today's rules would give them for one study."""
 
-    def __init__(self, values: Iterable[Mapping[str, Any]], inputs: Mapping[str, str]) -> None:
-        """`values` are those of the study's runs, and `inputs` their files' digests by path."""
-        self._values, self._inputs = values, inputs
+    def __init__(
+        self, values: Iterable[Mapping[str, Any]], declared: Mapping[str, str], inputs: Inputs
+    ) -> None:
+        """`values` are those of the study's runs, and `declared` their data's digests by path."""
+        self._values, self._inputs, self._counted = values, declared, inputs.counted
 
     def __call__(self, record: Record, config: Callable[[], Any]) -> None:
         """Change the record in memory. `config` reads the run's `config.json`."""
-        if _VALUES not in record.pending_migrations:
-            return
-        record.values = {key: self._restated(key, each) for key, each in record.values.items()}
+        is_first = _VALUES in record.pending_migrations
+        new = self._first_digests if is_first else self._large_digests
+        record.values = {key: self._restated(key, each, new) for key, each in record.values.items()}
         if data := record.hashes.get("data"):
-            record.hashes["data"] = self._new_digests.get(data, data)
+            record.hashes["data"] = new.get(data, data)
+        if not is_first:
+            return
         # A parameter was left out if it had a name such as `num_workers`, or equalled save_dir.
         searched = {path: record.params[key] for key, path in record.paths.items()}
         for key in self._seen.keys() - record.values.keys():
@@ -121,16 +153,25 @@ class ValuesUpgrade:
         return seen
 
     @functools.cached_property
-    def _new_digests(self) -> dict[str, str]:
-        return {_first_digest(path): digest for path, digest in self._inputs.items()}
+    def _first_digests(self) -> dict[str, str]:
+        """Today's digests by the first release's, in which a datamodule's folder was its path."""
+        hashed = {_first_digest(path): digest for path, digest in self._inputs.items()}
+        return {**self._inputs, **hashed}
 
-    def _restated(self, key: str, value: Any) -> Any:
+    @functools.cached_property
+    def _large_digests(self) -> dict[str, str]:
+        found = {}
+        for written, digest in self._inputs.items():
+            top = Path(written).expanduser()
+            files = [top / name for name in self._counted(written) if name]
+            if sum(map(os.path.getsize, files)) > _MOST_BYTES_READ:
+                found[_digest(top, files)] = digest
+        return found
+
+    def _restated(self, key: str, value: Any, new: Mapping[str, str]) -> Any:
         if isinstance(value, list):
-            return [self._restated(key, item) for item in value]
-        if not isinstance(value, str):
-            return value
-        # A folder that a datamodule was given counted by its path.
-        digest = self._inputs.get(value) or self._new_digests.get(value.removeprefix("sha256:"))
+            return [self._restated(key, item, new) for item in value]
+        digest = isinstance(value, str) and new.get(value.removeprefix("sha256:"))
         is_used = digest and any(f"sha256:{digest}" in each for each in self._seen.get(key, ()))
         return f"sha256:{digest}" if is_used else value
 

@@ -62,7 +62,7 @@ class Record:
     study: str = ""
     """The study's file, as a path from the save_dir. Runs of different studies are ranked apart."""
     reads: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The `files`, `inputs`, `variables` and `packages` that it was seen to use, by name."""
+    """What it was seen to use: `files`, `listings`, `inputs`, `variables` and `packages`."""
     code: dict[str, str] = field(default_factory=dict)
     """The hash of each file of the user's code, by its path below `plugins/`."""
     accepted_code: dict[str, str] | None = None
@@ -104,6 +104,8 @@ class Record:
     diverged: bool = False
     error: str | None = None
     notices: list[str] = field(default_factory=list)
+    run_id: str = ""
+    """By this, the files that it wrote are told from those of an earlier run of its name."""
     attempts: int = 0
     started: str = ""
     elapsed: float = 0.0

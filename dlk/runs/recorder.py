@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import os
 import shutil
 import socket
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from dlk.credentials import remember, remember_environment
@@ -22,12 +23,13 @@ from dlk.runs.code_recorder import CodeRecorder
 from dlk.runs.context import Diverged, Pruned, RunContext
 from dlk.runs.folder import Locked, RunFolder
 from dlk.runs.identity import Relation
+from dlk.runs.read_recorder import Leak, ReadRecorder
 from dlk.runs.record import FINISHED, FORMAT, Record, State
 from dlk.runs.spec import Job
 from dlk.runs.store import record_of
+from dlk.usercode.compare import changed_since
 
 _SHARED_LOCK = ".shared.lock"
-_code_recorders: dict[RunContext, CodeRecorder] = {}
 
 
 def write(folder: RunFolder, record: Record) -> None:
@@ -84,10 +86,17 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     elif stored and stored.state in FINISHED:
         record.notices.append(f"{job.name} starts over, as it has no checkpoint to go on from.")
     record.attempts += 1
+    # Without progress in its folder, it may still go on from a file of its own elsewhere.
+    if stored and (goes_on or not _has_other_code(job, stored)):
+        record.run_id = stored.run_id
+    if stored and goes_on:
+        record.reads, record.accepted = stored.reads, stored.accepted
+        record.changed_mid_run = stored.changed_mid_run
+    record.run_id = record.run_id or os.urandom(8).hex()
     code = CodeRecorder(job, record, stored if goes_on else None)
     write(folder, record)
-    code.begin(lambda: write(folder, record))
     _keep_start(job, record)
+    code.begin(lambda: write(folder, record))
     context = RunContext(
         folder, record, job.spec.seed, debug=job.debug, should_prune=job.should_prune, write=write
     )
@@ -95,8 +104,14 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     context.log(f"attempt {record.attempts} at {job.name}, on {record.threads} thread(s)")
     for notice in record.notices:
         context.log(notice)
-    _code_recorders[context] = code
+    workspace = job.spec.workspace
+    context.trackers = [code, ReadRecorder(job, record, workspace)] if workspace else [code]
     return context
+
+
+def _has_other_code(job: Job, stored: Record) -> bool:
+    code = job.folder.code(stored, accepted=True)
+    return bool(changed_since(code, job.spec.code, is_same_run=True))
 
 
 def has_progress(job: Job) -> bool:
@@ -123,8 +138,12 @@ def _keep_start(job: Job, record: Record) -> None:
 def end(context: RunContext, error: BaseException | None) -> None:
     """Record how the attempt ended."""
     record, folder = context.record, context.folder
-    if code := _code_recorders.pop(context, None):
-        code.end(has_result=error is None or isinstance(error, Pruned))
+    trackers, context.trackers = context.trackers, []
+    for tracker in trackers:
+        try:
+            tracker.end()
+        except Leak as leak:
+            error = leak
     if error is None or isinstance(error, Pruned):
         # State goes last: a kill between the two leaves a run to retry, never one that is
         # called done and has no metrics.
@@ -182,30 +201,16 @@ def reserve(job: Job, state: State) -> None:
         write(job.folder, dataclasses.replace(record, trial=job.trial))
 
 
-def amend(folder: RunFolder, judged: Record, fields: Iterable[str]) -> None:
+def amend(job: Job, judged: Record, fields: Collection[str]) -> None:
     """Store these fields of a record, unless the run has been taken up since it was read."""
+    folder = job.folder
     with contextlib.suppress(Locked, ConfigError, OSError), folder.locked():
         if (record := folder.read_record()) and record.attempts == judged.attempts:
+            if "accepted_code" in fields and (accepted := judged.accepted_code):
+                today = job.spec.code.like(folder.code(judged, accepted=True))
+                kept = [each for key, each in today.items() if accepted.get(key) == each.digest]
+                folder.keep_code(kept, "accepted")
             write(folder, dataclasses.replace(record, **{f: getattr(judged, f) for f in fields}))
-
-
-def upgrade(job: Job, record: Record) -> None:
-    """Store a record that has been brought up to date in memory, with its accepted code."""
-    if accepted := record.accepted_code:
-        sources = job.spec.code.sources().values()
-        with contextlib.suppress(OSError):
-            job.folder.keep_code([s for s in sources if accepted[s.key] == s.digest], "accepted")
-    fields = ["values", "hashes", "accepted_code", "defined_in", "pending_migrations"]
-    amend(job.folder, record, fields)
-
-
-def mark_stale(folder: RunFolder, since: int) -> None:
-    """Mark a run as stale for good, if it was still training at this time, in nanoseconds."""
-    with contextlib.suppress(Locked, ConfigError, OSError):
-        if (folder.path / "run.json").stat().st_mtime_ns >= since:
-            with folder.locked():
-                if record := folder.read_record():
-                    write(folder, dataclasses.replace(record, changed_mid_run=["the data"]))
 
 
 def update_roles(folder: RunFolder, changes: roles.Changes) -> None:

@@ -14,6 +14,7 @@ from dlk.runs.context import RunContext, TrainerHook
 from dlk.runs.folder import RunFolder
 from dlk.runs.record import Objective, Record
 from dlk.usercode.compare import RunCode
+from dlk.usercode.workspace import Workspace
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,10 @@ class RunSpec:
     code: RunCode = field(default_factory=RunCode)
     inputs: Mapping[str, str] = field(default_factory=dict)
     """The digest of each file or folder that is declared as its data, by the path as written."""
+    workspace: Workspace | None = None
+    study: str = ""
+    names_save_dir: bool = True
+    """False if the study leaves `save_dir` at its default."""
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """The record's `versions` and `git_commit`."""
     locate: Callable[[Sequence[str]], Place] | None = None
@@ -114,7 +119,7 @@ class Job:
     def new_record(self, **state: Any) -> Record:
         spec = self.spec
         shared: tuple[str, ...] = ("params", "paths", "values", "hashes", "started_from", "threads")
-        shared += ("score", "roles", "pooled", "follows")
+        shared += ("study", "score", "roles", "pooled", "follows")
         described = {key: getattr(spec, key) for key in shared} | spec.objective._asdict()
         return Record(name=self.name, trial=self.trial, **described, **spec.provenance, **state)
 

@@ -1,82 +1,81 @@
-"""Which stored runs were trained with other code than this command has."""
+"""Whether a stored run is stale: what it read, against what it would read today."""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import NamedTuple
+import datetime
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from dlk.errors import Diagnostic, some
-from dlk.runs import recorder
-from dlk.runs.folder import RunFolder
+from dlk.runs import migrate, recorder
 from dlk.runs.record import FINISHED, Record
 from dlk.runs.spec import Job, RunSpec
-from dlk.runs.store import RunStore
 from dlk.usercode.compare import changed_since
+from dlk.usercode.workspace import Reads, Workspace, shown
 
 
-class _Finding(NamedTuple):
+@dataclass
+class Finding:
+    """A stored run, held against today's code and surroundings."""
+
+    job: Job
+    """The job that has the run; or else the run's folder, with any spec of the command."""
     record: Record
     is_ours: bool
+    changed: list[str]
+    upgraded: list[str]
+    """The packages in other versions, which matter only to a command that trains."""
+
+    def reasons(self, *, trains: bool) -> list[str]:
+        return [*self.changed, *self.record.changed_mid_run, *(self.upgraded if trains else ())]
 
 
 class Staleness:
+    """One command's comparisons, each of which is made once."""
+
     def __init__(self) -> None:
-        self._changes: dict[object, list[str]] = {}
-        self._found: dict[Path, _Finding] = {}
-        self._told: set[Path] = set()
+        self._code: dict[object, list[str]] = {}
+        self._now = functools.cache(Workspace.now)
 
-    def survey(self, store: RunStore, example: RunSpec) -> None:
-        """Runs that this command does not name will be ranked beside its own all the same."""
-        for name, stored in store.records.items():
-            is_known = stored.code and not stored.pending_migrations
-            if is_known and not stored.changed_mid_run and stored.state in FINISHED:
-                changed = self._changed(store.folder(name), stored, example)
-                is_like = example.code.is_like(store.folder(name).code(stored))
-                if (stored.changed and not changed and is_like) or (changed and not stored.changed):
-                    stored.changed = changed
-                    self._found[store.save_dir / name] = _Finding(stored, False)
+    def judge(self, job: Job, stored: Record, is_ours: bool) -> Finding | None:
+        """None for a run that has neither a result nor progress to go on from."""
+        if stored.state not in FINISHED and not (is_ours and recorder.has_progress(job)):
+            return None
+        finding = Finding(job, stored, is_ours, self._changed_code(job, stored, is_ours), [])
+        for kind, today in self._today(job.spec, stored, is_ours).items():
+            was = stored.reads[kind]
+            names = [shown(kind, n, was[n], now) for n, now in today.items() if now != was[n]]
+            (finding.upgraded if kind == "packages" else finding.changed).extend(names)
+        finding.changed = list(dict.fromkeys(finding.changed))
+        return finding
 
-    def check(self, job: Job, stored: Record) -> bool:
-        """Whether the job's result is stale, or will be if it goes on."""
-        is_marked = self._found.pop(job.folder.path, None) or stored.stale
-        if stored.state not in FINISHED and not recorder.has_progress(job):
-            return False
-        stored.changed = self._changed(job.folder, stored, job.spec)
-        if is_marked or stored.stale:
-            self._found[job.folder.path] = _Finding(stored, True)
-        return stored.stale
+    def accept(self, finding: Finding, also: Sequence[str] = ()) -> None:
+        """Make the record, in memory, that of a result of today's files."""
+        spec, record = finding.job.spec, finding.record
+        time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        record.accepted.append({"time": time, "changed": [*also, *finding.reasons(trains=True)]})
+        for kind, today in self._today(spec, record, is_ours=False).items():
+            record.reads[kind] |= today
+        if self._changed_code(finding.job, record, finding.is_ours):
+            stored = finding.job.folder.code(record, accepted=True)
+            record.accepted_code = {
+                key: each.digest for key, each in spec.code.like(stored).items()
+            }
+            record.defined_in = dict(spec.code.defined_in) if spec.code.is_like(stored) else {}
+        finding.changed, record.changed, record.changed_mid_run = [], [], []
 
-    def dismiss(self, *folders: RunFolder) -> None:
-        for folder in folders:
-            self._found.pop(folder.path, None)
+    def _changed_code(self, job: Job, stored: Record, is_ours: bool) -> list[str]:
+        if not is_ours and not migrate.has_all_code(stored):
+            return list(stored.changed)
+        code = job.folder.code(stored, accepted=True)
+        if (key := (code.version, job.spec.code, is_ours)) not in self._code:
+            self._code[key] = changed_since(code, job.spec.code, is_same_run=is_ours)
+        return list(self._code[key])
 
-    def warnings(self) -> list[Diagnostic]:
-        """Warnings about the findings that are new since the last call."""
-        new = {path: each for path, each in self._found.items() if path not in self._told}
-        self._told.update(new)
-        hint = "The results are kept, and marked as stale. --restart-stale trains them anew."
-        faults, usual = [], hint
-        if names := [path.name for path, each in new.items() if each.record.changed]:
-            files = list(dict.fromkeys(k for each in new.values() for k in each.record.changed))
-            has = "has" if len(files) == 1 else "have"
-            if not any(each.is_ours for each in new.values() if each.record.changed):
-                hint = "They are kept, and marked as stale. They are not runs of this command."
-            faults.append(
-                Diagnostic(f"{some(files)} {has} changed since {some(names)} trained.", hint=hint)
-            )
-        if names := [p.name for p, (r, _) in new.items() if r.changed_mid_run and not r.changed]:
-            faults.append(
-                Diagnostic(f"{some(names)} trained partly with other code or data.", hint=usual)
-            )
-        return faults
-
-    def commit(self) -> None:
-        for path, finding in self._found.items():
-            recorder.amend(RunFolder(path), finding.record, ["changed"])
-        self._found = {}
-
-    def _changed(self, folder: RunFolder, stored: Record, spec: RunSpec) -> list[str]:
-        code = folder.code(stored, accepted=True)
-        if (key := (code.version, spec.code)) not in self._changes:
-            self._changes[key] = changed_since(code, spec.code)
-        return self._changes[key]
+    def _today(self, spec: RunSpec, stored: Record, is_ours: bool) -> Reads:
+        """Today's digests under the names that a run recorded. A matched run has today's data."""
+        return {
+            kind: {n: now for n in names if (now := self._now(spec.workspace, kind, n)) is not None}
+            for kind, names in stored.reads.items()
+            if spec.workspace and not (is_ours and kind == "inputs")
+        }

@@ -172,12 +172,19 @@ def without_descendants(runs: list[StoredRun]) -> list[StoredRun]:
 
 def _compare_with_newest(runs: list[StoredRun]) -> None:
     """Note in each record what has changed for the runs that were trained after it."""
-    code = NewestCode()
+    code: dict[str, NewestCode] = defaultdict(NewestCode)
+    read: dict[tuple[str, str, str], str] = {}
     # A run without a result sets no standard: a typo since undone may have ended it.
     ordered = sorted(runs, key=lambda r: (r.state in FINISHED, r.record.coded, r.record.started))
     for run in reversed(ordered):
-        if run.record.code and not run.record.stale:
-            run.record.changed = code.changed_since(run.folder.code(run.record, accepted=True))
+        if (record := run.record).stale:
+            continue
+        study = record.study
+        own = {(study, k, n): v for k, each in record.reads.items() for n, v in each.items()}
+        record.changed = [key[2] for key, digest in own.items() if read.get(key, digest) != digest]
+        if record.code and not record.changed:
+            record.changed = code[study].changed_since(run.folder.code(record, accepted=True))
+        read.update({} if record.changed else own)
 
 
 def _read(folder: RunFolder) -> StoredRun | None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from dlk.prepare.programs import ask_programs
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
 from dlk.registry.resolver import BlockResolver
-from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.runs.matching import Matcher
 from dlk.runs.spec import Job, RunResult
@@ -50,6 +48,7 @@ class Options:
     restart_stale: bool = False
     stage: str | None = None
     share: bool = True
+    accept_stale: bool = False
 
     def is_inline(self, plan: Plan) -> bool:
         return self.debug or (self.in_process and plan.launcher is None)
@@ -90,6 +89,7 @@ class Sweep:
         self.matcher = Matcher(
             restart=options.restart,
             restart_stale=options.restart_stale,
+            accept_stale=options.accept_stale,
             supersedes=origins.supersedes,
         )
         self.search: Strategy = (
@@ -111,7 +111,8 @@ class Sweep:
     def messages(self) -> list[str]:
         """Warnings, and what was done to the data."""
         warnings = [*self.checker.warnings, *self.matcher.warnings]
-        return [*(str(warning.as_warning()) for warning in warnings), *self.checker.notes]
+        notes = [*self.checker.notes, *self.matcher.notes]
+        return [*(str(warning.as_warning()) for warning in warnings), *notes]
 
     @property
     def is_finished(self) -> bool:
@@ -143,9 +144,10 @@ class Sweep:
                 results = self._train(JobQueue([job], [(job,)]))
         else:
             self._ask_programs()
-            with serving, self._watching_inputs():
+            with serving:
                 self._precompute()
                 results = self._train(self.queue())
+            self.matcher.close_writes()
             self._has_run = True
         if any(result.state == "failed" for result in results):
             raise SweepFailed.of(results)
@@ -184,25 +186,6 @@ class Sweep:
         if not options.share or options.fuse or options.debug or is_steered or self.launcher.queues:
             return []
         return families(jobs, builder, self.matcher)
-
-    @contextlib.contextmanager
-    def _watching_inputs(self) -> Iterator[None]:
-        watched: dict[Path, set[str]] = {}
-        for job in self.search.examples:
-            watched.setdefault(job.spec.save_dir, set()).update(job.spec.inputs)
-
-        def warn(fault: Diagnostic) -> None:
-            self.view.say(str(fault.as_warning()))
-
-        def spoil(since: int) -> None:
-            for job in (job for job in self.search.every_job if not job.is_finished):
-                recorder.mark_stale(job.folder, since)
-
-        with contextlib.ExitStack() as stack:
-            for save_dir, paths in watched.items():
-                inputs = self.project.builder.inputs(save_dir)
-                stack.enter_context(inputs.watching(paths, warn, spoil))
-            yield
 
     def _ask_programs(self) -> None:
         """Let a script's own parser refuse the runs' values, if there is anything to train."""

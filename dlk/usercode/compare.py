@@ -38,8 +38,17 @@ class RunCode:
     """Another program runs it, so its files go by their paths."""
 
     def sources(self) -> dict[str, SourceFile]:
-        reached = (self.snapshot or snapshots.active()).reached_from(self.modules)
-        return dict(sorted((reached | {source.key: source for source in self.others}).items()))
+        reached = (self.snapshot or snapshots.active()).reached_from(self.modules).values()
+        return dict(sorted({each.key: each for each in (*reached, *self.others) if each}.items()))
+
+    def names(self) -> Iterable[str]:
+        """The modules that it imports, installed ones too."""
+        return (self.snapshot or snapshots.active()).reached_from(self.modules).keys()
+
+    def like(self, stored: StoredCode) -> dict[str, SourceFile]:
+        """Today's version of a stored run's code."""
+        found = {key: self.find(key, stored.import_dirs) for key in stored.copies()}
+        return {key: source for key, source in found.items() if source} | self.sources()
 
     def certain(self) -> list[SourceFile]:
         """The files that are imported before a run begins."""
@@ -58,8 +67,8 @@ class RunCode:
         return vars(self) | {"snapshot": None}
 
 
-def changed_since(stored: StoredCode, today: RunCode) -> list[str]:
-    """The files of a stored run that now mean something else."""
+def changed_since(stored: StoredCode, today: RunCode, *, is_same_run: bool) -> list[str]:
+    """The files of a stored run that now mean something else. Another run may use others too."""
     sources, kept = today.sources(), stored.copies()
     parts = {part: sources.get(key) for part, key in today.defined_in.items()}
 
@@ -75,7 +84,7 @@ def changed_since(stored: StoredCode, today: RunCode) -> list[str]:
     come = {module_name(key) for p, key in today.defined_in.items() if p not in stored.defined_in}
     used = {source.key for source in snapshot.certain(today.modules - come)}
     added = [s for s in today.certain() if not {s.key, twin_key(s.key)} & {*kept}]
-    added = [s for s in added if s.key in used or not _only_defines(s)]
+    added = [s for s in added if (is_same_run if s.key in used else not _only_defines(s))]
     dropped = {key for part, key in stored.defined_in.items() if part not in today.defined_in}
     if dropped and all(_only_defines(kept[key]) for key in kept.keys() - sources.keys()):
         dropped = set()
@@ -116,11 +125,11 @@ def _changes(
 
 
 def agree(first: SourceFile | Copy, second: SourceFile | Copy) -> bool:
-    return first.digest == second.digest or _meaning(first) == _meaning(second)
+    return first.digest == second.digest or meaning(first) == meaning(second)
 
 
-def _meaning(source: SourceFile | Copy) -> str:
-    """Equal for texts that differ in comments, docstrings and layout alone."""
+def meaning(source: SourceFile | Copy) -> str:
+    """A digest that is equal for texts that differ in comments, docstrings and layout alone."""
     if source.digest not in _meanings and source.text is not None:
         with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             tree = _WithoutDocstrings().visit(ast.parse(source.text))

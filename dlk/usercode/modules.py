@@ -18,10 +18,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from dlk.usercode.site import _dlk_observer as observer
+
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
 _PARENT = "__parent__"
 _IMPORT = re.compile(rb"import\b[ \t]*(\([^)]*\)|(?:\\\r?\n|[^\n;])*)")
 _FROM = re.compile(rb"\bfrom\s*([.\w]+)[\s\\]*$")
+_read_on_import: dict[str, list[list[str]]] = {}
+"""By a module's file, the journal of its import: what it read counts for every run that has it."""
 ENDINGS = (f"{os.sep}__init__.py", ".py")
 
 
@@ -39,8 +43,7 @@ class SourceFile:
 
 def is_own(path: str) -> bool:
     """Whether a file or folder is the user's, as opposed to installed or dlk's."""
-    is_installed = "site-packages" in path or "dist-packages" in path
-    return not is_installed and not f"{path}{os.sep}".startswith(_LIBRARIES)
+    return not observer.is_installed(path) and not f"{path}{os.sep}".startswith(_LIBRARIES)
 
 
 class Loader(SourceFileLoader):
@@ -54,7 +57,13 @@ class Loader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         self._tell(module, self.source)
-        super().exec_module(module)
+        watch = observer.Watch("", "", "", os.getcwd(), os.path.dirname(self.source.file))
+        _read_on_import[self.source.file] = watch.rows
+        observer.start(watch)
+        try:
+            super().exec_module(module)
+        finally:
+            observer.watches.remove(watch)
 
     def path_stats(self, path: str) -> Mapping[str, Any]:
         return {"mtime": int(self.source.digest[:8], 16), "size": len(self.source.text)}
@@ -64,6 +73,10 @@ class Loader(SourceFileLoader):
 
     def set_data(self, path: str, data: Any, *, _mode: int = 0o666) -> None:
         super().set_data(_own_bytecode(path), data, _mode=_mode)
+
+
+def read_on_import(source: SourceFile) -> list[list[str]]:
+    return _read_on_import.get(source.file, [])
 
 
 def is_served(module: object, name: str) -> bool:

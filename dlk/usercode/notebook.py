@@ -9,18 +9,24 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
+from dlk.credentials import is_credential
+from dlk.hashing import hash_object
 from dlk.usercode.modules import SourceFile
 from dlk.usercode.outdated import gist, nested
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
 
-def script_code(target: Any) -> tuple[SourceFile, set[str]]:
-    """A class or function of `__main__` with all that it uses there, and the modules it uses."""
-    lines, modules = [], set()
+def script_code(target: Any) -> tuple[list[SourceFile], set[str]]:
+    """A class or function of `__main__` with all that it uses there, and the modules it uses.
+
+    The first file has its text, and the second, if any, the digests of the data that it uses.
+    """
+    lines, data, modules = [], [], set()
     seen: set[Any] = set()
     title = getattr(target, "__name__", type(target).__name__)
     pending = [(title, target), (title, type(target))]
@@ -32,11 +38,15 @@ def script_code(target: Any) -> tuple[SourceFile, set[str]]:
             pending += value.keywords.items()
         elif isinstance(value, ModuleType):
             modules.add(value.__name__)
+        elif isinstance(value, str) and is_credential(name):
+            continue
         elif _is_plain(value):
             lines.append(f"{name} = {value!r}")
         elif not isinstance(value, type | FunctionType):
             if inspect.isfunction(inner := inspect.getattr_static(value, "__wrapped__", None)):
                 pending.append((name, inner))
+            elif not name.startswith("_") and _is_data(value):
+                data.append(f"{name} = {hash_object([value])!r}")
         elif value in seen:
             continue
         elif value.__module__ != "__main__":
@@ -61,7 +71,8 @@ def script_code(target: Any) -> tuple[SourceFile, set[str]]:
             pending += [(n, value.__globals__[n]) for n in used if n in value.__globals__]
             pending += _bound_to(value)
     file = getattr(sys.modules["__main__"], "__file__", "")
-    return SourceFile(f"__main__/{title}.py", file, "\n".join(lines).encode()), modules
+    texts = {f"__main__/{title}.py": lines} | ({f"__main__/{title}.data.py": data} if data else {})
+    return [SourceFile(key, file, "\n".join(text).encode()) for key, text in texts.items()], modules
 
 
 _ABOUT_A_CLASS = (
@@ -74,8 +85,14 @@ _ABOUT_A_CLASS = (
 
 
 def _is_plain(value: Any) -> bool:
-    """Lists and dicts are left out: they may be the study, or what a run has collected."""
     return all(map(_is_plain, value)) if type(value) is tuple else type(value) in _PLAIN
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a value is an array, a table, or a container of those and of plain values."""
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_data, value.values() if type(value) is dict else value))
+    return _is_plain(value) or isinstance(value, PurePath) or hasattr(type(value), "__array__")
 
 
 def _bound_to(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -27,6 +27,7 @@ from dlk.usercode.modules import (
     key_of,
     module_name,
     named_imports,
+    read_on_import,
     script_key,
     twin_key,
 )
@@ -150,17 +151,18 @@ class Snapshot:
                 _imported[name] = _Imported(module, spec, self._modules[name])
         return self._modules.get(name)
 
-    def reached_from(self, modules: Iterable[str]) -> dict[str, SourceFile]:
-        """By key: these modules, the user's others that they have imported, and the late ones."""
-        seen, names = set(), [*modules, *self._late]
-        found = {}
+    def reached_from(self, modules: Iterable[str]) -> dict[str, SourceFile | None]:
+        """These modules, all that the user's among them import, and the late ones.
+
+        Each name has its source, if the module is the user's.
+        """
+        found: dict[str, SourceFile | None] = {}
+        names = [*modules, *self._late]
         while names:
-            if (name := names.pop()) and name not in seen:
-                seen.add(name)
+            if (name := names.pop()) and name not in found:
+                found[name] = source = self.source_of(name)
                 names.append(name.rpartition(".")[0])
-                if source := self.source_of(name):
-                    found[source.key] = source
-                    names += self._imported_by(name, source)
+                names += self._imported_by(name, source) if source else ()
         return found
 
     def certain(self, modules: Iterable[str]) -> list[SourceFile]:
@@ -229,6 +231,9 @@ class Snapshot:
         def is_another(name: str) -> bool:
             source = _imported[name].source
             wanted = self._kept.get(source.key) or self._modules.get(name)
+            read_at = (int(row[1]) / 1e9 for row in read_on_import(source) if row[0] != "package")
+            if any(time < self.taken for time in read_at):  # a file or variable may have changed
+                return True
             with contextlib.suppress(OSError):
                 return source.text != (wanted.text if wanted else self._read(source.file))
             return False

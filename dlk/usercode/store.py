@@ -60,8 +60,23 @@ class StoredCode:
 
 def keep(home: Path, sources: Iterable[SourceFile], others: Sequence[Path]) -> list[SourceFile]:
     """Copy files into `home`, and return those that could not be linked to a copy in `others`."""
-    return [
-        source
-        for source in sources
-        if not write_shared(home / source.key, source.text, (each / source.key for each in others))
-    ]
+    unshared = []
+    for source in sources:
+        twins, mode = (each / source.key for each in others), _mode(Path(source.file), home)
+        if not write_shared(home / source.key, source.text, twins, mode):
+            unshared.append(source)
+    return unshared
+
+
+def _mode(source: Path, home: Path) -> int:
+    """The permissions for a copy in `home`, which nobody may read who cannot read its source."""
+    try:
+        file, status = source.resolve(), source.stat()
+        closed = [up.stat().st_mode for up in file.parents if not home.is_relative_to(up)]
+        group = next(up for up in home.parents if up.exists()).stat().st_gid
+    except OSError:  # on a machine that was only sent the text
+        return 0o600
+    if status.st_mode & 0o004 and all(mode & 0o001 for mode in closed):
+        return 0o666
+    is_shared = status.st_mode & 0o040 and all(mode & 0o010 for mode in closed)
+    return 0o660 if is_shared and status.st_gid == group else 0o600

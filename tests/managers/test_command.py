@@ -265,8 +265,7 @@ def test_a_script_runs_as_it_was_when_the_command_began(lab, script, command):
     assert {*lab.record(runs[1].path)["code"]} - {"run.sh"} == {"train.py", *files} - {"other.py"}
     assert (runs[1].path / "plugins/parts/late.py").read_text() == "HUNDREDS = 100"
     assert not any(lab.record(run.path)["stale"] for run in runs)
-    assert not any(run.trained for run in lab.train())
-    assert all(lab.record(run.path)["stale"] for run in runs)
+    assert "those runs are stale" in lab.dlk("train", lab.write()).err
 
 
 def test_a_module_that_is_deleted_during_the_sweep_is_still_imported(lab, script):

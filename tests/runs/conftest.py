@@ -27,9 +27,9 @@ class Climber:
         self.height += stride.LENGTH + bonus() + gain
         if self.fall_at and self.height >= self.fall_at:
             raise OSError("fell")
-        if Path("act").exists():
-            act = Path("act").read_text()
-            Path("act").unlink()
+        if Path(".cache/act").exists():
+            act = Path(".cache/act").read_text()
+            Path(".cache/act").unlink()
             exec(act)
         return {"val_loss": -self.height}
 
@@ -45,6 +45,7 @@ class Climb:
     def __init__(self, lab):
         self.lab = lab
         Path("gear").mkdir()
+        Path(".cache").mkdir()  # what a run reads there does not count
         Path("gear/__init__.py").touch()
         Path("climber.py").write_text(CLIMBER)
         self.stride(1)
@@ -63,13 +64,16 @@ class Climb:
         Path("gear/late.py").write_text(f"def bonus():\n    return {amount}\n")
 
     def at_next_step(self, statement):
-        Path("act").write_text(statement)
+        Path(".cache/act").write_text(statement)
 
     def train(self, *arguments, code=0):
         """As the command does, in forks."""
         done = self.lab.dlk("train", self.lab.write(), "--workers", 1, *arguments)
         assert done.code == code, done.err
         return done
+
+    def refusal(self, *arguments):
+        return self.train(*arguments, code=2).err
 
     def heights(self, save_dir="runs"):
         """Of each finished run, by name; a stale one's is in a list."""

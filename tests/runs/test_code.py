@@ -17,25 +17,38 @@ SEEDS = "--search", "seed=[0, 1]"
 
 
 @pytest.mark.parametrize("edit", ["stride", "bonus"])
-def test_an_edit_to_any_imported_module_marks_the_old_results(climb, edit):
+def test_an_edit_to_any_imported_module_stops_the_command(climb, edit):
     climb.train("seed=0")
     getattr(climb, edit)(5)
-    said = climb.train(*SEEDS).err
 
     file = {"stride": "gear/stride.py", "bonus": "gear/late.py"}[edit]
-    assert f"{file} has changed since seed=0 trained" in said
-    assert climb.heights() == {"seed=0": [2], "seed=1": {"stride": 10, "bonus": 12}[edit]}
+    for arguments in (["seed=0"], ["seed=1"], ["seed=0", "manager.max_steps=3"], SEEDS):
+        assert f"{file} has changed since seed=0 trained" in climb.refusal(*arguments)
+    assert climb.heights() == {"seed=0": 2}
 
 
-def test_a_command_that_never_meets_the_old_run_marks_it_too(climb):
-    climb.train("seed=0")
+def test_the_runs_that_only_leaves_out_are_marked_until_the_edit_is_undone(climb):
+    climb.train(*SEEDS)
     climb.stride(5)
-    climb.train("seed=1")
+    climb.train(*SEEDS, "--restart-stale", "--only", "seed=1")
     assert climb.heights() == {"seed=0": [2], "seed=1": 10}
 
     climb.stride(1)
     climb.train("seed=0")
     assert climb.heights() == {"seed=0": 2, "seed=1": [10]}
+
+
+def test_an_accepted_run_keeps_its_own_code_and_notices_the_next_edit(climb):
+    climb.train("seed=0")
+    climb.stride("2 - 1")
+    climb.train("seed=1", "--accept-stale")
+    climb.stride("2 - 1  # a remark")
+    climb.train(*SEEDS)
+
+    assert climb.heights() == {"seed=0": 2, "seed=1": 2}
+    assert Path("runs/seed=0/plugins/gear/stride.py").read_text() == "LENGTH = 1\n"
+    climb.stride(5)
+    assert "since seed=0, seed=1 trained" in climb.refusal(*SEEDS)
 
 
 def test_folders_put_together_by_hand_are_compared_when_they_are_read(climb):
@@ -59,15 +72,13 @@ def test_comments_docstrings_layout_and_other_files_are_no_change(climb):
     assert climb.heights() == {"seed=0": 2, "seed=1": 2}
 
 
-def test_restart_stale_trains_only_the_stale_runs(climb):
-    climb.train("seed=0")
-    climb.stride(5)
+def test_restart_stale_also_sets_aside_the_runs_that_the_command_does_not_name(climb):
     climb.train(*SEEDS)
-    results = climb.lab.train(search=["seed=[0, 1]"], restart_stale=True)
+    climb.stride(5)
 
-    assert [run.trained for run in results] == [True, False]
-    assert climb.heights() == {"seed=0": 10, "seed=1": 10}
-    assert [path.name for path in Path("runs/.replaced").glob("*/*")] == ["seed=0"]
+    assert "no part of this command: seed=0" in climb.train("seed=1", "--restart-stale").err
+    assert climb.heights() == {"seed=1": 10}
+    assert sorted(path.name for path in Path("runs/.replaced").glob("*/*")) == ["seed=0", "seed=1"]
 
 
 def test_a_run_is_not_stale_for_another_runs_module(climb):
@@ -76,9 +87,9 @@ def test_a_run_is_not_stale_for_another_runs_module(climb):
     both = "--search", 'manager.trainer=["climber.Climber", "other.make"]'
     climb.train(*both)
     Path("other.py").write_text(other % 8)
-    climb.train(*both)
 
-    assert climb.heights() == {"trainer=climber.Climber": 2, "trainer=other.make": [7]}
+    assert "since trainer=other.make trained" in climb.refusal(*both)
+    climb.train("--search", 'manager.trainer=["climber.Climber"]')
 
 
 @pytest.mark.parametrize("how", ["fork", "spawn", "inline"])
@@ -95,25 +106,12 @@ def test_all_runs_train_from_the_code_as_the_command_found_it(climb, monkeypatch
 
 def test_a_module_imported_by_a_computed_name_counts_even_if_the_run_is_killed(climb):
     Path("extra.py").write_text("")
-    kill = "Path('act').write_text('import os; os.kill(os.getpid(), 9)')"
+    kill = "Path('.cache/act').write_text('import os; os.kill(os.getpid(), 9)')"
     climb.at_next_step(f"import pydoc; pydoc.locate('ext' + 'ra'); {kill}")
     climb.train(code=1)
     Path("extra.py").write_text("CHANGED = True")
 
-    assert "extra.py has changed" in climb.train().err
-    assert climb.heights() == {"climb": [2]}
-
-
-def test_a_run_that_went_on_under_other_code_stays_stale(climb):
-    climb.train()
-    climb.stride(5)
-    climb.train("manager.max_steps=3")
-    assert climb.heights() == {"climb": [7]}
-    assert "partly with other code" in climb.train("manager.max_steps=3").err
-
-    climb.stride(1)
-    climb.train("manager.max_steps=3")
-    assert climb.heights() == {"climb": [7]}
+    assert "extra.py has changed" in climb.refusal()
 
 
 def test_a_failed_run_that_saved_nothing_is_fresh_after_the_fix(climb):
@@ -123,26 +121,6 @@ def test_a_failed_run_that_saved_nothing_is_fresh_after_the_fix(climb):
     climb.train()
 
     assert climb.heights() == {"climb": 6}
-
-
-def test_an_attempt_that_an_edit_ends_before_it_saves_leaves_no_mark(climb):
-    climb.train()
-    Path("gear/late.py").write_text("def bonus():\n    return typo\n")
-    climb.train("manager.max_steps=3", code=1)
-    climb.bonus(0)
-
-    assert "warning" not in climb.train("manager.max_steps=3").err
-    assert climb.heights() == {"climb": 3}
-
-
-def test_undoing_an_edit_clears_runs_that_the_command_does_not_name(climb):
-    climb.train("seed=0")
-    Path("gear/late.py").write_text("def bonus():\n    return typo\n")
-    assert "not runs of this command" in climb.train("seed=1", code=1).err
-    climb.bonus(0)
-    climb.train("seed=2")
-
-    assert climb.heights() == {"seed=0": 2, "seed=2": 2}
 
 
 OPTIONAL = "try:\n    from extra import LENGTH\nexcept ImportError:\n    LENGTH = 1\n"
@@ -175,18 +153,16 @@ ROUTES = {
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_change_counts_however_the_module_comes_in(climb, route):
-    seen = []
-    for files in ROUTES[route]:
+    for files, code in zip(ROUTES[route], (0, 2), strict=True):
         for file, text in ((Path(name), text) for name, text in files.items()):
             file.parent.mkdir(exist_ok=True)
             content = f"LENGTH = {text}" if isinstance(text, int) else text
             file.write_text(content) if content else file.unlink()
         for _ in range(2):
             climb.forget_modules()
-            climb.train()
-        seen.append(climb.heights())
+            climb.train(code=code)
 
-    assert seen == [{"climb": 2}, {"climb": [2]}]
+    assert climb.heights() == {"climb": 2}
 
 
 def test_each_plugin_counts_even_beside_a_namesake(climb):
@@ -232,7 +208,7 @@ def test_a_kill_does_not_lose_the_folder_that_a_run_imported_from(climb):
     Path("vendor/extra.py").write_text("LENGTH = 1")
     Path("gear/late.py").write_text(ELSEWHERE)
     kill = "import os; os.kill(os.getpid(), 9)"
-    climb.at_next_step(f"Path('act').write_text({kill!r})")
+    climb.at_next_step(f"Path('.cache/act').write_text({kill!r})")
     climb.train(code=1)
     climb.train()
 
@@ -330,8 +306,8 @@ def test_a_component_that_moves_to_another_file_is_still_compared(shifted):
     assert not shifted.record(run.path)["stale"]
 
     shifted.plugin(NET.replace("* SCALE", "/ SCALE"), "other.py")
-    shifted.train()
-    assert shifted.record(run.path)["stale"]
+    with pytest.raises(dlk.ConfigError, match="stale"):
+        shifted.train()
 
 
 def test_a_module_that_the_caller_imported_before_an_edit_is_recorded_as_it_runs(climb, capsys):
@@ -360,8 +336,7 @@ def test_an_edit_between_the_callers_import_and_its_first_run_is_noticed(climb, 
     assert "changed after this process had imported it" in capsys.readouterr().err
 
     climb.forget_modules()
-    climb.train()
-    assert climb.heights() == {"climb": [2]}
+    assert "stale" in climb.refusal()
 
 
 def test_running_a_train_object_again_says_that_it_has_the_old_code(climb, capsys):
@@ -379,11 +354,12 @@ import functools
 import dlk
 
 SCORE = {score}
+BONUS = {{"all": [{bonus}]}}
 
 
 @functools.cache
 def score(value=SCORE):
-    return value
+    return value + BONUS["all"][0]
 
 
 @dlk.register("manager", "here")
@@ -396,20 +372,21 @@ class Here:
 
 
 task, seeds = {{"manager": {{"_name": "here"}}}}, "{seeds}"
-dlk.Train({{"root": {{"task": task}}}}, search=["seed={seeds}"]).run()
+dlk.Train({{"root": {{"task": task}}}}, search=["seed={seeds}"], restart_stale=True).run()
 """
 
 
 def test_a_script_counts_by_what_its_components_use(climb):
-    def run(score, seeds):
-        Path("script.py").write_text(SCRIPT.format(score=score, seeds=seeds))
+    def run(score, seeds, bonus=0):
+        Path("script.py").write_text(SCRIPT.format(score=score, seeds=seeds, bonus=bonus))
         done = subprocess.run([sys.executable, "script.py"], check=True, capture_output=True)
         assert b"had imported" not in done.stderr
         return climb.heights()
 
     run(1, [0])
     assert run(1, [0, 1]) == {"seed=0": 1, "seed=1": 1}
-    assert run(2, [0, 1, 2]) == {"seed=0": [1], "seed=1": [1], "seed=2": 2}
+    assert run(2, [0, 1, 2]) == {"seed=0": 2, "seed=1": 2, "seed=2": 2}
+    assert run(2, [0], bonus=5) == {"seed=0": 7}
 
 
 def test_a_copied_project_uses_its_own_files(climb, monkeypatch):
@@ -420,7 +397,7 @@ def test_a_copied_project_uses_its_own_files(climb, monkeypatch):
     climb.stride(100)
     monkeypatch.chdir(home.with_name(f"{home.name}-copy"))
     climb.stride(5)
-    [run] = climb.again("runs/climb", "seed=1")
+    [run] = climb.again("runs/climb", "seed=1", restart_stale=True)
 
     assert run.metrics["val_loss"] == -10
     assert f"{home}/" not in (run.path / "config.json").read_text()

@@ -82,12 +82,10 @@ def test_a_circle_of_symlinks_ends(own):
 
 
 @pytest.mark.parametrize("cache", ["cache.bin", "deep/er/cache.bin"])
-def test_a_cache_that_each_run_rewrites_is_not_data(own, capsys, cache):
+def test_a_cache_that_each_run_rewrites_is_not_data(own, cache):
     own.task["datamodule"]["config"]["writes"] = cache
     own.train("seed=0")
-    assert f"{cache} appeared in data while the runs trained" in capsys.readouterr().err
     assert [run.trained for run in own.train(search=["seed=[0, 1]"])] == [False, True]
-    assert "appeared" not in capsys.readouterr().err
     assert is_skipped(own, "seed=0") and len(dlk.results("runs")) == 1
 
     Path("data/a.txt").write_text("7")
@@ -105,15 +103,6 @@ def test_a_download_is_the_same_data_until_it_is_edited(own):
 
     with pytest.raises(dlk.ConfigError, match="folder"):
         own.train()
-
-
-def test_a_download_that_comes_out_differently_is_named(own, capsys):
-    own.task["datamodule"]["config"] = {"folder": "downloads", "writes": "part.bin"}
-    own.train("seed=0")
-    os.remove("downloads/part.bin")
-    own.train("seed=1")
-
-    assert "part.bin in downloads was made anew" in capsys.readouterr().err
 
 
 def test_the_cache_stays_no_data_when_its_folder_is_moved(own):

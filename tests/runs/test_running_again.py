@@ -104,13 +104,13 @@ def test_a_locked_run_is_left_to_its_owner(lab):
     assert trained(lab.train()) == ["seed=0"]
 
 
-def test_changed_plugin_source_warns_and_marks_the_results(lab, capsys):
+def test_a_changed_plugin_is_refused_until_it_is_accepted(lab):
     lab.plugin("RATE = 1\n")
-    [run] = lab.train()
+    lab.train()
     lab.plugin("RATE = 2\n")
-    assert trained(lab.train()) == []
-    assert "plugin.py has changed" in capsys.readouterr().err
-    assert lab.record(run.path)["stale"]
+    with pytest.raises(dlk.ConfigError, match=r"plugin\.py has changed"):
+        lab.train()
+    assert trained(lab.train(accept_stale=True)) == trained(lab.train()) == []
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])

@@ -1,4 +1,4 @@
-"""Whatever a researcher does, in any order, each result shown is true or is marked."""
+"""Whatever a researcher does, in any order, a command that ends well has only true results."""
 
 import json
 import os
@@ -13,45 +13,56 @@ import dlk
 
 ACTS = [
     *("run", "run", "interrupt", "crash", "widen", "extend", "edit", "undo", "comment"),
-    *("edit_meanwhile", "change_data", "move", "restart", "restart_stale"),
+    *("edit_meanwhile", "change_data", "move", "restart", "restart_stale", "restart_stale"),
+    *("edit_read_file", "change_variable", "accept", "clean"),
 ]
+BONUS = """import os
+
+
+def bonus():
+    with open("bonus.cfg") as file:
+        return int(file.read()) + int(os.environ["BONUS"])
+"""
 
 
 class Researcher:
     def __init__(self, climb, home):
         self.climb, self.home, self.moves = climb, home, 0
-        self.seeds, self.steps, self.stride, self.data = 2, 2, 1, 100
-        self.gains = {}
-        """What the data adds to each step, by its hash."""
+        self.seeds, self.steps = 2, 2
         self.finished = set()
+        self.is_fresh = False
+        """Whether nothing that counts has changed since a command ended well."""
         climb.root["config"] |= {"save_dir": "runs", "data_path": "data"}
         Path("data").mkdir()
         Path("data/a.txt").write_text("100")
+        Path("bonus.cfg").write_text("10")
+        Path("gear/late.py").write_text(BONUS)
+        os.environ["BONUS"] = "1000"
+
+    @property
+    def stride(self):
+        return eval(Path("gear/stride.py").read_text().partition("=")[2])
+
+    @property
+    def true_height(self):
+        files = sum(int(Path(name).read_text()) for name in ("data/a.txt", "bonus.cfg"))
+        return self.steps * (self.stride + files + int(os.environ["BONUS"]))
 
     def run(self, **options):
-        climb = self.climb
-        climb.values["max_steps"], climb.root["_search"] = self.steps, {"seed": self.seed_list}
+        climb, true = self.climb, self.true_height
+        climb.values["max_steps"] = self.steps
+        climb.root["_search"] = {"seed": list(range(self.seeds))}
         try:
-            results = climb.lab.train(**options)
+            climb.lab.train(**options)
         except dlk.ConfigError as refusal:
-            assert "the data changed" in str(refusal) and not options.get("restart")
-            return None
+            assert "stale" in str(refusal) and not self.is_fresh and not options
         except (SystemExit, dlk.SweepFailed):
-            results = None
+            self.is_fresh = False
+        else:
+            assert climb.heights() == {f"seed={seed}": true for seed in range(self.seeds)}
+            self.is_fresh = true == self.true_height
         finally:
-            Path("act").unlink(missing_ok=True)
-        for name in self.names:
-            if Path("runs", name, "run.json").exists():
-                self.gains.setdefault(climb.lab.record(f"runs/{name}")["hashes"]["data"], self.data)
-        return results
-
-    @property
-    def seed_list(self):
-        return list(range(self.seeds))
-
-    @property
-    def names(self):
-        return [f"seed={seed}" for seed in self.seed_list]
+            Path(".cache/act").unlink(missing_ok=True)
 
     def act(self, act):
         climb = self.climb
@@ -60,16 +71,17 @@ class Researcher:
             stop = "import os; os.kill(os.getpid(), 15)"
             climb.at_next_step({"interrupt": stop, "crash": "1 / 0", "edit_meanwhile": edit}[act])
             self.run()
-            self.stride = int(Path("gear/stride.py").read_text().split()[2])
-        elif act in ("edit", "undo"):
-            self.stride = self.stride + 1 if act == "edit" else 1
-            climb.stride(self.stride)
+        elif act in ("edit", "undo", "change_data", "edit_read_file", "change_variable"):
+            self.change(act)
+        elif act == "accept":
+            if self.is_fresh:  # and so the edit is harmless, as the researcher says
+                Path("gear/stride.py").write_text(Path("gear/stride.py").read_text().strip() + "+0")
+                self.run(accept_stale=True)
         elif act == "comment":
             with open("climber.py", "a") as file:
                 file.write("# a remark\n")
-        elif act == "change_data":
-            self.data += 100
-            Path("data/a.txt").write_text(str(self.data))
+        elif act == "clean":
+            climb.lab.dlk("clean", "runs", "--yes")
         elif act == "move":
             self.moves += 1
             os.rename(Path.cwd(), self.home / f"moved{self.moves}")
@@ -78,42 +90,42 @@ class Researcher:
         else:
             self.seeds += act == "widen"
             self.steps += act == "extend"
-            options = {act: True} if act.startswith("restart") else {}
-            if self.run(**options):
-                self.check_against_today(everything=bool(options))
+            self.run(**({act: True} if act.startswith("restart") else {}))
         if act.startswith("restart"):
             self.finished.clear()
 
-    def check_against_today(self, everything):
-        """After a command that ended well, what is unmarked is what today's project gives."""
-        heights, true = self.climb.heights(), self.steps * (self.stride + self.data)
-        for name in self.names:
-            assert heights[name] == true or (isinstance(heights[name], list) and not everything)
+    def change(self, act):
+        self.is_fresh = False
+        if act in ("edit", "undo"):
+            self.climb.stride(self.stride + 1 if act == "edit" else 1)
+        elif act == "change_variable":
+            os.environ["BONUS"] = str(int(os.environ["BONUS"]) + 1000)
+        else:
+            file = Path("data/a.txt" if act == "change_data" else "bonus.cfg")
+            file.write_text(str(int(file.read_text()) * 2))
 
     def check(self):
+        """No result is lost, and those that are not marked agree on what a step gains."""
         if not list(Path("runs").glob("*/run.json")):
             return
         items = json.loads(self.climb.lab.dlk("results", "runs", "--json", "--per-run").out)
         done = [item for item in items if item["state"] == "done"]
         assert self.finished <= {item["name"] for item in done}, "a finished result was lost"
         self.finished = {item["name"] for item in done}
-        strides = set()
+        gains = set()
         for item in (item for item in done if not item.get("stale")):
             folder = Path("runs", item["name"])
             earlier = folder / ".finished" / item["name"]
-            folder = earlier if earlier.exists() else folder
-            record = self.climb.lab.record(folder)
-            stride = int((folder / "plugins/gear/stride.py").read_text().split()[2])
-            steps = record["values"]["task.manager.config.max_steps"]
-            assert -item["metrics"]["val_loss"] == steps * (
-                stride + self.gains[record["hashes"]["data"]]
+            record = self.climb.lab.record(earlier if earlier.exists() else folder)
+            gains.add(
+                item["metrics"]["val_loss"] / record["values"]["task.manager.config.max_steps"]
             )
-            strides.add(stride)
-        assert len(strides) <= 1, "results of different code stand side by side, unmarked"
+        assert len(gains) <= 1, "results of different code or data stand side by side, unmarked"
 
 
 @pytest.mark.slow
-def test_every_result_is_true_or_marked(climb, tmp_path_factory):
+def test_every_result_is_true_or_marked(climb, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("BONUS", "0")
     template = Path.cwd()
 
     @settings(

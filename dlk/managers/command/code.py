@@ -49,7 +49,7 @@ class ServedCode:
         self._edited: set[str] = set()
 
     def __enter__(self) -> ServedCode:
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(mode=0o700, exist_ok=True)  # some of the code may be private
         own = _packed({file: source.text for file, source in self.sources.items()})
         (self._folder / "others").write_bytes(all_that_was_read())
         (self._folder / "own").write_bytes(own)

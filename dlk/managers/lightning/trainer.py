@@ -132,10 +132,14 @@ class Trainer(pl.Trainer):
             while not self.context.stop_requested:
                 with suppress(filelock.Timeout):
                     self.preparing.acquire(timeout=1)
+                    for tracker in self.context.trackers:
+                        tracker.prepare(is_over=False)
                     return
             raise Interrupted
 
     def _finish_setup(self) -> None:
+        for tracker in self.context.trackers if self.preparing.is_locked else ():
+            tracker.prepare(is_over=True)
         self.preparing.release()
         after_setup, self.after_setup = self.after_setup, None
         if after_setup:

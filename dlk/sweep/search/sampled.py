@@ -96,7 +96,9 @@ class SampledSearch(Strategy):
             raise ConfigError(*(fault for faults in store.unreadable.values() for fault in faults))
         chosen = self._select(only)
         bystanders = self._bystanders if only is None else []
-        jobs = matcher.match(self._specs() + bystanders, chosen + bystanders)
+        is_short = self._starts_over or len(self.by_point) < sum(self._wanted.values())
+        proposing = self.probes if self.is_sequential and is_short else []
+        jobs = matcher.match(self._specs() + bystanders, chosen + bystanders, proposing=proposing)
         for trial in self.by_point.values():
             trial.take_jobs(jobs)
         # For the trial that lands on one.

@@ -125,6 +125,13 @@ def _install():
         sys.path_hooks.insert(0, _EditedScript)
 
 
+def _observe():
+    if os.environ.get("_DLK_WATCH") and hasattr(sys, "addaudithook"):
+        import _dlk_observer
+
+        _dlk_observer.start(_dlk_observer.Watch(*os.environ["_DLK_WATCH"].split("\n")))
+
+
 def _give_way():
     """To the `sitecustomize` that this one hides, if there is one."""
     sys.path[:] = [folder for folder in sys.path if folder != _HOME]
@@ -140,5 +147,6 @@ def _give_way():
 if __name__ == "sitecustomize":
     if "_DLK_ARGS" in os.environ:
         __import__("_dlk_parsers").install()
+    _observe()
     _give_way()
     _install()

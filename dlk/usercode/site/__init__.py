@@ -1,0 +1,1 @@
+"""What every Python that a run starts finds first on its path."""
