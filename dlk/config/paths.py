@@ -19,7 +19,7 @@ BUDGET_KEYS = frozenset({"max_epochs", "max_steps"})
 INCIDENTAL_KEYS = frozenset(
     {"save_dir", "threads", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor"}
     | {"checkpoint_steps", "log_every_n_steps", "enable_progress_bar", "enable_model_summary"}
-    | {"profiler", "default_root_dir", "logger", "checkpoint_frozen"}
+    | {"profiler", "default_root_dir", "logger", "checkpoint_frozen", "ignore_state"}
 )
 SEED_NAMES = ("seed", "random_seed", "random_state", "manual_seed", "seed_everything")
 """What scripts call their seed."""

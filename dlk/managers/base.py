@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlk.errors import ConfigError, Diagnostic
+from dlk.errors import ConfigError, Diagnostic, some
 from dlk.process import devices
 from dlk.registry.catalog import import_callable
 from dlk.registry.resolved import Settings
@@ -116,3 +116,16 @@ def filled_in(value: Any, seed: int, output: Path) -> Any:
     if isinstance(value, str):
         return value.replace("{seed}", str(seed)).replace("{output}", str(output))
     return value
+
+
+def starts_over(context: RunContext, unsaved: Sequence[str]) -> bool:
+    """Drop the checkpoints of a finished run with a larger budget, if they lack some state."""
+    if not (unsaved and context.folder.finished.path.exists()):
+        return False
+    context.notice(
+        f"Runs with a larger budget train from the start, as dlk could not save {some(unsaved)}."
+    )
+    for name in ("last", "best", "best-before-end"):  # the earlier result has links of its own
+        context.folder.checkpoint(name).unlink(missing_ok=True)
+    context.update_record(shared_steps=0)
+    return True

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from pytorch_lightning.callbacks import EarlyStopping
 
-from dlk.errors import ConfigError
+from dlk.errors import ConfigError, some
 from dlk.files import write_json
+from dlk.managers.lightning.recording import unsaved_in
 from dlk.runs.context import RunContext, TrainerHook
 from dlk.share.families import BranchFamily
 from dlk.share.guard import READS_BUDGET, SharingGuard
@@ -131,7 +132,11 @@ class Branching(TrainerHook):
             if why := self._guard.why_not_now() if is_on_time else "an epoch was cut short":
                 self._give_up(context, why)
                 return
-            self._leave_point(context, step, takers, *trainer.recorder.checkpoints())
+            last, best = trainer.recorder.checkpoints()
+            if unsaved := unsaved_in(last["dlk"]["ranks"], trainer.tracker.ignored):
+                self._give_up(context, f"dlk cannot save the state of {some(unsaved)}")
+                return
+            self._leave_point(context, step, takers, last, best)
         if passed := [name for name in self._due if name not in due or step >= self._due[name]]:
             self._due = {name: at for name, at in self._due.items() if name not in passed}
             self._tell(context)

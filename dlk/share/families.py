@@ -27,7 +27,7 @@ _HARMLESS = {
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "deterministic"),
     *("check_val_every_n_epoch", "val_check_interval", "num_sanity_val_steps", "log_every_n_steps"),
     *("limit_train_batches", "limit_val_batches", "limit_test_batches"),
-    *("enable_progress_bar", "enable_model_summary"),
+    *("enable_progress_bar", "enable_model_summary", "ignore_state"),
 }
 
 

@@ -200,18 +200,14 @@ import torch
 
 import dlk
 
-SEEN = [0]
-
 
 @dlk.register("imodel", "own")
 class Own(pl.LightningModule):
     def __init__(self, scheduler=None):
         super().__init__()
         self.save_hyperparameters()
-        self.line, self.count = torch.nn.Linear(2, 1), 0
-        self.act, self.state = torch.nn.LeakyReLU(), 0
+        self.line = torch.nn.Linear(2, 1)
         INIT
-        SEEN[0] = 0
 
     def training_step(self, batch):
         scale = 1
@@ -328,18 +324,11 @@ SKIPS = """
     [
         ("scale = self.trainer.max_epochs", "", "their code reads the budget"),
         ("scale = self.trainer.estimated_stepping_batches / 9", "", "their code reads the budget"),
-        ("self.count += 1; scale = 1 / self.count", "", "Own keeps state"),
         ("scale = self.trainer.fit_loop.max_epochs", "", "their code reads the budget"),
-        ("self.state += 1; scale = 1 / self.state", "", "Own keeps state"),
-        ("self.more = iter(range(1, 99))|scale = 1 / next(self.more)", "", "Own keeps state"),
-        ("self.ema = [torch.nn.Linear(1, 1)]|self.ema[0].bias.data += 1", "", "Own keeps state"),
-        ("self.act.negative_slope *= 2", "", "LeakyReLU keeps state"),
-        ("self.act = torch.nn.GELU()", "", "the imodel keeps state"),
-        ("self.trainer.gradient_clip_val = 1.0", "", "Trainer keeps state"),
+        ("scale = self.trainer.fit_loop.epoch_loop.max_steps", "", "their code reads the budget"),
+        ("self.more = (n for n in range(1, 99))|scale = next(self.more)", "", "of imodel.more"),
         ("pass", SKIPS, "an epoch was cut short"),
-        ("SEEN[0] += 1; scale = 1 / SEEN[0]", "", "the module plugin keeps state"),
         ("open(f'{self.trainer.default_root_dir}/notes', 'a').close()", "", "files of their own"),
-        ("pass", "\n    def on_train_start(self):\n        self.line.reset_parameters()", "twice"),
     ],
 )
 def test_what_is_not_proven_the_same_is_not_shared(lab, capsys, step, more, why):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,16 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
     SequentialSampler,
     Subset,
     TensorDataset,
     default_collate,
 )
 
+from dlk.attributes.shapes import sum_of_numbers
 from dlk.data.batches import Batches
-from dlk.process.seeds import derive_seed, reseed
-from dlk.registry.hooks import package_of
+from dlk.process.seeds import bookmark, derive_seed, reseed
 
 Key = tuple[int, Any]
 """The seed under which a batch is built, and its indices."""
@@ -113,6 +115,44 @@ class Replayed:
         self._epoch: int | None = None
         self._position = 0
         self._lent: _Lent | None = None
+        self._next_epoch = 0
+        """The first epoch that the sampler has yet to be drawn for."""
+        self._ahead: Iterator[Any] | None = None
+        """The pass that `return_to` has begun."""
+        self.begin_epoch()
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether drawing an epoch depends on more than the seed, and may change some state."""
+        return True
+
+    def begin_epoch(self) -> None:
+        self._drawn = self._checksum = 0
+        self._at_start = {"next_epoch": self._next_epoch, "seeds": self._users_seeds()}
+
+    def place(self, *, mid_epoch: bool) -> dict[str, Any]:
+        """How far it has been drawn, for `return_to`."""
+        now = {"next_epoch": self._next_epoch, "seeds": self._users_seeds()}
+        drawn = self._drawn if mid_epoch else 0
+        return now | {"drawn": drawn, "sum": self._checksum, "start": self._at_start}
+
+    def return_to(self, place: dict[str, Any], epoch: int, position: int) -> bool:
+        """Draw this epoch as far as it had been drawn, and say whether that gave the same."""
+        drawn, self._epoch = place["drawn"], epoch
+        _USERS_SEEDS.update(place["seeds"] | place["start"]["seeds"])
+        self._at_start = place["start"]
+        self._next_epoch = (self._at_start if drawn else place)["next_epoch"]
+        length = _length(self) or drawn + 1
+        for first in range(0, drawn, length):
+            items = self._pass(epoch, first)
+            if position >= first + length:
+                collections.deque(items, maxlen=0)
+                continue
+            begun = enumerate(itertools.islice(items, drawn - first), first)
+            is_small = isinstance(self, Indexed)  # else each is a whole batch
+            kept = [item if is_small or index >= position else None for index, item in begun]
+            self._ahead = itertools.chain(kept, items)
+        return not drawn or self._checksum == place["sum"]
 
     def enter(self, epoch: int, position: int) -> None:
         """Make the next iterator start here."""
@@ -151,27 +191,47 @@ class Replayed:
         return self._lent.since(position)
 
     def _batches(self, epoch: int, first: int, skip: int) -> Iterator[Any]:
+        return itertools.islice(self._pass(epoch, first), skip, None)
+
+    def _pass(self, epoch: int, first: int) -> Iterator[Any]:
+        """What one pass over the loader draws, noted so that a replay can be held against it."""
+        ahead, self._ahead = self._ahead, None
+        items = ahead or self._draw(epoch, first)
+        if ahead or not self.needs_replay:
+            yield from items
+            return
+        for self._drawn, item in enumerate(items, first + 1):
+            self._checksum = sum_of_numbers(item, self._checksum)
+            yield item
+
+    def _draw(self, epoch: int, first: int) -> Iterator[Any]:
         self._seed_order(epoch, first)
         batches = iter(self.loader)
         for index in itertools.count():
             reseed(self._seed("rows", first + index))
             try:
-                batch = next(batches)
+                yield next(batches)
             except StopIteration:
                 return
-            if index >= skip:
-                yield batch
 
     def _seed_order(self, epoch: int, first: int) -> None:
         seed = seed_for("order", self.seed, epoch, first)
         reseed(seed)
+        for generator in self._generators():
+            theirs = _USERS_SEEDS.get(generator.initial_seed(), generator.initial_seed())
+            ours = derive_seed(seed, theirs) + 2**40
+            _USERS_SEEDS[ours] = theirs
+            generator.manual_seed(ours)
+
+    def _generators(self) -> list[torch.Generator]:
         inner = getattr(getattr(self.loader, "batch_sampler", None), "sampler", None)
-        for owner in (self.loader, getattr(self.loader, "sampler", None), inner):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                theirs = _USERS_SEEDS.get(generator.initial_seed(), generator.initial_seed())
-                ours = derive_seed(seed, theirs) + 2**40
-                _USERS_SEEDS[ours] = theirs
-                generator.manual_seed(ours)
+        owners = self.loader, getattr(self.loader, "sampler", None), inner
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [each for each in found if isinstance(each, torch.Generator)]
+
+    def _users_seeds(self) -> dict[int, int]:
+        seeds = (generator.initial_seed() for generator in self._generators())
+        return {seed: _USERS_SEEDS[seed] for seed in seeds if seed in _USERS_SEEDS}
 
     def close(self) -> None:
         """End the loader's processes."""
@@ -211,13 +271,26 @@ class Indexed(Replayed):
 
     def __init__(self, loader: Any, seed: int, built_in_epoch: int, rank: int, shards: int) -> None:
         super().__init__(loader, seed, rank)
-        self._next_epoch, self._shards = built_in_epoch, shards
+        self._next_epoch = self._built_in_epoch = built_in_epoch
+        self._shards = shards
+        self.workers_keep_state = False
+        """Whether the loader's workers may draw from a generator of their own."""
         self._source = _Source(loader)
         self._keys = _Keys()
         self._pool: DataLoader[Any] | None = None
 
     def __len__(self) -> int:
         return -(-len(self.loader) // self._shards)
+
+    @property
+    def needs_replay(self) -> bool:
+        if isinstance(self.loader, Batches):
+            return False
+        batches, stock = (
+            self.loader.batch_sampler,
+            (SequentialSampler, RandomSampler, DistributedSampler),
+        )
+        return type(batches) is not BatchSampler or type(batches.sampler) not in stock
 
     def for_users(self, epoch: int) -> Any:
         if self._shards == 1:
@@ -227,51 +300,52 @@ class Indexed(Replayed):
         return share
 
     def _batches(self, epoch: int, first: int, skip: int) -> Iterator[Any]:
-        self._catch_up(epoch)
-        self._seed_order(epoch, first)
-        loader = self.loader
-        order = loader.order() if isinstance(loader, Batches) else self._draw()
-        # Every rank takes as many steps, so the last round wraps to the epoch's first batches.
-        offset = self.rank % self._shards
-        keys = (
-            (self._seed("rows", first + i), order[(i * self._shards + offset) % len(order)])
-            for i in range(skip, -(-len(order) // self._shards))
-        )
+        loader, unloaded = self.loader, 0 if self.workers_keep_state else skip
+        order = itertools.islice(enumerate(self._pass(epoch, first), first), unloaded, None)
         if holds_tensors(loader):
-            return (batch_of(loader, indices) for _, indices in keys)
+            return (batch_of(loader, indices) for _, indices in order)
+        keys = ((self._seed("rows", position), indices) for position, indices in order)
         if not loader.num_workers:
             return map(self._source.__getitem__, keys)
-        self._keys.current = list(keys)
-        self._pool = self._pool or self._start_pool()
-        return iter(self._pool)
+        self._keys.current = keys
+        if self._pool is None:
+            self._pool = self._start_pool(epoch)
+        return itertools.islice(self._pool, skip - unloaded, None)
 
-    def _catch_up(self, epoch: int) -> None:
-        """A user's sampler may keep a random state of its own, so draw the epochs it missed."""
+    def _draw(self, epoch: int, first: int) -> Iterator[Any]:
+        """The indices of each batch. A user's sampler is asked for each just before it is due."""
         missed, self._next_epoch = range(self._next_epoch, epoch), epoch + 1
-        if isinstance(self.loader, Batches):
-            return
-        batches = self.loader.batch_sampler
-        samplers = (batches, getattr(batches, "sampler", batches))
-        if not all(package_of(s) == "torch" for s in samplers):
-            for earlier in missed:
-                self._seed_order(earlier, 0)
-                self._draw()
+        for earlier in missed if self.needs_replay else ():  # as it may keep a state of its own
+            self._seed_order(earlier, 0)
+            collections.deque(self._sampled(), maxlen=0)
+        self._seed_order(epoch, first)
+        if self.needs_replay and self._shards == 1:
+            return _under_one_seed(self._sampled())
+        order = self.loader.order() if isinstance(self.loader, Batches) else [*self._sampled()]
+        # Every rank takes as many steps, so the last round wraps to the epoch's first batches.
+        rounds, offset = -(-len(order) // self._shards), self.rank % self._shards
+        return (order[(i * self._shards + offset) % len(order)] for i in range(rounds))
 
-    def _draw(self) -> list[Any]:
-        """An epoch's batches. A sampler that has a length may still go on for ever."""
-        return list(itertools.islice(self.loader.batch_sampler, len(self.loader) + self._shards))
+    def _sampled(self) -> Iterator[Any]:
+        """A sampler that has a length may still go on for ever."""
+        return itertools.islice(self.loader.batch_sampler, len(self.loader) + self._shards)
 
-    def _start_pool(self) -> DataLoader[Any]:
+    def _start_pool(self, epoch: int) -> DataLoader[Any]:
         def like_theirs(name: str, default: Any) -> Any:
             return getattr(self.loader, name, default)
 
+        generator = torch.Generator()
+        if not like_theirs("persistent_workers", True):  # each epoch has drawn its workers' seed
+            torch.empty(epoch - self._built_in_epoch, dtype=torch.int64).random_(
+                generator=generator
+            )
         return DataLoader(
             self._source,
             sampler=self._keys,
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.loader.num_workers,
-            generator=torch.Generator(),
+            generator=generator,
             worker_init_fn=_WorkerStart(like_theirs("worker_init_fn", None)),
             persistent_workers=like_theirs("persistent_workers", True),
             pin_memory=like_theirs("pin_memory", False),
@@ -301,13 +375,10 @@ class _Source(Dataset[Any]):
 
 
 class _Keys(Iterable[Key]):
-    current: Sequence[Key] = ()
+    current: Iterable[Key] = ()
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self.current)
-
-    def __len__(self) -> int:
-        return len(self.current)
 
 
 class _WorkerStart:
@@ -320,6 +391,14 @@ class _WorkerStart:
         object.__setattr__(info, "dataset", getattr(info.dataset.loader, "dataset", None))
         if self.users:
             self.users(worker)
+
+
+def _under_one_seed(items: Iterator[Any]) -> Iterator[Any]:
+    """Let a sampler draw from one stream of random numbers, though each step seeds anew."""
+    for item in items:
+        go_back = bookmark()
+        yield item
+        go_back()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -15,10 +15,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from pytorch_lightning.loggers import Logger
 from torch.nn.parameter import is_lazy
 
+from dlk.managers.base import starts_over
 from dlk.managers.lightning import arguments as options
 from dlk.managers.lightning.flags import quiet, restoring_flags
 from dlk.managers.lightning.ranks import claim_for_sharding, group_of_one, run_ranks
-from dlk.managers.lightning.recording import TrainingRecorder, hide_from_loggers
+from dlk.managers.lightning.recording import TrainingRecorder, hide_from_loggers, unsaved_in
 from dlk.managers.lightning.stock import StockTrainer
 from dlk.managers.lightning.trainer import Trainer
 from dlk.managers.lightning.warm_up import warm_up
@@ -43,7 +44,8 @@ class LightningManager:
 
     It validates every `itersize` samples if that is given, and saves every `checkpoint_steps`
     steps, or else by the clock. With no budget at all it trains for ten epochs. If
-    `checkpoint_frozen` is false, checkpoints leave out the frozen weights.
+    `checkpoint_frozen` is false, checkpoints leave out the frozen weights. Attributes that
+    `ignore_state` names are not saved, and do not keep a run from resuming.
     """
 
     forwards_to = pl.Trainer
@@ -63,11 +65,13 @@ class LightningManager:
         check_val_every_n_epoch: PositiveInt | None = 1,
         num_sanity_val_steps: int = 0,
         checkpoint_frozen: bool = True,
+        ignore_state: Sequence[str] = (),
         **trainer_arguments: Any,
     ) -> None:
         self.context = context
         self.callbacks, self.loggers = list(callbacks), list(loggers)
         self.checkpoint_steps, self.itersize = checkpoint_steps, itersize
+        self.ignore_state = list(ignore_state)
         given = trainer_arguments | {
             "max_epochs": max_epochs,
             "max_steps": max_steps,
@@ -93,7 +97,7 @@ class LightningManager:
         """Refuse what Lightning would, and return the budget that really applies."""
         if arguments.get("itersize") and "val_check_interval" in arguments:
             raise ValueError("give itersize or val_check_interval, not both")
-        own = ("checkpoint_steps", "checkpoint_frozen", "itersize")
+        own = ("checkpoint_steps", "checkpoint_frozen", "itersize", "ignore_state")
         with quiet(), restoring_flags():
             options.check({key: value for key, value in arguments.items() if key not in own})
         return {"max_epochs": options.with_budget(arguments).get("max_epochs")}
@@ -118,6 +122,9 @@ class LightningManager:
             hook.before_resume(context)
         checkpointer = self._checkpointer = Checkpointer(context)
         last = checkpointer.resume()
+        if last and starts_over(context, unsaved_in(last["dlk"]["ranks"], self.ignore_state)):
+            checkpointer = self._checkpointer = Checkpointer(context)
+            last = checkpointer.resume()
         for hook in context.hooks:
             hook.after_resume(last, context)
         initialise = vars(_uncompiled(model)).pop("_dlk_after_setup", None)
@@ -138,7 +145,7 @@ class LightningManager:
         def fit_rank(rank: int) -> None:
             trainer = self.trainer = first if rank == 0 else self._trainer(rank, stock=stock)
             recorder = TrainingRecorder(trainer, checkpointer, last, self.checkpoint_steps)
-            trainer.after_setup = after_setup
+            trainer.after_setup, trainer.tracker.ignored = after_setup, self.ignore_state
             reseed(context.seed)
             resume_from = trainer.path_of(last, "last") if last else None
             trainer.fit(model, datamodule=datamodule, ckpt_path=resume_from)

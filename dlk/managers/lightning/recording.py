@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dlk.attributes.tracker import Tracker
 from dlk.credentials import hide, redact
+from dlk.errors import some
 from dlk.managers.lightning.trainer import Trainer
 from dlk.process.signals import Interrupted
 from dlk.registry.hooks import package_of
@@ -110,6 +112,11 @@ class TrainingRecorder:
             return self._dump(ranks, {key: each[key] for each in entries for key in each})
 
         self.checkpointer.save(self.trainer.global_step, dump)
+        if unsaved := unsaved_in(ranks, self.trainer.tracker.ignored):
+            self.context.notice(
+                f"dlk cannot save the state of {some(unsaved)}. Unless your own checkpoint hooks "
+                "restore it, or ignore_state names it, a stopped run cannot be resumed."
+            )
         if not self._has_saved:
             self._has_saved = True
             self._warn_if_unloadable()
@@ -158,6 +165,11 @@ def hide_from_loggers(*parts: Any) -> None:
             shown = value if files.is_plain(value) else repr(value)
             if repr(clean := redact(hide(shown, str(name)))) != repr(shown):
                 initial[name] = clean
+
+
+def unsaved_in(ranks: list[dict[str, Any]], ignored: list[str]) -> list[str]:
+    """The attributes that some rank could not save, but for those that the user has `ignored`."""
+    return [name for each in ranks for name in Tracker(ignored).unsaved(each.get("attributes", {}))]
 
 
 def _loadable(checkpoint: Checkpoint) -> Checkpoint:

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
+from dlk.attributes.tracker import refusal
 from dlk.data.batches import Batches, Rows
+from dlk.managers.lightning import watching
 from dlk.managers.lightning.loader import seed_for
 from dlk.managers.lightning.recording import TrainingRecorder
 from dlk.managers.lightning.trainer import OwnCallback, Trainer
@@ -56,7 +58,17 @@ class StockTrainer(Trainer):
 
     def unsaved_state(self) -> dict[str, Any]:
         latest = {key: value.cpu() for key, value in self.callback_metrics.items()}
-        return {"stock": True, "should_stop": self.should_stop, "callback_metrics": latest}
+        state = {"stock": True, "should_stop": self.should_stop, "callback_metrics": latest}
+        return state | {"attributes": self.tracker.save()}
+
+    def restore_attributes(self) -> None:
+        """Call this after `on_train_start`. A strategy may wrap or shard the layers, so those
+        are left to it."""
+        unsaved, self._unsaved = self._unsaved or {}, None
+        if "attributes" in unsaved:
+            self.tracker.restore(unsaved["attributes"])
+            if names := self.tracker.unsaved(unsaved["attributes"]):
+                raise refusal(names)
 
     def put_back(self) -> None:
         if unsaved := self._unsaved:
@@ -158,6 +170,7 @@ class _Reporter(OwnCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         trainer.put_back()
+        trainer.tracker = watching.watch(trainer, trainer.tracker.ignored, with_layers=False)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -166,11 +179,13 @@ class _Reporter(OwnCallback):
     on_sanity_check_start = on_validation_start = on_test_start = on_train_start
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        trainer.restore_attributes()
         self._end_epoch(trainer)
         # Or a resumed run would shuffle as in its first epoch.
         reseed(seed_for("epoch start", trainer.context.seed, trainer.current_epoch))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        trainer.restore_attributes()  # Lightning does not start a resumed epoch again
         self._epoch, self.batch = trainer.current_epoch, index
         with trainer.together():
             trainer.recorder.settle(epoch=trainer.current_epoch, epoch_ended=False)
@@ -189,6 +204,7 @@ class _Reporter(OwnCallback):
             )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        trainer.restore_attributes()
         self._end_epoch(trainer)
         with trainer.together():
             trainer.recorder.save()

@@ -21,6 +21,7 @@ from pytorch_lightning.callbacks import (
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
+from dlk.attributes.tracker import Tracker
 from dlk.managers.lightning.checkpoint_io import InMemoryIO
 from dlk.managers.lightning.stand_ins import NoLogger, NoModelCheckpoint
 from dlk.process.signals import Interrupted
@@ -28,7 +29,7 @@ from dlk.registry.hooks import overrides
 from dlk.runs.context import RunContext
 from dlk.weights.files import Checkpoint
 
-_LIGHTNINGS_FOLDER = os.path.dirname(pl.__file__) + os.sep
+_LOOPS_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (pl.__file__, __file__))
 
 
 class Trainer(pl.Trainer):
@@ -44,6 +45,8 @@ class Trainer(pl.Trainer):
 
     def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
         self.context, self.itersize = context, itersize
+        self.tracker = Tracker()
+        """Of the run's objects, once training has begun."""
         self.batches_per_iteration: float | None = None
         self._takes_index: dict[Any, bool] = {}
         self.has_default_logging = arguments.get("logger") is None
@@ -66,7 +69,7 @@ class Trainer(pl.Trainer):
         path = self.context.folder.checkpoint(name)
         if shards := checkpoint.get("shards"):
             return path.with_name(Path(shards).name)
-        self.files.held[path] = checkpoint
+        self.files.held[path] = dict(checkpoint)  # `on_load_checkpoint` may pop from it
         return path
 
     def together(self) -> AbstractContextManager[None]:
@@ -154,17 +157,17 @@ class Trainer(pl.Trainer):
 
     @property
     def max_epochs(self) -> int | None:
-        self._note_reader()
+        self.note_reader()
         return super().max_epochs
 
     @property
     def max_steps(self) -> int:
-        self._note_reader()
+        self.note_reader()
         return super().max_steps
 
     @property
     def estimated_stepping_batches(self) -> int | float:
-        self._note_reader()
+        self.note_reader()
         return super().estimated_stepping_batches
 
     @property
@@ -173,9 +176,9 @@ class Trainer(pl.Trainer):
         self.note_budget_read(by_schedule=True)
         return super().estimated_stepping_batches
 
-    def _note_reader(self) -> None:
-        """Lightning's loops read the budget only to know when to stop."""
-        if not sys._getframe(2).f_code.co_filename.startswith(_LIGHTNINGS_FOLDER):
+    def note_reader(self) -> None:
+        """Note a property's caller, unless it is a loop that only wants to know when to stop."""
+        if not sys._getframe(2).f_code.co_filename.startswith(_LOOPS_FOLDERS):
             self.note_budget_read()
 
     def note_budget_read(self, *, by_schedule: bool = False) -> None:

@@ -1,4 +1,7 @@
-"""A steps checkpoint: a zip archive of `progress.json` and the trainer's pickled `state.pkl`."""
+"""A steps checkpoint: a zip archive of `progress.json`, and of the trainer's state as pickles.
+
+`state.pkl` is its `state_dict()`, and `attributes.pkl` what dlk has seen change in it.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,13 @@ from typing import Any
 
 import cloudpickle
 
+from dlk.attributes.tracker import Saved, Tracker
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import replacing
 from dlk.hashing import hash_file
 
 FORMAT = 1
-_PROGRESS, _STATE = "progress.json", "state.pkl"
+_PROGRESS, _STATE, _ATTRIBUTES = "progress.json", "state.pkl", "attributes.pkl"
 
 
 @dataclass
@@ -45,13 +49,14 @@ def keeps_state(trainer: Any) -> bool:
     return bool(has)
 
 
-def save(path: Path, progress: Progress, trainer: Any) -> None:
+def save(path: Path, progress: Progress, trainer: Any, attributes: Saved) -> None:
     # A ZipInfo has a fixed date, so that equal checkpoints are equal files.
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_PROGRESS), json.dumps(vars(progress)))
-        if keeps_state(trainer):
-            with archive.open(zipfile.ZipInfo(_STATE), "w", force_zip64=True) as member:
-                cloudpickle.dump(trainer.state_dict(), member)
+        states = {_STATE: trainer.state_dict()} if keeps_state(trainer) else {}
+        for name, state in (states | {_ATTRIBUTES: attributes}).items():
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                cloudpickle.dump(state, member)
 
 
 def read_progress(path: Path, hint: str = "", *, verify: bool = True) -> Progress:
@@ -70,25 +75,32 @@ def read_progress(path: Path, hint: str = "", *, verify: bool = True) -> Progres
         return Progress(**stored)
 
 
-def restore(path: Path, trainer: Any, hint: str = "") -> None:
-    """Unpickle the state into the trainer."""
+def restore(path: Path, trainer: Any, tracker: Tracker, *, is_own: bool, hint: str) -> list[str]:
+    """Unpickle the state into the trainer, and name the attributes that it lacks.
+
+    Of another run's checkpoint, a trainer with a `load_state_dict` gets only what that loads.
+    """
     with _opening(path, hint) as archive:
-        if (has_state := _STATE in archive.namelist()) != keeps_state(trainer):
+        names = {_STATE, _ATTRIBUTES}.intersection(archive.namelist())
+        if (has_state := _STATE in names) != keeps_state(trainer):
             message = (
                 "this checkpoint holds a state, and the trainer has no load_state_dict."
                 if has_state
                 else "this checkpoint holds no state for the trainer's load_state_dict."
             )
             raise ConfigError(Diagnostic(message, Place(str(path)), hint))
-        if not has_state:
-            return
-        with archive.open(_STATE) as member:
-            try:
-                state = pickle.load(member)
-            except (ImportError, AttributeError) as error:
-                message = f"this checkpoint's state needs code that is gone: {error}."
-                raise ConfigError(Diagnostic(message, Place(str(path)), hint)) from None
-    trainer.load_state_dict(state)
+        try:
+            wanted = names if is_own or not has_state else [_STATE]
+            states = {name: pickle.loads(archive.read(name)) for name in wanted}
+        except (ImportError, AttributeError) as error:
+            message = f"this checkpoint's state needs code that is gone: {error}."
+            raise ConfigError(Diagnostic(message, Place(str(path)), hint)) from None
+    attributes = states.get(_ATTRIBUTES, {"unsaved": [] if has_state else ["trainer"]})
+    tracker.restore(attributes)
+    with tracker.handing_over() as handed_over:
+        if has_state:
+            trainer.load_state_dict(states[_STATE])
+    return tracker.unsaved(attributes, handed_over)
 
 
 def digest(path: Path) -> str:

@@ -7,21 +7,21 @@ import copy
 import inspect
 import json
 import shutil
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a trainer may import late)
 from pydantic import PositiveInt
 
+from dlk.attributes.tracker import Tracker, refusal
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import replacing, write_json
-from dlk.managers.base import BaseManager, fault_in, import_trainer, modules_of
+from dlk.managers.base import BaseManager, fault_in, import_trainer, modules_of, starts_over
 from dlk.managers.steps import checkpoint
 from dlk.managers.steps.checkpoint import Progress
 from dlk.managers.steps.hyperparameters import agreed, has_null, inherited
-from dlk.process.seeds import derive_seed, reseed
+from dlk.process.seeds import derive_seed, reseed, seed_run
 from dlk.process.signals import Interrupted
 from dlk.registry.catalog import import_callable
 from dlk.runs.context import Pruned, RunContext, numbers
@@ -35,8 +35,9 @@ class StepsManager(BaseManager):
     """Calls `trainer(hyperparameters)` once, and what that returns once a step.
 
     `trainer` is an import path. A step returns a dict of metrics or any JSON state. The callable's
-    `state_dict()` is saved every `checkpoint_steps` steps, or else by the clock. `max_steps` is a
-    total; without it, the run trains until it is stopped.
+    `state_dict()` and its changed attributes, but for those in `ignore_state`, are saved every
+    `checkpoint_steps` steps, or else by the clock. `max_steps` is a total; without it, the run
+    trains until it is stopped.
     """
 
     takes_ckpt = True
@@ -48,11 +49,12 @@ class StepsManager(BaseManager):
         hyperparameters: dict[str, Any] | None = None,
         max_steps: PositiveInt | None = None,
         checkpoint_steps: PositiveInt | None = None,
+        ignore_state: Sequence[str] = (),
     ) -> None:
         self.context, self.trainer = context, trainer
         self.hyperparameters = hyperparameters or {}
         self.max_steps = min(max_steps or DEBUG_STEPS, DEBUG_STEPS) if context.debug else max_steps
-        self.checkpoint_steps = checkpoint_steps
+        self.checkpoint_steps, self.ignore_state = checkpoint_steps, ignore_state
 
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,10 +95,9 @@ class StepsManager(BaseManager):
 
     def fit(self, model: None = None, datamodule: None = None) -> None:
         context = self.context
-        progress, source = self._starting_point()
         # Building may load more libraries, so the limit is set again after it.
         with self.limited_threads():
-            trainer = self._build(progress, source)
+            trainer, progress = self._begin()
             context.resume(progress.step, progress.history)
             with self.limited_threads():
                 try:
@@ -128,29 +129,33 @@ class StepsManager(BaseManager):
             return Progress(agreed(self.hyperparameters, stored, start)), start
         return Progress(self.hyperparameters), None
 
-    def _build(self, progress: Progress, source: Path | None) -> Callable[[], Any]:
+    def _build(self, progress: Progress) -> Callable[[], Any]:
         context, build = self.context, import_callable(self.trainer)
-        had_torch = "torch" in sys.modules
-        reseed(context.seed)
+        seed_run(context.seed)
         trainer: Callable[[], Any] = build(copy.deepcopy(progress.hyperparameters))
         if not callable(trainer):
             raise ConfigError(
                 f'trainer "{self.trainer}" returned a {type(trainer).__name__}. '
                 "It must return a callable, which takes one step at each call."
             )
-        if not had_torch and "torch" in sys.modules:
-            context.notice(
-                f'"{self.trainer}" imported torch while it was being built, too late for the seed '
-                "to reach its initial weights. Import torch at the top of its module."
-            )
-        if not checkpoint.keeps_state(trainer) and source:
-            context.notice(
-                f'"{self.trainer}" has no state_dict and load_state_dict, so it goes on as if '
-                "newly built: whatever it had learned and kept in memory is gone."
-            )
-        if source:
-            checkpoint.restore(source, trainer, _RESTART if progress.step else "")
+        checkpoint.keeps_state(trainer)
+        self._tracker = Tracker(self.ignore_state, trusted=True)
+        self._tracker.watch({"trainer": trainer})
         return trainer
+
+    def _begin(self) -> tuple[Callable[[], Any], Progress]:
+        """The trainer, in the state from which this attempt goes on."""
+        progress, source = self._starting_point()
+        trainer, is_own = self._build(progress), progress.step > 0
+        if source:
+            hint = _RESTART if is_own else ""
+            unsaved = checkpoint.restore(source, trainer, self._tracker, is_own=is_own, hint=hint)
+            if is_own and starts_over(self.context, unsaved):
+                self._tracker.restore({"unsaved": []})  # the globals that it may have set
+                return self._begin()
+            if unsaved:
+                raise refusal(unsaved)
+        return trainer, progress
 
     def _train(self, trainer: Callable[[], Any], progress: Progress) -> None:
         context, total = self.context, self.max_steps
@@ -189,7 +194,7 @@ class StepsManager(BaseManager):
             if returned is not None and not is_metrics:
                 folder.output_dir.mkdir(exist_ok=True)
                 write_json(folder.output_dir / "state.json", progress.returned)
-            checkpoint.save(folder.checkpoint("last"), progress, trainer)
+            checkpoint.save(folder.checkpoint("last"), progress, trainer, self._tracker.save())
 
     def _conclude(self, trainer: Callable[[], Any], progress: Progress) -> None:
         context, folder = self.context, self.context.folder

@@ -95,7 +95,7 @@ def test_an_idiom_trains_as_under_a_stock_trainer(lab, study, name, within_steps
 # These keep state that a plain module lacks, or begin an epoch in their own way.
 WITH_MORE_STATE = """DoublePrecision TwoOptimizers GroupAddedOnTheWay TwoTrainingLoaders
     ConfigureModel Finetuning AccumulationSchedule StochasticAveragingWithNorm
-    LearningRateFinder BatchSizeFinder"""
+    LearningRateFinder BatchSizeFinder Pruning"""
 
 
 @pytest.mark.parametrize("name", WITH_MORE_STATE.split())

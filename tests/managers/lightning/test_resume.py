@@ -16,12 +16,10 @@ import dlk
 class Listener(pl.Callback):
     """A hook on every batch needs Lightning's full step. It can also crash within a step."""
 
-    batches = 0
-
     def on_train_batch_end(self, trainer, *rest):
-        self.batches += 1
+        trainer.batches = getattr(trainer, "batches", 0) + 1  # of this attempt: it is not saved
         crashes = os.environ.get("STOP_BY") == "crash"
-        if crashes and self.batches > trainer.accumulate_grad_batches:
+        if crashes and trainer.batches > trainer.accumulate_grad_batches:
             raise RuntimeError("crash")
 '''
 

@@ -19,17 +19,18 @@ EXPECTED = {
     "_accelerator_connector": "use_distributed_sampler",
     "_checkpoint_connector": """_loaded_checkpoint dump_checkpoint(_)
         _parse_ckpt_path(_,_,model_provided,model_connected)
-        _restore_modules_and_callbacks(_) restore(_) restore_model()
+        _restore_modules_and_callbacks(_) restore(_) restore_model() restore_datamodule()
         restore_callbacks() restore_optimizers() restore_optimizers_and_schedulers()""",
     "_data_connector": "_prepare_dataloader(_,shuffle,mode)",
     "_logger_connector": """_callback_metrics _first_loop_iter _current_fx on_batch_start(_)
         on_batch_end() update_train_step_metrics()""",
     "_signal_connector": "register_signal_handlers()",
-    "strategy": "_launcher",
+    "strategy": "_launcher load_model_state_dict(_,strict)",
     "fit_loop": """__init__(_,_,_) _combined_loader _data_fetcher
         _last_train_dl_reload_epoch _should_reload_train_dl _skip_backward max_batches run()
         setup_data() on_run_start() on_advance_start() on_advance_end() on_run_end()
-        on_iteration_done() epoch_progress.total.ready epoch_progress.total.completed""",
+        on_iteration_done() epoch_progress.current.processed
+        epoch_progress.total.ready epoch_progress.total.completed""",
     "fit_loop.epoch_loop": """_results._extract_batch_size(_,_,_) _batches_that_stepped
         _on_before_fetch() _on_after_fetch() _should_accumulate()
         _num_ready_batches_reached() reset() done

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pytorch_lightning.loops import _FitLoop
 
+from dlk.attributes.tracker import Saved
 from dlk.managers.lightning.internals.logs import QuickLog
 from dlk.managers.lightning.loader import Replayed
 from dlk.managers.lightning.recording import TrainingRecorder
@@ -13,6 +14,10 @@ from dlk.managers.lightning.trainer import Trainer
 class LoopBase(_FitLoop):
     groups_before_epoch: list[int]
     """How many parameter groups each optimizer had before `on_train_epoch_start`."""
+    at_epoch_start: Saved | None = None
+    """The changed attributes as this epoch's first batch was drawn, if a loader needs a replay."""
+    loaded_rows = 0
+    """A checksum of the rows that the training loader was last built anew with."""
 
     @property
     def loaders(self) -> list[Replayed]:
@@ -21,6 +26,14 @@ class LoopBase(_FitLoop):
     @property
     def mid_epoch(self) -> bool:
         return self.epoch_progress.total.ready > self.epoch_progress.total.completed
+
+    @property
+    def is_reload_due(self) -> bool:
+        return not self.mid_epoch and bool(self._should_reload_train_dl)
+
+    def forget_restart(self) -> None:
+        for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
+            loop.on_iteration_done()
 
 
 class ExactBase(Trainer):

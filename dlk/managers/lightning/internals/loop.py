@@ -18,11 +18,12 @@ import torch
 from lightning_fabric.utilities.data import _set_sampler_epoch
 from pytorch_lightning.loops import _FitLoop
 from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
-from pytorch_lightning.trainer.call import _call_callback_hooks, _call_lightning_module_hook
 from torch.utils.data import DataLoader
 
+from dlk.attributes import shapes
+from dlk.attributes.tracker import Saved
 from dlk.data.batches import Batches
-from dlk.managers.lightning.internals import distributed, requests, state
+from dlk.managers.lightning.internals import distributed, requests, resuming
 from dlk.managers.lightning.internals.base import ExactBase, LoopBase
 from dlk.managers.lightning.internals.lean import LeanStep
 from dlk.managers.lightning.internals.logs import Results
@@ -46,6 +47,9 @@ class ExactLoop(LoopBase):
     trainer: ExactBase
     resumed: dict[str, Any] | None = None
     _checked: Any = None
+    _watched: Any = None
+    _at_reload: Saved | None = None
+    """The changed attributes as the training loader was last built anew."""
     is_due = False
     """Whether the next call of `run` is the Trainer's own, and not a tuner's."""
 
@@ -54,24 +58,90 @@ class ExactLoop(LoopBase):
         self.epoch_loop = stock.epoch_loop
         self.seed = seed
         self.groups_before_epoch = []
+        self._hidden_in_workers: set[str] = set()
+        """The loaders whose workers outlast an epoch, and draw from generators of their own."""
         hooks = self.trainer.context.hooks
         self._step_taker = next((h for h in hooks if isinstance(h, requests.StepTaker)), None)
         self.epoch_loop._results = Results(training=True)
         self.epoch_loop.val_loop._results = Results(training=False)
 
+    @property
+    def max_epochs(self) -> int | None:
+        self.trainer.note_reader()
+        return self._max_epochs
+
+    @max_epochs.setter
+    def max_epochs(self, count: int | None) -> None:
+        self._max_epochs = count
+
+    @property
+    def max_steps(self) -> int:
+        self.trainer.note_reader()
+        return self.epoch_loop.max_steps
+
     def setup_data(self) -> None:
         if self._combined_loader is None or self._should_reload_train_dl:
-            # A resumed run must build the loader as it was built when last reloaded.
             every, epoch = (
                 self.trainer.reload_dataloaders_every_n_epochs,
                 self.trainer.current_epoch,
             )
-            self._built_in_epoch = epoch - epoch % every if every else 0
-            reseed(seed_for("loader", self.seed, self._built_in_epoch))
-            process = functools.partial(self._wrap, self.trainer.strategy.process_dataloader)
-            with patched(self.trainer.strategy, process_dataloader=process):
-                super().setup_data()
-            self._last_train_dl_reload_epoch = self._built_in_epoch
+            self._build_loaders(epoch - epoch % every if every else 0)
+
+    def _build_loaders(self, epoch: int) -> None:
+        """Call `train_dataloader` as at the start of this epoch, even if that lies in the past."""
+        self._built_in_epoch, self._combined_loader = epoch, None
+        reseed(seed_for("loader", self.seed, epoch))
+        process = functools.partial(self._wrap, self.trainer.strategy.process_dataloader)
+        with (
+            patched(self.trainer.strategy, process_dataloader=process),
+            patched(self.epoch_progress.current, processed=epoch),
+        ):
+            super().setup_data()
+        self._last_train_dl_reload_epoch = epoch
+
+    def _reload(self, epoch: int, saved: Saved | None = None) -> None:
+        """Build the loaders anew, from the `saved` attributes or else from the present ones."""
+        if not (tracker := self.trainer.tracker):
+            self._build_loaders(epoch)
+            return
+        tracker.forget(resuming.TRAIN_LOADER)
+        if saved:
+            tracker.restore(saved)
+        self._at_reload = saved or tracker.save()
+        self._build_loaders(epoch)
+        self._watch_loaders(resuming.TRAIN_LOADER, [each.loader for each in self.loaders])
+        self.loaded_rows = shapes.sum_of_numbers(tracker.found_under(resuming.TRAIN_LOADER))
+
+    def _start(self) -> None:
+        """Build and watch the loaders, call `on_train_start`, and go to where the run was saved."""
+        trainer, checkpoint, self.resumed = self.trainer, self.resumed, None
+        saved = checkpoint["dlk"]["ranks"][trainer.global_rank] if checkpoint else {}
+        if "attributes" not in saved:
+            self.setup_data()
+        elif self._combined_loader is None:
+            self._build_loaders(0)
+        if trainer.limit_train_batches == 0 or self.max_batches == 0:
+            raise ValueError("the training loader gives no batches")
+        if trainer.tracker:
+            self._watch_loaders(resuming.TRAIN_LOADER, [each.loader for each in self.loaders])
+        self.forget_restart()
+        torch.set_grad_enabled(True)
+        self.on_run_start()
+        if saved.get("has_validated"):
+            trainer.validating = True
+            self.epoch_loop.val_loop.setup_data()
+            trainer.training = True
+        self._watch_validation()
+        if saved.get("at_reload"):
+            self._reload(saved["built_in_epoch"], saved["at_reload"])
+        if checkpoint:
+            resuming.resume(trainer, checkpoint, self._reseed)
+        is_regrouped = not getattr(trainer.model, "find_unused_parameters", True)
+        if checkpoint and trainer.is_global_zero and trainer.world_size > 2 and is_regrouped:
+            trainer.context.notice(
+                "Without find_unused_parameters, DDP on three or more devices adds gradients in "
+                "another order after resuming, so the last bits differ from an unbroken run's."
+            )
 
     def _wrap(self, process: Callable[[Any], Any], loader: Any) -> Replayed:
         trainer = self.trainer
@@ -90,18 +160,12 @@ class ExactLoop(LoopBase):
 
     def run(self) -> None:
         is_due, self.is_due = self.is_due, False
-        self.setup_data()
         if not is_due:
+            self.setup_data()
             self._probe()
             return
-        if self.trainer.limit_train_batches == 0 or self.max_batches == 0:
-            raise ValueError("the training loader gives no batches")
         validation = self.epoch_loop.val_loop
-        self._forget_restart()
-        torch.set_grad_enabled(True)
-        self.on_run_start()
-        if self.resumed:
-            self._resume()
+        self._start()
         try:
             with patched(validation, run=functools.partial(self._validate, validation.run)):
                 self._run_epochs()
@@ -124,22 +188,23 @@ class ExactLoop(LoopBase):
         finally:
             combined.flattened = loaders
 
-    def _forget_restart(self) -> None:
-        for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
-            loop.on_iteration_done()
-
     def _run_epochs(self) -> None:
         trainer, recorder = self.trainer, self.trainer.recorder
         was_cut = False
         while self.mid_epoch or not self.done:
             if not self.mid_epoch:
                 recorder.between_steps()
-                self.setup_data()
+                if self.is_reload_due:
+                    self._reload(trainer.current_epoch)
                 self._reseed("epoch start")
                 self.groups_before_epoch = [len(each.param_groups) for each in trainer.optimizers]
                 self.on_advance_start()
-                self._forget_restart()  # a tuner in that hook has restored a checkpoint
+                self.forget_restart()  # a tuner in that hook has restored a checkpoint
                 self.epoch_loop.reset()
+                for loader in self.loaders:
+                    loader.begin_epoch()
+                if trainer.tracker and any(loader.needs_replay for loader in self.loaders):
+                    self.at_epoch_start = trainer.tracker.save()
             epoch = trainer.current_epoch
             with trainer.profiler.profile("run_training_epoch"):  # type: ignore[attr-defined]
                 was_cut = self._run_batches()
@@ -241,6 +306,7 @@ class ExactLoop(LoopBase):
             skipped = {"_verify_dataloader_idx_requirement": lambda: None} if is_checked else {}
             with patched(loop, **skipped):  # it reads the hooks' signatures, at some cost
                 on_run_start()
+            self._watch_validation()
             self.offer(loop)
 
         reseed(seed)
@@ -270,44 +336,41 @@ class ExactLoop(LoopBase):
         trainer = self.trainer
         reseed(seed_for(purpose, self.seed, trainer.current_epoch, 0, trainer.global_rank))
 
-    def _resume(self) -> None:
-        assert self.resumed is not None
-        trainer, checkpoint, self.resumed = self.trainer, self.resumed, None
-        saved = checkpoint["dlk"]["ranks"][trainer.global_rank]
-        self.groups_before_epoch = saved.get("groups_before_epoch", [])
-        if self.mid_epoch and trainer.overrides("on_train_epoch_start"):
-            self._replay_epoch_start(checkpoint)
-        state.put_back(trainer, saved)
-        if trainer.is_global_zero:
-            self._say_what_is_inexact()
+    def unsaved_state(self) -> dict[str, Any]:
+        """What `resuming` needs to bring the user's objects and loaders back to this point."""
+        if not (tracker := self.trainer.tracker):
+            return {}
+        attributes = tracker.save()
+        attributes["unsaved"] += sorted(self._hidden_in_workers)
+        return {
+            "attributes": attributes,
+            "at_epoch_start": self.at_epoch_start if self.mid_epoch else None,
+            "at_reload": self._at_reload,
+            "built_in_epoch": self._built_in_epoch,
+            "loaded_rows": self.loaded_rows,
+            "loaders": [loader.place(mid_epoch=self.mid_epoch) for loader in self.loaders],
+            "has_validated": self._watched is not None,
+        }
 
-    def _replay_epoch_start(self, checkpoint: dict[str, Any]) -> None:
-        """Let that hook set its attributes again, then undo what it did to anything saved."""
-        trainer, connector = self.trainer, self.trainer._checkpoint_connector
-        for optimizer, count in zip(trainer.optimizers, self.groups_before_epoch, strict=False):
-            for group in optimizer.param_groups[count:]:  # the hook may add these again
-                for parameter in group["params"]:
-                    optimizer.state.pop(parameter, None)
-            del optimizer.param_groups[count:]
-        self._reseed("epoch start")
-        _call_callback_hooks(trainer, "on_train_epoch_start")
-        _call_lightning_module_hook(trainer, "on_train_epoch_start")
-        self._forget_restart()
-        with patched(connector, _loaded_checkpoint=checkpoint):
-            connector.restore_model()
-            connector.restore_callbacks()
-            connector.restore_optimizers_and_schedulers()
+    def _watch_loaders(self, name: str, loaders: list[Any]) -> None:
+        tracker = self.trainer.tracker
+        tracker.forget(name)
+        tracker.watch({name: loaders})
+        drawing = [
+            each
+            for each in loaders
+            if getattr(each, "num_workers", 0) and isinstance(each, DataLoader)
+            if any(map(shapes.is_generator, tracker.reached(each.dataset, each.collate_fn)))
+        ]
+        if any(each.persistent_workers for each in drawing):
+            self._hidden_in_workers.add(name)
+        for each in self.loaders:
+            if isinstance(each, Indexed) and each.loader.num_workers:
+                seeds_its_own = getattr(each.loader, "worker_init_fn", None)
+                each.workers_keep_state |= each.loader in drawing or bool(seeds_its_own)
 
-    def _say_what_is_inexact(self) -> None:
-        trainer = self.trainer
-        if not all(isinstance(loader, Indexed) for loader in self.loaders):
-            trainer.context.notice(
-                "The training loader is not a plain DataLoader over an indexable dataset, so "
-                "resuming reads its epoch again up to the saved batch. That is exact only if the "
-                "loader's order and content follow from the global random seeds."
-            )
-        if trainer.world_size > 2 and not getattr(trainer.model, "find_unused_parameters", True):
-            trainer.context.notice(
-                "Without find_unused_parameters, DDP on three or more devices adds gradients in "
-                "another order after resuming, so the last bits differ from an unbroken run's."
-            )
+    def _watch_validation(self) -> None:
+        combined = self.epoch_loop.val_loop._combined_loader
+        if self.trainer.tracker and combined is not None and combined is not self._watched:
+            self._watched = combined
+            self._watch_loaders("val_dataloader", combined.flattened)

@@ -18,6 +18,7 @@ from dlk.errors import ConfigError
 from dlk.managers.lightning.internals.base import ExactBase
 
 _LOG_FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
+_ON_DEVICE = ("callback_metrics", "metrics", "gradients", "logged")
 _GROUPING = ("_groups", "_groups_checked", "_state_is_copy")
 """A collection's metrics share their tensors, and without this each would add a batch to them."""
 
@@ -42,6 +43,11 @@ def capture(trainer: ExactBase) -> dict[str, Any]:
             for name, each in modules.items()
             if isinstance(each, MetricCollection)
         },
+        "gradients": {  # manual optimisation may keep them from one batch to the next
+            name: parameter.grad
+            for parameter, name in names.items()
+            if not module.automatic_optimization and parameter.grad is not None
+        },
         "logged": [_describe(each) for each in logged if not each.has_reset],
     }
     optimizers = [
@@ -59,14 +65,15 @@ def capture(trainer: ExactBase) -> dict[str, Any]:
 
 def put_back(trainer: ExactBase, saved: dict[str, Any]) -> None:
     module, loop = trainer.lightning_module, trainer.fit_loop
-    state = move_data_to_device(saved, module.device)
-    trainer.should_stop = state["should_stop"]
+    state = move_data_to_device({key: saved.get(key, {}) for key in _ON_DEVICE}, module.device)
+    trainer.should_stop = saved["should_stop"]
     trainer.latest_metrics().update(state["callback_metrics"])
     if loop.mid_epoch:  # or the next `log` would reset the epoch's sums
         trainer._logger_connector._first_loop_iter = False
-    frozen, in_eval_mode = set(state["frozen"]), set(state["in_eval_mode"])
+    frozen, in_eval_mode = set(saved["frozen"]), set(saved["in_eval_mode"])
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name not in frozen)
+        parameter.grad = state["gradients"].get(name)
     for name, each in module.named_modules():
         each.training = name not in in_eval_mode
         for key, value in state["metrics"].get(name, {}).items():

@@ -14,6 +14,7 @@ from pytorch_lightning.trainer.connectors import callback_connector
 from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from pytorch_lightning.trainer.states import RunningStage, TrainerFn
 
+from dlk.managers.lightning import watching
 from dlk.managers.lightning.internals import state
 from dlk.managers.lightning.internals.base import ExactBase
 from dlk.managers.lightning.internals.loop import ExactLoop
@@ -43,7 +44,7 @@ class ExactTrainer(ExactBase):
         self.fit_loop.resumed = checkpoint
 
     def unsaved_state(self) -> dict[str, Any]:
-        return state.capture(self)
+        return state.capture(self) | self.fit_loop.unsaved_state()
 
     def latest_metrics(self) -> dict[str, Any]:
         return self._logger_connector._callback_metrics
@@ -76,6 +77,8 @@ class ExactTrainer(ExactBase):
         return super()._results
 
     def _run_stage(self) -> Any:
+        if self.training:
+            self.tracker = watching.watch(self, self.tracker.ignored)
         self._checkpoint_connector.restore_postponed()
         self.fit_loop.is_due = self.training
         loop, on_run_start = self.test_loop, self.test_loop.on_run_start
@@ -123,7 +126,19 @@ class _Restorer(_CheckpointConnector):
     def restore_model(self) -> None:
         if self._loaded_checkpoint and isinstance(self.trainer.precision_plugin, DoublePrecision):
             self.trainer.lightning_module.double()  # or loading would round the weights
-        super().restore_model()
+        skipped = {"load_model_state_dict": lambda *args, **kwargs: None} if self._waits else {}
+        with patched(self.trainer.strategy, **skipped):
+            super().restore_model()
+
+    def restore_optimizers_and_schedulers(self) -> None:
+        if not self._waits:
+            super().restore_optimizers_and_schedulers()
+
+    @property
+    def _waits(self) -> bool:
+        """Whether the weights and the optimizers are left for `resuming` to load."""
+        ours, is_starting = self._loaded_checkpoint.get("dlk"), self.trainer.fit_loop.resumed
+        return bool(ours and is_starting) and "attributes" in ours["ranks"][0]
 
     def restore_optimizers(self) -> None:
         if ours := self._loaded_checkpoint.get("dlk"):
