@@ -29,11 +29,14 @@ _MOST_ITEMS = 256
 """A longer container is a leaf: following a million rows one by one would take seconds."""
 _GLANCE = 2**16
 _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum)
+_VIEWS = (types.MappingProxyType, types.CodeType, type({}.keys()), type({}.values()))
+_COMPILED = 1 << 7 | 1 << 8
+"""CPython's flags for a class that Python code can neither instantiate nor change."""
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _WRAPPERS = (*_BOUND, functools.partial, staticmethod, classmethod, property)
 _WRAPPED = ("__self__", "__func__", "func", "args", "keywords", "fget")
 _HANDLES = (
-    *("_abc", "_thread", "concurrent", "logging", "socket", "threading", "typing", "weakref"),
+    *("_abc", "_thread", "concurrent", "logging", "os", "socket", "threading", "typing", "weakref"),
     *("h5py", "lmdb", "loguru", "matplotlib", "mlflow", "rich", "tensorboardX", "tqdm", "wandb"),
     *("torch._dynamo", "torch.distributed", "torch.utils.tensorboard"),
 )
@@ -68,7 +71,7 @@ def shape_of(value: Any) -> Shape:
 @functools.cache
 def _shape_of_class(cls: Any) -> Shape:
     bases = _bases(cls)
-    if issubclass(cls, _ATOMS) or bases & {"torch.dtype", "torch.device", "numpy.generic"}:
+    if issubclass(cls, _ATOMS + _VIEWS) or bases & {"torch.dtype", "torch.device", "numpy.generic"}:
         return Shape.ATOM
     is_part = hasattr(cls, "state_dict") or issubclass(cls, _CONTAINERS)
     homes = (
@@ -86,8 +89,10 @@ def _shape_of_class(cls: Any) -> Shape:
         return Shape.HOLDER
     ways = ("__reduce__", "__reduce_ex__", "__getstate__")
     is_plain = is_part or is_own(cls) or all(getattr(cls, w) is getattr(object, w) for w in ways)
-    # Any other `__new__` may keep state where Python cannot see it.
-    return Shape.HOLDER if is_plain and cls.__new__ is object.__new__ else Shape.LEAF
+    # A compiled class may keep state where Python cannot see it.
+    is_compiled = any(base.__flags__ & _COMPILED for base in cls.__mro__[:-1])
+    is_open = cls.__new__ is object.__new__ and not is_compiled
+    return Shape.HOLDER if is_plain and is_open else Shape.LEAF
 
 
 @functools.cache

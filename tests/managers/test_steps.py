@@ -86,6 +86,7 @@ def lab(lab):
     """With `settings`, the manager's config. The trainers' module is no plugin."""
     Path("walks.py").write_text(TRAINERS)
     lab.settings = {"trainer": "walks.Walk", "hyperparameters": {"rate": 0.5}, "max_steps": 10}
+    lab.settings["ignore_state"] = ["calls"]
     lab.config["root"]["task"] = {"manager": {"_name": "steps", "config": lab.settings}}
     del lab.config["root"]["config"]["data_path"]
     yield lab
@@ -247,7 +248,35 @@ def test_a_step_may_return_any_json_state(lab, value):
     assert result.metrics == ({"loss": 3} if isinstance(value, dict) else {})
     assert json.loads((RUN / "output/state.json").read_text()) == value
     assert "nothing is ranked" in lab.record(RUN)["notices"][0]
-    assert "no state_dict" in lab.dlk("train", lab.write(), "manager.max_steps=12").err
+
+
+@pytest.mark.parametrize("name", ["Counting", "Forgetful", "closure", "Generating"])
+def test_what_a_state_dict_leaves_out_goes_on_too(lab, name):
+    shutil.copy(Path(__file__).with_name("stateful_steps.py"), "walks.py")
+    lab.settings["trainer"] = f"walks.{name}"
+    lab.train("save_dir=unbroken")
+    lab.train("manager.max_steps=4")
+    lab.train("manager.max_steps=10")
+    assert outcome(RUN) == outcome("unbroken/tiny")
+    assert ("resuming from step 4" in (RUN / "log.txt").read_text()) == (name != "Generating")
+
+
+def test_a_run_whose_state_was_not_saved_is_not_resumed(lab):
+    shutil.copy(Path(__file__).with_name("stateful_steps.py"), "walks.py")
+    lab.settings |= {"trainer": "walks.Generating", "checkpoint_steps": 2}
+    lab.settings["hyperparameters"] = {"steps": 5}
+    for cause in ("StopIteration", r"depends on trainer\.losses"):
+        with pytest.raises(SweepFailed, match=cause):
+            lab.train()
+
+
+def test_torch_is_seeded_even_if_the_trainer_imports_it_as_it_is_built(lab):
+    shutil.copy(Path(__file__).with_name("stateful_steps.py"), "walks.py")
+    lab.settings["trainer"] = "walks.Late"
+    lab.config["root"]["config"]["seed"] = 5
+    code = "import dlk, sys; dlk.Train(sys.argv[1]).run()"
+    subprocess.run([sys.executable, "-c", code, lab.write()], check=True)
+    assert [json.loads(f.read_text())["seed"] for f in Path("runs").glob("*/metrics.json")] == [5]
 
 
 def test_a_monitor_that_is_never_reported_fails_with_what_was(lab):

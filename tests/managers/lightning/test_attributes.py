@@ -72,7 +72,7 @@ def test_a_sampler_that_follows_the_steps_is_drawn_as_under_lightning(lab, study
     ours = lab.checkpoint(study.train().path)["state_dict"]
     torch.testing.assert_close(ours, stock.state_dict(), rtol=0, atol=0)
 
-    study.stop_after(6, "save_dir=stopped")
+    study.stop_after(2, "save_dir=stopped")
     with pytest.raises(dlk.SweepFailed, match="train_dataloader, whose sampler"):
         study.train("save_dir=stopped")
 
