@@ -67,7 +67,12 @@ def _own_data(trained: TrainedRun, *, is_changed: bool) -> Splits:
         ) from None
     record = trained.folder and trained.folder.read_record()
     if record and data.digest != record.hashes.get("data", "") and not is_changed:
-        _note(f"{trained.resolved.settings.data_path} is not the data that the run was trained on.")
+        path = trained.resolved.settings.data_path
+        message = f"{path} is not the data that the run was trained on."
+        if trained.reads_raw_input and "test" not in data:
+            hint = "A new split of it would test on training rows. Name a labelled file as DATA."
+            raise trained.error(message, hint)
+        _note(message)
     return data
 
 

@@ -123,7 +123,7 @@ def test_a_diverged_run_is_marked_and_its_files_stay_valid_json(lab):
 
 def test_a_monitor_that_a_module_never_logs_is_named_with_those_it_does(counter):
     with pytest.raises(dlk.SweepFailed, match=r'"val_lose".*It reports: val_loss'):
-        counter.train("monitor=val_lose")
+        counter.train("monitor=val_lose", "mode=min")
 
 
 @pytest.mark.parametrize("workers", [1, 2])

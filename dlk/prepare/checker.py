@@ -169,7 +169,7 @@ class Checker:
         faults = [
             *resolved.faults,
             *checks.class_faults(resolved),
-            *checks.monitor_faults(resolved),
+            *([*checks.monitor_faults(resolved)] or checks.mode_faults(resolved)),
             *(checks.device_faults(resolved) if is_local else ()),
         ]
         found.faults += placed(run, faults)

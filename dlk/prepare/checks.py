@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from dlk.config import is_import_path
@@ -17,7 +18,8 @@ from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS, Component
 from dlk.registry.hooks import is_users
 from dlk.registry.resolved import ResolvedConfig
-from dlk.runs.record import usual_mode
+from dlk.runs.record import Objective, usual_mode
+from dlk.runs.store import RunStore
 
 
 def class_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
@@ -74,6 +76,30 @@ def device_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
         if strategy.lower().startswith(("fsdp", "deepspeed")) and not devices.gpus():
             message = f'strategy "{strategy}" needs a GPU, and torch finds none on this machine.'
             yield Diagnostic.at(("task", "manager", "config", "strategy"), message)
+
+
+def mode_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
+    """A monitor may go without a `mode` only if it is plainly a loss, of which less is better."""
+    ours = (c for c in resolved.components() if not is_users(c.target))
+    for component in (resolved.config, *ours):
+        monitor = component.arguments.get("monitor")
+        if not isinstance(monitor, str) or "mode" in component.arguments:
+            continue
+        usual = usual_mode(monitor)
+        if usual == "min" or component.value("mode") != "min":
+            continue
+        # Runs that have trained there with this monitor keep the mode that they stored.
+        if usual is None and (monitor, "min") in _objectives(resolved.save_dir):
+            continue
+        message = f'monitor is "{monitor}", and no mode says whether more or less of it is better.'
+        hint = 'Add mode: "max" beside it if more is better, or mode: "min" if less is.'
+        yield Diagnostic.at((*component.path, "config", "monitor"), message, hint)
+
+
+def _objectives(save_dir: Path) -> set[Objective]:
+    store = RunStore(save_dir)
+    store.read_new()
+    return {record.objective for record in store.records.values()}
 
 
 def mode_warnings(resolved: ResolvedConfig) -> Iterator[Diagnostic]:

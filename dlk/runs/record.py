@@ -12,9 +12,13 @@ FORMAT = 2
 State = Literal["running", "done", "failed", "interrupted", "pruned"]
 FINISHED = ("done", "pruned")
 _MODES = {
-    "min": "loss nll error err mse rmse mae mape perplexity ppl wer cer ece fid time seconds",
+    "min": "loss nll error err mse rmse mae mape perplexity ppl wer cer ece fid seconds",
     "max": "accuracy acc f1 precision recall auc auroc map mrr ndcg10 bleu rouge r2 iou reward",
 }
+_FILLER = re.compile(
+    r"\d*|top\d+|val|valid|validation|eval|dev|train|test|epoch|step|dataloader|idx"
+    "|mean|avg|macro|micro"
+)
 
 
 class Objective(NamedTuple):
@@ -29,9 +33,11 @@ class Objective(NamedTuple):
 
 
 def usual_mode(metric: str) -> str | None:
-    """Which way is better, where the metric's name tells."""
-    words = set(re.split("[^a-z0-9]+", metric.lower()))
-    return next((mode for mode, names in _MODES.items() if words & {*names.split()}), None)
+    """Which way is better, if the last word of a metric's name that says anything tells."""
+    words = [word for word in re.split("[^a-z0-9]+", metric.lower()) if not _FILLER.fullmatch(word)]
+    if not words or {"neg", "negative", "minus"}.intersection(words):
+        return None
+    return next((mode for mode, names in _MODES.items() if words[-1] in names.split()), None)
 
 
 @dataclass

@@ -281,7 +281,7 @@ def test_torch_is_seeded_even_if_the_trainer_imports_it_as_it_is_built(lab):
 
 def test_a_monitor_that_is_never_reported_fails_with_what_was(lab):
     with pytest.raises(SweepFailed, match='Did you mean "val_loss"'):
-        lab.train("monitor=val_los")
+        lab.train("monitor=val_los", "mode=min")
 
 
 @pytest.mark.parametrize(

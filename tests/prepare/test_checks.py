@@ -97,8 +97,43 @@ def test_a_plugin_that_raises_is_reported_at_its_own_line(lab):
 
 
 def test_a_backwards_mode_warns(lab):
-    result = lab.dlk("train", lab.write(), "monitor=val_accuracy", "--dry-run")
+    result = lab.dlk("train", lab.write(), "monitor=val_accuracy", "mode=min", "--dry-run")
     assert result.code == 0 and "the lowest val_accuracy wins" in result.err
+
+
+def test_a_monitor_that_is_no_loss_needs_a_mode(lab):
+    result = lab.dlk("train", lab.write(), "monitor=val_accuracy", "--dry-run")
+    assert result.code == 2 and 'mode: "max"' in result.err
+    stopper = {"_name": "early_stopping", "config": {"monitor": "val_accuracy"}}
+    lab.task["manager"]["callback"] = stopper
+    result = lab.dlk("train", lab.write(), "--dry-run")
+    assert result.code == 2 and 'mode: "max"' in result.err
+
+
+def test_runs_that_have_trained_keep_the_mode_that_they_stored(lab):
+    lab.plugin("def score():\n    return {'score': 1}\n", "scoring.py")
+    manager = {"_name": "function", "config": {"function": "scoring.score"}}
+    lab.config["root"] = {
+        "config": {"save_dir": "runs", "monitor": "score"},
+        "task": {"manager": manager},
+    }
+    assert lab.dlk("train", lab.write()).code == 2
+    assert lab.dlk("train", lab.write(), "mode=min").code == 0
+    assert lab.dlk("train", lab.write()).code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *[(name, "min") for name in ("val/recon_loss_epoch", "reward_model_loss", "loss_val")],
+        *[(name, "max") for name in ("val_f1_macro", "val_acc_top5", "val_recall@10")],
+        *[(name, None) for name in ("neg_log_loss", "loss_reduction", "survival_time", "val")],
+    ],
+)
+def test_only_a_plain_name_tells_which_way_is_better(name, mode):
+    from dlk.runs.record import usual_mode
+
+    assert usual_mode(name) == mode
 
 
 def test_a_logger_whose_package_is_missing_is_refused_up_front(lab, monkeypatch):

@@ -55,6 +55,13 @@ def check(arguments: Mapping[str, Any]) -> None:
         raise ValueError("num_nodes: a run trains on one machine")
     if arguments.get("limit_train_batches") == 0:
         raise ValueError("limit_train_batches is 0, so nothing would train")
+    least = arguments.get("min_epochs") or 0, arguments.get("min_steps")
+    if _is_open(arguments) and (least[0] > DEFAULT_EPOCHS or least[1]):
+        name = "min_steps" if least[1] else "min_epochs"
+        raise ValueError(
+            f"{name} needs max_epochs or max_steps beside it, as a run with neither ends after "
+            f"{DEFAULT_EPOCHS} epochs"
+        )
     accelerator, strategy = arguments.get("accelerator", "auto"), arguments.get("strategy", "auto")
     if accelerator not in _ACCELERATORS:
         raise ValueError(f'accelerator is "{accelerator}", not auto, cpu, gpu, cuda or mps')
@@ -85,11 +92,6 @@ def unheeded(arguments: Mapping[str, Any], *, has_loggers: bool) -> Iterator[str
         yield "The manager has logger blocks, so its argument `logger` has no effect."
     if arguments.get("itersize") and arguments.get("check_val_every_n_epoch") not in (1, None):
         yield "itersize says when to validate, so check_val_every_n_epoch has no effect."
-    if _is_open(arguments) and (arguments.get("min_epochs") or arguments.get("min_steps")):
-        yield (
-            f"Without max_epochs or max_steps a run ends after {DEFAULT_EPOCHS} epochs, whatever "
-            "min_epochs and min_steps say."
-        )
     if not arguments["checkpoint_frozen"] and is_sharded(arguments):
         yield "A strategy that shards a model saves all of it: checkpoint_frozen has no effect."
     if arguments.get("limit_predict_batches") is not None:

@@ -164,7 +164,6 @@ def test_writing_to_a_logger_that_is_not_there_is_named(study):
     [
         ({"enable_checkpointing": False}, "enable_checkpointing"),
         ({"itersize": 8, "check_val_every_n_epoch": 2}, "check_val_every_n_epoch"),
-        ({"max_epochs": None, "min_epochs": 20, "limit_train_batches": 1}, "min_epochs"),
     ],
 )
 def test_an_argument_without_effect_is_named(study, arguments, named):
@@ -178,6 +177,7 @@ def test_an_argument_without_effect_is_named(study, arguments, named):
         ({"strategy": "dpp"}, 'Did you mean "ddp"'),
         ({"strategy": "fsdp"}, "needs a GPU"),
         ({"num_nodes": 2}, "one machine"),
+        ({"max_epochs": None, "min_epochs": 20}, "min_epochs needs max_epochs"),
     ],
 )
 def test_an_argument_that_cannot_work_is_refused_beforehand(study, arguments, cause):
