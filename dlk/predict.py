@@ -95,7 +95,7 @@ class Predict:
 
     def _without_hooks(self, batches: Batches) -> Iterator[Row]:
         """dlk's own imodels have none, and a Trainer would cost more than a small input does."""
-        imodel = self._imodel.to("cuda" if torch.cuda.is_available() else "cpu")
+        imodel = self._imodel.to(self._trained.accelerator)
         console = Console(stderr=True)
         for batch in track(
             batches, "Predicting", console=console, transient=True, disable=not console.is_terminal
@@ -118,6 +118,7 @@ class Predict:
                 mark = {} if loader is None else {"dataloader": loader}
                 pickle.dump([row | mark for row in rows], spool)
 
+            arguments["accelerator"] = self._trained.accelerator
             inference.predict(
                 self._imodel, datamodule, self._trained.restoring(), keep, **arguments
             )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from dlk.config import is_import_path, kind_at, kind_of, load_plan
@@ -119,6 +120,12 @@ class TrainedRun:
         component = self.resolved.parts.get("datamodule")
         target = component and component.target
         return bool(self.facts) and isinstance(target, type) and issubclass(target, DataModule)
+
+    @property
+    def accelerator(self) -> str:
+        """Where it predicts: on a GPU if there is one, unless its manager keeps to the CPU."""
+        wants_cpu = self.trainer_arguments.get("accelerator") == "cpu"
+        return "cuda" if not wants_cpu and torch.cuda.is_available() else "cpu"
 
     def error(self, message: str, hint: str = "") -> ConfigError:
         return ConfigError(Diagnostic(message, Place(str(self.path)), hint))

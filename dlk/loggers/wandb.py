@@ -34,7 +34,8 @@ class WandB(Logger):
         self._folder = Path(save_dir)
         self._names: dict[str, Any] = {"name": name, "project": project, "entity": entity}
 
-    def start(self) -> Any:
+    def start(self, *, resumes: bool = False) -> Any:
+        """Open a new folder. One that `resumes` adds to those before it, as it is uploaded."""
         import wandb
 
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -44,6 +45,7 @@ class WandB(Logger):
         self.run = wandb.init(
             mode="offline",
             id=self.context.folder.lasting_id(),
+            resume="allow" if resumes else None,
             dir=self._folder,
             group=self.context.folder.path.parent.name,
             config=self.context.record.params,

@@ -105,6 +105,10 @@ class RunContext:
         self._first_shown: tuple[float, float] | None = None
         self._save_every = save_interval(0)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a rank in a new process, which leaves the writing and the pruner to rank 0."""
+        return vars(self) | {"should_prune": None, "_write": None, "loggers": [], "hooks": []}
+
     @property
     def stop_requested(self) -> bool:
         """Whether the run has been asked to stop. If so, save and raise `dlk.Interrupted`."""

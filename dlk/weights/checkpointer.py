@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import link
@@ -126,7 +127,9 @@ class Checkpointer:
         dumped = self._slimmed(dumped)
         weights = tensors.copied(dumped.pop("state_dict"))
         ours = self.context.portable | {"metrics": dict(metrics), "closing": closing}
-        self.best = copy.deepcopy(dumped) | {"state_dict": weights, "dlk": ours}
+        found = (each for each in pytree.tree_leaves(dumped) if isinstance(each, torch.Tensor))
+        on_host = {id(each): each.detach().to("cpu", copy=True) for each in found}
+        self.best = copy.deepcopy(dumped, on_host) | {"state_dict": weights, "dlk": ours}
         self._unwritten = True
 
     def _undo_closing(self) -> None:

@@ -27,12 +27,19 @@ _HARMLESS: list[Any] = [
     (AttributeDict, "lightning.fabric.utilities.data.AttributeDict"),
     collections.defaultdict,
     collections.deque,
-    pathlib.PosixPath,
-    pathlib.WindowsPath,
     np.ndarray,
     np.dtype,
-    np.zeros(1).__reduce__()[0],
-    np.float64().__reduce__()[0],
+    # torch goes by the name in the file, which differs between versions of NumPy and of Python.
+    *[
+        (maker, f"numpy.{home}.multiarray.{maker.__name__}")
+        for maker in (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
+        for home in ("core", "_core")
+    ],
+    *[
+        (kind, f"{home}.{kind.__name__}")
+        for kind in (pathlib.PosixPath, pathlib.WindowsPath)
+        for home in ("pathlib", "pathlib._local")
+    ],
     *{type(np.dtype(code)) for code in "?bhilBHILefd"},
     *(dict, list, int, float, range, frozenset),
 ]

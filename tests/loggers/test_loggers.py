@@ -74,15 +74,18 @@ class WandB:
         self.block = {"_name": "wandb"}
 
     def read(self, run):
-        """As its server does, it keeps the first row for each step."""
+        """As its server does, it keeps a step's first row, and what came before a resumed run."""
         from wandb.proto.wandb_internal_pb2 import Record
 
         ids, values, rows = set(), {}, {}
         for file in sorted(
             run.path.rglob("offline-run-*/*.wandb"), key=lambda f: f.stat().st_mtime
         ):
+            is_first = True
             for record in map(Record.FromString, self.records(file.read_bytes())):
                 if record.HasField("run"):
+                    rows = rows if record.run.resume or not is_first else {}
+                    is_first = False
                     ids.add((record.run.run_id, record.run.display_name))
                     values |= {item.key: item.value_json for item in record.run.config.update}
                 row = {

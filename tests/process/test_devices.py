@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -59,14 +60,6 @@ def test_a_driver_that_started_behind_torchs_back_rules_out_forks(driver):
     assert not devices.can_fork(threads=1)
 
 
-def test_a_driver_that_started_behind_torchs_back_rules_out_ranks_on_gpus(driver):
-    from dlk.managers.lightning.ranks import run_ranks
-
-    driver.status = 0
-    with pytest.raises(RuntimeError, match="workers=None"):
-        run_ranks(print, 2, "nccl")
-
-
 @pytest.mark.parametrize(
     ("fail", "cause"),
     [
@@ -94,8 +87,67 @@ def test_a_rank_that_fails_ends_the_run_with_its_cause(monkeypatch, fail, cause,
             raise ValueError("Default process group has not been initialized")
 
     with pytest.raises(RuntimeError, match=cause):
-        run_ranks(work, 2, "nccl")
+        run_ranks(work, 2, {"backend": "nccl"})
     assert aborted.is_set() or not is_awaited
+
+
+def test_steps_runs_get_a_gpu_each():
+    from dlk.managers.steps.manager import StepsManager
+
+    assert [StepsManager.gpus_wanted(given) for given in ({}, {"gpus": 0})] == [1, 0]
+
+
+def test_a_run_for_the_cpu_predicts_there_beside_a_gpu(lab, monkeypatch):
+    import torch
+
+    import dlk
+
+    [run] = lab.train("manager.accelerator=cpu")
+    row = dict.fromkeys(lab.checkpoint(run.path)["dlk"]["facts"]["inputs"], 1.0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert len(dlk.Predict(run.path).run([row])) == 1
+
+
+def test_a_launchers_rank_does_not_silence_a_runs_logger(lab, monkeypatch):
+    from pytorch_lightning.utilities import rank_zero_only
+
+    monkeypatch.setattr(rank_zero_only, "rank", 1)  # as read from SLURM_PROCID, on import
+    lab.task["manager"]["logger"] = {"_name": "pytorch_lightning.loggers.CSVLogger"}
+    assert [*lab.train()[0].path.rglob("metrics.csv")]
+
+
+def test_the_best_checkpoint_is_held_on_the_host(tmp_path):
+    import torch
+
+    from dlk.runs.context import RunContext
+    from dlk.runs.folder import RunFolder
+    from dlk.runs.record import Record
+    from dlk.weights.checkpointer import Checkpointer
+
+    class OnDevice(torch.Tensor):
+        def to(self, device, copy):
+            return torch.zeros(1) if device == "cpu" else self
+
+    checkpointer = Checkpointer(RunContext(RunFolder(tmp_path), Record(), seed=0))
+    dumped = {"state_dict": {}, "optimizer_states": [{"state": {0: OnDevice(1)}}]}
+    checkpointer.offer({"val_loss": 1}, (), lambda: dumped, closing=False)
+    assert type(checkpointer.best["optimizer_states"][0]["state"][0]) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "homes", [(b"numpy.core", b"pathlib"), (b"numpy._core", b"pathlib._local")]
+)
+def test_a_checkpoint_from_another_numpy_or_python_loads(tmp_path, homes):
+    import numpy as np
+    import torch
+
+    from dlk.weights.files import load
+
+    saved, path = {"number": np.float64(2), "folder": Path("data")}, tmp_path / "other.ckpt"
+    torch.save(saved, path, _use_new_zipfile_serialization=False)
+    written = re.sub(rb"numpy\._?core", homes[0], path.read_bytes())
+    path.write_bytes(re.sub(rb"pathlib(\._local)?", homes[1], written))
+    assert load(path) == saved
 
 
 def test_counting_mig_slices_names_them_and_rules_out_forks(driver, monkeypatch):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from torch.utils.data import DataLoader
 
 from dlk.managers.lightning.flags import quiet, restoring_flags
@@ -85,7 +84,6 @@ def predict(
 
     with quiet(), restoring_flags(), _replacing(source, "predict_dataloader", loaders):
         trainer = _trainer(
-            accelerator="cuda" if torch.cuda.is_available() else "cpu",
             callbacks=[restoring, _Reporting(on_batch)],
             enable_progress_bar=sys.stderr.isatty(),
             **arguments,

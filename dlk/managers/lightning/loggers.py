@@ -103,7 +103,7 @@ class LightningWandB(loggers.WandbLogger):
     @property
     def experiment(self) -> Any:
         if self._experiment is None and _is_writer():
-            self._experiment = self._entry.start()
+            self._experiment = self._entry.start(resumes=self._entry.context.record.attempts > 1)
             self._entry.context.loggers.append(_Closer(self._entry.close))
         return super().experiment
 

@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from dlk.managers.base import starts_over
 from dlk.managers.lightning import arguments as options
 from dlk.managers.lightning.flags import quiet, restoring_flags
-from dlk.managers.lightning.ranks import claim_for_sharding, group_of_one, run_ranks
+from dlk.managers.lightning.ranks import group_of_one, group_options, run_ranks
 from dlk.managers.lightning.recording import TrainingRecorder, hide_from_loggers, unsaved_in
 from dlk.managers.lightning.stock import StockTrainer
 from dlk.managers.lightning.trainer import Trainer
@@ -92,6 +92,10 @@ class LightningManager:
         self._tested: list[Mapping[str, float]] | None = None
         """The results, if the ranks that trained a sharded model have tested it too."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a rank in a new process, which makes a Trainer of its own."""
+        return vars(self) | {"trainer": None}
+
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Refuse what Lightning would, and return the budget that really applies."""
@@ -143,7 +147,8 @@ class LightningManager:
                 last["state_dict"] = frozen.whole(last, path, module.state_dict())
 
         def fit_rank(rank: int) -> None:
-            trainer = self.trainer = first if rank == 0 else self._trainer(rank, stock=stock)
+            trainer = self.trainer = self._trainer(rank, stock=stock) if rank else self.trainer
+            assert trainer
             recorder = TrainingRecorder(trainer, checkpointer, last, self.checkpoint_steps)
             trainer.after_setup, trainer.tracker.ignored = after_setup, self.ignore_state
             reseed(context.seed)
@@ -159,12 +164,11 @@ class LightningManager:
 
         with quiet(), restoring_flags(), signals.sheltering_children():
             stock = self._needs_stock_loop(last)
-            first = self._trainer(0, stock=stock)
+            first = self.trainer = self._trainer(0, stock=stock)
             try:
                 if first.world_size > 1:
-                    if is_sharded:
-                        claim_for_sharding()
-                    run_ranks(fit_rank, first.world_size, _backend(first))
+                    group = group_options(first.strategy)
+                    run_ranks(fit_rank, first.world_size, group, shards=is_sharded)
                 else:
                     with _group(first, is_expected=options.is_parallel(self.arguments)):
                         fit_rank(0)
@@ -269,11 +273,7 @@ _DEBUG_ARGUMENTS = {
 
 def _group(trainer: Trainer, *, is_expected: bool) -> AbstractContextManager[None]:
     is_needed = is_expected and not dist.is_initialized()
-    return group_of_one(_backend(trainer)) if is_needed else contextlib.nullcontext()
-
-
-def _backend(trainer: Trainer) -> str:
-    return "nccl" if trainer.strategy.root_device.type == "cuda" else "gloo"
+    return group_of_one(group_options(trainer.strategy)) if is_needed else contextlib.nullcontext()
 
 
 def _uncompiled(model: Any) -> pl.LightningModule:

@@ -8,16 +8,21 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from dlk.process import devices, signals
 from dlk.process.isolation import how_it_ended
+from dlk.usercode import snapshot as snapshots
 
 
 class Rank(LightningEnvironment):
@@ -26,6 +31,7 @@ class Rank(LightningEnvironment):
     def __init__(self, rank: int = 0) -> None:
         super().__init__()
         self._rank = rank
+        self.set_global_rank(rank)  # or `rank_zero_only` would go by RANK or SLURM_PROCID
 
     @property
     def creates_processes_externally(self) -> bool:
@@ -38,48 +44,61 @@ class Rank(LightningEnvironment):
         return 0
 
 
-_has_sharded = False
-
-
-def claim_for_sharding() -> None:
-    """torch caches where a rank's shards lie, and later forks would inherit rank 0's places."""
-    global _has_sharded
-    if _has_sharded:
-        raise RuntimeError("this process has sharded a model and cannot again: pass workers=None")
-    _has_sharded = True
+def group_options(strategy: Any) -> dict[str, Any]:
+    """The backend and the timeout with which a strategy would start its process group."""
+    usual = "nccl" if strategy.root_device.type == "cuda" else "gloo"
+    backend = getattr(strategy, "process_group_backend", None) or usual
+    return {"backend": backend, "timeout": getattr(strategy, "_timeout", None)}
 
 
 @contextlib.contextmanager
-def group_of_one(backend: str) -> Iterator[None]:
+def group_of_one(options: Mapping[str, Any]) -> Iterator[None]:
     """Code that was written for several ranks, such as a DistributedSampler, needs a group."""
-    _keep_gloo_local()
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    with _group(options, store=dist.HashStore(), rank=0, world_size=1):
+        yield
+
+
+@contextlib.contextmanager
+def _group(options: Mapping[str, Any], **place: Any) -> Iterator[None]:
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    variables = {"LOCAL_RANK": str(place["rank"]), "WORLD_SIZE": str(place["world_size"])}
+    with _setting(os.environ, variables):  # as Lightning's own launchers do
+        try:
+            dist.init_process_group(**options, **place)
+            yield
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _setting(mapping: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    before = {key: mapping[key] for key in values if key in mapping}
+    mapping.update(values)
     try:
         yield
     finally:
-        dist.destroy_process_group()
+        for key in values:
+            mapping.pop(key, None)
+        mapping.update(before)
 
 
-def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
-    """Call `work(rank)` in this process as rank 0, and in a fork of it for each other rank."""
-    if torch.cuda.is_initialized() or (backend == "nccl" and devices.cuda_has_started()):
-        raise RuntimeError("this process has used CUDA and cannot fork ranks: pass workers=None")
+_has_sharded = False
 
-    def join_and_work(rank: int) -> None:
-        dist.init_process_group(
-            backend, Path(meeting, "store").as_uri(), rank=rank, world_size=count
-        )
-        work(rank)
 
-    def other_rank(rank: int) -> None:
-        try:
-            join_and_work(rank)
-        except signals.Interrupted:
-            pass  # rank 0 saves and reports
-        except Exception as error:
-            with contextlib.suppress(FileExistsError), open(Path(meeting, "error"), "x") as first:
-                first.write(f"{type(error).__name__} on rank {rank}: {error}")
-            raise
+def run_ranks(
+    work: Callable[[int], None], count: int, options: Mapping[str, Any], *, shards: bool = False
+) -> None:
+    """Call `work(rank)` in this process as rank 0, and in a process of its own for each other.
+
+    Those are forks, unless a fork could not use CUDA, or would inherit the places of rank 0's
+    shards, which torch caches. They then start a new Python, and get a pickle of `work`.
+    """
+    global _has_sharded
+    forks = devices.can_fork(threads=1) and not (shards and _has_sharded)
+    _has_sharded |= shards
+    sent = work if forks else _Sent(snapshots.active(), cloudpickle.dumps(work))
 
     def failure() -> str:
         with contextlib.suppress(FileNotFoundError):
@@ -87,17 +106,23 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
         ends = [(rank, process.exitcode) for rank, process in enumerate(others, 1)]
         return next((f"rank {rank}: {how_it_ended(code)}" for rank, code in ends if code), "")
 
-    _keep_gloo_local()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork that uses more hangs if its parent ever did
-    with tempfile.TemporaryDirectory(prefix="dlk-") as meeting:
-        fork = multiprocessing.get_context("fork")
-        others = [fork.Process(target=other_rank, args=(rank,)) for rank in range(1, count)]
+    with tempfile.TemporaryDirectory(prefix="dlk-") as meeting, contextlib.ExitStack() as group:
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        place = {"init_method": Path(meeting, "store").as_uri(), "world_size": count}
+        others = [
+            context.Process(target=_other_rank, args=(sent, options, place, rank, meeting))
+            for rank in range(1, count)
+        ]
         try:
-            for process in others:
-                process.start()
-            with _watching(others) if backend == "nccl" else contextlib.nullcontext():
-                join_and_work(0)
+            # A new Python would run the user's script again, guarded or not.
+            with _setting(sys.modules, {} if forks else {"__main__": ModuleType("__main__")}):
+                for process in others:
+                    process.start()
+            with _watching(others) if "nccl" in options["backend"] else contextlib.nullcontext():
+                group.enter_context(_group(options, **place, rank=0))
+                work(0)
             for process in others:
                 process.join()
         except RuntimeError as error:  # rank 0 itself sees only a closed connection
@@ -112,9 +137,36 @@ def run_ranks(work: Callable[[int], None], count: int, backend: str) -> None:
                 if process.is_alive():
                     process.kill()
                     process.join()
-            if dist.is_initialized():
-                dist.destroy_process_group()
             torch.set_num_threads(threads)
+
+
+def _other_rank(
+    work: Callable[[int], None], options: Any, place: Any, rank: int, meeting: str
+) -> None:
+    with contextlib.ExitStack() as group:
+        try:
+            group.enter_context(_group(options, **place, rank=rank))
+            work(rank)
+        except signals.Interrupted:
+            pass  # rank 0 saves and reports
+        except Exception as error:
+            with contextlib.suppress(FileExistsError), open(Path(meeting, "error"), "x") as first:
+                first.write(f"{type(error).__name__} on rank {rank}: {error}")
+            traceback.print_exc()
+            os._exit(1)  # closing the group could wait for the other ranks
+
+
+class _Sent(NamedTuple):
+    """A rank's work, for a process that has yet to import the user's code."""
+
+    snapshot: snapshots.Snapshot
+    pickled: bytes
+
+    def __call__(self, rank: int) -> None:
+        signals.exit_with_parent()
+        torch.set_num_threads(1)
+        with signals.catching(repeat_raises=False), self.snapshot.serving():
+            cloudpickle.loads(self.pickled)(rank)
 
 
 @contextlib.contextmanager
@@ -140,8 +192,3 @@ def _watching(others: Sequence[BaseProcess]) -> Iterator[None]:
     finally:
         is_over.set()
         watcher.join()
-
-
-def _keep_gloo_local() -> None:
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

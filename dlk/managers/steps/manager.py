@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a trainer may import late)
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from dlk.attributes.tracker import Tracker, refusal
 from dlk.errors import ConfigError, Diagnostic, Place
@@ -37,7 +37,7 @@ class StepsManager(BaseManager):
     `trainer` is an import path. A step returns a dict of metrics or any JSON state. The callable's
     `state_dict()` and its changed attributes, but for those in `ignore_state`, are saved every
     `checkpoint_steps` steps, or else by the clock. `max_steps` is a total; without it, the run
-    trains until it is stopped.
+    trains until it is stopped. Where there are GPUs, it gets `gpus` of them.
     """
 
     takes_ckpt = True
@@ -50,6 +50,7 @@ class StepsManager(BaseManager):
         max_steps: PositiveInt | None = None,
         checkpoint_steps: PositiveInt | None = None,
         ignore_state: Sequence[str] = (),
+        gpus: NonNegativeInt = 1,
     ) -> None:
         self.context, self.trainer = context, trainer
         self.hyperparameters = hyperparameters or {}
@@ -71,6 +72,10 @@ class StepsManager(BaseManager):
     @classmethod
     def source_modules(cls, arguments: Mapping[str, Any]) -> list[str]:
         return modules_of(arguments["trainer"])
+
+    @classmethod
+    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
+        return int(arguments.get("gpus", 1))
 
     @classmethod
     def hash_start(cls, file: Path) -> str:

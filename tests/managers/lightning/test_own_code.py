@@ -1,6 +1,8 @@
 """Where a run under dlk could part from its user's intent: hooks, loaders and Trainer arguments."""
 
+import os
 import runpy
+import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -276,3 +278,35 @@ class Recomputing(Plain):
 def test_ddp_can_be_told_not_to_look_for_unused_parameters(study):
     study.use(Recomputing, devices=2, max_epochs=1, strategy="ddp_find_unused_parameters_false")
     assert "test_loss" in study.train().metrics
+
+
+class Placed(Plain):
+    def on_train_start(self):
+        backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+        hours = backend.options._timeout.total_seconds() / 3600
+        Path(f"rank-{os.environ['LOCAL_RANK']}").write_text(f"{self.global_rank} {hours}")
+
+
+def test_ranks_have_their_strategys_timeout_and_their_local_rank(lab, study):
+    study.use(Placed, devices=2, max_epochs=1)
+    timeout = {"_name": "datetime.timedelta", "config": {"hours": 5}}
+    strategy = {"_name": "pytorch_lightning.strategies.DDPStrategy", "timeout": timeout}
+    lab.config["root"]["task"]["manager"]["strategy"] = strategy
+    study.train()
+    assert [Path(f"rank-{n}").read_text() for n in (0, 1)] == ["0 5.0", "1 5.0"]
+    assert "LOCAL_RANK" not in os.environ
+
+
+@pytest.mark.slow
+def test_ranks_start_anew_where_cuda_has_started(lab, monkeypatch):
+    from dlk.process import devices
+
+    shutil.copy(Path(__file__).with_name("idioms.py"), "spawned.py")
+    manager = {
+        "_name": "lightning",
+        "config": {"max_epochs": 2, "devices": 2, "accelerator": "cpu"},
+    }
+    lab.config["root"] = {"task": {"imodel": {"_name": "spawned.Normed"}, "manager": manager}}
+    [forked] = lab.train("save_dir=forked")
+    monkeypatch.setattr(devices, "cuda_has_started", lambda: True)
+    lab.assert_same_bits(lab.train("save_dir=spawned")[0].path, forked.path)
