@@ -123,7 +123,10 @@ class Bench:
         whole = sum(5 * record["values"]["task.manager.config.max_epochs"] for record in records)
         trained = whole - sum(record["shared_steps"] for record in records)
         print(f"{BARE:28}{bare.seconds:7.1f} s; accuracy {bare.accuracy:.4f}")
-        print(f"{DLK:28}{seconds:7.1f} s; accuracy {statistics.fmean(_accuracies(folder)):.4f}")
+        accuracy = statistics.fmean(_accuracies(folder))
+        print(f"{DLK:28}{seconds:7.1f} s; accuracy {accuracy:.4f}")
+        if abs(accuracy - bare.accuracy) > 0.002:  # they have the same weights and batches
+            self.problems.append(f"--share: dlk's accuracy is {accuracy - bare.accuracy:+.4f} off")
         print(
             f"dlk trained {trained:,} of {whole:,} steps ({trained / whole:.1%}),"
             f" and is {bare.seconds / seconds:.2f}x as fast"

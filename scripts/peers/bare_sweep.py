@@ -19,6 +19,8 @@ import torch
 from digits import DEVICE, load_splits, mlp
 from torch.nn import functional as F
 
+from dlk.process.seeds import derive_seed
+
 SHAPES = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -35,7 +37,9 @@ def train(config: dict[str, Any]) -> float:
     lowest, best = math.inf, None
     size = config.get("batch", 32)
     total, steps = config["epochs"] * math.ceil(len(x) / size), itertools.count()
-    for _ in range(config["epochs"]):
+    for epoch in range(config["epochs"]):
+        if "shape" in config:  # dlk's order, as two seeds are too few to average it out
+            torch.manual_seed(derive_seed("order", config["seed"], epoch, 0, 0))
         for rows in torch.randperm(len(x), device=DEVICE).split(size):
             if "shape" in config:  # the last tenth cools down
                 progress = max(10 * next(steps) / total - 9, 0)

@@ -289,7 +289,8 @@ class Placed(Plain):
 
 def test_ranks_have_their_strategys_timeout_and_their_local_rank(lab, study):
     study.use(Placed, devices=2, max_epochs=1)
-    timeout = {"_name": "datetime.timedelta", "config": {"hours": 5}}
+    lab.plugin("import datetime\ndef hours(): return datetime.timedelta(hours=5)", "waiting.py")
+    timeout = {"_name": "waiting.hours"}
     strategy = {"_name": "pytorch_lightning.strategies.DDPStrategy", "timeout": timeout}
     lab.config["root"]["task"]["manager"]["strategy"] = strategy
     study.train()
