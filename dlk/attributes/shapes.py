@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import enum
 import functools
@@ -211,10 +212,10 @@ def fill(leaf: Any, saved: Any) -> None:
     elif is_a(leaf, "torch.Tensor"):
         values, gradient = saved
         is_alike = all(getattr(leaf, k) == getattr(values, k) for k in ("shape", "dtype", "device"))
-        if is_alike and 0 not in leaf.stride():
+        if is_alike and 0 not in leaf.stride() and not is_a(values, "torch.Parameter"):
             leaf.data.copy_(values)
-        else:
-            leaf.data = values
+        else:  # a parameter stands for memory that the leaf has come to share with it
+            leaf.data = values.data
         leaf.grad = gradient
     elif is_a(leaf, "numpy.ndarray"):
         if leaf.flags.writeable:
@@ -241,6 +242,14 @@ def checksum(leaf: Any, is_followed: Callable[[Any], bool]) -> int | None:
         # torch's compiled code and its streams hold nothing that training changes.
         return 0 if package_of(leaf) == "torch" and not isinstance(leaf, Iterator) else None
     return summer.sum
+
+
+def memory_of(value: Any) -> tuple[Any, ...] | None:
+    """Equal for tensors that are one and the same in memory."""
+    with contextlib.suppress(RuntimeError, ValueError):  # sparse, sharded or not yet made
+        if is_a(value, "torch.Tensor") and value.data_ptr():
+            return value.data_ptr(), value.shape, value.stride(), value.dtype
+    return None
 
 
 def values_of(tensor: Any) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import types
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -191,8 +191,14 @@ class Tracker:
 
     def _changed_leaves(self) -> tuple[dict[tuple[str, str], Any], list[str], set[int]]:
         """The new contents, the names of what cannot be read, and the ids of what is replaced."""
-        contents, unreadable, replaced = {}, [], set()
+        contents: dict[tuple[str, str], Any] = {}
+        unreadable, replaced = [], set()
+        known = (node.value for node in self._named.values() if node.shape is Shape.HANDLE)
+        weights = {shapes.memory_of(each): each for each in known}
         for node in (node for node in self._named.values() if node.shape is Shape.LEAF):
+            if (memory := shapes.memory_of(node.value)) and memory in weights:
+                contents[node.name, _CONTENT] = weights[memory], None
+                continue
             if node.before is not _ABSENT:
                 now = shapes.checksum(node.value, self._is_followed)
                 if now is None or node.before is None:
@@ -262,8 +268,7 @@ def _children(node: _Node) -> Iterator[tuple[str, Any]]:
         elif not isinstance(node.value, dict):
             yield from ((f"{node.name}.{index}", item) for index, item in enumerate(value))
         else:
-            # torch numbers its hooks anew in each process, and keeps them in an OrderedDict.
-            lasting = str if isinstance(node.value, OrderedDict) else (str, int)
+            # A key that is no text may be an id, or the number of a hook, which will not last.
             for index, (name, item) in enumerate(zip(value[::2], value[1::2], strict=True)):
-                yield f"{node.name}.{name if isinstance(name, lasting) else index}", item
+                yield f"{node.name}.{name if isinstance(name, str) else index}", item
                 yield f"{node.name}.key{index}", name

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import pytorch_lightning as pl
+from pytorch_lightning.callbacks import LambdaCallback, ModelPruning
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -69,7 +70,7 @@ def watch(trainer: Any, ignored: list[str], *, with_layers: bool = True) -> Trac
 def _is_saved(part: Any) -> bool:
     if isinstance(part, nn.Module):
         return isinstance(part, Metric | MetricCollection)
-    return not is_users(part) and not isinstance(part, pl.callbacks.LambdaCallback)
+    return not is_users(part) and not isinstance(part, LambdaCallback | ModelPruning)
 
 
 def _is_saved_by_lightning(callback: pl.Callback) -> bool:
