@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from dlk.attributes import shapes
+from dlk.credentials import redact
 from dlk.registry.hooks import package_of
 
 Pickled = dict[str, Any]
@@ -55,6 +56,8 @@ def dumps(value: Any, name_of: Callable[[Any], str | None], *, trusted: bool) ->
     pickler = _Pickler(file := io.BytesIO(), name_of, trusted)
     pickler.dump(value)
     data: Any = bytearray(file.getbuffer())
+    if redact(text := data.decode("latin-1")) != text:
+        raise pickle.PicklingError("no checkpoint may hold a credential")
     if not trusted and (torch := sys.modules.get("torch")):
         data = torch.frombuffer(data, dtype=torch.uint8)
     return {"bytes": data, "tensors": pickler.tensors}

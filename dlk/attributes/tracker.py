@@ -16,6 +16,7 @@ from typing import Any
 
 from dlk.attributes import pickling, shapes
 from dlk.attributes.shapes import ITEMS, Shape
+from dlk.credentials import redact
 from dlk.errors import ConfigError, Diagnostic, some
 from dlk.patterns import matches
 
@@ -236,6 +237,8 @@ class Tracker:
 
     def _is_new_handle(self, key: str, value: Any) -> bool:
         """Whether a member is a handle, or some handles, that a resumed run opens for itself."""
+        if isinstance(value, str):
+            return bool(redact(value) != value)  # so it does with a credential
         is_dict = type(value) is dict
         is_several = key == ITEMS or is_dict or type(value) in (list, tuple)
         items = [*(value.values() if is_dict else value)] if is_several else [value]

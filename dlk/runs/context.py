@@ -206,7 +206,7 @@ class RunContext:
         return time.monotonic() - self._saved_at >= self._save_every or self.stop_requested
 
     @contextlib.contextmanager
-    def saving(self, step: int) -> Iterator[None]:
+    def saving(self, step: int, began: float | None = None) -> Iterator[None]:
         """Time a checkpoint, to know when the next is due."""
         self._track()
         began = time.monotonic()

@@ -73,10 +73,10 @@ class Checkpointer:
         chosen = sorted({self.context.record.monitor, *validation})
         self._keep(dump(), {key: row[key] for key in chosen}, closing)
 
-    def save(self, step: int, dump: Dump) -> None:
+    def save(self, step: int, dump: Dump, began: float | None = None) -> None:
         """Write `last.ckpt`. What `dump` has under "dlk" is joined by the history."""
         context = self.context
-        with context.saving(step):
+        with context.saving(step, began):
             self.write_best()  # it may be ahead of last, but never behind
             files.save(self.as_last(dump), context.folder.checkpoint("last"))
 

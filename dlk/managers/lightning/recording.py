@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -100,18 +101,18 @@ class TrainingRecorder:
             )
 
     def save(self) -> None:
-        ranks = [self.trainer.unsaved_state()]
+        began, ranks = time.monotonic(), [self.trainer.unsaved_state()]
         if self.is_shared:
             mine, ranks = ranks[0], [{}] * self.trainer.world_size
             dist.all_gather_object(ranks, mine)
         if not self.is_writer:
             return
 
-        def dump() -> Checkpoint:  # all in here counts as the cost that paces checkpoints
+        def dump() -> Checkpoint:
             entries = (hook.to_save(self.trainer) for hook in self.context.hooks)
             return self._dump(ranks, {key: each[key] for each in entries for key in each})
 
-        self.checkpointer.save(self.trainer.global_step, dump)
+        self.checkpointer.save(self.trainer.global_step, dump, began)
         if unsaved := unsaved_in(ranks, self.trainer.tracker.ignored):
             self.context.notice(
                 f"dlk cannot save the state of {some(unsaved)}. Unless your own checkpoint hooks "

@@ -87,6 +87,21 @@ def test_data_that_training_leaves_alone_is_not_saved(lab, study):
     assert (study.train().path / "checkpoints/last.ckpt").stat().st_size < 50_000
 
 
+def test_a_credential_in_an_attribute_stays_out_of_the_checkpoint(lab, study, monkeypatch):
+    class Reporting(keeping.Plain):
+        def __init__(self, key: str):
+            super().__init__()
+            self.given = key
+
+        def on_train_start(self):
+            self.key, self.headers = self.given, {"key": self.given}
+
+    monkeypatch.setenv("REPORTING_KEY", "made-up-for-this-test")
+    study.use(Reporting, max_epochs=1)
+    lab.config["root"]["task"]["imodel"]["config"] = {"key": "{secret:REPORTING_KEY}"}
+    assert b"made-up" not in (study.train().path / "checkpoints/last.ckpt").read_bytes()
+
+
 class Calling:
     def __init__(self, *call):
         self.call = call
