@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 from dlk.errors import Diagnostic
 from dlk.report.columns import ValueColumn, magnitude, short_path, spans_decades
 from dlk.report.leaderboard import Leaderboard
-from dlk.report.ranking import Setting, Standing, loss_shapers
+from dlk.report.ranking import Standing, loss_shapers
 from dlk.report.verdict import why_no_winner, why_out
 from dlk.report.wording import counted, group_text, setting_text, value_text
 
@@ -61,45 +60,29 @@ def for_programs(boards: Sequence[Leaderboard]) -> Iterator[str]:
         yield from left_out(board.damaged)
 
 
-def use_different_data(settings: Sequence[Setting]) -> bool:
-    """Whether the settings' data differs. Pooled data sets are compared replicate by replicate."""
-    seen: dict[Any, Any] = {}
-    return len({setting.comparison.data for setting in settings}) > 1 or any(
-        seen.setdefault(replicate, data := run.record.hashes.get("data")) != data
-        for setting in settings
-        for replicate, run in setting.counted.items()
-    )
-
-
 def _edges(board: Leaderboard) -> Iterator[str]:
-    if not board.ranked[1:]:
-        return
-    best = board.ranked[0]
-    peers = board.rivals[0]
-    for column in board.tuned_columns:
-        value = magnitude(best.cells.get(column.label))
+    """A note for each searched number of which the winner has nearly the lowest or highest."""
+    for column in board.tuned_columns if board.ranked[1:] else ():
+        cell = board.ranked[0].cells.get(column.label)
         # Below a smallest value of 0 there is little to try.
-        if not (column.searched and value and (found := _range(board.plan.ranges, peers, column))):
+        if not (
+            column.searched and (value := magnitude(cell)) and (found := _range(board, column))
+        ):
             continue
         low, high, is_log, reach = found
         scale = math.log if is_log else float
-        place = (
-            (scale(value) - scale(low)) / (scale(high) - scale(low))
-            if low <= value <= high
-            else 0.5
-        )
-        if min(place, 1 - place) <= reach:
+        place = (scale(min(max(value, low), high)) - scale(low)) / (scale(high) - scale(low))
+        if low <= value <= high and min(place, 1 - place) <= reach:
             yield (
-                f"{board.short[column.label]}={value_text(best.cells[column.label])}"
+                f"{board.short[column.label]}={value_text(cell)}"
                 f" is at the edge of its range ({value_text(low)} to {value_text(high)}):"
                 f" try {'smaller' if place < 0.5 else 'larger'} values."
             )
 
 
-def _range(
-    ranges: Mapping[str, list[Any]], settings: Sequence[Setting], column: ValueColumn
-) -> tuple[float, float, bool, float] | None:
+def _range(board: Leaderboard, column: ValueColumn) -> tuple[float, float, bool, float] | None:
     """A searched number's ends, whether they are on a log scale, and the share that is edge."""
+    ranges, settings = board.plan.ranges, board.rivals[0]
     kind, *values = ranges.get(column.label, ["list"])
     if kind != "list":  # a sampler seldom draws the very end of its range
         return (values[0], values[1], kind == "loguniform", 0.05) if values[0] < values[1] else None
@@ -110,5 +93,4 @@ def _range(
     # Of two values, either is an edge. A few draws say little of a range that was not recorded.
     if len(tried) < 3 or (is_sampled and not ranges and not is_many):
         return None
-    low, high = min(tried), max(tried)
-    return low, high, spans_decades(tried), 0.05 if is_many else 0
+    return min(tried), max(tried), spans_decades(tried), 0.05 if is_many else 0

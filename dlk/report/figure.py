@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -94,12 +94,11 @@ def _fill(
         paths = group.settings[0].first.record.paths
         values = {key: value for key, value in group.group.items() if key != along}
         data = [wording.value_text(values.pop(k)) for k in list(values) if paths.get(k) == DATA]
+        named = [wording.value_text(values.pop(VARIANT))] if VARIANT in values else []
+        named += [wording.group_text(values, board.short)] if values else []
         for ranking in group.rivals:
             done = [setting for setting in ranking if setting.state == "done"]
-            words = [wording.value_text(v) for k, v in values.items() if k == VARIANT]
-            words += [
-                wording.group_text({k: v}, board.short) for k, v in values.items() if k != VARIANT
-            ]
+            words = list(named)
             if group.rivals[1:] and along not in (c.label for c in group.tuned_columns):
                 words.append(wording.comparison_text(group, ranking[0].comparison))
             label = ", ".join(words + ["stale"] * ranking[0].is_stale)
@@ -164,21 +163,28 @@ def _pareto(cost: str, panel: Panel, entries: list[_Entry]) -> None:
     """Every setting, and a line through those that no other beats in both score and cost."""
     board, panel.x = entries[0].group, cost
     points = {
-        setting: (x.mean, y, entry)
+        setting: (x.mean, y)
         for entry in entries
         for setting in entry.settings
         if (x := setting.stat(cost)) and (y := setting.stat(panel.y))
     }
 
     def series(kind: Any, label: str, settings: list[Setting]) -> Series:
-        x, y = ([points[setting][index] for setting in settings] for index in (0, 1))
-        return Series(kind, label, x, y)
+        return Series(
+            kind, label, [points[s][0] for s in settings], [points[s][1] for s in settings]
+        )
 
-    fresh = [setting for setting in points if not setting.is_stale] or list(points)
     # Test metrics never choose, so their front is that of their validation metric.
     chooser = next((name for name in board.metrics if test_metric_for(name) == panel.y), panel.y)
-    mode = board.mode(chooser)
-    front = list(_front(fresh, cost, board.mode(cost) or "min", chooser, mode)) if mode else []
+    goals = [Objective(name, board.mode(name) or "min") for name in (cost, chooser)]
+    losses = {
+        setting: [goal.loss((stat := setting.stat(goal.monitor)) and stat.mean) for goal in goals]
+        for setting in [each for each in points if not each.is_stale] or points
+    }
+    front: list[Setting] = []
+    for setting in sorted(losses, key=losses.__getitem__) if board.mode(chooser) else ():
+        if not front or losses[setting][1] < losses[front[-1]][1]:
+            front.append(setting)
     panel.series.append(series("front", "Pareto front", front))
     if entries[1:] or not 0 < len(front) <= _MOST_NAMED:
         for entry in entries:
@@ -189,19 +195,3 @@ def _pareto(cost: str, panel: Panel, entries: list[_Entry]) -> None:
         mark = " (breaks _require)" * (setting.standing is Standing.INFEASIBLE)
         panel.series.append(series("points", wording.full_text(board, setting) + mark, [setting]))
     panel.series.append(series("faint", "other settings", [s for s in points if s not in front]))
-
-
-def _front(
-    settings: list[Setting], cost: str, cost_mode: str, score: str, mode: str
-) -> Iterator[Setting]:
-    """From the cheapest on, each setting that scores better than all the cheaper ones."""
-
-    def losses(setting: Setting) -> list[float]:
-        goals = Objective(cost, cost_mode), Objective(score, mode)
-        return [goal.loss((stat := setting.stat(goal.monitor)) and stat.mean) for goal in goals]
-
-    bar = float("inf")
-    for setting in sorted(settings, key=losses):
-        if (loss := losses(setting)[1]) < bar:
-            bar = loss
-            yield setting

@@ -105,7 +105,7 @@ class Leaderboard:
 
     @property
     def winner(self) -> RunFolder | None:
-        """The lowest finished seed of the setting with the best mean."""
+        """The folder of the run that stands for the winning setting."""
         return self.best_run.folder if self.best_run else None
 
     @cached_property

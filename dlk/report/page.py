@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import os
 import time
 from collections import defaultdict
@@ -54,6 +55,7 @@ def render(boards: Sequence[Leaderboard]) -> str:
             stages.append(page_data(board, curves))
             damaged += curves.faults
     runs = [run for board in boards for run, _ in board.runs]
+    seconds = (run.record.elapsed for run in runs)
     root = boards[0].save_dir.parent if boards[0].stage else boards[0].save_dir
     library = files("plotly") / "package_data" / "plotly.min.js"
     return environment.from_string(asset("page.html")).render(
@@ -63,7 +65,7 @@ def render(boards: Sequence[Leaderboard]) -> str:
         tables={table.stage: table for table in tabulate(boards)},
         settings=sum(len(board.settings) for board in boards),
         states=count_states(runs),
-        trained=_duration(sum(run.record.elapsed for run in runs if is_number(run.record.elapsed))),
+        trained=datetime.timedelta(seconds=round(sum(filter(is_number, seconds)))),
         failures=_failures(runs),
         damaged=damaged,
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
@@ -82,9 +84,7 @@ def _failures(runs: list[StoredRun]) -> list[_Failure]:
     by_error = defaultdict(list)
     for run in runs:
         if run.state in ("failed", "diverged"):
-            by_error[str(run.record.error or f"The run {run.state} and left no message.")].append(
-                run
-            )
+            by_error[str(run.record.error or "The run left no message.")].append(run)
     return [_Failure(error, same, _log_end(same[0])) for error, same in by_error.items()]
 
 
@@ -96,9 +96,3 @@ def _log_end(run: StoredRun) -> str:
     except OSError:
         return ""
     return (text.partition("\n")[2] or text if start else text).rstrip()
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import statistics
 from typing import Any
 
@@ -142,12 +141,9 @@ def _scale(board: Leaderboard, column: ValueColumn, sampled: bool) -> str | None
     numbers = {x for setting in board.settings if is_number(x := setting.cells.get(column.label))}
     if len(numbers) <= (5 if sampled else 12):
         return None
-    low, middle, high = min(numbers), statistics.median(numbers), max(numbers)
-    if not spans_decades(numbers):
-        return "linear"
-    # Whichever scale puts the median nearer to the middle of the axis.
-    on_log = math.log(middle / low) / math.log(high / low)
-    return "log" if abs(on_log - 0.5) < abs((middle - low) / (high - low) - 0.5) else "linear"
+    # Evenly spaced values, such as 1 to 30, span decades too.
+    is_skewed = statistics.median(numbers) < max(numbers) / 4
+    return "log" if spans_decades(numbers) and is_skewed else "linear"
 
 
 def _facts(run: StoredRun) -> dict[str, str]:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from dlk.config import is_lineage
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
-from dlk.report import cautions
 from dlk.report.columns import matching, short_path
 from dlk.report.digits import COUNTERS, Digits
 from dlk.report.leaderboard import Leaderboard, check_metric, load, test_metric_for
@@ -114,7 +112,7 @@ def tabulate(
 def _earlier(board: Leaderboard, boards: Sequence[Leaderboard]) -> list[Leaderboard]:
     """The stages that a board went on from, nearest first, even if only its folder was named."""
     lineage, folder = board.settings[0].first.record.follows, board.save_dir.resolve()
-    if not is_lineage(lineage) or (study := study_dir(folder)) == folder:
+    if (study := study_dir(folder)) == folder:
         return []
     known = {each.stage: each for each in boards}
     names = [each["stage"] for each in reversed(lineage)]
@@ -133,11 +131,8 @@ def _find_axis(boards: Sequence[Leaderboard], flag: str, typed: str | None) -> s
     }
     if found := matching(typed, paths):
         return found
-    hint = (
-        f"{did_you_mean(typed, paths)}The compared axes are: {', '.join(paths)}."
-        if paths
-        else "This study has none. Add _variants, or list searched paths in _compare."
-    )
+    axes = ", ".join(paths) or "none, as the study has no _variants or _compare"
+    hint = f"{did_you_mean(typed, paths)}The compared axes are: {axes}."
     raise ConfigError(Diagnostic(f'{flag}: "{typed}" does not name one compared axis.', hint=hint))
 
 
@@ -173,16 +168,15 @@ def _arrange(
         )
         labels[row] = [_label(each.group, axis) for axis in down]
         title = ", ".join(_title(each.group, axis, board.short[axis]) for axis in across)
-        monitor = each.comparisons[0].monitor
+        monitor, tried = each.comparisons[0].monitor, _tried(each, earlier)
         usual = test_metric_for(monitor) if test_metric_for(monitor) in board.metrics else monitor
         for index, metric in enumerate(dict.fromkeys(options.metrics or [usual])):
             name = metric if options.metrics[1:] else ""
             titles[column, index] = ": ".join(filter(None, (title, name)))
-            grid[row, (column, index)] = Cell(
-                each, metric, *_score(each, metric), _tried(each, earlier)
-            )
+            grid[row, (column, index)] = Cell(each, metric, *_score(each, metric), tried)
     rows = [PaperRow(labels[row], [grid.get((row, column)) for column in titles]) for row in labels]
-    heads = (title or _metrics(grid.values()) for title in titles.values())
+    shown = " or ".join(dict.fromkeys(cell.metric for cell in grid.values()))
+    heads = (title or shown for title in titles.values())
     return [*(board.short[axis] for axis in down), *heads], rows
 
 
@@ -204,24 +198,21 @@ def _finish(
     columns = [list(filter(None, each)) for each in zip(*(row.cells for row in rows), strict=True)]
     cells = [cell for column in columns for cell in column]
     sizes = {cell.stat.n for cell in cells if cell.stat and not cell.lack}
-    for cell in cells:
-        cell.shows_n = len(sizes) > 1 and not cell.lack
-        stats = (each.stat for each in cells if each.metric == cell.metric)
-        cell.digits = Digits.of(cell.metric, stats, options.digits, options.percent)
+    for metric in {cell.metric for cell in cells}:
+        alike = [cell for cell in cells if cell.metric == metric]
+        digits = Digits.of(metric, (cell.stat for cell in alike), options.digits, options.percent)
+        for cell in alike:
+            cell.digits, cell.shows_n = digits, len(sizes) > 1 and not cell.lack
     sizes = sizes or {cell.stat.n for cell in cells if cell.stat}
     caption = _how_chosen(board, earlier, cells, sizes)
     for column in columns if rows[1:] else ():
         caption += _embolden(board, column, _mode(column[0], options))
     if any(cell.lack for cell in cells):
-        caption.append(
-            "An incomplete cell lacks some of its runs, so it may change, and is never bold."
-        )
+        caption.append("An incomplete cell lacks some runs, so it may change, and is never bold.")
     if any(cell.is_stale for cell in cells):
         caption.append("A stale cell rests on runs whose code or data has since changed.")
     if any(c.metric == "seconds" and c.stat and c.winner.first.record.fused for c in cells):
         caption.append("A fused run counts the seconds of all that trained with it.")
-    if len(cells) < len(rows) * len(columns):
-        caption.append("A dash is a group without runs.")
     return list(dict.fromkeys(caption))
 
 
@@ -231,9 +222,8 @@ def _unequal_tuning(header: list[str], rows: list[PaperRow]) -> Iterator[str]:
     for index, title in enumerate(header[len(rows[0].labels) :]):
         tried = [(row, cell.tried) for row in rows if (cell := row.cells[index]) and cell.stat]
         if len({count for _, count in tried}) > 1:
-            titles[", ".join(f"{'/'.join(row.labels)} from {n:,}" for row, n in tried)].append(
-                title
-            )
+            text = ", ".join(f"{'/'.join(row.labels)} from {count:,}" for row, count in tried)
+            titles[text].append(title)
     is_everywhere = [*map(len, titles.values())] == [len(rows[0].cells)]
     counts = (text if is_everywhere else f"{text} ({', '.join(titles[text])})" for text in titles)
     if titles:
@@ -248,7 +238,7 @@ def _absences(board: Leaderboard, earlier: list[Leaderboard]) -> Iterator[str]:
     if absent := board.planned.keys() - {setting.group_key for setting in board.settings}:
         yield f"The table is incomplete, with {counted(len(absent), 'group')} not started."
     lineages = (each.settings[0].first.record.follows for each in board.groups)
-    origins = [origin for each in lineages if is_lineage(each) for origin in each]
+    origins = [origin for each in lineages for origin in each]
     for before in earlier:
         ours = [origin["group"] for origin in origins if origin["stage"] == before.stage]
         followed = [e for e in before.groups if not all(disagree(e.group, g) for g in ours)]
@@ -289,10 +279,6 @@ def _score(board: Leaderboard, metric: str) -> tuple[Stat | None, str]:
     if top.state == "done":
         return None, f"no {metric if best else top.comparison.monitor}"
     return None, counts_text(run for run, _ in board.runs)
-
-
-def _metrics(cells: Iterable[Cell]) -> str:
-    return " or ".join(dict.fromkeys(cell.metric for cell in cells))
 
 
 def _how_chosen(
@@ -359,11 +345,9 @@ def _embolden(board: Leaderboard, column: list[Cell], mode: str | None) -> Itera
     for other, lead in zip(others, leads, strict=True):
         cells[other].bold = lead.is_close
     tests = " or ".join(dict.fromkeys(e.test for e in leads if e.finding in ("clear", "noise")))
-    if not tests:
-        yield "Bold is the best of a column."
-    else:
-        holm = ", with Holm's correction" if leads[1:] else ""
-        yield f"Bold is the best of a column, and whatever is within noise of it ({tests}{holm})."
+    holm = ", with Holm's correction" if leads[1:] else ""
+    rivals = f", and whatever is within noise of it ({tests}{holm})" if tests else ""
+    yield f"Bold is the best of a column{rivals}."
     if metric != "parameters" and any(lead.finding in ("single", "flat") for lead in leads):
         yield "Noise cannot be judged from one score, or from scores that never vary."
     if any(lead.finding == "noise" and lead.pairs == 2 for lead in leads):
@@ -372,12 +356,13 @@ def _embolden(board: Leaderboard, column: list[Cell], mode: str | None) -> Itera
 
 def _use_different_data(winners: Sequence[Setting]) -> bool:
     """Whether the winners' data differs. Two datamodules hash a file apart, so its path decides."""
-    by_reader: dict[object, list[Setting]] = {}
+    hashes, paths = defaultdict(set), set()
     for winner in winners:
         reader = winner.first.record.values.get("task.datamodule._name")
-        by_reader.setdefault(reader, []).append(winner)
-    paths = set()
-    for winner, *_ in by_reader.values():
+        for replicate, run in winner.counted.items():  # a pooled data set has its own replicates
+            key = reader, None if winner.comparison.data else replicate
+            hashes[key].add(run.record.hashes.get("data"))
         with contextlib.suppress(ConfigError, KeyError):
             paths.add((winner.first.folder.read_config() or {})["root"]["config"]["data_path"])
-    return len(paths - {None}) > 1 or any(map(cautions.use_different_data, by_reader.values()))
+    is_mixed = len({reader for reader, _ in hashes}) > 1 and len(paths - {None}) > 1
+    return is_mixed or any(len(each) > 1 for each in hashes.values())

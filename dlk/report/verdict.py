@@ -6,19 +6,11 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from dlk.report import ranking
+from dlk.report import ranking, wording
 from dlk.report.columns import short_path
 from dlk.report.leaderboard import Leaderboard, test_metric_for
 from dlk.report.ranking import Setting, Standing
-from dlk.report.wording import (
-    counted,
-    counts_text,
-    number_text,
-    setting_text,
-    stat_text,
-    value_text,
-)
-from dlk.runs.grouping import MISSING, token
+from dlk.report.wording import counted, setting_text, stat_text
 
 
 def title(board: Leaderboard) -> str:
@@ -50,28 +42,19 @@ def answer(board: Leaderboard) -> list[str]:
 
 def why_no_winner(board: Leaderboard) -> tuple[str, str]:
     """Why a group has no winner, and what would give it one."""
-    first, *others = (each[0].comparison for each in board.rivals)
-    if others:
-        kinds = [first, *others]
-        if len({kind.study for kind in kinds}) > 1:
-            return "these runs are of different studies", "Give each study its own save_dir."
-        if len({(kind.monitor, kind.mode) for kind in kinds}) > 1:
-            return "these runs differ in their monitor or mode", "Give them the same."
-        paths = {path for kind in others for path, _ in {*kind.measure} ^ {*first.measure}}
-        what = ", ".join(sorted(map(short_path, paths))) or "their data"
-        cure = "List that axis in _compare, for a winner of each."
-        if paths and all(path.startswith(ranking.LOSS_BLOCK) for path in paths):
-            cure = "Set monitor to a metric that they share, such as an accuracy or an error."
+    kinds, top = [each[0].comparison for each in board.rivals], board.settings[0]
+    if len({kind.study for kind in kinds}) > 1:
+        return "these runs are of different studies", "Give each study its own save_dir."
+    if kinds[1:]:
+        paths = {path for kind in kinds for path, _ in {*kind.measure} ^ {*kinds[0].measure}}
+        what = ", ".join(sorted(map(short_path, paths))) or "their data or monitor"
+        cure = "List that axis in _compare, or monitor a metric that they share."
         return f"these runs differ in {what}, so their scores are not comparable", cure
-    settings = board.rivals[0]
-    if settings[0].standing is Standing.INFEASIBLE:
-        return (
-            f"no setting meets {_required(settings)}",
-            f"The best has {why_out(board, settings[0])}.",
-        )
-    if settings[0].state == "done":
-        return f"no finished run reports {first.monitor}", "Is there a valid split?"
-    return f"no run is done ({counts_text(run for run, _ in board.runs)})", ""
+    if top.standing is Standing.INFEASIBLE:
+        return f"no setting meets {_required(board)}", f"The best has {why_out(board, top)}."
+    if top.state == "done":
+        return f"no finished run reports {top.comparison.monitor}", "Is there a valid split?"
+    return f"no run is done ({wording.counts_text(run for run, _ in board.runs)})", ""
 
 
 def why_out(board: Leaderboard, setting: Setting) -> str:
@@ -92,34 +75,29 @@ def why_out(board: Leaderboard, setting: Setting) -> str:
 
 
 def _ruled_out(board: Leaderboard) -> Iterator[str]:
-    settings = board.rivals[0]
-    if stays := Counter(s.n for s in settings if s.dropped_out and s.standing is Standing.DROPPED):
-        noun = board.replicate_noun
-        when = ", ".join(
-            f"{count:,} after {counted(n, noun)}" for n, count in sorted(stays.items())
-        )
+    if dropped := sum(setting.dropped_out for setting in board.ranked):
         yield (
-            f"{counted(stays.total(), 'setting')} dropped out of the race, too far behind ({when})."
+            f"{counted(dropped, 'setting')} dropped out of the race, too far behind."
             " The winner was tested against the finalists only."
         )
-    if count := sum(setting.standing is Standing.INFEASIBLE for setting in settings):
-        yield f"{_required(settings)} rules out {counted(count, 'setting')}."
+    if count := sum(setting.standing is Standing.INFEASIBLE for setting in board.rivals[0]):
+        yield f"{_required(board)} rules out {counted(count, 'setting')}."
 
 
-def _required(settings: list[Setting]) -> str:
-    required = ranking.requirement(settings)
-    return f'_require "{required.text if required else ""}"'
+def _required(board: Leaderboard) -> str:
+    required = ranking.requirement(board.rivals[0])
+    return f'_require "{required and required.text}"'
 
 
 def _margin(board: Leaderboard) -> str:
     best = board.ranked[0]
     (second, lead), *rest = board.leads.items()
     further = [each for _, each in rest]
-    noun, other = board.replicate_noun, _runner_up(board, best, second)
+    noun, other = board.replicate_noun, f"the runner-up ({setting_text(board, second)})"
     gap = second.loss - best.loss
     is_on_fewer = 0 < lead.pairs < max(best.n, second.n)
     if lead.finding == "tie" and not is_on_fewer:
-        return f"It ties with {other}{', but for a rounding error' if gap else ''}."
+        return f"It ties with {other}."
     opening = f"It leads {other} by {_size(gap)}"
     if is_on_fewer:
         shared = f"the {counted(lead.pairs, noun)} that they share"
@@ -128,10 +106,7 @@ def _margin(board: Leaderboard) -> str:
             return f"{opening}, but {outcome} on {shared}."
         opening += f" (by {_size(lead.size)} on {shared})"
     if lead.finding == "single":
-        side = "each" if best.n == second.n else "on one side"
-        return (
-            f"{opening}; with one {noun} {side}, that may be chance. Search over seed to find out."
-        )
+        return f"{opening}; with one {noun}, that may be chance. Search over seed to find out."
     if lead.finding == "flat":
         return f"{opening}. No {noun} changes either score, so chance cannot be ruled out."
     corrected = f", corrected for {len(board.leads):,} comparisons" if further else ""
@@ -150,14 +125,5 @@ def _margin(board: Leaderboard) -> str:
     return f"{opening}, more than the {noun}s explain {test}.{unknown if untested else ''}"
 
 
-def _runner_up(board: Leaderboard, best: Setting, second: Setting) -> str:
-    changes = ", ".join(
-        f"{board.short[label]}={value_text(second.cells[label]) if label in second.cells else '-'}"
-        for label in (column.label for column in board.setting_columns)
-        if token(best.cells.get(label, MISSING)) != token(second.cells.get(label, MISSING))
-    )
-    return f"the runner-up ({changes or second.first.name})"
-
-
 def _size(gap: float) -> str:
-    return f"{gap:.2g}" if gap < 0.001 else number_text(gap)
+    return f"{gap:.2g}" if gap < 0.001 else wording.number_text(gap)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from dlk.errors import ConfigError, Diagnostic, Place
@@ -32,14 +31,15 @@ def find_winner(
     board = leaderboard.rank(
         folder, without_descendants(runs) if skip_descendants else runs, damaged
     )
-    if board.winner:
-        doubts = [*cautions.doubts(board), *_unseen(board), *cautions.left_out(board.damaged)]
-        which = [Diagnostic(f"stands for its last stage, {folder.name}.", Place(str(save_dir)))]
-        notes = [Diagnostic(doubt, place).as_warning() for doubt in doubts]
-        if board.best_run and (fold := pooled_values(board.best_run.record)):
-            replicate = group_text({short_path(path): value for path, value in fold.items()})
-            notes.insert(0, Diagnostic(f"stands for its winner's run with {replicate}.", place))
-        return board.winner, notes if folder == save_dir else which + notes
+    if best := board.best_run:
+        doubts = [*cautions.doubts(board), *cautions.left_out(board.damaged)]
+        if unfinished := counts_text(run for run, _ in board.runs if run.state in UNFINISHED):
+            doubts.append(f"The winner may yet change, as the sweep is not over ({unfinished}).")
+        fold = {short_path(path): value for path, value in pooled_values(best.record).items()}
+        which = [f"its last stage, {folder.name}"] if folder != save_dir else []
+        which += [f"its winner's run with {group_text(fold)}"] if fold else []
+        notes = [Diagnostic(f"stands for {each}.", Place(str(save_dir))) for each in which]
+        return best.folder, notes + [Diagnostic(doubt, place).as_warning() for doubt in doubts]
     if board.settings:
         message, hint = _why_none(board)
         raise ConfigError(Diagnostic(message, place, hint), *damaged)
@@ -47,12 +47,6 @@ def find_winner(
         hint = "Finish the study, or name an earlier stage's folder."
         raise ConfigError(Diagnostic("is the last stage, and holds no runs.", place, hint))
     raise ConfigError(*damaged or [leaderboard.no_runs(folder)])
-
-
-def _unseen(board: Leaderboard) -> Iterator[str]:
-    """What a reader of the leaderboard would have found in its state column."""
-    if unfinished := [run for run, _ in board.runs if run.state in UNFINISHED]:
-        yield f"The winner may yet change, as the sweep is not over ({counts_text(unfinished)})."
 
 
 def _why_none(board: Leaderboard) -> tuple[str, str]:
