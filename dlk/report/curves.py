@@ -76,12 +76,10 @@ def pool(
     by_run: dict[str, dict[int, dict[float, float]]] = defaultdict(lambda: defaultdict(dict))
     epochs = {}
     for index, rows in enumerate(histories):
-        for row in (row for row in rows if is_number(row.get("step"))):
-            step = row["step"]
-            for metric, value in row.items():
-                if is_number(value):
+        for row in rows:
+            for metric, value in row.items() if is_number(step := row.get("step")) else ():
+                if metric != "step" and is_number(value):
                     by_run[metric][index][step] = value
-    by_run.pop("step", None)
     for reports in by_run.pop("epoch", {}).values():
         epochs.update(reports)
     curves: dict[str, Curve] = {}
@@ -89,7 +87,7 @@ def pool(
         at = _at_each_step(list(runs.values()))
         if while_all_last:
             at = {step: values for step, values in at.items() if len(values) == len(runs)} or at
-        steps = _thin({step: sum(values) / len(values) for step, values in at.items()}, points)
+        steps = _thin(at, points)
         stats = [Stat.of(at[step]) for step in steps]
         curves[metric] = {
             "step": steps,
@@ -116,10 +114,11 @@ def _at_each_step(runs: Sequence[dict[float, float]]) -> dict[float, list[float]
     return at
 
 
-def _thin(means: dict[float, float], points: int) -> list[float]:
+def _thin(at: dict[float, list[float]], points: int) -> list[float]:
     """Evenly spaced steps, with the ends and the extremes among them."""
-    steps = list(means)
+    steps = list(at)
     if len(steps) <= points:
         return steps
+    means = {step: sum(values) / len(values) for step, values in at.items()}
     even = {steps[round(i * (len(steps) - 1) / (points - 1))] for i in range(points)}
     return sorted({*even, min(steps, key=means.__getitem__), max(steps, key=means.__getitem__)})
