@@ -102,8 +102,9 @@ def _set_log(axes: Any, name: str, numbers: Sequence[float]) -> None:
 def _magnify(axes: Any, panel: Panel, looks: dict[str, int]) -> None:
     """Repeat the curves' second halves in an inset, if the steep start presses them together."""
     halves = [replace(s, x=s.x[len(s.x) // 2 :], y=s.y[len(s.y) // 2 :]) for s in panel.series]
-    late, (low, high) = [stat.mean for each in halves for stat in each.y], axes.get_ylim()
-    if halves[1:] and axes.get_yscale() == "linear" and 6 * (max(late) - min(late)) < high - low:
+    late = [y.mean + side * (y.sd or 0) for each in halves for y in each.y for side in (-1, 1)]
+    low, high = axes.get_ylim()
+    if halves[1:] and axes.get_yscale() == "linear" and 5 * (max(late) - min(late)) < high - low:
         inset = axes.inset_axes([0.52, 0.52 if max(late) < (low + high) / 2 else 0.14, 0.46, 0.46])
         inset.tick_params(labelsize=7, length=2, pad=1)
         inset.locator_params(nbins=3, integer=True, min_n_ticks=3)

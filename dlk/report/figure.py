@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -183,7 +184,8 @@ def _pareto(cost: str, panel: Panel, entries: list[_Entry]) -> None:
     }
     front: list[Setting] = []
     for setting in sorted(losses, key=losses.__getitem__) if board.mode(chooser) else ():
-        if not front or losses[setting][1] < losses[front[-1]][1]:
+        loss, bar = losses[setting][1], losses[front[-1]][1] if front else math.inf
+        if loss < bar and not math.isclose(loss, bar, rel_tol=1e-6):  # a float32's rounding
             front.append(setting)
     panel.series.append(series("front", "Pareto front", front))
     if entries[1:] or not 0 < len(front) <= _MOST_NAMED:

@@ -152,6 +152,7 @@ def _facts(run: StoredRun) -> dict[str, str]:
     versions = record.versions if isinstance(record.versions, dict) else {}
     facts = {
         **{f"{name} hash": str(digest)[:12] for name, digest in record.hashes.items()},
+        "stale through": ", ".join(map(str, [*record.changed, *record.changed_mid_run])),
         "started from": record.started_from,
         "git commit": record.git_commit and str(record.git_commit)[:12],
         "threads": record.threads,

@@ -124,10 +124,11 @@ def pool(runs: Sequence[StoredRun], grouping: Grouping | None = None) -> list[Se
     for run in runs:
         record, keys = run.record, grouping.keys(run.record)
         paths = scored + losses if record.monitor == "val_loss" else scored
+        measure = {path: token(record.values.get(path, MISSING)) for path in paths}
         comparison = keys.comparison._replace(
             study=record.study or (latest[1] if latest else ""),
             stale=bool(record.stale),
-            measure=tuple((path, token(record.values.get(path, MISSING))) for path in paths),
+            measure=(*measure.items(), ("score", token(record.score))),
         )
         pools[comparison, keys.setting][run] = keys.replicate
     return [Setting(replicates, comparison) for (comparison, _), replicates in pools.items()]

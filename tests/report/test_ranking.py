@@ -112,6 +112,7 @@ def test_clean_spares_a_setting_whose_next_seed_has_not_begun(sweep):
     [
         ({"study": "a.hjson"}, {"study": "b.hjson", "params": {"x": 1}}, "different studies"),
         ({"params": {"data_path": "a"}}, {"params": {"data_path": "b"}, "hashes": {}}, "data"),
+        ({}, {"score": "last"}, "score"),
         ({}, {"values": {"task.datamodule.config.label": "y"}}, "datamodule.label"),
         ({}, {"values": {"task.imodel.loss.config.label_smoothing": 0.4}}, "label_smoothing"),
     ],

@@ -241,6 +241,7 @@ class LightningManager:
 
     def _conclude(self, checkpointer: Checkpointer) -> None:
         checkpointer.conclude()
+        assert self.trainer
         built = (p for p in self.trainer.lightning_module.parameters() if not is_lazy(p))
         self.context.record.parameters = sum(parameter.numel() for parameter in built)
         if isinstance(self.trainer, StockTrainer):
