@@ -34,7 +34,7 @@ _IN_TEXT = re.compile(
     r"|AKIA[A-Z0-9]{16})\b"  # keys that say what they are
     r"|\bBearer +(\S+)"
 )
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])(?=(?:([\w.-]+)=|(--[\w.-]+) +)["']?([^\s&;"']+))""")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])(?=(?:([\w.-]+)=|(--[\w.-]+) +)["']?([^\s&;"']{1,4096}))""")
 
 _written: set[str] = set()
 """The credentials that the studies of this process write out."""
@@ -108,6 +108,15 @@ def fill_secrets(value: Any) -> Any:
         return text
 
     return _mapped(lambda text, _: _REFERENCE.sub(secret, text), value, "")
+
+
+def masked_line(line: str) -> str:
+    """A line for a job's shell script, which leaves its credentials to the job's environment."""
+    line = _REFERENCE.sub(r"${\1}", line)
+    if hide(line) == line:
+        return line
+    os.environ[name := f"DLK_LINE_{os.urandom(4).hex()}_SECRET"] = line
+    return f'eval "${name}"'
 
 
 def masked(data: bytes) -> bytes:

@@ -1,7 +1,9 @@
 """A credential reaches the code that needs it, and nothing that people pass around."""
 
 import json
+import os
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
@@ -124,3 +126,14 @@ def test_a_pickle_for_a_cluster_leaves_its_credentials_to_the_environment(monkey
     monkeypatch.delenv("DLK_CREDENTIALS")
     with pytest.raises(credentials.MissingSecret):
         credentials.unmasked(stored)
+
+
+@pytest.mark.parametrize("written", [KEY, "{secret:LAB_KEY}"])
+def test_a_line_of_a_jobs_script_leaves_its_key_to_the_environment(monkeypatch, written):
+    monkeypatch.setattr(os, "environ", {"LAB_KEY": KEY})
+    line = credentials.masked_line(f"export WANDB_API_KEY={written}")
+    command = ["/bin/sh", "-c", f"{line}; echo $WANDB_API_KEY"]
+    assert (
+        KEY not in line and subprocess.check_output(command, env=os.environ) == f"{KEY}\n".encode()
+    )
+    assert credentials.masked_line("module load cuda") == "module load cuda"

@@ -14,33 +14,3 @@ from dlk.config.requirement import Requirement
 from dlk.config.runs import PlannedRun, leaves, save_dir_of
 from dlk.config.saved import is_lineage
 from dlk.config.sections import Plugin, Section
-
-__all__ = [
-    "BUDGET_KEYS",
-    "INCIDENTAL_KEYS",
-    "MODULE_KINDS",
-    "VARIANT",
-    "Distribution",
-    "Plan",
-    "PlannedRun",
-    "Plugin",
-    "Requirement",
-    "Section",
-    "Stage",
-    "collector_paused",
-    "compute",
-    "deferred_text",
-    "is_import_path",
-    "is_lineage",
-    "kind_at",
-    "kind_of",
-    "leaves",
-    "list_presets",
-    "load_plan",
-    "paths_in",
-    "safe_name",
-    "save_dir_of",
-    "value_at",
-    "with_suffix",
-    "with_value",
-]

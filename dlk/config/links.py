@@ -102,21 +102,14 @@ def _by_steps(links: list[Link]) -> _Writes:
 
 
 def links_of(document: Node, kinds: frozenset[str]) -> Links:
-    tables, from_end = _tables(document.shape, kinds)
+    tables = _tables(document.shape, kinds)
     # dims.-1 and dims.2 may be one path, which only this run's lists can tell.
-    aliases = tuple((path, _from_start(document.plain, path)) for path in from_end)
+    aliases = tuple((path, _from_start(document.plain, path)) for path in tables.from_end)
     return _plan(tables, aliases)
 
 
-class _Tables:
-    """Each `_link` of a run in rank order, hashed by identity to keep `_plan`'s cache cheap."""
-
-    def __init__(self, tables: list[list[Link]], formulas: dict[Steps, Formula]) -> None:
-        self.tables, self.formulas = tables, formulas
-
-
 @functools.lru_cache(maxsize=256)
-def _tables(shape: Shape, kinds: frozenset[str]) -> tuple[_Tables, tuple[Steps, ...]]:
+def _tables(shape: Shape, kinds: frozenset[str]) -> _Tables:
     faults = Faults()
     written: list[list[tuple[Steps, str, Link]]] = []
     count = 0
@@ -132,16 +125,14 @@ def _tables(shape: Shape, kinds: frozenset[str]) -> tuple[_Tables, tuple[Steps, 
                     raise past_limit(f"too many links; the limit is {MAX_LINKS:,}.", target.place)
                 with faults.gather():
                     written[-1].append((base, source, _to(shape, base, source, target, kinds)))
-    sources = _Sources(shape, kinds, {link.target for table in written for _, _, link in table})
-    tables: list[list[Link]] = [[] for _ in written]
-    for links, entries in zip(tables, written, strict=True):
+    found = _Tables(shape, kinds, {link.target for table in written for _, _, link in table})
+    for entries in written:
+        found.tables.append([])
         for base, source, link in entries:
             with faults.gather():
-                links.append(link._replace(source=sources.read(base, source, link.place)))
+                found.tables[-1].append(link._replace(source=found.read(base, source, link.place)))
     faults.raise_any()
-    paths = {path: None for links in tables for link in links for path in link[:2]}
-    from_end = (p for p in paths if p not in sources.formulas and any(s[0] == "-" for s in p))
-    return _Tables(tables, sources.formulas), tuple(from_end)
+    return found
 
 
 def _to(shape: Shape, base: Steps, source: str, target: Node, kinds: frozenset[str]) -> Link:
@@ -164,16 +155,24 @@ def _locate(shape: Shape, base: Steps, text: str, kinds: frozenset[str], place: 
     return path
 
 
-@dataclass
-class _Sources:
-    """Tells the sources that are paths from those that are formulas, which it gathers."""
+@dataclass(eq=False)  # hashed by identity, to keep `_plan`'s cache cheap
+class _Tables:
+    """Each `_link` of a run in rank order, and the formulas among their sources."""
 
     shape: Shape
     kinds: frozenset[str]
     targets: set[Steps]
     formulas: dict[Steps, Formula] = field(default_factory=dict)
+    tables: list[list[Link]] = field(default_factory=list)
+
+    @functools.cached_property
+    def from_end(self) -> set[Steps]:
+        """The linked paths that count from the end of a list."""
+        paths = {path for table in self.tables for link in table for path in link[:2]}
+        return {path for path in paths - self.formulas.keys() if any(s[0] == "-" for s in path)}
 
     def read(self, base: Steps, text: str, place: Place) -> Steps:
+        """The path that a source names; or else the key of its formula."""
         if _PLAIN_PATH.fullmatch(text) or not text.strip():
             path = _locate(self.shape, base, text, self.kinds, place)
             if not self._attribute(base, text, path):

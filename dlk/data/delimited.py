@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from array import array
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
@@ -104,7 +105,7 @@ def _tab_records(lines: Iterator[str], number: int) -> Iterator[Record]:
     while line := ahead.popleft() if ahead else next(lines, ""):
         cells, more = line.rstrip("\n").split("\t"), 0
         if line.startswith('"') or '\t"' in line:
-            cells, more = _unquoted(line, ahead, lines, width) or (list(map(_unwrap, cells)), 0)
+            cells, more = _unquoted(line, ahead, lines, width) or (list(map(unwrap, cells)), 0)
         width = width or len(cells)
         yield number, number + more, cells
         number += more + 1
@@ -140,10 +141,9 @@ def _unquoted(
     return (cells, reader.line_num - 1) if width in (0, len(cells)) else None
 
 
-def _unwrap(cell: str) -> str:
-    wrapped = len(cell) > 1 and cell[0] == cell[-1] == '"'
-    inner = cell[1:-1]
-    return inner.replace('""', '"') if wrapped and '"' not in inner.replace('""', "") else cell
+def unwrap(cell: str) -> str:
+    """Undo a spreadsheet's quoting of a cell. Any other quote is text."""
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', cell) else cell
 
 
 class _Cells:

@@ -11,6 +11,7 @@ from typing import Any
 
 from dlk.errors import ConfigError, Diagnostic, some
 from dlk.process import devices
+from dlk.registry import placeholders
 from dlk.registry.catalog import import_callable
 from dlk.registry.resolved import Settings
 from dlk.runs.context import RunContext
@@ -107,15 +108,8 @@ def words_of(command: str | Sequence[str]) -> list[str]:
 
 def filled_in(value: Any, seed: int, output: Path) -> Any:
     """The value with the run's `{output}` and `{seed}` filled in, in strings at any depth."""
-    if isinstance(value, dict):
-        return {key: filled_in(item, seed, output) for key, item in value.items()}
-    if isinstance(value, list):
-        return [filled_in(item, seed, output) for item in value]
-    if value == "{seed}":
-        return seed
-    if isinstance(value, str):
-        return value.replace("{seed}", str(seed)).replace("{output}", str(output))
-    return value
+    value = placeholders.with_seed(value, seed)
+    return placeholders.replaced(value, lambda text: text.replace("{output}", str(output)))
 
 
 def starts_over(context: RunContext, unsaved: Sequence[str]) -> bool:

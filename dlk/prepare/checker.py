@@ -36,8 +36,6 @@ from dlk.runs.spec import RunSpec
 from dlk.usercode.inputs import Inputs
 
 _ARGS = ("task", "manager", "config", "args")
-_JOINED_NUMBERS = re.compile(r"_(?!\d{3}(?!\d))")
-"""64_32 is two numbers, though Python would read one."""
 
 
 class Checker:
@@ -102,13 +100,12 @@ class Checker:
             for path, text in leaves(value_at(run.root, _ARGS), _ARGS)
             if isinstance(text, str)
             and (meant := python_literals(text)) != text
-            and not _JOINED_NUMBERS.search(text)
+            and "_" not in re.sub(r"(_\d{3})*_000$", "", text)  # 64_128 is two numbers
             and run.is_unquoted(path)
         }
-        root = run.root
         for path, value in changes.items():
-            root = with_value(root, [path], value)
-        return dataclasses.replace(run, root=root) if changes else run
+            run = dataclasses.replace(run, root=with_value(run.root, [path], value))
+        return run
 
     def _on_stored_split(self, run: PlannedRun) -> PlannedRun:
         """The run, with the split of the runs beside it, or of those that gave its weights."""
@@ -119,8 +116,8 @@ class Checker:
 
     def _stored_examples(self, study: Path) -> list[Record]:
         """A record for each datamodule in a study's folder; or else that of the `--ckpt`."""
-        patterns = ("[!.]*/run.json", "[!.]*/[!.]*/run.json")
-        folders = [file.parent for pattern in patterns for file in study.glob(pattern)]
+        homes = [study, *(study / stage.name for stage in self.plan.stages)]
+        folders = [file.parent for home in homes for file in home.glob("[!.]*/run.json")]
         with contextlib.suppress(ConfigError):  # `_start` reports it
             start = None if folders else self.project.start
             folders += [start.path.parent.parent] if start else []

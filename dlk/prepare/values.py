@@ -17,7 +17,6 @@ from dlk.config import INCIDENTAL_KEYS, MODULE_KINDS
 from dlk.credentials import hide
 from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS, Component
-from dlk.registry.placeholders import mentions
 from dlk.registry.schema import Parameter, schema_of
 from dlk.usercode.inputs import Inputs
 
@@ -50,9 +49,10 @@ def values_of(component: Component, inputs: Inputs, checked: Mapping[str, Any]) 
         found.values[".".join((*component.path, "_partial"))] = component.partial
     parameters = schema_of(component.target).parameters
     # With the seed filled in, each replicate would look like a setting of its own.
-    seeded = {k: v for k, v in component.written.items() if mentions(v, "{seed}")}
-    seeded = {} if component.hooks.passes_text_on else seeded
-    given = component.arguments | {k: seeded[k] for k in seeded.keys() & component.arguments.keys()}
+    given = {
+        name: written if "{seed}" in repr(written := component.written.get(name)) else value
+        for name, value in component.arguments.items()
+    }
     for name, value in (component.defaults | given | dict(checked)).items():
         parameter = parameters.get(name)
         if _is_incidental(component, name, parameter):

@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from dlk.config import deferred_text
+from dlk.config import deferred_text, leaves
 from dlk.credentials import secrets_in
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(item)
-
-
-def mentions(value: Any, placeholder: str) -> bool:
-    return any(placeholder in text for text in texts_in(value))
 
 
 def formulas_in(value: Any) -> list[str]:
     """The formulas in a value that wait for the datamodule's attributes."""
-    return [formula for text in texts_in(value) if (formula := deferred_text(text))]
+    return [formula for _, leaf in leaves(value, ()) if (formula := deferred_text(leaf))]
 
 
 def hides_its_type(value: Any) -> bool:

@@ -248,7 +248,7 @@ class BlockResolver:
         passes_on = component.hooks.passes_text_on
         if self.seed is not None:
             value = value if passes_on else placeholders.with_seed(value, self.seed)
-            has_output = placeholders.mentions(value, "{output}") and not passes_on
+            has_output = "{output}" in repr(value) and not passes_on
             if has_output or placeholders.hides_its_type(value):
                 component.templates[parameter.name] = parameter, value
             if placeholders.formulas_in(value) and component.path[:2] != ("task", "imodel"):

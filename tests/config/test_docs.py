@@ -19,7 +19,7 @@ def test_the_link_example_reaches_both_blocks(configs):
     root = configs.plan(f"root: {{\n{LINK}\nmodel: {{encoder: {{}}, decoder: {{}}}}}}").runs[0].root
     assert root["model"] == {
         "encoder": {"config": {"size": 64}},
-        "decoder": {"config": {"size": 64}},
+        "decoder": {"config": {"size": 64, "inner": 256}},
     }
 
 

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from dlk.data.delimited import unwrap
 from dlk.data.files import format_of, read_table
 from dlk.data.language.lines import is_table, numbered_lines, refuse
 from dlk.data.table import file_error, listing, name_key, quote
@@ -34,7 +35,6 @@ _RECORD_ID = re.compile(
 )
 _TOPIC_TEXT = re.compile(r"<(?:title|query)>\s*(?:Topic:)?(.*?)(?=</?[a-z]+>)", re.I | re.DOTALL)
 _DOCUMENT_TEXT = re.compile(r"<(title|headline|text)>(.*?)</\1>", re.IGNORECASE | re.DOTALL)
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _TAG = re.compile(r"</?[a-z][^<>]*>", re.IGNORECASE)
 
 
@@ -83,7 +83,7 @@ def _table_records(path: Path, notes: list[str]) -> Iterator[tuple[Place | None,
 
 def _tabbed_records(path: Path) -> Iterator[tuple[Place, str, str]]:
     for number, line in numbered_lines(path):
-        name, tab, text = map(_unquoted, line.partition("\t"))
+        name, tab, text = map(unwrap, line.partition("\t"))
         if not line.strip() or (number == 1 and name_key(name) in _ID_NAMES):
             continue
         place = Place(str(path), number)
@@ -91,11 +91,6 @@ def _tabbed_records(path: Path) -> Iterator[tuple[Place, str, str]]:
             hint = "Write each text on one line, after its id and a tab."
             raise ConfigError(Diagnostic(f"{quote(line)} has no tab.", place, hint))
         yield place, name.strip(), text
-
-
-def _unquoted(field: str) -> str:
-    """Undo a spreadsheet's quoting. Any other quote is text, and never reaches past its line."""
-    return field[1:-1].replace('""', '"') if _QUOTED.fullmatch(field) else field
 
 
 def _tagged_records(path: Path) -> Iterator[tuple[Place, str, str]]:

@@ -18,6 +18,7 @@ from pathlib import Path
 from pydantic import NonNegativeInt, PositiveInt
 
 from dlk import extras
+from dlk.credentials import masked_line
 from dlk.errors import ConfigError, Diagnostic
 from dlk.hashing import hash_json
 from dlk.report.wording import counted
@@ -59,7 +60,7 @@ class Slurm(Launcher):
         setup: Sequence[str] = (),
     ) -> None:
         self.cpus, self.runs_per_job, self.max_parallel = cpus, runs_per_job, max_parallel
-        self.minutes, self.requeues, self.setup = minutes, requeues, setup
+        self.minutes, self.requeues, self.setup = minutes, requeues, [*map(masked_line, setup)]
         more = {key.lstrip("-").replace("_", "-"): value for key, value in (sbatch or {}).items()}
         if taken := [key for key in more if key in _OURS]:
             raise ValueError(f"dlk sets --{taken[0]} itself; remove it from sbatch.")
