@@ -25,7 +25,7 @@ LOSS_BLOCK = "task.imodel.loss."
 
 _DATAMODULE = "task.datamodule.config."
 _SHAPES_THE_SCORED = re.compile(
-    rf"{_DATAMODULE}(label|label_separator|tag_column|split_column|split_by|order_by|folds)"
+    rf"{_DATAMODULE}(label|label_separator|tag_column|split_column|split_by|order_by|folds|repeats)"
 )
 _SHAPES_THE_LOSS = re.compile(
     r"(?:^|[._])(?:loss|losses|criterion|label_smoothing|(?:class|pos)_weights?)(?:[._]|$)"
