@@ -94,7 +94,10 @@ def rebuild(
         resolved.parts.pop("datamodule", None)  # the default, which this run did not use
     trainer_arguments = whole["task"].get("manager", {}).get("config", {})
     home = folder if saved else None
-    resolved.output, resolved.linked = home and home.output_dir, dict(ours.get("linked", {}))
+    resolved.output, resolved.linked = (
+        home.output_dir if home else None,
+        dict(ours.get("linked", {})),
+    )
     return TrainedRun(path, checkpoint, home, config, resolved, trainer_arguments)
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copyreg
+import dataclasses
 import enum
 import functools
 import inspect
 import io
+import pathlib
 import pickle
 import sys
 import types
@@ -48,7 +50,7 @@ _SET_STATE = {*_MAKERS, "scipy", "sklearn", "torchmetrics", "lightning", "transf
 _NEW = (vars(copyreg)["__newobj__"], vars(copyreg)["__newobj_ex__"])
 
 
-def dumps(value: Any, name_of: Callable[[Any], str | None], *, trusted: bool) -> Pickled:
+def dumps(value: Any, name_of: Callable[[Any], Any], *, trusted: bool) -> Pickled:
     """Pickle a value, with a mere reference to each object that `name_of` knows.
 
     Unless the reader will hold it as `trusted`, this raises for what `loads` would refuse.
@@ -63,10 +65,10 @@ def dumps(value: Any, name_of: Callable[[Any], str | None], *, trusted: bool) ->
     return {"bytes": data, "tensors": pickler.tensors}
 
 
-def loads(pickled: Pickled, named: Callable[[str], Any], *, trusted: bool) -> Any:
+def loads(pickled: Pickled, named: Callable[[Any], Any], *, trusted: bool) -> Any:
     @functools.cache
-    def referred(key: str | int) -> Any:
-        return named(key) if isinstance(key, str) else _tensor(*pickled["tensors"][key])
+    def referred(key: Any) -> Any:
+        return _tensor(*pickled["tensors"][key]) if isinstance(key, int) else named(key)
 
     class Reader(pickle.Unpickler if trusted else _Guarded):  # type: ignore[misc]
         persistent_load = staticmethod(referred)
@@ -76,13 +78,13 @@ def loads(pickled: Pickled, named: Callable[[str], Any], *, trusted: bool) -> An
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: Any, name_of: Callable[[Any], str | None], trusted: bool) -> None:
+    def __init__(self, file: Any, name_of: Callable[[Any], Any], trusted: bool) -> None:
         super().__init__(file, protocol=4)
         self._name_of, self._is_trusted = name_of, trusted
         self._places: dict[Any, int] = {}
         self.tensors: list[tuple[Any, ...]] = []
 
-    def persistent_id(self, value: Any) -> str | int | None:
+    def persistent_id(self, value: Any) -> Any:
         name = self._name_of(value)
         if name or not shapes.is_a(value, "torch.Tensor") or package_of(value) != "torch":
             return name
@@ -95,6 +97,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.MethodType):
             return _method, (value.__func__, value.__self__)
+        if isinstance(value, pathlib.Path):
+            return type(value), (str(value),)  # in one piece, for `name_of`
         if isinstance(value, types.CellType):
             return _cell, (value.cell_contents,)
         if inspect.isfunction(value) and ".<locals>" in value.__code__.co_qualname:
@@ -140,8 +144,10 @@ del _Guarded.dispatch[pickle.INST[0]], _Guarded.dispatch[pickle.OBJ[0]]
 
 
 def _is_maker(code: Any) -> bool:
-    if isinstance(code, type) and (issubclass(code, enum.Enum) or shapes.is_own(code)):
-        return True
+    if isinstance(code, type):
+        is_output = issubclass(code, dict) and dataclasses.is_dataclass(code)  # as of transformers
+        if is_output or issubclass(code, enum.Enum) or shapes.is_own(code):
+            return True
     return getattr(code, "__name__", None) in _MAKERS.get(package_of(code), "").split()
 
 

@@ -16,7 +16,7 @@ import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MappingView
 from typing import Any
 
 from dlk.registry.hooks import package_of
@@ -30,7 +30,7 @@ _MOST_ITEMS = 256
 """A longer container is a leaf: following a million rows one by one would take seconds."""
 _GLANCE = 2**16
 _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum)
-_VIEWS = (types.MappingProxyType, types.CodeType, type({}.keys()), type({}.values()))
+_VIEWS = (types.MappingProxyType, types.CodeType, MappingView)
 _COMPILED = 1 << 7 | 1 << 8
 """CPython's flags for a class that Python code can neither instantiate nor change."""
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
@@ -39,8 +39,15 @@ _WRAPPED = ("__self__", "__func__", "func", "args", "keywords", "fget")
 _HANDLES = (
     *("_abc", "_thread", "concurrent", "logging", "os", "socket", "threading", "typing", "weakref"),
     *("h5py", "lmdb", "loguru", "matplotlib", "mlflow", "rich", "tensorboardX", "tqdm", "wandb"),
+    "tokenizers",  # each call sets its padding anew
     *("torch._dynamo", "torch.distributed", "torch.utils.tensorboard"),
 )
+_HANDLE_CLASSES = {
+    "lightning.Logger",
+    "lightning.LightningOptimizer",
+    "numpy.memmap",
+    "_csv.writer",
+}
 
 
 class Shape(enum.Enum):
@@ -57,14 +64,14 @@ class Shape(enum.Enum):
 
 
 def shape_of(value: Any) -> Shape:
-    shape = _shape_of_class(type(value))
+    shape = _shape_of_class(cls := type(value))  # a proxy may lie about its class, or raise
     if shape is Shape.ATOM:
         return shape
-    if isinstance(value, type | types.FunctionType | types.ModuleType):
+    if issubclass(cls, (type, types.FunctionType, types.ModuleType)):
         return Shape.HOLDER if is_own(value) or "__wrapped__" in vars(value) else Shape.ATOM
-    if isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS:
+    if issubclass(cls, _CONTAINERS) and len(value) > _MOST_ITEMS:
         return Shape.LEAF
-    if isinstance(value, io.IOBase) and (value.closed or not value.readable()):
+    if issubclass(cls, io.IOBase) and (value.closed or not value.readable()):
         return Shape.HANDLE
     return Shape.ATOM if shape is Shape.LEAF and _is_seeded_by_dlk(value) else shape
 
@@ -80,7 +87,7 @@ def _shape_of_class(cls: Any) -> Shape:
     )
     if (
         (package_of(cls) in ("dlk", "lightning") and not is_part)
-        or bases & {"lightning.Logger", "lightning.LightningOptimizer", "numpy.memmap"}
+        or bases & _HANDLE_CLASSES
         or any(home.startswith(f"{name}.") for home in homes for name in _HANDLES)
     ) and "torch.Module" not in bases:
         return Shape.HANDLE
@@ -262,7 +269,7 @@ def values_of(tensor: Any) -> Any:
 
 def sum_of_numbers(value: Any, start: int = 0) -> int:
     """A checksum of how the arrays and integers in some containers begin, in any process."""
-    if isinstance(value, Mapping | list | tuple):
+    if issubclass(type(value), Mapping | list | tuple):
         items = value.values() if isinstance(value, Mapping) else value
         return functools.reduce(lambda total, item: sum_of_numbers(item, total), items, start)
     if is_a(value, "torch.Tensor") and not value.is_nested:

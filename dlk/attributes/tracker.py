@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import os
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dlk.attributes import pickling, shapes
@@ -35,16 +37,19 @@ class _Node:
     """A holder's members, or a leaf's checksum; `_ABSENT` once a leaf is known to have changed."""
 
 
-class Tracker:
+class AttributeTracker:
     def __init__(
         self,
         ignored: Sequence[str] = (),
         skipped: Callable[[Any, Iterable[str]], Collection[str]] = lambda holder, keys: (),
         *,
+        folder: Path | None = None,
         trusted: bool = False,
     ) -> None:
         """`ignored` are the user's patterns, and `skipped` says which of a holder's keys are
-        saved in another way. A `trusted` checkpoint may hold any pickle."""
+        saved in another way. A path into the run's `folder` follows it to a branch or a new place.
+        A `trusted` checkpoint may hold any pickle."""
+        self._homes = [os.path.abspath(folder), str(folder)] if folder else []
         self.ignored, self._skipped, self._is_trusted = list(ignored), skipped, trusted
         self._nodes: dict[int, _Node] = {}
         self._named: dict[str, _Node] = {}
@@ -109,7 +114,10 @@ class Tracker:
                     if not (value and self._is_new_handle(key, *value))
                 }
 
-        def name_of(value: Any) -> str | None:
+        def name_of(value: Any) -> Any:
+            for index, home in enumerate(self._homes) if type(value) is str else ():
+                if f"{value}{os.sep}".startswith(f"{home}{os.sep}"):
+                    return index, value.removeprefix(home)
             node = self._nodes.get(id(value))
             return node.name if node and id(value) not in replaced else None
 
@@ -128,9 +136,11 @@ class Tracker:
 
     def restore(self, saved: Saved) -> None:
         """Bring the watched objects to the saved state, whatever has happened to them meanwhile."""
-        changes = {}
-        if "bytes" in saved:
-            changes = pickling.loads(saved, lambda n: self._find(n).value, trusted=self._is_trusted)
+
+        def named(key: Any) -> Any:
+            return self._find(key).value if isinstance(key, str) else self._homes[key[0]] + key[1]
+
+        changes = pickling.loads(saved, named, trusted=self._is_trusted) if "bytes" in saved else {}
         for node in self._named.values():
             for key, value in self._changed_members(node, ()).items():
                 is_left = _label(node, key) in saved["unsaved"]

@@ -107,7 +107,9 @@ class RunContext:
 
     def __getstate__(self) -> dict[str, Any]:
         """For a rank in a new process, which leaves the writing and the pruner to rank 0."""
-        return vars(self) | {"should_prune": None, "_write": None, "loggers": [], "hooks": []}
+        return vars(self) | dict.fromkeys(
+            ("should_prune", "_write", "loggers", "hooks", "trackers"), ()
+        )
 
     @property
     def stop_requested(self) -> bool:
@@ -132,7 +134,7 @@ class RunContext:
         row = {"step": step, "epoch": epoch} | {
             key: metrics[key] for key in sorted(metrics) if key not in ("step", "epoch")
         }
-        self._track()
+        self.track()
         self.history.append(row)
         self.folder.append_history(row)
         self.log("  ".join(f"{key}={value:.6g}" for key, value in row.items()))
@@ -207,9 +209,9 @@ class RunContext:
 
     @contextlib.contextmanager
     def saving(self, step: int, began: float | None = None) -> Iterator[None]:
-        """Time a checkpoint, to know when the next is due."""
-        self._track()
-        began = time.monotonic()
+        """Time a checkpoint, from now or from when work on it `began`, to pace the next."""
+        self.track()
+        began = began or time.monotonic()
         self.folder.checkpoint("last").parent.mkdir(parents=True, exist_ok=True)
         yield
         self._saved_step, self._saved_at = step, time.monotonic()
@@ -219,7 +221,7 @@ class RunContext:
         """Tell the live view how far the run is. It is cheap enough to call at every step."""
         if time.monotonic() - self._shown_at < max(1, self.savers / 16):
             return
-        self._track()
+        self.track()
         self._shown_at = time.monotonic()
         monitor = self.record.monitor
         latest = next((row[monitor] for row in reversed(self.history) if monitor in row), None)
@@ -249,7 +251,7 @@ class RunContext:
             vars(self.record).update(changes)
             self._write(self.folder, self.record)
 
-    def _track(self) -> None:
+    def track(self) -> None:
         """Whatever progress a kill leaves, the record says what it rests on."""
         if sum(tracker.update() for tracker in self.trackers):
             self._write(self.folder, self.record)

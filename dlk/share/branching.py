@@ -17,6 +17,7 @@ from dlk.errors import ConfigError, some
 from dlk.files import write_json
 from dlk.managers.lightning.recording import unsaved_in
 from dlk.runs.context import RunContext, TrainerHook
+from dlk.runs.folder import RunFolder
 from dlk.share.families import BranchFamily
 from dlk.share.guard import READS_BUDGET, SharingGuard
 from dlk.share.points import TrunkStatus, best_point, read_points
@@ -32,11 +33,8 @@ class Branching(TrainerHook):
     def __init__(self, name: str, family: BranchFamily) -> None:
         # It keeps no job, as it is sent to the worker.
         self.name, self.family, self.schedule = name, family.schedules, family.schedules[name]
-        self.compatibility_key, self.source_runs, self._stored_steps = (
-            family.compatibility_key,
-            family.source_runs,
-            family.stored_steps,
-        )
+        self.compatibility_key = family.compatibility_key
+        self.source_runs, self._stored_steps = family.source_runs, family.stored_steps
         self.waited: int | None = 0
         """As in a `BranchPoint`; None once the run is known to be of no use to others."""
         self._guard: SharingGuard | None = None
@@ -59,10 +57,13 @@ class Branching(TrainerHook):
         if not (point := best_point(points, self.schedule, self.compatibility_key)):
             return
         try:
+            source = RunFolder(point.path.parents[1]).read_record()
             last = files.load(point.path / "last.ckpt")
             best = files.load(point.path / "best.ckpt") if last["dlk"].pop("has_best") else None
         except ConfigError:  # damaged, or just replaced by a later one
             return
+        for kind, names in source.reads.items() if source else ():  # for the steps taken over
+            context.record.reads[kind] = names | context.record.reads.get(kind, {})
         for state in last["callbacks"].values():
             if "wait_count" in state and self.schedule.patience < math.inf:
                 state["patience"] = self.schedule.patience
@@ -73,11 +74,11 @@ class Branching(TrainerHook):
                 k: v for k, v in settings_of(scheduler).items() if k
             }
         folder.keep_code([*filter(None, map(snapshots.active().find, point.code))])
+        context.update_record(shared_steps=point.step, shared_seconds=point.seconds)
         for name, checkpoint in (("best", best), ("last", last)):
             if checkpoint:
                 checkpoint["dlk"] |= context.portable
                 files.save(checkpoint, folder.checkpoint(name))
-        context.update_record(shared_steps=point.step, shared_seconds=point.seconds)
         context.log(f"its first {point.step} steps are those of {point.path.parents[1].name}")
 
     def after_resume(self, last: Checkpoint | None, context: RunContext) -> None:
@@ -183,6 +184,7 @@ class Branching(TrainerHook):
     ) -> None:
         if best and best["global_step"] > step:  # a kill left it ahead, and the point is there
             return
+        context.track()  # a branch takes on what the record says that this run has read
         home = context.folder.branches_dir
         partial = home / ".partial"
         with contextlib.suppress(OSError):  # on a full disk, the others train by themselves

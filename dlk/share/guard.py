@@ -51,7 +51,7 @@ class SharingGuard:
 
     def _reads_around_the_trainer(self) -> bool:
         """Only the Trainer's own properties tell who asks, so other ways show in the text."""
-        ways = [rb"fit_loop\.(\w+\.)?max_(epochs|steps)", rb"\.fraction_done\b"]
+        ways = [rb"epoch_loop\.max_steps", rb"\.fraction_done\b"]
         if hasattr(self.scheduler, "total_steps"):
             ways.append(rb"(?<!self)\.total_steps\b")
         if self.schedule.patience < math.inf:

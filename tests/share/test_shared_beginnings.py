@@ -339,6 +339,15 @@ def test_what_is_not_proven_the_same_is_not_shared(lab, capsys, step, more, why)
     assert_as_alone(lab, runs, BUDGETS)
 
 
+def test_a_branch_has_read_what_its_trunk_read_for_it(lab):
+    Path("scale.txt").write_text("2")
+    own(lab, "scale = int(open('scale.txt').read()) if self.global_step == 1 else 1")
+    runs = lab.train(search=BUDGETS)
+
+    assert shared_steps(lab, runs) == [7, 0]
+    assert all("scale.txt" in str(lab.record(run.path)["reads"]["files"]) for run in runs)
+
+
 def test_a_point_from_other_code_is_not_used(lab):
     own(lab)
     lab.train(search=BUDGETS)

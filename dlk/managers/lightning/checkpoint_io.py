@@ -21,7 +21,7 @@ class InMemoryIO(CheckpointIO):
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Checkpoint:
         if held := self.held.pop(Path(path), None):
-            return held
+            return dict(held)  # it may be loaded twice, and `on_load_checkpoint` may pop from it
         if self.theirs:
             return self.theirs.load_checkpoint(path, *args, **kwargs)
         return files.load(Path(path))

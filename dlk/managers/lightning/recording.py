@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dlk.attributes.tracker import Tracker
+from dlk.attributes.tracker import AttributeTracker
 from dlk.credentials import hide, redact
 from dlk.errors import some
 from dlk.managers.lightning.trainer import Trainer
@@ -170,7 +170,11 @@ def hide_from_loggers(*parts: Any) -> None:
 
 def unsaved_in(ranks: list[dict[str, Any]], ignored: list[str]) -> list[str]:
     """The attributes that some rank could not save, but for those that the user has `ignored`."""
-    return [name for each in ranks for name in Tracker(ignored).unsaved(each.get("attributes", {}))]
+    return [
+        name
+        for each in ranks
+        for name in AttributeTracker(ignored).unsaved(each.get("attributes", {}))
+    ]
 
 
 def _loadable(checkpoint: Checkpoint) -> Checkpoint:

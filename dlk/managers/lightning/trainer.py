@@ -21,7 +21,7 @@ from pytorch_lightning.callbacks import (
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
-from dlk.attributes.tracker import Tracker
+from dlk.attributes.tracker import AttributeTracker
 from dlk.managers.lightning.checkpoint_io import InMemoryIO
 from dlk.managers.lightning.stand_ins import NoLogger, NoModelCheckpoint
 from dlk.process.signals import Interrupted
@@ -45,7 +45,7 @@ class Trainer(pl.Trainer):
 
     def __init__(self, context: RunContext, itersize: int | None, **arguments: Any) -> None:
         self.context, self.itersize = context, itersize
-        self.tracker = Tracker()
+        self.tracker = AttributeTracker()
         """Of the run's objects, once training has begun."""
         self.batches_per_iteration: float | None = None
         self._takes_index: dict[Any, bool] = {}
@@ -69,7 +69,7 @@ class Trainer(pl.Trainer):
         path = self.context.folder.checkpoint(name)
         if shards := checkpoint.get("shards"):
             return path.with_name(Path(shards).name)
-        self.files.held[path] = dict(checkpoint)  # `on_load_checkpoint` may pop from it
+        self.files.held[path] = checkpoint
         return path
 
     def together(self) -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torchmetrics import Metric, MetricCollection
 
-from dlk.attributes.tracker import Tracker
+from dlk.attributes.tracker import AttributeTracker
 from dlk.registry.hooks import is_users, package_of
 
 _LAYERS_OWN = {*vars(nn.Module())}
@@ -26,7 +26,7 @@ _SETTINGS = {
 """What users set on a Trainer as it trains."""
 
 
-def watch(trainer: Any, ignored: list[str], *, with_layers: bool = True) -> Tracker:
+def watch(trainer: Any, ignored: list[str], *, with_layers: bool = True) -> AttributeTracker:
     """A tracker of the run as it stands. It is empty, and false, if all the code is dlk's."""
     module, datamodule, optimizers = (
         trainer.lightning_module,
@@ -47,7 +47,7 @@ def watch(trainer: Any, ignored: list[str], *, with_layers: bool = True) -> Trac
             return [key for key in keys if key[0] == "_" and key[:2] != "__"]
         return ["_iterator"] if isinstance(holder, DataLoader) else ()
 
-    tracker = Tracker(ignored, skipped)
+    tracker = AttributeTracker(ignored, skipped, folder=trainer.context.folder.path)
     layers = dict(module.named_modules(prefix="imodel")) if with_layers else {"imodel": module}
     parts = [module, *filter(None, [datamodule]), *trainer.callbacks]
     is_ours = all(package_of(each) == "dlk" for each in parts)

@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from dlk.attributes.tracker import Saved, Tracker
+from dlk.attributes.tracker import AttributeTracker, Saved
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import replacing
 from dlk.hashing import hash_file
@@ -75,7 +75,9 @@ def read_progress(path: Path, hint: str = "", *, verify: bool = True) -> Progres
         return Progress(**stored)
 
 
-def restore(path: Path, trainer: Any, tracker: Tracker, *, is_own: bool, hint: str) -> list[str]:
+def restore(
+    path: Path, trainer: Any, tracker: AttributeTracker, *, is_own: bool, hint: str
+) -> list[str]:
     """Unpickle the state into the trainer, and name the attributes that it lacks.
 
     Of another run's checkpoint, a trainer with a `load_state_dict` gets only what that loads.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy.random  # noqa: F401 (only what is loaded gets seeded, and a trainer may import late)
 from pydantic import NonNegativeInt, PositiveInt
 
-from dlk.attributes.tracker import Tracker, refusal
+from dlk.attributes.tracker import AttributeTracker, refusal
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.files import replacing, write_json
 from dlk.managers.base import BaseManager, fault_in, import_trainer, modules_of, starts_over
@@ -144,7 +144,9 @@ class StepsManager(BaseManager):
                 "It must return a callable, which takes one step at each call."
             )
         checkpoint.keeps_state(trainer)
-        self._tracker = Tracker(self.ignore_state, trusted=True)
+        self._tracker = AttributeTracker(
+            self.ignore_state, folder=context.folder.path, trusted=True
+        )
         self._tracker.watch({"trainer": trainer})
         return trainer
 

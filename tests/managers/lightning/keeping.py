@@ -3,7 +3,9 @@
 # ruff: noqa: RUF012
 import collections
 import copy
+import csv
 import dataclasses
+import io
 import itertools
 import logging
 import random
@@ -152,6 +154,8 @@ class Handles(Plain):
     def __init__(self):
         super().__init__()
         self.lock, self.notes = threading.Lock(), logging.getLogger("notes")
+        np.savez("arrays.npz", [1])
+        self.arrays, self.table = np.load("arrays.npz"), csv.writer(io.StringIO())
 
     def on_train_start(self):
         self.files = {"log": open("notes.txt", "a")}  # noqa: SIM115

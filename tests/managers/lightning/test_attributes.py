@@ -51,6 +51,20 @@ def test_a_branch_has_the_attributes_of_its_trunk(lab, study, module, shared):
     lab.assert_same_bits(study.train("save_dir=alone", "manager.max_epochs=2").path, branch.path)
 
 
+def test_a_branch_writes_into_its_own_folder(lab, study):
+    class Exporting(keeping.Plain):
+        def on_train_start(self):
+            self.target = Path(self.trainer.default_root_dir, "last.txt")
+
+        def on_train_end(self):
+            self.target.write_text(str(self.global_step))
+
+    study.use(Exporting)
+    runs = lab.train(search=["manager.max_epochs=[2, 3]"])
+    assert lab.record(runs[0].path)["shared_steps"] == 7
+    assert [(run.path / "last.txt").read_text() for run in runs] == ["8", "12"]
+
+
 def test_state_that_cannot_be_saved_is_never_lost_in_silence(lab, study):
     study.use(keeping.Generating)
     study.train("manager.max_epochs=2")
