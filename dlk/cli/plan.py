@@ -85,6 +85,8 @@ def _rows(sweep: Sweep) -> list[_Entry]:
     if sweep.sampler:
         each = " for each group" if sweep.plan.runs[0].group else ""
         print(f"{_SAMPLED} It will go on to {sweep.sampler.trials} trials{each}.", file=sys.stderr)
+    if sweep.plan.race_margin is not None:
+        print("A _race adds replicates as they are needed; these are due so far.", file=sys.stderr)
     if count := len(sweep.matcher.superseded):
         print(
             f"{count:,} stored runs follow an older winner, and will be set aside.", file=sys.stderr

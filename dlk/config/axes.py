@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +15,7 @@ from dlk.config.paths import ROOT, split
 from dlk.errors import Place
 
 T = TypeVar("T")
-DrawKey = tuple[Steps, tuple[int, int]]  # a distribution: its block, and its column's order
+DrawKey = tuple[Steps, tuple[int, int]]  # an axis: its block, and its column's order
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +51,20 @@ class Choice(NamedTuple):
     path: Steps
     shown: Any
     draw: DrawKey | None = None  # set when the value comes from a distribution
+    cell: tuple[DrawKey, int] | None = None  # its axis, and its row there
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """How a sampler narrows the axes, so that only the runs that it needs are expanded."""
+
+    drawn: Mapping[DrawKey, float] = field(default_factory=dict)
+    lists: Container[DrawKey] | None = ()
+    """The lists of plain values that are drawn from like distributions. None stands for all."""
+    rows: Mapping[DrawKey, int] = field(default_factory=dict)
+    """The lists of plain values that are held at one row, as a group's are."""
+    kept: Container[DrawKey] | None = None
+    """If given, every other axis with a choice to make is left out."""
 
 
 def label(key: str, shown: Any, place: Place) -> Choice:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dlk.config.axes import Axes, Axis, DrawKey, Expansion, first_fastest
+from dlk.config.axes import Axes, Axis, Expansion, Narrowing, first_fastest
 from dlk.config.blocks import (
     check_name,
     is_import_path,
@@ -67,7 +67,7 @@ class Expander:
     kinds: frozenset[str]
     code: Code
     edits: Sequence[Axis]
-    drawn: Mapping[DrawKey, float]
+    narrowing: Narrowing
     search: Callable[[Expander, Steps, Sequence[Axis], list[Expansion]], list[Expansion]]
     """Multiplies a block's expansions by its axes. It calls back to resolve each candidate."""
     _loading: list[Node] = field(default_factory=list)

@@ -59,6 +59,8 @@ class Distribution(NamedTuple):
     low: float
     high: float
     place: Place
+    options: tuple[Any, ...] = ()
+    """The values of a list that is drawn from like a range. That is a `randint` of its rows."""
 
 
 class _TooCostly(Exception):

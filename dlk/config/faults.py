@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dlk.errors import ConfigError, Diagnostic, NameCollision, Place, printable
 
 MAX_RUNS = 100_000
+MAX_STAGES = 32
 MAX_FILE_BYTES = 4_000_000
 MAX_VALUES = 500_000
 MAX_DEPTH = 64

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlk.config.axes import Axes, Axis, Choice, DrawKey, Expansion, label
+from dlk.config.axes import Axes, Axis, Choice, DrawKey, Expansion, Narrowing, label
 from dlk.config.edits import apply_edits
 from dlk.config.exclude import exclude
 from dlk.config.expand import Code, Expander
@@ -27,6 +29,7 @@ from dlk.config.succession import parents
 from dlk.errors import Diagnostic
 
 _SAVE_DIR = (*ROOT, "config", "save_dir")
+_MOST_TO_MULTIPLY = 100
 
 
 @dataclass
@@ -58,11 +61,11 @@ class Recipe:
     winner: Sequence[PlannedRun] = ()
     """What a later stage edits in place of the file's own runs."""
 
-    def expand(self, drawn: Mapping[DrawKey, float], warnings: list[Diagnostic]) -> list[Expansion]:
+    def expand(self, narrowing: Narrowing, warnings: list[Diagnostic]) -> list[Expansion]:
         setup = self.setup
         edits = [edit for layer in self.layers for edit in layer]
         expander = Expander(
-            self.axes, setup.presets, setup.kinds, setup.code, edits, drawn, search_block
+            self.axes, setup.presets, setup.kinds, setup.code, edits, narrowing, search_block
         )
         expansions = parents(self.winner, edits) if self.winner else expander.block(setup.body, ())
         if setup.saved and not self.winner:
@@ -97,7 +100,8 @@ class Grid:
         self.namer = Namer(
             focus, setup.kinds, setup.saved, setup.fallback_name, bool(recipe.winner)
         )
-        expansions = recipe.expand({}, setup.warnings)
+        self._lists = self._lists_to_draw() if is_sampled else set()
+        expansions = recipe.expand(Narrowing(lists=self._lists), setup.warnings)
         self._keys = param_keys(choice for expansion in expansions for choice in expansion.choices)
         self._draw_keys: dict[DrawKey, str] = {}
         self.distributions: dict[str, Distribution] = {}
@@ -110,9 +114,34 @@ class Grid:
         self.example = expansions[0].node
         self.runs = self._runs(kept or (expansions if self.distributions else []))
 
-    def trial(self, values: Mapping[str, float]) -> list[PlannedRun]:
+    def trial(self, values: Mapping[str, float], like: PlannedRun) -> list[PlannedRun]:
+        """The runs with the distributions at these values, at least in the group of `like`."""
         drawn = {draw: values[key] for draw, key in self._draw_keys.items() if key in values}
-        return self._runs(exclude(self.recipe.expand(drawn, []), self._setup.kinds, {}))
+        rows = dict(_cells(like, like.group))
+        expansions = self.recipe.expand(Narrowing(drawn, self._lists, rows), [])
+        return self._runs(exclude(expansions, self._setup.kinds, {}))
+
+    @functools.cached_property
+    def untuned(self) -> list[PlannedRun]:
+        """The runs that the config gives without its tuned axes."""
+        kept = {axis for run in self.runs for axis, _ in _cells(run, run.roles)}
+        return self._runs(self.recipe.expand(Narrowing(kept=kept), []))
+
+    def _lists_to_draw(self) -> set[DrawKey]:
+        """The tuned lists of plain values, if they have too many combinations to expand."""
+        setup, expansions = self._setup, self.recipe.expand(Narrowing(lists=None), [])
+        choices = [choice for expansion in expansions for choice in expansion.choices]
+        drawn = ((c.draw, c.column.distribution) for c in choices)
+        sizes = {draw: len(each.options) for draw, each in drawn if draw and each and each.options}
+        if math.prod(sizes.values()) > _MOST_TO_MULTIPLY:
+            written = param_keys(choices)
+            for run in link_all(expansions, setup.kinds, setup.saved):
+                keys = {written[c.owner, c.column.key]: c.draw for c in run.choices}
+                not_tuned = {
+                    keys.get(key) for key in setup.roles.of(run, [*keys], setup.kinds).roles
+                }
+                sizes = {draw: count for draw, count in sizes.items() if draw not in not_tuned}
+        return set(sizes) if math.prod(sizes.values()) > _MOST_TO_MULTIPLY else set()
 
     def _find_distributions(self, expansions: Sequence[Expansion]) -> None:
         sampled = {
@@ -138,7 +167,7 @@ class Grid:
         setup = self._setup
         params, paths, keys = {}, {}, []
         for choice in run.choices:
-            written = self._keys[choice.owner, choice.column.key]
+            written = self._keys.get((choice.owner, choice.column.key), choice.column.key)
             key = self._draw_keys[choice.draw] if choice.draw else written
             params[key], paths[key] = choice.shown, dotted(choice.path)
             keys.append(key)
@@ -172,3 +201,9 @@ class Grid:
         if not any(within(_SAVE_DIR, p) for link in run.links.copies for p in link[:2]):
             return dict(root, config=config | {"save_dir": folder})
         return dict(with_value(run.document, run.links.reach_of(_SAVE_DIR), folder)["root"])
+
+
+def _cells(run: PlannedRun, keys: Container[str]) -> list[tuple[DrawKey, int]]:
+    """The axis and the row from which a run has each of these params."""
+    choices = zip(run.params, run.linked.choices, strict=False)
+    return [choice.cell for key, choice in choices if key in keys and choice.cell]

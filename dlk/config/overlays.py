@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dlk.config.axes import Axes, Axis, Choice, Expansion, label
 from dlk.config.edits import last_wins
-from dlk.config.faults import Faults, error, quote
+from dlk.config.faults import MAX_STAGES, Faults, error, past_limit, quote
 from dlk.config.names import folder_key, safe_name
 from dlk.config.node import REQUIRED, Node, canonical
 from dlk.config.overrides import parse_value, read_override, read_search, split_override
@@ -102,6 +102,9 @@ def read_variants(document: Node) -> list[Overlay]:
 def read_stages(document: Node) -> list[Stage]:
     faults = Faults()
     entries = dict(_entries(document, "stage", faults))
+    if len(entries) > MAX_STAGES:  # each is checked with the values of all the stages before it
+        message = f"this study has {len(entries):,} stages; the limit is {MAX_STAGES}."
+        raise past_limit(message, document.value["_stages"].place)
     stages = []
     for name, node in entries.items():
         with faults.gather():

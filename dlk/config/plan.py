@@ -22,6 +22,7 @@ from dlk.config.node import Node, canonical, from_python
 from dlk.config.overlays import CommandLine, Overlay, Stage, pick, read_stages, read_variants
 from dlk.config.paths import MODULE_KINDS, VARIANT
 from dlk.config.read import Misread, Presets, read_file
+from dlk.config.requirement import read_requirement
 from dlk.config.roles import Roles
 from dlk.config.runs import PlannedRun, save_dir_of
 from dlk.config.saved import read_saved
@@ -32,6 +33,7 @@ from dlk.config.sections import (
     override_top_level,
     read_focus,
     read_plugins,
+    read_race_margin,
     read_section,
 )
 from dlk.config.succession import possible_winners, stand_ins
@@ -149,8 +151,15 @@ class Plan:
         return [run for runs in (self.runs, *later) for run in runs]
 
     def trial(self, values: Mapping[str, float | int]) -> list[PlannedRun]:
-        """The runs of the listed grid with each distribution at its value; none if excluded."""
-        runs = (run for grid in self._grids for run in grid.trial(values))
+        """One group's listed grid with each distribution at its value; none if it is excluded."""
+        grid = self._grids[0]
+        return self._in_group(grid.trial(values, self.runs[0])) if grid.distributions else self.runs
+
+    def untuned(self) -> list[PlannedRun]:
+        """One group's runs with the config's own values in place of the tuned ones."""
+        return self._in_group(self._grids[0].untuned)
+
+    def _in_group(self, runs: Iterable[PlannedRun]) -> list[PlannedRun]:
         return [run for run in runs if self._group in (None, canonical(run.group))]
 
     def by_group(self) -> list[Plan]:
@@ -183,6 +192,8 @@ class Plan:
         content: dict[str, Any] = {"root": run.root, "_focus": self.focus}
         if self.plugins:
             content["_plugins"] = [plugin.target for plugin in self.plugins]
+        if self.requirement:
+            content["_require"] = self.requirement.text
         content["_run"] = run.saved() | saved
         return content
 
@@ -216,12 +227,16 @@ class Plan:
             with faults.gather():
                 document = override_top_level(document, key, value)
         self._document = document
-        self.sampler = self.pruner = None
+        self.sampler = self.pruner = self.race_margin = self.requirement = None
         self._focus = Node({}, document.place)
         with faults.gather():
             self.sampler = read_section(document, "_sampler")
         with faults.gather():
             self.pruner = read_section(document, "_pruner")
+        with faults.gather():
+            self.race_margin = read_race_margin(document)
+        with faults.gather():
+            self.requirement = read_requirement(document)
         with faults.gather():
             self._focus = read_focus(document)
         self.focus: dict[str, str] = self._focus.plain
@@ -246,7 +261,8 @@ class Plan:
             recipes[variant.name if variant else None] = Recipe(
                 setup, axes, layers, overlays, labels
             )
-            total += RunCounter(axes, setup.presets).check(setup.body, layers)
+            if not self.sampler:  # which does not multiply its lists
+                total += RunCounter(axes, setup.presets).check(setup.body, layers)
             check_runs(total, (variant.node if variant else setup.body).place)
         return recipes
 

@@ -152,7 +152,7 @@ class Roles:
     def _check(self, run: Linked, choices: Mapping[str, Choice], roles: Mapping[str, Role]) -> None:
         for key, choice in choices.items():
             column = choice.column
-            if column.distribution and key in roles:
+            if column.distribution and not column.distribution.options and key in roles:
                 done = "averaged over" if roles[key] == "pooled" else "compared"
                 hint = f'List its values, as in {key}: "range(3)".'
                 raise error(

@@ -13,6 +13,7 @@ from typing import Any
 from dlk.config.axes import Axis, Choice, Column, Expansion, first_fastest, size, title
 from dlk.config.blocks import check_name, names_a_class, resolve_data
 from dlk.config.expand import Expander
+from dlk.config.expressions import Distribution
 from dlk.config.faults import Faults, check_runs, error, quote
 from dlk.config.names import compact
 from dlk.config.node import Node, Shape, Steps, canonical, from_python
@@ -60,20 +61,44 @@ class Search:
         self._steps: dict[tuple[int, Cell], tuple[Expansion, list[Expansion]]] = {}
         self._shown: dict[Column, list[Any]] = {}
         self._as_written: dict[Column, Column] = {}
+        self._as_drawn: dict[Column, Column] = {}
 
     def expand(self, expansions: Sequence[Expansion]) -> list[Expansion]:
         faults = Faults()
         results: list[Expansion] = []
         for expansion in expansions:
-            axes = [self._fit(axis, expansion.node) for axis in self.axes]
-            check_runs(len(expansions) * math.prod(map(size, axes)), axes[0][0].place)
+            fitted = (self._fit(axis, expansion.node) for axis in self.axes)
+            axes = dict(self._narrow(axis, expansion.node) for axis in fitted if self._keeps(axis))
+            check_runs(len(expansions) * math.prod(map(len, axes.values())), self.axes[0][0].place)
             paths = {c: self.try_locate(c, expansion.node) for axis in axes for c in axis}
-            for rows in first_fastest([range(size(axis)) for axis in axes]):
+            for rows in first_fastest([*axes.values()]):
                 cells = [(c, row) for axis, row in zip(axes, rows, strict=True) for c in axis]
                 results += self._combine(expansion, cells, paths, faults)
-                check_runs(len(results), axes[0][0].place)
+                check_runs(len(results), self.axes[0][0].place)
         faults.raise_any()
         return results
+
+    def _keeps(self, axis: Axis) -> bool:
+        kept, is_fixed = self.expander.narrowing.kept, size(axis) == 1 and not axis[0].distribution
+        return kept is None or is_fixed or any((self.owner, c.order) in kept for c in axis)
+
+    def _narrow(self, axis: Axis, block: Node) -> tuple[Axis, Sequence[int]]:
+        """An axis as the sampler wants it, with the rows of it to expand."""
+        narrowing, column, every_row = self.expander.narrowing, axis[0], range(size(axis))
+        key = self.owner, column.order
+        is_drawn = narrowing.lists is None or key in narrowing.lists
+        if len(axis) > 1 or size(axis) == 1 or not (is_drawn or key in narrowing.rows):
+            return axis, every_row
+        path = self.try_locate(column, block)
+        if not path or is_block(path) or path[-1] in ("_base", "_name", "_link"):
+            return axis, every_row
+        if not is_drawn:
+            return axis, [narrowing.rows[key]]
+        if column not in self._as_drawn:
+            options = tuple(candidate.plain for candidate in column.candidates)
+            rows = Distribution("randint", 0, size(axis) - 1, column.place, options)
+            self._as_drawn[column] = column.taking(column.candidates, distribution=rows)
+        return (self._as_drawn[column],), [int(narrowing.drawn.get(key, 0))]
 
     def locate(self, column: Column, block: Node) -> Steps:
         key = (block.shape, column)
@@ -185,10 +210,10 @@ class Search:
         if (cell, path) not in self._resolved:
             column, row = cell
             node = column.candidates[row]
-            draw = None
-            if column.distribution:
-                draw = (self.owner, column.order)
-                drawn = self.expander.drawn.get(draw, node.value)
+            key = (self.owner, column.order)
+            draw = key if column.distribution else None
+            if column.distribution and not column.distribution.options:
+                drawn = self.expander.narrowing.drawn.get(key, node.value)
                 node = from_python(drawn, column.distribution.place)
             shown = hide(node.plain, path[-1])
             if is_block(path):
@@ -200,7 +225,7 @@ class Search:
                 expansions = [Expansion(check_name(node))]
             else:
                 expansions = [Expansion(node if path[-1] == "_link" else resolve_data(node))]
-            choice = Choice(column, self.owner, path, shown, draw)
+            choice = Choice(column, self.owner, path, shown, draw, (key, row))
             self._resolved[cell, path] = [
                 Expansion(v.node, (choice, *v.choices)) for v in expansions
             ]

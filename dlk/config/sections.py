@@ -13,9 +13,9 @@ from dlk.config.paths import MODULE_KINDS, kind_of, split
 from dlk.errors import Place, did_you_mean
 
 SECTIONS = ("_sampler", "_pruner", "_launcher")
-STAGE_SECTIONS = ("_sampler", "_pruner", "_focus")
+STAGE_SECTIONS = ("_sampler", "_pruner", "_race", "_require", "_focus")
 EXPANDED_KEYS = ("root", "_search", "_exclude", "_link")
-PROTOCOL_KEYS = ("_pool", "_compare", "_variants", "_stages")
+PROTOCOL_KEYS = ("_pool", "_compare", "_race", "_require", "_variants", "_stages")
 TOP_KEYS = (*EXPANDED_KEYS, "_focus", "_plugins", *SECTIONS, *PROTOCOL_KEYS, "_run")
 
 
@@ -69,6 +69,8 @@ def override_top_level(document: Node, key: str, value: Node) -> Node:
         document = document.put(path[:1], _spelled_out(document.child(path[0])))
         if path[1] not in ("_name", "config"):
             path = (path[0], "config", *path[1:])
+    elif path[0] == "_race" and len(path) > 1:
+        document = document.put(path[:1], Node({}, value.place))
     elif path[0] == "_focus" and len(path) > 1:
         path = (path[0], ".".join(path[1:]))
     elif path[0] in ("_variants", "_stages") and len(path) > 2:
@@ -121,6 +123,19 @@ def read_section(document: Node, key: str) -> Section | None:
         if inner == "config" and not child.is_object:
             raise error(f"the config of {key} must be an object.", child.place, form)
     return Section(node)
+
+
+def read_race_margin(document: Node) -> float | None:
+    """The `margin` of `_race`, which is 0 by default; None if the study has no race."""
+    node = document.child("_race")
+    if node is None or node.value is None or node.value is False:
+        return None
+    settings = {} if node.value is True else node.plain
+    margin = settings.get("margin", 0) if isinstance(settings, dict) else None
+    if type(margin) not in (int, float) or settings.keys() - {"margin"} or not margin >= 0:
+        hint = "Write _race: true, or _race: {margin: 0.002} with a margin of 0 or more."
+        raise error(f"_race cannot be {quote(node.plain)}.", node.place, hint)
+    return margin
 
 
 def read_paths(document: Node, key: str) -> list[Node]:

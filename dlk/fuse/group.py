@@ -153,7 +153,7 @@ class LockstepGroup:
 
 def _verdict(member: Member) -> BaseException | None:
     try:
-        member.context.consult_pruner()
+        member.context.consult_pruner(member.fraction_done())
     except (Exception, Pruned) as verdict:
         return verdict
     return None

@@ -71,6 +71,7 @@ class SpecBuilder:
             roles=dict(run.roles),
             pooled=_pooled(run, resolved),
             follows=self.origins.follows(run),
+            require=plan.requirement.text if plan.requirement else "",
             objective=Objective(settings.monitor, settings.mode),
             values=values,
             defaults=frozenset(found.defaults),

@@ -64,11 +64,6 @@ class Lead(NamedTuple):
     def is_close(self) -> bool:
         return self.finding in ("noise", "tie")
 
-    @property
-    def is_very_close(self) -> bool:
-        """Within noise even if these two had been the only settings."""
-        return self.is_close and self.p > LEVEL / self.looks
-
 
 def weigh(best: Losses, others: Sequence[Losses], looks: int = 1) -> list[Lead]:
     """The lead over each other setting. Holm's correction allows for having picked the best."""

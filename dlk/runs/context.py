@@ -87,6 +87,8 @@ class RunContext:
         self.seed = seed
         self.debug = debug
         self.should_prune = should_prune
+        self.budget_spent: float | None = None
+        """The share of its budget that the run had spent at its last score, if that is known."""
         self._write = write
         self.hooks: list[TrainerHook] = []
         self.trackers: list[Tracker] = []
@@ -160,8 +162,9 @@ class RunContext:
                 return key
         return None
 
-    def consult_pruner(self) -> None:
+    def consult_pruner(self, budget_spent: float | None = None) -> None:
         """Raise `Pruned` if the pruner ends the run. Call it after each score but the last."""
+        self.budget_spent = budget_spent
         if self.should_prune and self.should_prune(self):
             raise Pruned
 

@@ -85,6 +85,8 @@ class Record:
     """The checkpoint file that gave the starting weights."""
     trial: int | None = None
     """The sampler's trial, shared by the runs of one proposal."""
+    searched: float = 0.0
+    """The seconds that a sampler with `hours` had spent when this run ended."""
     race: int = 0
     """The most replicates that a race may give the run's setting; 0 outside a race."""
     dropped_out: bool = False

@@ -219,6 +219,8 @@ def update_roles(folder: RunFolder, changes: roles.Changes) -> None:
         if record := folder.read_record():
             record = dataclasses.replace(record, **changes)
             if (config := folder.read_config()) and "_run" in config:
+                if "require" in changes:
+                    config["_require"] = record.require or None
                 folder.write_config(config | {"_run": roles.saved_roles(config["_run"], record)})
             write(folder, record)
 

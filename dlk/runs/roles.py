@@ -24,16 +24,23 @@ def as_planned(stored: Record, spec: RunSpec) -> Changes:
         "roles": dict.fromkeys(added, "compared") | _by_key(stored, wanted),
         "pooled": spec.pooled,
         "follows": spec.follows or stored.follows,
+        "require": spec.require,
     }
     return {name: value for name, value in fields.items() if value != getattr(stored, name)}
 
 
 def beside(records: Mapping[str, Record], specs: Sequence[RunSpec]) -> dict[str, Changes]:
-    """What the other records of a save_dir must change: the roles of axes that the specs share."""
+    """What the other records of a save_dir must change: shared axes' roles, and `_require`."""
     wanted = _by_path(specs)
     pooled = sorted({path for spec in specs for path in spec.pooled})
     roles = {name: _by_key(each, _by_path([each]) | wanted) for name, each in records.items()}
-    return {n: {"roles": r, "pooled": pooled} for n, r in roles.items() if r != records[n].roles}
+    changes: dict[str, Changes] = {
+        n: {"roles": r, "pooled": pooled} for n, r in roles.items() if r != records[n].roles
+    }
+    for name, each in records.items():
+        if each.require != specs[0].require and each.study in ("", specs[0].study):
+            changes.setdefault(name, {})["require"] = specs[0].require
+    return changes
 
 
 def saved_roles(saved: Mapping[str, Any], record: Record) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class RunSpec:
     roles: dict[str, str] = field(default_factory=dict)
     pooled: list[str] = field(default_factory=list)
     follows: list[dict[str, Any]] = field(default_factory=list)
+    require: str = ""
     objective: Objective = field(default_factory=Objective)
     values: dict[str, Any] = field(default_factory=dict)
     defaults: frozenset[str] = frozenset()
@@ -119,7 +120,7 @@ class Job:
     def new_record(self, **state: Any) -> Record:
         spec = self.spec
         shared: tuple[str, ...] = ("params", "paths", "values", "hashes", "started_from", "threads")
-        shared += ("study", "score", "roles", "pooled", "follows")
+        shared += ("study", "score", "roles", "pooled", "follows", "require")
         described = {key: getattr(spec, key) for key in shared} | spec.objective._asdict()
         return Record(name=self.name, trial=self.trial, **described, **spec.provenance, **state)
 

@@ -101,9 +101,9 @@ class RunStore:
         for folder in list_folders(self.save_dir):
             if wanted is None or folder.name in wanted:
                 try:
-                    if run := _read(folder):
+                    if run := read_run(folder):
                         runs.append(run)
-                        if run.state not in FINISHED and (earlier := _read(folder.finished)):
+                        if run.state not in FINISHED and (earlier := read_run(folder.finished)):
                             runs.append(earlier)
                 except ConfigError as error:
                     faults += error.faults
@@ -187,7 +187,8 @@ def _compare_with_newest(runs: list[StoredRun]) -> None:
         read.update({} if record.changed else own)
 
 
-def _read(folder: RunFolder) -> StoredRun | None:
+def read_run(folder: RunFolder) -> StoredRun | None:
+    """The run in a folder as it stands now. Raises a ConfigError if it is damaged."""
     record = folder.read_record()
     killed = False
     if record is not None and record.state == "running" and not folder.is_live():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from dlk.runs.record import FINISHED
 from dlk.runs.spec import Job, RunResult
@@ -41,3 +41,51 @@ class JobQueue:
         """Hear how a run that it handed out has ended."""
         if result.state == "running" and job not in self._retried:
             self._put_off[job] = None
+
+
+class Rounds(JobQueue):
+    """Hands out one queue after another, each chosen from the results of those before.
+
+    `next_round` is given the jobs that have ended, once none is in progress here or in another
+    command. It returns a queue of the others and of new ones, which it adds to `jobs`; or None.
+    """
+
+    def __init__(
+        self,
+        jobs: list[Job],
+        first: JobQueue,
+        next_round: Callable[[Collection[Job]], JobQueue | None],
+    ) -> None:
+        self.jobs, self._next_round = jobs, next_round
+        self._round: JobQueue | None = first
+        self._in_hand: set[Job] = set()
+        self._ended: set[Job] = set()
+        self._elsewhere = 0
+        self._is_stopped = False
+
+    @property
+    def waiting(self) -> int:
+        return self._round.waiting + self._elsewhere if self._round else 0
+
+    def take(self) -> Task | None:
+        while self._round:
+            if task := self._round.take():
+                self._in_hand.update(task)
+                return task
+            if self._in_hand or self._round.waiting or self._is_stopped:
+                break
+            others = [job for job in self.jobs if not job.is_finished and job not in self._ended]
+            self._elsewhere = sum(job.folder.is_live() for job in others)
+            if self._elsewhere:
+                break
+            self._ended.update(job for job in others if state_of(job) in FINISHED)
+            self._round = self._next_round(self._ended)
+        return None
+
+    def tell(self, job: Job, result: RunResult) -> None:
+        assert self._round
+        self._round.tell(job, result)
+        self._in_hand.discard(job)
+        self._is_stopped |= result.state in ("interrupted", "waiting")
+        if result.state in (*FINISHED, "failed"):
+            self._ended.add(job)

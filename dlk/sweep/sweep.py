@@ -30,6 +30,7 @@ from dlk.sweep.search.base import Candidates, Strategy
 from dlk.sweep.search.grid import GridSearch
 from dlk.sweep.search.pruners import Median
 from dlk.sweep.search.pruning import Pruning, shuffled
+from dlk.sweep.search.race import Race
 from dlk.sweep.search.sampled import SampledSearch
 from dlk.sweep.search.space import Space
 from dlk.sweep.view import View
@@ -97,6 +98,8 @@ class Sweep:
             if plan.sampler
             else GridSearch(self.checker, self.matcher, runs, faults)
         )
+        if plan.race_margin is not None:
+            self.search = Race(self.search, plan, self.matcher)
         if options.debug:
             self.search.jobs = [*map(Job.new, self.search.to_debug(options.only))]
             self.search.examples = self.search.jobs
@@ -149,6 +152,8 @@ class Sweep:
                 results = self._train(self.queue())
             self.matcher.close_writes()
             self._has_run = True
+            order = {job.folder.path: index for index, job in enumerate(self.search.every_job)}
+            results.sort(key=lambda result: order.get(result.path, 0))
         if any(result.state == "failed" for result in results):
             raise SweepFailed.of(results)
         return results
@@ -161,7 +166,9 @@ class Sweep:
         elif self.options.fuse and isinstance(self.pruner, Median):
             self.view.say("--fuse: median needs finished runs; asha also prunes within a group.")
         queue = search.queue(self._schedule, lambda text: self.view.say_once([text]))
-        return Pruning(queue, self.pruner, search.every_job) if self.pruner else queue
+        if self.pruner is None:
+            return queue
+        return Pruning(queue, self.pruner, search.every_job, self.plan.requirement)
 
     def _schedule(self, jobs: Sequence[Job]) -> JobQueue:
         order = shuffled(jobs, self.pruner.seed) if self.pruner else jobs
@@ -201,7 +208,7 @@ class Sweep:
 
     def _train(self, queue: JobQueue) -> list[RunResult]:
         self.view.say_once(self.messages)
-        if not queue.waiting:
+        if not queue.waiting and (self.plan.race_margin is None or self.is_finished):
             self.launcher = Inline()  # a finished sweep needs no cluster
         elif any(code.sources() for code in {job.spec.code for job in self.search.examples}):
             self.project.snapshot.read_ahead()

@@ -87,7 +87,7 @@ def _decide(
             candidates.group, f"{unfinished} of its {len(jobs)} runs have yet to finish"
         )
     if not candidates.is_complete or not ours:
-        return Undecided(candidates.group, "its _sampler has more trials to go")
+        return Undecided(candidates.group, "its search has more runs to go")
     runs = [run for setting in dict.fromkeys(s for _, s in ours) for run in setting.runs]
     board = leaderboard.rank(runs[0].folder.save_dir, sorted(runs, key=lambda r: r.name), [])
     if not any(setting.state == "done" for setting in board.settings):
@@ -103,8 +103,10 @@ def _decide(
     digest = setting_digest(spec, with_budget=is_budget_tuned)
     is_outdone = overall is not None and not any(run.name in jobs for run in overall.runs)
     winning = {run.name for run in own}
+    planned = [run for job, run in candidates.planned.items() if job.name in winning]
     return Winner(
-        [run for job, run in candidates.planned.items() if job.name in winning],
+        [run for run in candidates.every_run if token(run.tuned) == token(planned[0].tuned)]
+        or planned,
         list(board.best.counted.values()),
         [*spec.follows, {"stage": stage, "group": group(spec), "setting": digest}],
         overall.first.name if overall and is_outdone else None,

@@ -9,7 +9,7 @@ import pytest
 from dlk import Train
 from dlk.errors import SweepFailed
 from dlk.runs.folder import RunFolder
-from dlk.sweep.search.pruners import ASHA, Median, Rival
+from dlk.sweep.search.pruners import ASHA, Median, Rival, likely_budget
 from dlk.train import make_sweep
 
 SLOPE = """
@@ -21,8 +21,8 @@ from dlk.runs.context import RunContext
 @dlk.register("manager", "slope")
 class Slope:
     def __init__(self, context: RunContext, level: float = 0, max_epochs: int = 9,
-                 luck: float = 0, check_val_every_n_epoch: int = 1):
-        self.context, self.epochs = context, max_epochs
+                 luck: float = 0, check_val_every_n_epoch: int = 1, tells: bool = False):
+        self.context, self.epochs, self.tells = context, max_epochs, tells
         self.level = level + luck * (-1) ** (context.seed + int(level))
 
     def fit(self, model, datamodule):
@@ -31,14 +31,14 @@ class Slope:
         context.resume(0, [])
         for epoch in range(1, self.epochs + 1):
             loss = self.level + 1 / epoch
-            context.metrics = {"val_loss": loss, "val_gain": -loss}
+            context.metrics = {"val_loss": loss, "val_gain": -loss, "val_level": self.level}
             context.add_row(epoch, epoch, context.metrics)
             if fate.get(context.folder.name) == ["fail", epoch]:
                 raise RuntimeError("broke")
             if fate.get(context.folder.name) == ["stop", epoch]:
                 raise KeyboardInterrupt
             if epoch < self.epochs:
-                context.consult_pruner()
+                context.consult_pruner(epoch / self.epochs if self.tells else None)
 
     def test(self, model, datamodule):
         pass
@@ -74,7 +74,7 @@ def fate(**runs):
 
 
 @pytest.mark.parametrize("goal", [[], ["monitor=val_gain", "mode=max"]])
-@pytest.mark.parametrize(("pruner", "share"), [("asha", 0.4), ("median", 0.6)])
+@pytest.mark.parametrize(("pruner", "share"), [("asha", 0.5), ("median", 0.65)])
 def test_a_grid_that_improves_as_written_is_pruned_and_keeps_its_winner(
     lab, study, pruner, share, goal
 ):
@@ -85,6 +85,49 @@ def test_a_grid_that_improves_as_written_is_pruned_and_keeps_its_winner(
     assert results[-1].state == "done" and {*states(results).values()} == {"done", "pruned"}
     assert sum(epochs(results).values()) <= share * 24 * 27
     assert not any(result.trained for result in lab.train(*goal))
+
+
+@pytest.mark.parametrize("tells", [True, False], ids=["by its manager", "by the finished runs"])
+def test_the_rungs_lie_at_a_ninth_and_a_third_of_each_runs_own_budget(lab, study, tells):
+    study([0], tells=tells)
+    lab.config["root"]["_search"] = {
+        "manager.level, manager.max_epochs": [[0, 18], [5, 90], [6, 27]]
+    }
+    lab.train(only="level=0*")
+
+    assert [*epochs(lab.train()).values()] == [18, 10, 3]
+
+
+@pytest.mark.parametrize(
+    ("done", "budget"),
+    [
+        ([], 0),
+        ([(10, 10)], 40),
+        ([(10, 20), (15, 30)], 80),
+        ([(10, 20)], 20),
+        ([(10, 7), (15, 12)], 12),
+    ],
+)
+def test_the_finished_runs_tell_a_scripts_budget(done, budget):
+    runs = [({"epochs": epochs, "lr": 0.1}, count) for epochs, count in done]
+    assert likely_budget({"epochs": 40, "lr": 0.1}, runs) == budget
+
+
+def test_a_setting_that_breaks_the_requirement_crowds_out_no_other(lab, study):
+    study("range(8)")
+    lab.config["_require"] = "val_level >= 6"
+    lab.train(only="level=[0-5]")
+
+    assert states(lab.train())["level=6"] == "done"
+
+
+def test_a_sampler_goes_on_beside_a_damaged_history(lab, study):
+    study("uniform(0, 1)")
+    lab.config["_sampler"] = {"_name": "tpe", "config": {"trials": 6, "startup": 3}}
+    pruned = next(result for result in lab.train() if result.state == "pruned")
+    (pruned.path / "history.jsonl").write_bytes(bytes(20) + b"\n")
+
+    assert len(lab.train("_sampler.trials=8")) == 8
 
 
 def test_the_order_follows_the_pruners_seed(lab, study):
@@ -100,17 +143,18 @@ def test_the_rules_decide_as_optunas_do(name):
     import optuna
 
     ours, theirs = {
-        "asha": (ASHA(), optuna.pruners.SuccessiveHalvingPruner(2, 3)),
-        "median": (Median(), optuna.pruners.MedianPruner(5, 2)),
+        "asha": (ASHA(grace=2), optuna.pruners.SuccessiveHalvingPruner(2, 3)),
+        "median": (Median(grace=2), optuna.pruners.MedianPruner(5, 2)),
     }[name]
-    study, chance, curves = optuna.create_study(pruner=theirs), random.Random(0), []
+    study, rng, curves = optuna.create_study(pruner=theirs), random.Random(0), []
     for _ in range(60):
         trial, curve, stop = study.ask(), [], False
         for step in range(1, 21):
-            curve.append(min([*curve, chance.randint(0, 100)]))
+            curve.append(min([*curve, rng.randint(0, 100)]))
             trial.report(curve[-1], step)
             rivals = [Rival(c[step - 1], done) for c, done in curves if len(c) >= step]
-            stop = ours.is_rung(step) and ours.loses(curve[-1], rivals)
+            rung = ours.rung(step, 0, 0)
+            stop = bool(rung) and ours.loses(curve[-1], rivals, rung)
             assert stop == trial.should_prune()
             if stop:
                 break
@@ -202,7 +246,7 @@ def test_a_job_carries_the_finished_curves_to_another_machine(lab, study, monkey
     monkeypatch.setattr(RunFolder, "read_history", lambda f: reads.update([f.name]) or read(f))
     sweep.work((job,))
 
-    assert job.folder.read_record().state == "pruned" and not reads
+    assert job.folder.read_record().state == "pruned" and set(reads) <= {job.name}
 
 
 def test_a_sampler_counts_pruned_trials_and_resumes_as_if_unbroken(lab, study):
@@ -211,7 +255,7 @@ def test_a_sampler_counts_pruned_trials_and_resumes_as_if_unbroken(lab, study):
     whole = epochs(lab.train("save_dir=whole"))
     lab.train("_sampler.trials=5")
 
-    assert epochs(lab.train()) == whole and len(whole) == 16 and 2 in whole.values()
+    assert epochs(lab.train()) == whole and len(whole) == 16 and 1 in whole.values()
 
 
 def test_a_bad_setting_is_refused_with_its_line(lab, study):
@@ -227,7 +271,7 @@ def test_the_asha_example_runs(lab, repository):
     ends = {lab.record(f)["state"]: f for f in Path("runs/asha").glob("lr=*")}
 
     assert run.code == 0 and "Winner: lr=0.01" in run.out
-    assert len(lab.history(ends["pruned"])) == 2 and len(lab.history(ends["done"])) == 3
+    assert len(lab.history(ends["pruned"])) == 1 and len(lab.history(ends["done"])) == 3
 
 
 def test_a_fused_group_is_pruned_by_setting(lab):

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import statistics
 import subprocess
@@ -36,16 +35,17 @@ class Bowl:
             raise ValueError("13 is unlucky")
 
     def fit(self, model, datamodule):
-        with open("started", "a") as file:
+        os.makedirs(".cache", exist_ok=True)
+        with open(".cache/started", "a") as file:
             file.write(f"{self.context.folder.name}\\n")
-        if os.environ.get("KILL_AT") == str(len(Path("started").read_text().splitlines())):
+        if os.path.exists(f"kill-at-{len(Path('.cache/started').read_text().splitlines())}"):
             os.killpg(0, signal.SIGKILL)
         while Path("hold").exists():
             time.sleep(0.02)
         self.context.add_row(1, 0, {"val_loss": self.loss if self.x < self.cliff else 1e999})
 
     def test(self, model, datamodule):
-        return {"val_loss": self.loss}
+        return {"val_loss": self.loss, "val/x": self.x}
 """
 X = {"manager.x": "uniform(0, 1)"}
 
@@ -69,7 +69,9 @@ def study(lab):
 
 
 def started():
-    return Path("started").read_text().splitlines() if Path("started").exists() else []
+    return (
+        Path(".cache/started").read_text().splitlines() if Path(".cache/started").exists() else []
+    )
 
 
 def numbered(save_dir="runs"):
@@ -109,8 +111,8 @@ def test_raising_trials_continues_as_an_unbroken_study_does(lab, study, sampler)
 def test_a_killed_study_loses_no_trial_and_repeats_only_the_run_in_hand(lab, study):
     study(X | {"seed": [0, 1]})
     command = [sys.executable, "-m", "dlk", "train", lab.write(), "--workers", "1"]
-    doomed = {"env": os.environ | {"KILL_AT": "8"}, "start_new_session": True}
-    assert subprocess.run(command, capture_output=True, **doomed).returncode == -9
+    Path("kill-at-8").touch()
+    assert subprocess.run(command, capture_output=True, start_new_session=True).returncode == -9
     lab.train()
     order = started()
     lab.train("save_dir=whole")
@@ -181,7 +183,7 @@ def test_a_trial_scores_the_mean_of_its_seeds(lab, study):
     (trial,) = make_sweep(Train(lab.config)).search.by_point.values()
 
     mean = statistics.fmean(result.metrics["val_loss"] for result in results)
-    assert trial.outcome() == samplers.TrialOutcome(trial.point, "done", mean)
+    assert trial.outcome(None, None) == samplers.TrialOutcome(trial.point, "done", mean)
 
 
 def test_lists_alone_are_sampled_without_repeats_until_none_is_left(lab, study, capsys):
@@ -367,6 +369,77 @@ def test_train_lists_the_known_trials_and_refuses_edits_to_them(lab, study, caps
 )
 def test_drawn_values_are_short_and_stay_in_range(kind, low, high, value, short):
     assert repr(rounded(Distribution(kind, low, high, None), value)) == repr(short)
+
+
+def test_scores_near_the_largest_float_have_a_mean(lab, study):
+    study(X | {"seed": [0, 1, 2]}, trials=3)["shift"] = sys.float_info.max
+
+    assert len(lab.train()) == 9
+
+
+def test_long_lists_are_drawn_from_and_never_multiplied(lab, study):
+    lists = {f"manager.{key}": "range(50)" for key in ("shift", "max_epochs")}
+    study(lists | {"manager.cliff": "range(5, 55)", "manager.kind": ["a", "b"], "seed": [0, 1]})
+    assert len(make_sweep(Train(lab.config)).search.probes) < 120
+    lab.train("_sampler.trials=3")
+    results = lab.train()
+
+    assert [result.trained for result in results] == [False] * 6 + [True] * 6
+    assert all(result.params["manager.cliff"] >= 5 for result in results)
+    assert results[0].name.startswith("shift=") and Train(lab.config).config_names == names(results)
+    with pytest.raises(ConfigError, match="13 is unlucky"):
+        lab.train(search=["manager.n=range(20)"])
+
+
+def test_each_group_expands_only_its_own_runs(lab, study):
+    study(X | {"manager.n": "range(12)"}, trials=1)
+    lab.config["_compare"] = ["manager.n"]
+    space = make_sweep(Train(lab.config)).search.spaces[7]
+
+    (run,) = space.plan._grids[0].trial({"manager.x": 0.5}, space.plan.runs[0])
+    assert run.name == "x=0.5_n=7"
+
+
+@pytest.mark.parametrize(
+    ("own", "loss"),
+    [({"x": 0.3, "kind": "b"}, 1), ({}, 2.04), ({"x": 1.3}, 3), ({"x": 0.3, "kind": "c"}, 2)],
+    ids=["written", "the defaults", "beyond the range", "not in the list"],
+)
+def test_a_search_can_start_from_the_files_own_values(lab, study, own, loss):
+    study(X | {"manager.kind": ["a", "b"], "seed": [0, 1]}, trials=4, start="config").update(own)
+    results = lab.train()
+
+    assert len(results) == 8 and results[0].metrics["val_loss"] == pytest.approx(loss)
+    assert [(r.name, r.trained) for r in lab.train()] == [(r.name, False) for r in results]
+
+
+def test_a_search_can_start_from_the_winner_of_another(lab, study):
+    study({"manager.x": [0.25, 0.9]}, trials=2)
+    lab.train("_sampler=null", "save_dir=earlier")
+    study(X, trials=2)
+    lab.train()
+    results = lab.train('_sampler.start=["earlier", "config"]')
+
+    assert [result.name for result in results if result.trained] == ["x=0.25", "x=0.5"]
+    with pytest.raises(ConfigError, match='That is for start: "nowhere"'):
+        lab.train("_sampler.start=nowhere")
+
+
+def test_no_trial_starts_after_the_hours_and_a_repeat_adds_none(lab, study, capsys):
+    study(X | {"seed": [0, 1]}, hours=1e-9)
+
+    assert [result.state for result in lab.train()] == ["done"] * 2
+    assert "hours have passed" in capsys.readouterr().err
+    assert not any(result.trained for result in lab.train())
+    assert len(lab.train("_sampler.hours=1")) == 12
+
+
+def test_tpe_steers_towards_what_meets_the_requirement(lab, study):
+    study(X, trials=20, startup=5)
+    lab.config["_require"] = "val/x > 0.7"
+    late = [result.params["manager.x"] for result in lab.train()[10:]]
+
+    assert statistics.median(late) > 0.65
 
 
 def test_the_sweep_imports_neither_optuna_nor_torch_unasked():

@@ -88,7 +88,7 @@ class TrainingRecorder:
         self.checkpointer.offer(row, validation or (), self.dump_weights, closing=closing)
         is_last = closing or (self.trainer.fraction_done() or 0) >= 1
         if not is_last and not self.trainer.should_stop:
-            context.consult_pruner()
+            context.consult_pruner(self.trainer.fraction_done())
 
     def settle_final_weights(self, *, epoch: int) -> None:
         """`on_train_end` has changed the weights, and they have been validated if they can be."""

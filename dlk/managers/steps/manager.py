@@ -185,7 +185,7 @@ class StepsManager(BaseManager):
                 row, progress.unwritten = progress.unwritten, {}
                 self._add_row(progress, row)
                 if context.record.monitor in row and progress.step != total:
-                    context.consult_pruner()
+                    context.consult_pruner(fraction())
             context.show_progress(progress.step, fraction)
 
     def _add_row(self, progress: Progress, row: Mapping[str, float]) -> None:

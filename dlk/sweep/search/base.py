@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dlk.config import PlannedRun
+from dlk.config import PlannedRun, Requirement
+from dlk.errors import ConfigError
+from dlk.report.ranking import Setting
+from dlk.runs.grouping import Comparison, stratum
 from dlk.runs.spec import Job, RunSpec
+from dlk.runs.store import StoredRun, read_run
 from dlk.sweep.queue import JobQueue
 
 Schedule = Callable[[Sequence[Job]], JobQueue]
@@ -24,6 +28,8 @@ class Candidates(NamedTuple):
     """False while the search may add runs."""
     pending: Collection[Job] = ()
     """The jobs that the command is about to train, or to give other roles."""
+    every_run: Sequence[PlannedRun] = ()
+    """In a race, the group's runs with those that it has spared, which a later stage still gets."""
 
 
 class Strategy(ABC):
@@ -57,3 +63,24 @@ class Strategy(ABC):
     @abstractmethod
     def write_plan(self) -> None:
         """Tell the reports what is to come."""
+
+
+def stored_run(job: Job) -> StoredRun | None:
+    """The run in a job's folder; None if there is none, or if it is damaged."""
+    try:
+        return read_run(job.folder)
+    except ConfigError:
+        return None
+
+
+def as_setting(runs: Mapping[Job, StoredRun | None]) -> Setting | None:
+    """Some replicates as the leaderboard would pool them; None if one has left no record."""
+    replicates = {run: (job.spec.seed, stratum(job.spec)) for job, run in runs.items() if run}
+    comparison = Comparison(*next(iter(runs)).spec.objective, data="")
+    return Setting(replicates, comparison) if len(replicates) == len(runs) else None
+
+
+def shortfall(setting: Setting, requirement: Requirement | None) -> float | None:
+    """How far a setting's means are from meeting `_require`; None if they meet it."""
+    stats = {name: setting.stat(name) for name in requirement.names} if requirement else {}
+    return requirement and requirement.shortfall({n: s.mean for n, s in stats.items() if s})

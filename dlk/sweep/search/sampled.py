@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
 import itertools
-import statistics
-from collections import Counter, defaultdict
+import math
+import time
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from dlk.config import Requirement
 from dlk.errors import ConfigError, Diagnostic
 from dlk.files import file_lock
 from dlk.prepare.checker import Checker
+from dlk.report import leaderboard
+from dlk.report.ranking import Standing
 from dlk.runs import identity, recorder
 from dlk.runs.folder import set_aside
 from dlk.runs.grouping import disagree, group_key
@@ -20,11 +27,20 @@ from dlk.runs.identity import Relation
 from dlk.runs.matching import Matcher
 from dlk.runs.plan import PlannedGroup, write_groups
 from dlk.runs.record import FINISHED, Record
-from dlk.runs.spec import Job, RunSpec
+from dlk.runs.spec import Job, RunResult, RunSpec
 from dlk.runs.store import state_of
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue
-from dlk.sweep.search.base import Candidates, Say, Schedule, Strategy
+from dlk.sweep.search.base import (
+    Candidates,
+    Say,
+    Schedule,
+    Strategy,
+    as_setting,
+    shortfall,
+    stored_run,
+)
+from dlk.sweep.search.pruning import read_decision
 from dlk.sweep.search.samplers import Sampler, TrialOutcome
 from dlk.sweep.search.space import Space, TrialPoint
 from dlk.sweep.selection import select
@@ -46,25 +62,25 @@ class Trial:
         jobs = (matched.get(spec) or Job.new(spec) for spec in self.specs)
         self.jobs = [dataclasses.replace(job, trial=self.number, **changes) for job in jobs]  # type: ignore[arg-type]
 
-    def outcome(self) -> TrialOutcome:
+    def outcome(self, replicates: int | None, requirement: Requirement | None) -> TrialOutcome:
+        """How the trial's first `replicates` went, by the rule for who may win."""
         if self._final:
             return self._final
-        states = [state_of(job) for job in self.jobs]
-        if "failed" in states:  # a mean of the seeds that were lucky would flatter it
-            return TrialOutcome(self.point, "failed")
-        if any(state not in FINISHED for state in states):
-            return TrialOutcome(self.point, "running")
-        objective = self.specs[0].objective
-        scores = [job.folder.read_metrics().get(objective.monitor) for job in self.jobs]
-        losses = [objective.loss(score) for score in scores if score is not None]
-        if len(losses) < len(scores):
+        jobs = self.jobs[:replicates]
+        states = {state_of(job) for job in jobs}
+        if not states <= {*FINISHED}:  # a failed one is retried, so that is not final either
+            return TrialOutcome(self.point, "failed" if "failed" in states else "running")
+        setting = as_setting({job: stored_run(job) for job in jobs})
+        gap = setting and shortfall(setting, requirement)
+        if not setting or not setting.score or setting.standing is Standing.LOST:
             self._final = TrialOutcome(self.point, "failed")
-        elif "pruned" in states:
-            rows = self.jobs[states.index("pruned")].folder.read_history()
-            validations = sum(objective.monitor in row for row in rows)
-            self._final = TrialOutcome(self.point, "pruned", statistics.fmean(losses), validations)
+        elif gap is not None and (setting.state == "done" or math.isfinite(gap)):
+            self._final = TrialOutcome(self.point, "infeasible", gap)
         else:
-            self._final = TrialOutcome(self.point, "done", statistics.fmean(losses))
+            decision = read_decision(setting.first.folder)
+            state: Any = setting.state
+            depth = len(decision.reached) or decision.rung or 1
+            self._final = TrialOutcome(self.point, state, setting.loss, depth * (state == "pruned"))
         return self._final
 
 
@@ -82,6 +98,12 @@ class SampledSearch(Strategy):
         self.store = matcher.store(self.probes[0])
         self.examples = [*map(Job.new, self.probes)]
         self.by_point: dict[TrialPoint, Trial] = {}
+        self._trials: dict[Space, list[Trial]] = defaultdict(list)
+        """Each group's trials by number, so that the order in which they were found has no say."""
+        self._replicates = None if checker.plan.race_margin is None else 1
+        self._starts = {space: self._start_points(space) for space in self.spaces}
+        self.spent = 0.0
+        """The seconds that count against `hours`, as of the last run that ended."""
         self._wanted = {space: int(min(sampler.trials, space.size)) for space in self.spaces}
         self._refused: set[TrialPoint] = set()
         self._bystanders: list[RunSpec] = []
@@ -96,7 +118,7 @@ class SampledSearch(Strategy):
             raise ConfigError(*(fault for faults in store.unreadable.values() for fault in faults))
         chosen = self._select(only)
         bystanders = self._bystanders if only is None else []
-        is_short = self._starts_over or len(self.by_point) < sum(self._wanted.values())
+        is_short = self._starts_over or self.lacking()
         proposing = self.probes if self.is_sequential and is_short else []
         jobs = matcher.match(self._specs() + bystanders, chosen + bystanders, proposing=proposing)
         for trial in self.by_point.values():
@@ -119,10 +141,13 @@ class SampledSearch(Strategy):
             matcher.warnings.append(Diagnostic(message, hint=hint))
         matcher.share_roles(self.probes)
         if self._starts_over:
-            self.by_point = {}
-        wanted = set(chosen)
-        self.every_job = [job for trial in self.by_point.values() for job in trial.jobs]
-        self.jobs = [job for job in self.every_job if job.spec in wanted]
+            self.by_point, self.spent = {}, 0.0
+            self._trials.clear()
+        self.jobs, self.every_job = [], []
+        self._adopt(self.by_point.values())
+        if only is not None:
+            wanted = set(chosen)
+            self.jobs = [job for job in self.every_job if job.spec in wanted]
 
     def to_debug(self, only: str | None) -> Sequence[RunSpec]:
         if only is not None:
@@ -145,14 +170,27 @@ class SampledSearch(Strategy):
         return TrialQueue(self, say) if self.is_sequential else schedule(self.jobs)
 
     def write_plan(self) -> None:
-        planned = [PlannedGroup(s.group, [], n, s.ranges()) for s, n in self._wanted.items()]
+        lacking = self.lacking()
+        counts = {space: len(self._trials[space]) + lacking.get(space, 0) for space in self.spaces}
         if self.is_sequential:
+            planned = [PlannedGroup(s.group, [], count, s.ranges()) for s, count in counts.items()]
             write_groups(self.store, planned)
 
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.spent >= 3600 * (self.sampler.hours or math.inf)
+
     def lacking(self) -> dict[Space, int]:
-        """How many trials each group has yet to get."""
-        known = Counter(trial.space for trial in self.by_point.values())
-        return {s: count - known[s] for s, count in self._wanted.items() if count > known[s]}
+        """How many trials each group has yet to get. Those of `start` are tried in any case."""
+        counts = {}
+        for space, wanted in self._wanted.items():
+            left = 0 if self.is_out_of_time else wanted - len(self._trials[space])
+            if count := max(left, sum(map(self._is_new, self._starts[space]))):
+                counts[space] = count
+        return counts
+
+    def runs_per_trial(self, space: Space) -> int:
+        return self._replicates or space.runs_per_trial
 
     def add_trial(self, say: Say) -> list[Job]:
         """Propose a trial if one is lacking, and return its jobs. Hold the lock on the trials."""
@@ -162,47 +200,77 @@ class SampledSearch(Strategy):
         space = max(lacking, key=lacking.__getitem__)
         trial = self._propose(space, say)
         if trial is None:
-            self._wanted[space] -= lacking[space]
+            self._wanted[space] = len(self._trials[space])
             self._say_if_exhausted(space, say)
             self.write_plan()
             return []
         # One run's record is enough to find the trial again: the plan gives its other seeds.
         recorder.reserve(trial.jobs[0], "running")
         self.matcher.commit()
-        self.by_point[trial.point] = trial
+        self._count_in(trial)
         for warning in [*self.checker.warnings, *self.matcher.warnings]:
             say(str(warning.as_warning()))
         return self._adopt([trial])
 
     def _propose(self, space: Space, say: Say) -> Trial | None:
         """The next trial, checked and given its folders; None if no new point can train."""
-        # Sorted, so that the order in which the trials were found has no say.
-        known = [trial for trial in self.by_point.values() if trial.space is space]
-        known.sort(key=lambda trial: trial.number)
+        known, requirement = self._trials[space], self.checker.plan.requirement
         taken = {trial.number for trial in known}
         number = next(n for n in itertools.count() if n not in taken)
-        history = [trial.outcome() for trial in known]
+        history = [trial.outcome(self._replicates, requirement) for trial in known]
         if len(known) + 1 == self.sampler.trials and (caution := self.sampler.caution(history)):
             say(caution)
-        for point in self.sampler.proposals(space, number, history):
-            if point in self.by_point or point in self._refused:
-                continue
+        points = itertools.chain(
+            self._starts[space], self.sampler.proposals(space, number, history)
+        )
+        for point in filter(self._is_new, points):
+            runs = []
             try:
-                if specs := self.checker.specs(space.runs(point)):
+                if specs := self.checker.specs(runs := space.runs(point)):
                     trial = Trial(space, number, point, specs)
                     trial.take_jobs(self.matcher.match(specs))
                     return trial
             except ConfigError as error:
-                values = ", ".join(f"{key}={value}" for key, value in point.listed + point.drawn)
+                shown = runs[0].group | runs[0].tuned if runs else dict(point.listed + point.drawn)
+                values = ", ".join(f"{key}={value}" for key, value in shown.items())
                 say(f"warning: passing over {values}: {error.faults[0]}")
             self._refused.add(point)
         return None
 
+    def _is_new(self, point: TrialPoint) -> bool:
+        return point not in self.by_point and point not in self._refused
+
+    def _start_points(self, space: Space) -> list[TrialPoint]:
+        section, points = self.checker.plan.sampler, []
+        assert section
+        for start in self.sampler.start:
+            try:
+                points += [self._own_point(space)] if start == "config" else _winners(space, start)
+            except ConfigError as error:
+                cause = Diagnostic(f'That is for start: "{start}".', section.place("start"))
+                raise ConfigError(*error.faults, cause) from None
+        return list(dict.fromkeys(points))
+
+    def _own_point(self, space: Space) -> TrialPoint:
+        own = self.checker.specs(space.plan.untuned())[0]
+        with contextlib.suppress(ConfigError):
+            point = space.point_of(own)
+            specs = self.checker.specs(space.runs(point)) if point else []
+            if point and specs and specs[0].values == own.values:
+                return point
+        return TrialPoint(next(iter(space.settings)), (), is_own=True)
+
+    def _count_in(self, trial: Trial) -> None:
+        self.by_point[trial.point] = trial
+        bisect.insort(self._trials[trial.space], trial, key=lambda each: each.number)
+
     def _adopt(self, trials: Iterable[Trial]) -> list[Job]:
-        jobs = [job for trial in trials for job in trial.jobs]
-        self.jobs += jobs
-        self.every_job += jobs
-        return jobs
+        """List these trials' jobs, and return the jobs that the sampler waits for."""
+        known = len(self.jobs)
+        for trial in trials:
+            self.jobs += trial.jobs[: self._replicates]
+            self.every_job += trial.jobs
+        return self.jobs[known:]
 
     def _say_if_exhausted(self, space: Space, say: Say) -> None:
         if self.is_sequential and self._wanted[space] < self.sampler.trials:
@@ -224,8 +292,10 @@ class SampledSearch(Strategy):
         stored: dict[tuple[Space, TrialPoint], dict[str, Record]] = defaultdict(dict)
         for name, space in itertools.product(names, self.spaces):
             record = self.store.records[name]
-            if (point := space.point_of(record)) and point not in self.by_point:
-                stored[space, point][name] = record
+            point = space.point_of(record)
+            for each in [*([point] if point and space.holds(point) else ()), *self._starts[space]]:
+                if each not in self.by_point:
+                    stored[space, each][name] = record
         found = []
         for (space, point), records in stored.items():
             try:
@@ -235,10 +305,12 @@ class SampledSearch(Strategy):
             ours = [r for name, r in records.items() if any(_concerns(s, name, r) for s in specs)]
             if numbers := [record.trial for record in ours if record.trial is not None]:
                 found.append(Trial(space, min(numbers), point, specs))
+                self.spent = max(self.spent, *(record.searched for record in ours))
             elif ours:
                 self._bystanders += specs
         found.sort(key=lambda trial: trial.number)
-        self.by_point |= {trial.point: trial for trial in found}
+        for trial in found:
+            self._count_in(trial)
         return found
 
     def catch_up(self) -> list[Job]:
@@ -278,11 +350,12 @@ class TrialQueue(JobQueue):
     def __init__(self, search: SampledSearch, say: Say) -> None:
         super().__init__((), [(job,) for job in search.jobs if not job.is_finished])
         self.search, self.say, self.jobs = search, say, search.jobs
+        self._began = time.monotonic() - search.spent
 
     @property
     def waiting(self) -> int:
         lacking = self.search.lacking().items()
-        return super().waiting + sum(count * space.runs_per_trial for space, count in lacking)
+        return super().waiting + sum(n * self.search.runs_per_trial(space) for space, n in lacking)
 
     def take(self) -> Task | None:
         search = self.search
@@ -291,6 +364,33 @@ class TrialQueue(JobQueue):
                 self._put_off |= dict.fromkeys(search.catch_up())
                 self._tasks += [(job,) for job in search.add_trial(self.say) if not job.is_finished]
         return super().take()
+
+    def tell(self, job: Job, result: RunResult) -> None:
+        super().tell(job, result)
+        search = self.search
+        if search.sampler.hours and result.trained and (run := stored_run(job)):
+            was_lacking, search.spent = search.lacking(), time.monotonic() - self._began
+            run.record.searched = search.spent
+            recorder.amend(job, run.record, ["searched"])  # for the next command
+            if was_lacking and search.is_out_of_time and not search.lacking():
+                self.say(f"No more trials start, as {search.sampler.hours:g} hours have passed.")
+                search.write_plan()
+
+
+def _winners(space: Space, save_dir: str) -> list[TrialPoint]:
+    """The points of the winners in a save_dir, or in its last stage that has any."""
+    boards = leaderboard.load_or_refuse(Path(save_dir).expanduser())
+    by_stage = [[each.best_run for each in board.groups if each.best_run] for board in boards]
+    winners = next(filter(None, reversed(by_stage)), None)
+    if not winners:
+        raise ConfigError(f"{save_dir} has no winner.")
+    points = []
+    for run in (run for run in winners if not disagree(space.group, run.record.params)):
+        if not (point := space.point_of(run.record)):
+            message = f"{run.folder.path} has won with a value that this search does not offer."
+            raise ConfigError(Diagnostic(message, hint="Add its values to the lists in _search."))
+        points.append(point)
+    return points
 
 
 def _concerns(spec: RunSpec, name: str, stored: Record) -> bool:

@@ -1,4 +1,4 @@
-"""Which point to try next. Optuna's study is built anew for each trial, so none is ever stored."""
+"""Which point to try next. Optuna's study is built from the trials' outcomes, and never stored."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dlk.config import Distribution
 from dlk.sweep.search.space import Space, TrialPoint, rounded
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import optuna
 
 TrialCount = Annotated[int, Field(ge=1, le=100_000)]
+Starts = str | list[str] | None
+"""What to try first: "config", or the winners of a save_dir."""
 
 _INFORMED_DRAWS = 8
 _BLIND_DRAWS = 200
@@ -27,18 +29,26 @@ class TrialOutcome(NamedTuple):
     """How a trial went, over its seeds."""
 
     point: TrialPoint
-    state: Literal["done", "pruned", "failed", "running"]
+    state: Literal["done", "pruned", "infeasible", "failed", "running"]
     loss: float = 0.0
-    """The mean of the monitor, signed so that lower is better."""
-    validations: int = 0
-    """How far a pruned trial got."""
+    """The mean of the monitor, signed so that lower is better; or the shortfall from `_require`."""
+    depth: int = 0
+    """How far a pruned trial got: 1 or more."""
 
 
 class Sampler(ABC):
     """Proposes points. Its constructor's typed parameters are the `config` of `_sampler`."""
 
-    def __init__(self, trials: TrialCount = 20, seed: NonNegativeInt = 0) -> None:
-        self.trials, self.seed = trials, seed
+    def __init__(
+        self,
+        trials: TrialCount = 20,
+        seed: NonNegativeInt = 0,
+        start: Starts = None,
+        hours: PositiveFloat | None = None,
+    ) -> None:
+        self.trials, self.seed, self.hours = trials, seed, hours
+        self.start = [start] if isinstance(start, str) else start or []
+        self._mirrors: dict[Space, _Mirror] = {}
 
     @abstractmethod
     def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
@@ -55,8 +65,10 @@ class Sampler(ABC):
         import optuna
 
         rng = random.Random(f"{self.seed} {number}")
-        informed = _study(self.optuna_sampler(rng.getrandbits(32)))
-        informed.add_trials(_frozen(space, outcome) for outcome in history)
+        if space not in self._mirrors or self._mirrors[space].contradicts(history):
+            self._mirrors[space] = _Mirror(space)
+        informed = self._mirrors[space].updated(history)
+        informed.sampler = self.optuna_sampler(rng.getrandbits(32))
         for _ in range(_INFORMED_DRAWS):
             yield _draw(informed, space)
         blind = _study(optuna.samplers.RandomSampler(rng.getrandbits(32)))
@@ -84,9 +96,14 @@ class TPE(Sampler):
     """Draws at random until `startup` trials have ended, and then near the best ones so far."""
 
     def __init__(
-        self, trials: TrialCount = 20, seed: NonNegativeInt = 0, startup: PositiveInt = 10
+        self,
+        trials: TrialCount = 20,
+        seed: NonNegativeInt = 0,
+        startup: PositiveInt = 10,
+        start: Starts = None,
+        hours: PositiveFloat | None = None,
     ) -> None:
-        super().__init__(trials, seed)
+        super().__init__(trials, seed, start, hours)
         self.startup = startup
 
     def caution(self, history: Sequence[TrialOutcome]) -> str:
@@ -109,7 +126,31 @@ class TPE(Sampler):
             )
 
 
-def _study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
+class _Mirror:
+    """One group's trials as an Optuna study. It is kept, as adding a trial is slow."""
+
+    def __init__(self, space: Space) -> None:
+        self.space, self.study = space, _study()
+        self._added: dict[TrialOutcome, int] = {}
+
+    def contradicts(self, history: Sequence[TrialOutcome]) -> bool:
+        """Whether a trial that had ended now has another outcome, as after a retry."""
+        return any(old.state != "running" for old in self._added.keys() - history)
+
+    def updated(self, history: Sequence[TrialOutcome]) -> optuna.Study:
+        from optuna.trial import TrialState
+
+        for ended in self._added.keys() - history:
+            self.study.tell(self._added.pop(ended), state=TrialState.FAIL)  # which TPE ignores
+        number = len(self.study.get_trials(deepcopy=False))
+        for outcome in history:
+            if outcome not in self._added and self.space.holds(outcome.point):
+                self.study.add_trial(_frozen(self.space, outcome))
+                self._added[outcome], number = number, number + 1
+        return self.study
+
+
+def _study(sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
     import optuna
 
     verbosity = optuna.logging.get_verbosity()
@@ -128,8 +169,10 @@ def _draw(study: optuna.Study, space: Space) -> TrialPoint:
     drawn = []
     for key in space.sampled_keys(listed):
         each = space.distributions[key]
-        if each.kind == "randint":
-            value: float = trial.suggest_int(key, int(each.low), int(each.high))
+        if each.options:
+            value: float = trial.suggest_categorical(key, range(len(each.options)))
+        elif each.kind == "randint":
+            value = trial.suggest_int(key, int(each.low), int(each.high))
         else:
             value = trial.suggest_float(key, each.low, each.high, log=each.kind == "loguniform")
         drawn.append((key, rounded(each, value)))
@@ -150,8 +193,10 @@ def _frozen(space: Space, outcome: TrialOutcome) -> optuna.trial.FrozenTrial:
         "running": {"state": TrialState.RUNNING},
         "pruned": {
             "state": TrialState.PRUNED,
-            "intermediate_values": {outcome.validations: outcome.loss},
+            "intermediate_values": {outcome.depth: outcome.loss},
         },
+        # After the pruned ones, and by the shortfall, as Optuna ranks what breaks a constraint.
+        "infeasible": {"state": TrialState.PRUNED, "intermediate_values": {0: outcome.loss}},
         # TPE ignores FAIL, and would go back there. Pruned with no value, a trial ranks last.
         "failed": {"state": TrialState.PRUNED},
     }
@@ -159,8 +204,10 @@ def _frozen(space: Space, outcome: TrialOutcome) -> optuna.trial.FrozenTrial:
 
 
 def _distribution(written: Distribution) -> optuna.distributions.BaseDistribution:
-    from optuna.distributions import FloatDistribution, IntDistribution
+    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
+    if written.options:
+        return CategoricalDistribution(range(len(written.options)))
     if written.kind == "randint":
         return IntDistribution(int(written.low), int(written.high))
     return FloatDistribution(written.low, written.high, log=written.kind == "loguniform")

@@ -15,6 +15,7 @@ from dlk.config import Distribution, Plan, PlannedRun, save_dir_of
 from dlk.errors import Diagnostic
 from dlk.runs.grouping import disagree
 from dlk.runs.record import Record
+from dlk.runs.spec import RunSpec
 from dlk.runs.store import RunStore
 
 Listed = tuple[tuple[str, str], ...]
@@ -33,6 +34,9 @@ class TrialPoint(NamedTuple):
 
     listed: Listed
     drawn: tuple[tuple[str, float], ...]
+    """Each distribution's value. Of a list that is drawn from, this is the row."""
+    is_own: bool = False
+    """It stands for the config's own values, where no point of the search has them."""
 
 
 class Space:
@@ -45,10 +49,15 @@ class Space:
         self._lows = {key: each.low for key, each in self.distributions.items()}
         highs = {key: each.high for key, each in self.distributions.items()}
         inside = {key: _inside(each) for key, each in self.distributions.items()}
-        grids = [self._at(values) for values in (self._lows, highs, inside)]
+        lists = {key: len(each.options) for key, each in self.distributions.items() if each.options}
+        rows = [
+            {key: row % n for key, n in lists.items()} for row in range(max([0, *lists.values()]))
+        ]
+        probed_at = [self._lows, highs, inside, *(inside | each for each in rows)]
+        grids = [self._at(values) for values in probed_at]
         probed = {run.linked.digest: run for grid in grids for run in _flat(grid)}
         self.probes = list(probed.values()) or plan.runs
-        """The listed grid with the distributions at both ends and inside, to check."""
+        """The listed grid with the distributions at the ends and inside, to check."""
         self.runs_per_trial = max((len(runs) for g in grids for runs in g.values()), default=1)
         self.settings = {self._listed(run): run for run in self.probes}
         self._chosen: dict[Listed, dict[str, tuple[int, int]]] = {}
@@ -73,6 +82,8 @@ class Space:
 
     def runs(self, point: TrialPoint) -> list[PlannedRun]:
         """A point's runs, one for each replicate; none if `_exclude` drops the point."""
+        if point.is_own:
+            return self.plan.untuned()
         return self._at(self._lows | dict(point.drawn)).get(point.listed, [])
 
     def ranges(self) -> dict[str, list[Any]]:
@@ -80,7 +91,11 @@ class Space:
         listed: dict[str, list[Any]] = defaultdict(lambda: ["list"])
         for key, text in dict.fromkeys(pair for setting in self.settings for pair in setting):
             listed[key].append(json.loads(text))
-        return {**listed, **{k: [d.kind, d.low, d.high] for k, d in self.distributions.items()}}
+        for key, each in self.distributions.items():
+            listed[key] = (
+                ["list", *each.options] if each.options else [each.kind, each.low, each.high]
+            )
+        return dict(listed)
 
     def sampled_keys(self, listed: Listed) -> list[str]:
         """The keys drawn beside these values: a block's candidate may have ranges of its own."""
@@ -102,8 +117,13 @@ class Space:
             self._narrow(follow)
         return self._chosen[listed]
 
-    def point_of(self, record: Record) -> TrialPoint | None:
-        """Where a stored run lies, unless that is outside this space."""
+    def holds(self, point: TrialPoint) -> bool:
+        """Whether a point lies within the ranges, as one of `start` need not."""
+        ranges = ((self.distributions[key], value) for key, value in point.drawn)
+        return not point.is_own and all(each.low <= value <= each.high for each, value in ranges)
+
+    def point_of(self, record: Record | RunSpec) -> TrialPoint | None:
+        """Where a run lies, even beyond the ranges; None if its group or a value is not listed."""
         if disagree(self.group, record.params):
             return None
         searched = {record.paths.get(key): value for key, value in record.params.items()}
@@ -116,10 +136,11 @@ class Space:
             for key in self.sampled_keys(listed):
                 each = self.distributions[key]
                 value: Any = stored.get(self.settings[listed].paths[key])
+                if each.options:
+                    rows = {_text(option): row for row, option in enumerate(each.options)}
+                    value = rows.get(_text(value))
                 is_whole = each.kind == "randint"
                 if type(value) not in (int, int if is_whole else float):
-                    return None
-                if not each.low <= value <= each.high:
                     return None
                 drawn.append((key, value if is_whole else float(value)))
             return TrialPoint(listed, tuple(drawn))
@@ -179,7 +200,7 @@ class Space:
 
 def rounded(distribution: Distribution, value: float) -> float:
     """A drawn value, short enough for a folder's name and fine enough for a narrow range."""
-    kind, low, high, _ = distribution
+    kind, low, high, *_ = distribution
     if kind == "randint":
         return int(value)
     scale = min(high - low, value) if kind == "loguniform" else high - low
@@ -197,7 +218,11 @@ def known_runs(plan: Plan) -> list[PlannedRun]:
     numbered = []
     for space in map(Space, plan.by_group()):
         for name, record in store.records.items():
-            if record.trial is not None and (point := space.point_of(record)):
+            if (
+                record.trial is not None
+                and (point := space.point_of(record))
+                and space.holds(point)
+            ):
                 runs = space.runs(point)
                 if any(run.name in (name, record.name) for run in runs):
                     numbered.append((record.trial, runs))
@@ -206,12 +231,12 @@ def known_runs(plan: Plan) -> list[PlannedRun]:
 
 
 def _is_drawable(distribution: Distribution) -> bool:
-    kind, low, high, _ = distribution
+    kind, low, high, *_ = distribution
     return max(-low, high) <= _LARGEST if kind == "randint" else math.isfinite(high - low)
 
 
 def _inside(distribution: Distribution) -> float:
-    kind, low, high, _ = distribution
+    kind, low, high, *_ = distribution
     if kind == "randint":
         return (low + high) // 2
     value = low * (1 - _INSIDE) + high * _INSIDE
