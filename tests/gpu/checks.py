@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,6 +26,7 @@ if torch.cuda.is_available():  # which starts the driver, and does not tell `is_
 torch.ones(1, requires_grad=True).sum().backward()
 import dlk
 dlk.Train("notebook.json", workers=2).run()
+dlk.Train("drawn.json", workers=2).run()
 """
 
 
@@ -35,13 +37,13 @@ def scratch(tmp_path_factory):
         yield
 
 
-def study(name, search, *, directed=True, **settings):
+def study(name, search, *, callback="director", **settings):
     """Write `name.json`, whose runs go to `name/`."""
     settings = {"max_epochs": 3, "checkpoint_steps": 7, **settings}
     settings["accelerator"] = "cuda" if GPUS else "cpu"
     manager = {"_name": "lightning", "config": settings}
-    if directed:
-        manager["callback"] = {"_name": "director"}
+    if callback:
+        manager["callback"] = {"_name": callback}
     imodel = {"_name": "classifier", "model": {"_name": "probed"}, "optimizer": {"_name": "adamw"}}
     root = {
         "_search": search,
@@ -127,7 +129,7 @@ def test_a_killed_sweep_resumes(solo):
 
 
 def test_fused_runs_match_solo_ones(solo):
-    fused = dlk("train", study("fused", GRID, directed=False), "--fuse", "--workers=1")
+    fused = dlk("train", study("fused", GRID, callback=None), "--fuse", "--workers=1")
     assert [record["fused"] for record in runs("fused", "run.json").values()] == [True] * 4
     assert "unfused" not in fused.err
     assert fused.processes()
@@ -161,12 +163,46 @@ def test_the_cpu_predicts_what_the_device_does(solo):
 
 def test_a_notebook_that_has_asked_for_cuda_still_gets_workers(solo):
     study("notebook", {"optimizer.lr": [0.01], "seed": [0, 1]})
+    shutil.copy(Path(__file__).with_name("drawing.py"), ".")
+    manager = {"_name": "function", "config": {"function": "drawing.draw"}}
+    root = {
+        "_search": {"seed": [0, 1]},
+        "config": {"save_dir": "drawn"},
+        "task": {"manager": manager},
+    }
+    Path("drawn.json").write_text(json.dumps({"root": root}))
     assert len(python("-c", NOTEBOOK).processes()) >= 2
     assert_learnt("notebook", 2)
+    first, second = runs("drawn", "metrics.json").values()
+    assert (first["seed"], second["seed"]) == (0, 1)
+    print(f"seeding each step makes a stacked LSTM's take {first['val_loss']:.2f}x as long")
+
+
+def test_a_branch_has_its_trunks_state_and_rests_on_what_that_read():
+    Path("noise.txt").write_text("0.01")
+    budgets = {"optimizer.lr": [0.01], "manager.max_epochs": [2, 3]}
+    config = study("branched", budgets, callback="noisy")
+    dlk("train", config, "--workers=1")
+    assert [bool(run["shared_steps"]) for run in runs("branched", "run.json").values()] == [
+        True,
+        False,
+    ]
+    dlk("train", study("apart", budgets, callback="noisy"), "--no-share")
+    gap = loss_gap("branched", "apart")
+    print(f"the losses are within {gap:.1e} of those of runs that share nothing")
+    assert gap <= (1e-4 if GPUS else 0)
+
+    compared = json.loads(dlk("compare", "branched", "apart", "--json").out)
+    assert compared["verdict"] in ("same", "undecided") and not compared["files"]
+    Path("noise.txt").write_text("0.02")
+    assert "noise.txt" in dlk("train", config, expect=2).err
 
 
 @pytest.mark.skipif(GPUS == 1, reason="needs two GPUs")
-def test_one_run_trains_on_two_devices():
-    shared = dlk("train", study("shared", {"optimizer.lr": [0.01]}, devices=2), gpus=2, MEET="2")
+@pytest.mark.parametrize("starts_cuda", ["", "1"] if GPUS else [""])
+def test_one_run_trains_on_two_devices(starts_cuda):
+    shutil.rmtree("shared", ignore_errors=True)
+    config = study("shared", {"optimizer.lr": [0.01]}, devices=2)
+    shared = dlk("train", config, gpus=2, MEET="2", START_CUDA=starts_cuda)
     assert len(shared.processes() | shared.processes("cuda:1")) >= 2
     assert_learnt("shared", 1)

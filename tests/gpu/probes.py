@@ -11,6 +11,8 @@ import torch
 import dlk
 
 _noted = set()
+if os.getenv("START_CUDA"):
+    torch.cuda.init()
 
 
 @dlk.register("model", "probed")
@@ -30,6 +32,21 @@ class Probed(torch.nn.Module):
             _noted.add(seen)
             Path(os.environ["SEEN"], seen).touch()
         return self.head(torch.nn.functional.dropout(hidden, 0.1, self.training))
+
+
+@dlk.register("callback", "noisy")
+class Noisy(pl.Callback):
+    """Adds noise that it keeps on the device, and draws there, to the gradient of the last bias."""
+
+    def on_train_start(self, trainer, module):
+        self.generator = torch.Generator(module.device).manual_seed(0)
+        self.noise = torch.zeros(10, device=module.device)
+
+    def on_after_backward(self, trainer, module):
+        if not trainer.global_step:
+            self.scale = float(Path("noise.txt").read_text())
+        self.noise += torch.randn(10, generator=self.generator, device=module.device)
+        [*module.parameters()][-1].grad += self.scale * self.noise
 
 
 @dlk.register("callback", "director")

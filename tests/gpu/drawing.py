@@ -1,0 +1,25 @@
+"""A function that tells how its device was seeded, and what seeding each step costs an LSTM."""
+
+import time
+
+import torch
+
+from dlk.process.seeds import reseed
+
+
+def draw():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    seed = torch.cuda.initial_seed() if device == "cuda" else torch.initial_seed()
+    lstm = torch.nn.LSTM(32, 32, num_layers=2, dropout=0.1).to(device)
+    rows = torch.ones(16, 8, 32, device=device)
+
+    def seconds(seeds):
+        began = time.perf_counter()
+        for step in range(20):
+            if seeds:
+                reseed(step)
+            lstm(rows)[0].sum().item()
+        return time.perf_counter() - began
+
+    seconds(seeds=False)  # to warm up
+    return {"val_loss": seconds(seeds=True) / seconds(seeds=False), "seed": seed}
