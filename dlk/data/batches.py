@@ -10,7 +10,11 @@ from torch import Tensor
 
 
 class Rows(Protocol):
-    """One split, ready to batch."""
+    """One split, ready to batch.
+
+    If `take` only selects rows of tensors, and so pads and draws nothing, it may say so with a
+    true `has_one_shape`. `--fuse` then takes many runs' batches in one call.
+    """
 
     def __len__(self) -> int: ...
 

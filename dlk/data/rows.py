@@ -76,6 +76,10 @@ class TableRows:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    @property
+    def has_one_shape(self) -> bool:
+        return not self.sequences
+
     def take(self, indices: Tensor) -> TableBatch:
         arrangement = self.arrangement
         tensors = {name: whole.index_select(0, indices) for name, whole in self.tensors.items()}

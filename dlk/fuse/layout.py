@@ -1,4 +1,4 @@
-"""A member's checkpoints, laid out as a solo run's, so that either can continue the other."""
+"""A plain run's checkpoints, laid out as a Trainer's, so that either can continue the other."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from dlk.runs.context import RunContext
-from dlk.weights import frozen, tensors
+from dlk.weights import frozen
 from dlk.weights.files import Checkpoint
 
 _STAGES = ("ready", "completed", "started", "processed")
 
 
-class MemberState:
-    """What a member's checkpoint is made from, and restored to."""
+class PlainState:
+    """What a plain run's checkpoint is made from, and restored to."""
 
     context: RunContext
-    imodel: torch.nn.Module
+    imodel: Any
     optimizer: Any
     scheduler: Any
     stoppers: list[Any]
@@ -40,80 +40,65 @@ class MemberState:
         return self.step % self.batches
 
 
-def dump_weights(member: MemberState) -> Checkpoint:
-    """The weights are copies: saving a view would save the whole stack behind it."""
+def dump_weights(run: PlainState) -> Checkpoint:
     return {
-        "epoch": -(-member.step // member.batches),
-        "global_step": member.step,
+        "epoch": -(-run.step // run.batches),
+        "global_step": run.step,
         "pytorch-lightning_version": pl.__version__,
-        "state_dict": tensors.copied(member.imodel.state_dict()),
+        "state_dict": run.imodel.state_dict(),
     }
 
 
-def dump(member: MemberState) -> Checkpoint:
-    imodel = member.imodel
+def dump(run: PlainState) -> Checkpoint:
+    imodel = run.imodel
     train_loss = {
-        "_update_count": member.batch,
-        "total": _copy(member.loss_total),
-        "weight": torch.tensor(member.loss_items),
+        "_update_count": run.batch,
+        "total": run.loss_total.to("cpu", copy=True),
+        "weight": torch.tensor(run.loss_items),
     }
     rank = {
-        "should_stop": member.should_stop,
-        "callback_metrics": member.latest,
+        "should_stop": run.should_stop,
+        "callback_metrics": run.latest,
         "frozen": [name for name, each in imodel.named_parameters() if not each.requires_grad],
         "in_eval_mode": [name for name, each in imodel.named_modules() if not each.training],
         "metrics": {"train_loss": train_loss},
         "logged": [],
     }
     ours = {
-        "validation_keys": sorted(member.latest.keys() - {"train_loss"}),
-        "validated_step": member.validated_step,
+        "validation_keys": sorted(run.latest.keys() - {"train_loss"}),
+        "validated_step": run.validated_step,
         "ranks": [rank],
     }
-    return dump_weights(member) | {
-        "epoch": member.epoch,
-        "loops": {"fit_loop": _fit_loop(member)},
-        "callbacks": {stopper.state_key: stopper.state_dict() for stopper in member.stoppers},
-        "optimizer_states": [_optimizer(member)],
-        "lr_schedulers": [member.scheduler.state_dict()] if member.scheduler else [],
+    return dump_weights(run) | {
+        "epoch": run.epoch,
+        "loops": {"fit_loop": _fit_loop(run)},
+        "callbacks": {stopper.state_key: stopper.state_dict() for stopper in run.stoppers},
+        "optimizer_states": [run.optimizer.state_dict()],
+        "lr_schedulers": [run.scheduler.state_dict()] if run.scheduler else [],
         "dlk": ours,
     }
 
 
-def restore(member: MemberState, last: Checkpoint) -> None:
-    path = member.context.folder.checkpoint("last")
-    member.imodel.load_state_dict(frozen.whole(last, path, member.imodel.state_dict()))
-    member.optimizer.load_state_dict(last["optimizer_states"][0])
-    if member.scheduler:
-        member.scheduler.load_state_dict(last["lr_schedulers"][0])
-    for stopper in member.stoppers:
+def restore(run: PlainState, last: Checkpoint) -> None:
+    path = run.context.folder.checkpoint("last")
+    run.imodel.load_state_dict(frozen.whole(last, path, run.imodel.state_dict()))
+    run.optimizer.load_state_dict(last["optimizer_states"][0])
+    if run.scheduler:
+        run.scheduler.load_state_dict(last["lr_schedulers"][0])
+    for stopper in run.stoppers:
         stopper.load_state_dict(last["callbacks"][stopper.state_key])
     rank = last["dlk"]["ranks"][0]
-    member.step, member.validated_step = last["global_step"], last["dlk"]["validated_step"]
-    member.should_stop, member.latest = rank["should_stop"], dict(rank["callback_metrics"])
-    member.loss_total.copy_(rank["metrics"]["train_loss"]["total"])
-    member.loss_items = int(rank["metrics"]["train_loss"]["weight"])
+    run.step, run.validated_step = last["global_step"], last["dlk"]["validated_step"]
+    run.should_stop, run.latest = rank["should_stop"], dict(rank["callback_metrics"])
+    run.loss_total.copy_(rank["metrics"]["train_loss"]["total"])
+    run.loss_items = int(rank["metrics"]["train_loss"]["weight"])
 
 
-def _optimizer(member: MemberState) -> dict[str, Any]:
-    dumped: dict[str, Any] = member.optimizer.state_dict()
-    counts = isinstance(member.optimizer, torch.optim.Adam)
-    # A cyclic schedule gives momentum to an optimizer that was made without.
-    has_state = counts or any(group["momentum"] for group in member.optimizer.param_groups)
-    dumped["state"] = {
-        index: {key: _copy(value) for key, value in state.items()}
-        | ({"step": torch.tensor(float(member.step))} if counts else {})
-        for index, state in dumped["state"].items()
-        if has_state
-    }
-    return dumped
-
-
-def _fit_loop(member: MemberState) -> dict[str, Any]:
+def _fit_loop(run: PlainState) -> dict[str, Any]:
     """Lightning's counters, as they stand between two steps."""
-    step, epoch = member.step, member.epoch
-    in_epoch = member.batch or min(step, member.batches)
-    begun = epoch + bool(member.batch)
+    step, epoch = run.step, run.epoch
+    in_epoch = run.batch or min(step, run.batches)
+    begun = epoch + bool(run.batch)
     epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
 
     def progress(total: int, current: int, stages: int) -> dict[str, Any]:
@@ -121,7 +106,7 @@ def _fit_loop(member: MemberState) -> dict[str, Any]:
         return {"total": dict.fromkeys(names, total), "current": dict.fromkeys(names, current)}
 
     optimizer = {"step": progress(step, in_epoch, 2), "zero_grad": progress(step, in_epoch, 3)}
-    is_last = {"is_last_batch": in_epoch == member.batches}
+    is_last = {"is_last_batch": in_epoch == run.batches}
     return {
         "state_dict": {},
         "epoch_progress": {"total": epochs, "current": dict(epochs)},
@@ -135,9 +120,3 @@ def _fit_loop(member: MemberState) -> dict[str, Any]:
         "epoch_loop.val_loop.state_dict": {},
         "epoch_loop.val_loop.batch_progress": progress(0, 0, 4) | {"is_last_batch": False},
     }
-
-
-def _copy(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+from dlk.errors import ConfigError
 from dlk.execute.runner import Runner
-from dlk.fuse import rules
-from dlk.fuse.feed import can_stack
-from dlk.fuse.own import trial
-from dlk.fuse.parts import build, check_device
-from dlk.fuse.rules import Unfusable
-from dlk.fuse.trial_step import brief, take_trial_step, weight_bytes
+from dlk.fuse import trial
+from dlk.fuse.rules import Unfusable, brief, compatibility_key
 from dlk.process import devices
 from dlk.runs.spec import Job
+from dlk.runs.store import record_of
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue
+from dlk.sweep.sweep import Sweep
 
-MOST_MEMBERS = 64
-"""Each holds a lock, which is an open file."""
+MOST_MEMBERS = 128 if sys.platform == "linux" else 64
+"""Each keeps its lock and its log open, and macOS allows a process 256 open files."""
 MOST_BYTES = 2**30
-
-_CPU = torch.device("cpu")
 
 
 @dataclass
 class FusionFamily:
+    """Unfinished runs that can share their steps, to be cut into `shares` groups."""
+
     jobs: list[Job]
-    """Its unfinished runs."""
     bytes_each: int
     shares: int = 0
 
@@ -43,7 +41,7 @@ class FusionFamily:
 
     @property
     def weight(self) -> float:
-        """How large each of its groups is."""
+        """The bytes that each of the family's groups takes."""
         return self.bytes_each * len(self.jobs) / self.shares
 
     def groups(self) -> list[Task]:
@@ -53,13 +51,13 @@ class FusionFamily:
         return [tuple(jobs[start:end]) for start, end in itertools.pairwise(cuts)]
 
 
-class Sorting:
-    """Finished runs count as family, so a sweep's last run resumes fused, as it began."""
+class FusionPlan:
+    """A sweep's families. Finished runs count, so that its last run resumes fused, as it began."""
 
     def __init__(
         self, runner: Runner, jobs: Sequence[Job], refusal: str, isolate: Callable[..., Any]
     ) -> None:
-        self.runner, self.builder, self.isolate = runner, runner.builder, isolate
+        self._runner, self._isolate = runner, isolate
         self.families: list[FusionFamily] = []
         self.refused: dict[str, list[Job]] = defaultdict(list)
         """The unfinished runs that train alone, by reason."""
@@ -67,90 +65,47 @@ class Sorting:
             self._refuse(jobs, refusal)
         elif not all(job.is_finished for job in jobs):
             with devices.one_thread():
-                for compatible in self._split(jobs, self._key):
+                for compatible in self._split(jobs):
                     self._consider(compatible)
 
-    def _key(self, job: Job) -> str:
-        resolved = self.builder.resolver.resolve(job.spec.root)
-        return (rules.builtin_key if rules.is_plain(resolved) else rules.compatibility_key)(
-            job, resolved
-        )
-
-    def _split(self, jobs: Sequence[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
-        found = defaultdict(list)
+    def _split(self, jobs: Sequence[Job]) -> list[list[Job]]:
+        found, resolver = defaultdict(list), self._runner.builder.resolver
         for job in jobs:
             try:
-                found[key(job)].append(job)
+                found[compatibility_key(job, resolver.resolve(job.spec.root))].append(job)
             except Unfusable as reason:
                 self._refuse([job], str(reason))
-        return list(found.values())
+        return [some for some in found.values() if not all(job.is_finished for job in some)]
 
-    def _consider(self, compatible: list[Job]) -> None:
-        if all(job.is_finished for job in compatible):
+    def _consider(self, jobs: list[Job]) -> None:
+        if len(jobs) == 1:
+            self._refuse(jobs, "no other run is like it")
             return
         try:
-            self._adopt(compatible)
-        except Unfusable as reason:
-            self._refuse(compatible, str(reason))
+            families = self._isolate(lambda: trial.families(self._runner, jobs))
         except (Exception, SystemExit) as error:  # alone, each run records it in its folder
-            self._refuse(compatible, f"building the model raised {brief(error)}")
-
-    def _adopt(self, compatible: list[Job]) -> None:
-        if len(compatible) == 1:
-            raise Unfusable("no other run differs only in its seed, optimizer or budget")
-        if not rules.is_plain(resolved := self.builder.resolver.resolve(compatible[0].spec.root)):
-            check_device(resolved)
-            self._adopt_own(compatible)
+            self._refuse(jobs, f"building the model raised {brief(error)}")
             return
-        by_seed = self._split(compatible, lambda job: job.spec.seed)
-        mixes_seeds, bytes_each = self.isolate(lambda: self._try(by_seed))
-        kinds = [compatible] if mixes_seeds else by_seed
-        for some in kinds:
-            if len(some) == 1:
-                self._refuse(some, "padded batches differ by seed, and no other run has this one")
-            elif unfinished := [job for job in some if not job.is_finished]:
-                self.families.append(FusionFamily(unfinished, bytes_each))
-
-    def _adopt_own(self, compatible: list[Job]) -> None:
-        for rows, outcome in self.isolate(lambda: trial.families(self.runner, compatible)):
-            some = [compatible[row] for row in rows]
-            if outcome.refusal or 2 * outcome.bytes_each > MOST_BYTES:
-                self._refuse(some, outcome.refusal or _TOO_LARGE)
-            elif unfinished := [job for job in some if not job.is_finished]:
-                self.families.append(FusionFamily(unfinished, outcome.bytes_each))
-
-    def _try(self, by_seed: list[list[Job]]) -> tuple[bool, int]:
-        """Whether runs of different seeds can share a group, and the memory that each takes."""
-        first = build(self.builder, by_seed[0][0], _CPU)
-        if 2 * weight_bytes(first.imodel) > MOST_BYTES:
-            raise Unfusable(_TOO_LARGE)
-        mixes_seeds = can_stack(first.datamodule.train_dataloader())
-        other = by_seed[-1 if mixes_seeds else 0][-1]
-        bytes_each = take_trial_step([first, build(self.builder, other, _CPU)]).bytes_each
-        if 2 * bytes_each > MOST_BYTES:
-            raise Unfusable(_TOO_LARGE)
-        return mixes_seeds, bytes_each
+        for rows, outcome in families:
+            some = [jobs[row] for row in rows if not jobs[row].is_finished]
+            if outcome.refusal:
+                self._refuse(some, outcome.refusal)
+            elif 2 * outcome.bytes_each > MOST_BYTES:
+                self._refuse(some, f"two of them would take more than {MOST_BYTES >> 30} GiB")
+            else:
+                self.families.append(FusionFamily(some, outcome.bytes_each))
 
     def _refuse(self, jobs: Sequence[Job], reason: str) -> None:
         if unfinished := [job for job in jobs if not job.is_finished]:
             self.refused[reason] += unfinished
 
 
-_TOO_LARGE = f"two of them would take more than {MOST_BYTES >> 30} GiB"
+class FusionQueue(JobQueue):
+    """Hands out groups. It cuts them when first asked, as only then are the workers counted."""
 
-
-class Groups(JobQueue):
-    """It cuts the families when first asked for a task, as only then are the workers counted."""
-
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        families: list[FusionFamily],
-        alone: list[Job],
-        slots: Callable[[], int],
-    ) -> None:
-        super().__init__(jobs, [(job,) for job in alone])
-        self._families, self._slots = families, slots
+    def __init__(self, sweep: Sweep, families: list[FusionFamily], alone: list[Job]) -> None:
+        super().__init__(sweep.jobs, [(job,) for job in alone])
+        self._sweep, self._families = sweep, families
 
     @property
     def waiting(self) -> int:
@@ -159,10 +114,19 @@ class Groups(JobQueue):
     def take(self) -> Task | None:
         if self._families:
             families, self._families = self._families, []
-            _share_out(families, self._slots())
+            _share_out(families, self._sweep.launcher.side_by_side)
             for family in sorted(families, key=lambda family: family.weight):
                 self._tasks.extendleft(reversed(family.groups()))
         return super().take()
+
+    def takes_back(self, job: Job) -> bool:
+        with contextlib.suppress(ConfigError):
+            if job.fused and (record := record_of(job)) and record.left_group:
+                text = f"--fuse: some runs go on unfused, because {record.left_group}."
+                self._sweep.view.say_once([text])
+                self._tasks.append((replace(job, fused=False),))
+                return True
+        return False
 
 
 def _share_out(families: list[FusionFamily], slots: int) -> None:

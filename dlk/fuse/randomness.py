@@ -2,79 +2,98 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from dlk.fuse.rules import Unfusable
-from dlk.fuse.shortcuts import SHORTCUTS
 from dlk.managers.lightning.loader import seed_for
 
 UNSEEDED_DRAW = "the model draws random numbers that cannot be drawn for each run apart"
 _MASKS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 _NOISE_LIKE = {torch.rand_like, torch.randn_like}
-_NOISE = {torch.rand, torch.randn, torch.randint, torch.randperm}
+RANDOM_FUNCTIONS = {*_MASKS, *_NOISE_LIKE, torch.rand, torch.randn, torch.randint, torch.randperm}
 
 
-def generator_of(device: torch.device) -> torch.Generator:
-    is_gpu = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
+def generators() -> list[torch.Generator]:
+    """torch's global generators. A run on a GPU draws on the CPU's too, as its datasets do."""
+    of_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *of_gpus]
 
 
-def rng_state(device: torch.device) -> Any:
+def rng_state() -> Any:
+    """A value that any draw from a global generator changes."""
     _, keys, position, *_ = np.random.get_state()
-    ours = generator_of(device).get_state().numpy().tobytes()
-    return random.getstate(), np.asarray(keys).tobytes(), position, ours
+    of_torch = [generator.get_state().numpy().tobytes() for generator in generators()]
+    return random.getstate(), np.asarray(keys).tobytes(), position, of_torch
 
 
-class PerRunRandom(TorchFunctionMode):
-    """For one step: makes each draw once per seed, and hands every run that of its own seed.
+@contextlib.contextmanager
+def keeping_rng_state() -> Iterator[None]:
+    """Put the global generators back, which the other runs of a group use meanwhile."""
+    python, numpy = random.getstate(), np.random.get_state()
+    states = [(generator, generator.get_state()) for generator in generators()]
+    yield
+    random.setstate(python)
+    np.random.set_state(numpy)
+    for generator, state in states:
+        generator.set_state(state)
 
-    It leaves the global generator as it was, so a change there betrays a draw that it missed.
-    As it sees every call anyway, it also takes the shortcuts.
+
+class StepDraws:
+    """One step's random numbers. Each is drawn once per seed, and a run gets that of its own.
+
+    The global generators are left as they were, so a change there betrays a draw that it missed.
     """
 
     def __init__(self, seeds: Sequence[int], slot: Tensor, epoch: int | None, index: int) -> None:
         """`slot` is batched: each run's place in `seeds`. Without an `epoch`, draws are refused."""
-        super().__init__()
         self.seeds, self.slot, self.epoch, self.index = seeds, slot, epoch, index
-        self._states: dict[int, Tensor] = {}
+        self.count = 0
+        self._states: dict[int, list[Tensor]] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _MASKS and kwargs["training"] and kwargs["p"]:
-            ones, settings = _plain_ones(args[0]), kwargs | {"inplace": False}
-            mask = self._draw(lambda: func(ones, **settings))
-            return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
-        if func in _NOISE_LIKE:
-            ones = _plain_ones(args[0])
-            return self._draw(lambda: func(ones, **kwargs))
-        if func in _NOISE and kwargs.get("generator") is None:
+    def call(self, func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Call one of the `RANDOM_FUNCTIONS`."""
+        is_off = func in _MASKS and not (kwargs["training"] and kwargs["p"])
+        if is_off or kwargs.get("generator") is not None:
+            return func(*args, **kwargs)
+        if func not in _MASKS and func not in _NOISE_LIKE:
             return self._draw(lambda: func(*args, **kwargs))
-        return SHORTCUTS.get(func, func)(*args, **kwargs)
+        # Not `ones_like`, which would be batched.
+        ones = torch.ones(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+        if func in _NOISE_LIKE:
+            return self._draw(lambda: func(ones, **kwargs))
+        # On a GPU, dropout in place has another kernel, and so draws another mask.
+        mask = self._draw(lambda: func(ones.clone() if kwargs["inplace"] else ones, **kwargs))
+        return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
 
     def _draw(self, draw: Callable[[], Tensor]) -> Tensor:
         if self.epoch is None:
             raise Unfusable(UNSEEDED_DRAW)
-        generator = generator_of(self.slot.device)
-        before, drawn = generator.get_state(), []
-        for place, seed in enumerate(self.seeds):
-            if place in self._states:
-                generator.set_state(self._states[place])
-            else:
-                generator.manual_seed(seed_for("step", seed, self.epoch, self.index))
-            drawn.append(draw())
-            self._states[place] = generator.get_state()
-        generator.set_state(before)
-        return torch.stack(drawn).index_select(0, self.slot[None])[0]
+        self.count += 1
+        every, drawn = generators(), []
+        # Outside vmap, whose own rule for dropout calls another kernel than a GPU does alone.
+        with torch._C._DisableFuncTorch():
+            before = [generator.get_state() for generator in every]
+            for seed in self.seeds:
+                if seed in self._states:
+                    _set_states(every, self._states[seed])
+                else:
+                    for generator in every:
+                        generator.manual_seed(seed_for("step", seed, self.epoch, self.index))
+                drawn.append(draw())
+                self._states[seed] = [generator.get_state() for generator in every]
+            _set_states(every, before)
+        own = self.slot.unsqueeze(0).to(drawn[0].device)
+        return torch.stack(drawn).index_select(0, own).squeeze(0)
 
 
-def _plain_ones(like: Tensor) -> Tensor:
-    """`ones_like` would be batched."""
-    return torch.ones(like.shape, dtype=like.dtype, device=like.device)
+def _set_states(every: list[torch.Generator], states: list[Tensor]) -> None:
+    for generator, state in zip(every, states, strict=True):
+        generator.set_state(state)

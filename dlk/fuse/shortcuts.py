@@ -5,30 +5,52 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch._C._functorch import get_unwrapped, is_batchedtensor
+from torch._C import _functorch as functorch
 from torch.nn import functional as F
 
 _LANES = 16
+"""A CPU's matrix product is several times slower where its rows are shorter than this."""
+
+
+def _stacked(*tensors: Tensor) -> list[Tensor]:
+    """The tensors with the runs as their first axis, or none if vmap holds one in another way."""
+    level = functorch.maybe_current_level()
+    for each in tensors:
+        is_batched = functorch.is_batchedtensor(each) and functorch.maybe_get_level(each) == level
+        if not is_batched or functorch.maybe_get_bdim(each):
+            return []
+    return [*map(functorch.get_unwrapped, tensors)]
+
+
+def _batched(stacked: Tensor) -> Tensor:
+    return functorch._add_batch_dim(stacked, 0, functorch.current_level())
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    width = len(weight) if weight.ndim == 2 else _LANES
-    if width < _LANES and weight.is_cpu:  # MKL is several times slower on a narrow product
-        product = input.matmul(F.pad(weight.t(), (0, _LANES - width)))[..., :width].contiguous()
+    """One product for all runs, in a layout in which the weight's gradient needs no transposing."""
+    stacked = _stacked(input, weight, *() if bias is None else (bias,))
+    if not stacked or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+        return F.linear(input, weight, bias)
+    inputs, weights, *biases = stacked
+    rows = inputs if inputs.ndim == 3 else inputs.reshape(len(inputs), -1, inputs.shape[-1])
+    multiply = torch.baddbmm if biases else torch.bmm
+    if rows.shape[1] >= min(_LANES, weights.shape[1]):
+        product = multiply(*[each.unsqueeze(2) for each in biases], weights, rows.mT).mT
     else:
-        product = input.matmul(weight.t())
-    return product if bias is None else product + bias
+        product = multiply(*[each.unsqueeze(1) for each in biases], rows, weights.mT)
+    return _batched(product if rows is inputs else product.reshape(*inputs.shape[:-1], -1))
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, **settings: Any) -> Tensor:
-    ignored = settings.pop("ignore_index")
-    if settings != _PLAIN or logits.ndim != 2 or labels.is_floating_point():
+    """With the classes before the rows, the softmax is vectorised however few the classes are."""
+    ignored, stacked = settings.pop("ignore_index"), _stacked(logits, labels)
+    if not stacked or settings != _PLAIN or logits.ndim != 2 or labels.is_floating_point():
         return F.cross_entropy(logits, labels, ignore_index=ignored, **settings)
-    counted = labels != ignored
-    # With the classes first, the softmax is vectorised over rows, however few the classes are.
-    chosen = logits.t().log_softmax(0).gather(0, (labels * counted)[None])
-    return chosen.where(counted, 0).sum() / -counted.sum()
+    logits, labels = stacked
+    losses = F.cross_entropy(logits.mT, labels, ignore_index=ignored, reduction="none")
+    return _batched(losses.sum(1) / (labels != ignored).sum(1))
 
 
 def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None, **settings: Any) -> Tensor:
@@ -60,7 +82,7 @@ def _batch_norm(
 
 
 def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A stack may keep a weight in another order than the run's own model does."""
+    """`_linear` may lay its result out in another order than the run's own model does."""
     try:
         return tensor.view(*args, **kwargs)
     except RuntimeError:
@@ -69,7 +91,8 @@ def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 def _requires_grad(tensor: Tensor) -> bool:
     """Under vmap, every tensor would say no."""
-    return (get_unwrapped(tensor) if is_batchedtensor(tensor) else tensor).requires_grad
+    is_batched = functorch.is_batchedtensor(tensor)
+    return (functorch.get_unwrapped(tensor) if is_batched else tensor).requires_grad
 
 
 _PLAIN = {

@@ -10,35 +10,26 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from dlk.fuse.rules import Unfusable
 
 _ALIGNMENT = 16
 """In numbers. A kernel's rounding can depend on where in a cache line its input starts."""
+_ADAM_SETTINGS = operator.itemgetter("betas", "lr", "eps", "weight_decay", "decoupled_weight_decay")
+_SGD_SETTINGS = operator.itemgetter("lr", "momentum", "weight_decay", "nesterov")
 
 Tensors = Mapping[str, Tensor]
-
-
-def linear_weights(model: nn.Module) -> set[str]:
-    """Kept transposed, as their gradients arrive, they are spared a slow copy at each step."""
-    return {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, nn.Linear)}
 
 
 class Stack:
     """A run's trained weights are one row of a matrix, as are its gradients and its moments."""
 
     def __init__(
-        self,
-        own: Tensors,
-        optimizer: Optimizer,
-        size: int,
-        reached: Collection[str],
-        transposed: Collection[str],
+        self, own: Tensors, optimizer: Optimizer, size: int, reached: Collection[str]
     ) -> None:
-        """Like this run's, for `size` runs. `reached` names the tensors that get a gradient."""
-        self._transposed = transposed
+        """Make room for `size` runs like this one. `reached` names those that get a gradient."""
         self._shapes = {name: tensor.shape for name, tensor in own.items()}
         self._starts, self._spans = _lay_out(own, optimizer, reached)
         self.trained = list(self._starts)
@@ -50,9 +41,11 @@ class Stack:
         self._moments = {key: torch.zeros_like(self._weights) for key in keys}
         self._count = torch.zeros((), dtype=torch.float32, device=sample.device)
         self.tensors = {
-            name: self._view(self._weights, name).detach().requires_grad_()
-            if name in self._starts
-            else tensor.new_empty(size, *tensor.shape)
+            name: (
+                self._view(self._weights, name).detach()
+                if name in self._starts
+                else tensor.new_empty(size, *tensor.shape)
+            ).requires_grad_(tensor.requires_grad)
             for name, tensor in own.items()
         }
         self._rows = {name: tensor.detach().unbind() for name, tensor in self.tensors.items()}
@@ -61,6 +54,7 @@ class Stack:
             for name in self.trained
         }
         self._gradient_views = [self._view(self._gradients, name) for name in self.trained]
+        self._gradient_rows = [view.unbind() for view in self._gradient_views]
         matrices = [self._weights, self._gradients, *self._moments.values()]
         self._pieces = [
             (row, group, [matrix[row, span] for matrix in matrices])
@@ -69,43 +63,34 @@ class Stack:
         ]
 
     @torch.no_grad()
-    def gather(
-        self, owns: Sequence[Tensors], optimizers: Sequence[Optimizer], step: int | None = None
-    ) -> None:
-        """Copy in the runs' tensors and their optimizers' states, which may know the `step`."""
+    def gather(self, owns: Sequence[Tensors], optimizers: Sequence[Optimizer]) -> None:
+        """Copy in the runs' tensors, and their optimizers' states and settings."""
         self._owns, self._optimizers, counts = owns, optimizers, set()
+        zero = self._count.new_zeros(())
         for name, rows in self._rows.items():
             torch._foreach_copy_(rows, [own[name] for own in owns])
         for name, moments in self._moment_rows.items():
             states = [each.state.get(own[name], {}) for own, each in self._runs()]
             counts |= {float(state.get("step", 0)) for state in states}
             for key, rows in moments.items():
-                zero = self._count.new_zeros(())
                 found = [zero if (each := state.get(key)) is None else each for state in states]
                 torch._foreach_copy_(rows, found)
-        if step is None and len(counts) > 1:
+        if len(counts) > 1:
             raise Unfusable("its parameters have not all been trained for as many steps")
-        self._count.fill_(counts.pop() if step is None else step)
-
-    def lend(self) -> None:
-        """Leave the runs views in place of their tensors, so that they are always up to date."""
-        for row, (own, optimizer) in enumerate(self._runs()):
-            for name, tensor in own.items():
-                tensor.data = self._rows[name][row]
-            for name, moments in self._moment_rows.items():
-                optimizer.state[own[name]] = {key: rows[row] for key, rows in moments.items()}
+        self._count.fill_(counts.pop())
+        self.read_settings()
 
     @torch.no_grad()
     def scatter(self) -> None:
         """Leave the runs' own tensors, and their optimizers, as if those had taken the steps."""
         count = float(self._count)
-        for name, rows in self._rows.items():
-            torch._foreach_copy_([own[name] for own in self._owns], rows)
-        for name, view in zip(self.trained, self._gradient_views, strict=True):
+        targets = [own[name] for name in self._rows for own in self._owns]
+        sources = [row for rows in self._rows.values() for row in rows]
+        for name, gradients in zip(self.trained, self._gradient_rows, strict=True):
             group = next(n for n, span in self._spans.items() if self._starts[name] < span.stop)
-            for row, ((own, optimizer), grad) in enumerate(zip(self._runs(), view, strict=True)):
+            for row, (own, optimizer) in enumerate(self._runs()):
                 parameter, settings = own[name], optimizer.param_groups[group]
-                parameter.grad = grad
+                parameter.grad = gradients[row]
                 if self._is_sgd and not settings["momentum"]:
                     continue
                 state = optimizer.state[parameter]
@@ -115,10 +100,16 @@ class Stack:
                 for key, rows in self._moment_rows[name].items():
                     if state.get(key) is None:
                         state[key] = torch.empty_like(parameter)
-                    state[key].copy_(rows[row])
+                    targets.append(state[key])
+                    sources.append(rows[row])
+        torch._foreach_copy_(targets, sources)
+
+    def read_settings(self) -> None:
+        """Take up the optimizers' rates and other settings, as a scheduler has left them."""
+        self._settings = self._alike()
 
     def clip_by(self, clippings: Sequence[Mapping[str, float]]) -> None:
-        """Each run's limit, by "norm" or "value"."""
+        """Set each run's limit on its gradient, by "norm" or "value"."""
         self._limits = {
             how: self._weights.new_tensor([[each.get(how, math.inf)] for each in clippings])
             for how in {how for each in clippings for how in each}
@@ -126,7 +117,7 @@ class Stack:
 
     @torch.no_grad()
     def descend(self, gradients: Sequence[Tensor]) -> None:
-        """One optimizer step, by the gradients of those that are `trained`."""
+        """Take one optimizer step, by the gradients of the `trained` tensors."""
         torch._foreach_copy_(self._gradient_views, tuple(gradients))
         self._clip()
         self._count += 1
@@ -137,10 +128,7 @@ class Stack:
 
     def _view(self, matrix: Tensor, name: str) -> Tensor:
         shape, start = self._shapes[name], self._starts[name]
-        columns = matrix[:, start : start + shape.numel()]
-        if name in self._transposed:
-            return columns.view(len(matrix), *reversed(shape)).mT
-        return columns.view(len(matrix), *shape)
+        return matrix[:, start : start + shape.numel()].view(len(matrix), *shape)
 
     def _clip(self) -> None:
         if (limit := self._limits.get("norm")) is not None:
@@ -150,10 +138,10 @@ class Stack:
         if (limit := self._limits.get("value")) is not None:
             self._gradients.clamp_(-limit, limit)
 
-    def _alike(self, *keys: str) -> list[tuple[Any, list[Any]]]:
-        """The pieces that share these values, as a list of each of their tensors."""
+    def _alike(self) -> list[tuple[Any, list[Any]]]:
+        """The optimizers' distinct settings, each with the lists of tensors that it applies to."""
         found: dict[Any, list[list[Tensor]]] = {}
-        values_of = operator.itemgetter(*keys)
+        values_of = _SGD_SETTINGS if self._is_sgd else _ADAM_SETTINGS
         for row, group, tensors in self._pieces:
             values = values_of(self._optimizers[row].param_groups[group])
             key = values if self._is_sgd else (*values[0], *values[1:])  # betas may be a list
@@ -163,8 +151,7 @@ class Stack:
     # These call the kernels of torch's own fused optimizers, whose Python costs more than they do.
 
     def _adam(self) -> None:
-        keys = ("betas", "lr", "eps", "weight_decay", "decoupled_weight_decay")
-        for (beta1, beta2, lr, eps, decay, is_decoupled), tensors in self._alike(*keys):
+        for (beta1, beta2, lr, eps, decay, is_decoupled), tensors in self._settings:
             weights, gradients, means, squares = tensors
             (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
                 *(weights, gradients, means, squares, [], [self._count] * len(weights)),
@@ -178,8 +165,7 @@ class Stack:
             )
 
     def _sgd(self) -> None:
-        keys = ("lr", "momentum", "weight_decay", "nesterov")
-        for (lr, momentum, decay, nesterov), (weights, gradients, velocities) in self._alike(*keys):
+        for (lr, momentum, decay, nesterov), (weights, gradients, velocities) in self._settings:
             torch._fused_sgd_(
                 *(weights, gradients, velocities if momentum else []),
                 weight_decay=decay,
@@ -211,7 +197,7 @@ def _lay_out(
 
 @contextlib.contextmanager
 def flushing_denormals() -> Iterator[None]:
-    """A confident model's gradients hold numbers below 1e-38, on which a CPU is very slow."""
+    """Count numbers below 1e-38 as zero: a confident model's gradients hold them, and are slow."""
     was_flushing = sys.float_info.min / 2 == 0
     # The setting belongs to a thread, and those of torch's pool would inherit it for good.
     torch.set_flush_denormal(was_flushing or torch.get_num_threads() == 1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,13 @@ class WeightedMean(Metric):
     def update(self, mean: Tensor, weight: int) -> None:
         self.total.add_(mean.detach(), alpha=weight)
         self.weight.add_(weight)
+
+    def update_many(self, means: Tensor, weights: Sequence[int]) -> None:
+        """Update with each in turn, for the cost of one call. `--fuse` looks for this method."""
+        terms = means.numpy(force=True) * np.array(weights, np.float32)
+        terms[0] += np.float32(self.total.item())
+        self.update(torch.zeros_like(self.total), sum(weights))
+        self.total.fill_(float(terms.cumsum()[-1]))
 
     def compute(self) -> Tensor:
         return self.total / self.weight

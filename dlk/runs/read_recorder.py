@@ -10,7 +10,7 @@ import socket
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from dlk.errors import some
 from dlk.runs.context import Tracker
@@ -32,6 +32,9 @@ class Leak(RuntimeError):
 
 
 class ReadRecorder(Tracker):
+    _environment: ClassVar[dict[str, str]]
+    """As it was before the first of the runs in progress."""
+
     def __init__(self, job: Job, record: Record, workspace: Workspace) -> None:
         """Observes from now on. `record.reads` may hold what earlier attempts read."""
         self._job, self._record, self._workspace = job, record, workspace
@@ -57,8 +60,8 @@ class ReadRecorder(Tracker):
             self._take_listing(pattern)
         observer.append(str(self._journal.file), self._known_beforehand())
         arguments = str(self._journal.file), str(self._inputs.ledger.file), self._run
-        self._environment = None if observer.watches else dict(os.environ)
-        if self._environment is not None:  # the runs of a fused group have one between them
+        if not observer.watches:  # the runs of a fused group have one between them
+            ReadRecorder._environment = dict(os.environ)
             folders = [os.path.dirname(observer.__file__), os.environ.get("PYTHONPATH")]
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
             os.environ[observer.VARIABLE] = "\n".join([*arguments, *workspace.roots])
@@ -85,7 +88,7 @@ class ReadRecorder(Tracker):
     def end(self) -> None:
         """Stop observing, and see whether what the run read is still the same. Raises `Leak`."""
         observer.watches.remove(self._watch)
-        if self._environment is not None:  # for a run that shares its process with the next
+        if not observer.watches:  # for a run that shares its process with the next
             for name in os.environ.keys() - self._environment:
                 del os.environ[name]
             os.environ.update(self._environment)

@@ -95,6 +95,8 @@ class Record:
     """The study's `_require`."""
     threads: int = 1
     fused: bool = False
+    left_group: str = ""
+    """Why the run's fused group ended this attempt, for it to go on in a process of its own."""
     shared_steps: int = 0
     """How many of its steps it took over from a run that began alike."""
     shared_seconds: float = 0.0

@@ -94,6 +94,8 @@ class Loop:
 
     def _settle(self, task: Task, cause: str) -> None:
         for job in task:
+            if not self._halted and self.queue.takes_back(job):
+                continue
             result, notices = _outcome(job, cause)
             self._results[job] = result
             self.queue.tell(job, result)

@@ -37,6 +37,10 @@ class JobQueue:
                 return (job,)
         return None
 
+    def takes_back(self, job: Job) -> bool:
+        """Whether a run whose task has ended is to be handed out again, and so has no result."""
+        return False
+
     def tell(self, job: Job, result: RunResult) -> None:
         """Hear how a run that it handed out has ended."""
         if result.state == "running" and job not in self._retried:
@@ -81,6 +85,9 @@ class Rounds(JobQueue):
             self._ended.update(job for job in others if state_of(job) in FINISHED)
             self._round = self._next_round(self._ended)
         return None
+
+    def takes_back(self, job: Job) -> bool:
+        return bool(self._round and self._round.takes_back(job))
 
     def tell(self, job: Job, result: RunResult) -> None:
         assert self._round

@@ -1,10 +1,14 @@
 """A family of four tiny runs, and a way to hold fused runs against solo ones."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
 import torch
+
+from dlk.fuse.stack import Stack
+from dlk.process import signals
 
 
 @pytest.fixture
@@ -12,6 +16,24 @@ def family(lab):
     lab.config["root"]["_search"] = {"optimizer.lr": [0.01, 0.03], "seed": [0, 1]}
     del lab.task["imodel"]["optimizer"]["config"]["lr"]
     return lab
+
+
+@pytest.fixture
+def interrupt(lab, monkeypatch):
+    """Train the study fused, with a SIGTERM during this step."""
+    real = Stack.descend
+
+    def train(step, *overrides):
+        def signalling(stack, gradients):
+            real(stack, gradients)
+            if stack._count == step:
+                signals.request(signal.SIGTERM)
+
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+            patch.setattr(Stack, "descend", signalling)
+            lab.train(*overrides, fuse=True)
+
+    return train
 
 
 @pytest.fixture

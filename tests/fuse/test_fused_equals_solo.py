@@ -149,7 +149,7 @@ def test_a_model_of_ones_own_with_noise_buffers_and_tied_weights(family, assert_
 
 
 @pytest.mark.parametrize("steps", [6, 8])
-def test_a_model_with_padding_side_effects_and_chance_in_validation(lab, assert_fuses, steps):
+def test_a_model_with_padding_side_effects_and_noise_in_validation(lab, assert_fuses, steps):
     lab.plugin(HABITS_MODEL)
     lab.task["imodel"]["model"] = {"_name": "habits"}
     lab.config["root"]["_search"] = {"seed": [0, 1]}

@@ -1,7 +1,6 @@
 """Stopping, resuming, failing and pruning, where runs share a step."""
 
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,6 @@ from dlk.errors import SweepFailed
 from dlk.fuse import plan
 from dlk.fuse.fuser import Fuser
 from dlk.fuse.lockstep import Lockstep
-from dlk.process import signals
 from dlk.runs.context import RunContext
 from dlk.runs.folder import RunFolder
 
@@ -24,26 +22,13 @@ def intricate(family):
     return family
 
 
-def interrupt(lab, monkeypatch, step, *overrides):
-    real = Lockstep.step
-
-    def signalling(stack):
-        if stack.members[0].step + 1 == step:
-            signals.request(signal.SIGTERM)
-        return real(stack)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Lockstep, "step", signalling)
-        lab.train(*overrides, fuse=True)
-
-
 def test_one_run_of_a_group_is_stopped_and_the_others_go_on(intricate, monkeypatch):
     unbroken = intricate.train("save_dir=unbroken", fuse=True)
-    monkeypatch.setattr("dlk.fuse.group._TICK_SECONDS", 0)
+    monkeypatch.setattr("dlk.fuse.lockstep.LONGEST_SECONDS", -1)
     monkeypatch.setattr("dlk.runs.context._ASK_SECONDS", 0)
-    real, stopped = Lockstep.step, RunFolder(Path("runs", unbroken[0].name))
+    real, stopped = Lockstep.advance, RunFolder(Path("runs", unbroken[0].name))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Lockstep, "step", lambda stack: stopped.request_stop() or real(stack))
+        patch.setattr(Lockstep, "advance", lambda *both: stopped.request_stop() or real(*both))
         intricate.train(fuse=True)
     assert intricate.checkpoint(stopped.path)["global_step"] == 1
     resumed = intricate.train(fuse=True)
@@ -51,10 +36,10 @@ def test_one_run_of_a_group_is_stopped_and_the_others_go_on(intricate, monkeypat
     intricate.assert_same_bits(stopped.path, unbroken[0].path)
 
 
-def test_runs_stopped_at_different_steps_resume_to_the_same_bits(intricate, monkeypatch):
+def test_runs_stopped_at_different_steps_resume_to_the_same_bits(intricate, interrupt):
     unbroken = intricate.train("save_dir=unbroken", fuse=True)
     for run, step in zip(unbroken, (3, 4, 9), strict=False):
-        interrupt(intricate, monkeypatch, step, f"save_dir=at{step}")
+        interrupt(step, f"save_dir=at{step}")
         folder = Path(f"at{step}", run.name)
         assert intricate.record(folder)["state"] == "interrupted"
         assert intricate.checkpoint(folder)["global_step"] == step
@@ -65,8 +50,8 @@ def test_runs_stopped_at_different_steps_resume_to_the_same_bits(intricate, monk
 
 
 @pytest.mark.parametrize("step", [4, 6])
-def test_a_run_begun_fused_goes_on_alone(intricate, monkeypatch, assert_equal_runs, step):
-    interrupt(intricate, monkeypatch, step)
+def test_a_run_begun_fused_goes_on_alone(intricate, interrupt, assert_equal_runs, step):
+    interrupt(step)
     resumed = intricate.train()
     assert f"resuming from step {step}" in (resumed[0].path / "log.txt").read_text()
     assert intricate.record(resumed[0].path)["fused"]
@@ -112,15 +97,23 @@ def test_a_diverged_run_harms_no_other(family):
 def test_a_full_disk_fails_only_its_run(family, monkeypatch):
     real = RunContext.saving
 
-    def saving(context, step):
+    def saving(context, *rest):
         if context.folder.name == "lr=0.01_seed=1":
             raise OSError(28, "No space left on device")
-        return real(context, step)
+        return real(context, *rest)
 
     monkeypatch.setattr(RunContext, "saving", saving)
     with pytest.raises(SweepFailed, match="No space left") as failure:
         family.train("manager.checkpoint_steps=3", fuse=True)
     assert [run.state for run in failure.value.records] == ["done", "done", "failed", "done"]
+
+
+def test_runs_whose_shared_step_fails_go_on_unfused(family, monkeypatch, capsys):
+    monkeypatch.setattr(Lockstep, "_validate", lambda lockstep: 1 / 0)
+    runs = family.train("manager.checkpoint_steps=3", fuse=True)
+    assert "go on unfused, because their group raised ZeroDivisionError" in capsys.readouterr().err
+    for run in runs:
+        assert run.state == "done" and "resuming from step 3" in (run.path / "log.txt").read_text()
 
 
 def test_a_locked_run_is_left_to_its_owner(family):
@@ -149,8 +142,8 @@ def test_pruning_in_a_group_keeps_the_best_whatever_the_order(lab, order):
     assert [run.state for run in runs] == ["pruned"] * 4 + ["done"] * 2
 
 
-def test_a_lost_best_checkpoint_is_not_replaced_by_a_worse_one(family, monkeypatch):
-    interrupt(family, monkeypatch, 6)
+def test_a_lost_best_checkpoint_is_not_replaced_by_a_worse_one(family, interrupt):
+    interrupt(6)
     Path("runs/lr=0.01_seed=0/checkpoints/best.ckpt").unlink()
     with pytest.raises(SweepFailed, match="this checkpoint is missing") as failure:
         family.train(fuse=True)

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +9,8 @@ import pytest
 
 from dlk import Train
 from dlk.errors import SweepFailed
-from dlk.fuse.stack import Stack
 from dlk.managers.lightning import internals
 from dlk.optim.quick import has_torchs_bits
-from dlk.process import signals
 
 MODULE = """
 import contextlib, functools, random
@@ -230,7 +227,9 @@ def log_of(run):
     return (run.path / "log.txt").read_text()
 
 
-@pytest.mark.parametrize("body", [LOGS, TEMPLATE, SCHEDULED], ids=["logs", "template", "scheduled"])
+@pytest.mark.parametrize(
+    "body", [LOGS, TEMPLATE, SCHEDULED + SUBSET], ids=["logs", "template", "scheduled"]
+)
 def test_all_steps_are_shared(own, assert_fuses, body):
     own(body)
     for run in assert_fuses("manager.gradient_clip_val=0.5"):
@@ -254,8 +253,7 @@ def test_a_built_in_imodel_with_a_logger(family, assert_fuses):
 def test_hooks_run_for_each_run_and_may_set_them_apart(own, assert_fuses):
     own(HOOKED)
     for run in assert_fuses():
-        assert "validation_step keeps state in self.outputs" in log_of(run)
-        assert "unfused" not in log_of(run)
+        assert "--fuse" not in log_of(run)
 
 
 @pytest.mark.parametrize(
@@ -286,9 +284,19 @@ def test_the_trainers_settings_callbacks_and_loggers_apply(own, assert_fuses):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4)
 
 
-def test_a_global_that_changes_later_is_named(own, capsys):
-    own("    def on_train_epoch_end(self):\n        Own.rate = self.hparams.lr").train(fuse=True)
-    assert "changes the global Own.rate as it trains" in capsys.readouterr().err
+def test_a_validation_that_reads_its_earlier_outputs_runs_alone(own, assert_fuses):
+    own(HOOKED.replace("batch[1]))", "batch[1]) + sum(self.outputs))"))
+    for run in assert_fuses():
+        assert "validation_step is called for this run alone" in log_of(run)
+
+
+def test_fusion_leaves_torch_unpatched(own):
+    lab = own("""
+    def loss(self, x, y):
+        assert nn.Module.__getattr__.__module__ == "torch.nn.modules.module"
+        return super().loss(x, y) * self.hparams.alpha
+""")
+    assert all(lab.record(run.path)["fused"] for run in lab.train("manager.max_steps=1", fuse=True))
 
 
 def test_a_step_that_turns_odd_goes_on_alone_from_there(own, assert_fuses):
@@ -309,6 +317,7 @@ def test_a_step_that_turns_odd_goes_on_alone_from_there(own, assert_fuses):
     ("make", "loss", "words"),
     [
         ("self.n = 0", "self.n += 1", "keeps state in self.n"),
+        ("self.n = 0", "self.n = 1", "keeps state in self.n"),
         ("self.some = list(self.parameters())", "self.some", "reaches weights through self.some"),
         ("self.f = lambda x: self.net(x)", "self.f(x)", "reaches weights through self.f"),
         ("self.w = self.net[0].weight.data", "self.w", "reaches weights through self.w"),
@@ -321,8 +330,8 @@ def test_a_step_that_turns_odd_goes_on_alone_from_there(own, assert_fuses):
         ("pass", "self.net[0].weight.grad", "reads a gradient"),
         ("pass", "self.trainer.should_stop = False", "sets self.trainer.should_stop"),
         ("Own.kept = []", "self.kept.append(1)", "keeps state in self.kept"),
-        ("Own.n = 0", "Own.n += 1", "changes the global Own.n"),
-        ("Own.gain = random.random()", "Own.gain", "changes the global Own.gain"),
+        ("Own.n = 0", "Own.n += 1", "changes the global own.Own.n"),
+        ("Own.gain = random.random()", "Own.gain", "changes the global own.Own.gain"),
         ("pass", "isinstance(self.net[0].bias, nn.Parameter) and x.sum()", "went otherwise"),
         ("self.on_after_backward = print", "pass", "has the hook on_after_backward"),
         ("self.net[1] = nn.BatchNorm1d(8)", "pass", "net.0.bias on rounding errors"),
@@ -417,25 +426,12 @@ def test_planning_shows_no_banner_of_lightning(own, monkeypatch, caplog):
     assert "GPU available" not in caplog.text
 
 
-def interrupt(lab, monkeypatch, step, *overrides):
-    real = Stack.descend
-
-    def signalling(stack, gradients):
-        real(stack, gradients)
-        if stack._count == step:
-            signals.request(signal.SIGTERM)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Stack, "descend", signalling)
-        lab.train(*overrides, fuse=True)
-
-
 @pytest.mark.parametrize("body", [LOGS, TEMPLATE], ids=["logs", "template"])
-def test_runs_stopped_at_different_steps_resume_to_the_same_bits(own, monkeypatch, body):
+def test_runs_stopped_at_different_steps_resume_to_the_same_bits(own, interrupt, body):
     lab = own(body)
     unbroken = lab.train("save_dir=unbroken", fuse=True)
     for run, step in zip(unbroken, (2, 9), strict=False):
-        interrupt(lab, monkeypatch, step, f"save_dir=at{step}")
+        interrupt(step, f"save_dir=at{step}")
         assert lab.checkpoint(Path(f"at{step}", run.name))["global_step"] == step
         shutil.copytree(Path(f"at{step}", run.name), Path("runs", run.name))
     for resumed, run in zip(lab.train(fuse=True), unbroken, strict=True):
@@ -451,9 +447,9 @@ def test_a_group_of_one_is_fused_and_says_so(own):
         lab.assert_same_bits(one.path, other.path)
 
 
-def test_a_run_begun_fused_goes_on_alone_and_predicts(own, monkeypatch, assert_equal_runs):
+def test_a_run_begun_fused_goes_on_alone_and_predicts(own, interrupt, assert_equal_runs):
     lab = own(LOGS)
-    interrupt(lab, monkeypatch, 8)
+    interrupt(8)
     unbroken = lab.train("save_dir=unbroken", fuse=True)
     assert_equal_runs(lab.train(), unbroken)
     assert len(lab.dlk("predict", unbroken[0].path).out.splitlines()) == 18

@@ -135,6 +135,8 @@ class Features:
 class FeatureRows:
     """One split. Its `features` must be complete before a batch is taken."""
 
+    has_one_shape = True
+
     def __init__(self, features: Features, table: Table, labels: dict[str, Tensor]) -> None:
         self.features, self.labels = features, labels
         self.places = features.places_of(table)

@@ -326,6 +326,10 @@ class Indexed(Replayed):
         rounds, offset = -(-len(order) // self._shards), self.rank % self._shards
         return (order[(i * self._shards + offset) % len(order)] for i in range(rounds))
 
+    def indices(self, epoch: int) -> list[Any]:
+        """The rows of each of an epoch's batches, where drawing them needs no replay."""
+        return [*self._draw(epoch, 0)]
+
     def _sampled(self) -> Iterator[Any]:
         """A sampler that has a length may still go on for ever."""
         return itertools.islice(self.loader.batch_sampler, len(self.loader) + self._shards)

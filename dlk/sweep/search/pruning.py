@@ -244,6 +244,9 @@ class Pruning(JobQueue):
         self._entered += len(new)
         return tuple(dataclasses.replace(job, should_prune=self._should_prune[job]) for job in task)
 
+    def takes_back(self, job: Job) -> bool:
+        return self.queue.takes_back(job)
+
     def tell(self, job: Job, result: RunResult) -> None:
         self._bracket(job).curve(job.name)  # now, or every later run would read it for itself
         self.queue.tell(job, result)

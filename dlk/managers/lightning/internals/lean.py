@@ -39,9 +39,14 @@ _BATCH_HOOKS = (
 def listener(trainer: Trainer, hooks: Iterable[str]) -> str:
     """Who has one of these hooks, in words that follow "because"; or ""."""
     callbacks = (each for each in trainer.callbacks if not isinstance(each, OwnCallback))
-    for owner in (trainer.lightning_module, trainer.datamodule, *callbacks):
-        if hook := next((hook for hook in hooks if overrides(owner, hook)), ""):
-            return f"{type(owner).__name__} has the hook {hook}"
+    owners: list[Any] = [(trainer.lightning_module, pl.LightningModule)]
+    owners += [(trainer.datamodule, pl.LightningDataModule)] * (trainer.datamodule is not None)
+    for owner, base in (*owners, *((each, pl.Callback) for each in callbacks)):
+        own, kind = vars(owner), type(owner)
+        for hook in hooks:  # this is asked in each epoch, so the usual answer comes first
+            may_have = hook in own or getattr(kind, hook, None) is not getattr(base, hook, None)
+            if may_have and overrides(owner, hook):
+                return f"{kind.__name__} has the hook {hook}"
     return ""
 
 

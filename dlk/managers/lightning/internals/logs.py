@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.trainer.connectors.logger_connector.result import (
     _ResultCollection,
     _ResultMetric,
@@ -58,8 +59,22 @@ class Results(_ResultCollection):
         logged.__class__ = _Logged
         super().__setitem__(key, logged)
 
+    def cpu(self) -> Any:
+        """As Lightning's, which searches each value for tensors to move."""
+        for logged in self.values():
+            logged.to(torch.device("cpu"))
+        return self
+
 
 class _Logged(_ResultMetric):
+    def reset(self) -> None:
+        if not self.is_tensor:
+            super().reset()
+            return
+        # Lightning never changes these in place, so the defaults need no copy.
+        vars(self).update(self._defaults, _update_count=0, _forward_cache=None, _computed=None)
+        self.has_reset = True
+
     def to(self, *args: Any, **kwargs: Any) -> Any:
         # Lightning searches all of this object's attributes for tensors to move at every `log`,
         # which is most of that call's cost.

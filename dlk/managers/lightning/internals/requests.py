@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from pytorch_lightning.utilities.data import _extract_batch_size
 
+from dlk.data.batches import Batches
 from dlk.managers.lightning.internals.base import ExactBase
 from dlk.managers.lightning.internals.lean import TRANSFER_HOOKS, LeanStep, listener
 from dlk.managers.lightning.internals.logs import QuickLog
@@ -33,7 +35,7 @@ class StepTaker(TrainerHook):
 
 
 class StepRequest:
-    """Whoever takes it calls a step's code elsewhere, and repeats its `log` calls in `logging`."""
+    """Steps on offer. The taker calls their code elsewhere, and repeats each `log` in `logging`."""
 
     loader: Any
     position = 0
@@ -43,9 +45,25 @@ class StepRequest:
         self.trainer, self.module, self.hook = trainer, trainer.lightning_module, hook
         self.device, self.seed = trainer.strategy.root_device, trainer.context.seed
 
+    def refusal(self) -> str:
+        """Why its steps cannot be taken elsewhere, in words that follow "because"; or ""."""
+        raise NotImplementedError
+
+    def length(self) -> int:
+        """How many steps it offers."""
+        raise NotImplementedError
+
+    def indices(self) -> Sequence[Any]:
+        """The rows of each batch, from its position on."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Do what is left of the last step, once its weights and logs are in place."""
+        raise NotImplementedError
+
     @contextlib.contextmanager
     def logging(self, size: int) -> Iterator[None]:
-        """As inside the step, on a batch of this size."""
+        """Make `log` work as inside the step, on a batch of this size."""
         connector, log = self.trainer._logger_connector, self._log()
         connector.on_batch_start(None)
         log.results.batch_size = size
@@ -60,7 +78,7 @@ class StepRequest:
         return logs[self.hook]
 
     def accumulate(self, name: str, values: Any, sizes: Any) -> None:
-        """The same bits as a `log` of each value of this array, between two real such calls."""
+        """Add to a logged value as a `log` of each would, to the bit, between two real calls."""
         logged = self._log().results[f"{self.hook}.{name}"]
         meta = logged.meta
         if not meta.on_epoch:
@@ -94,7 +112,6 @@ class TrainingRequest(StepRequest):
         self.taken = 0
 
     def refusal(self) -> str:
-        """Why its steps cannot be taken elsewhere, in words that follow "because"; or ""."""
         trainer = self.trainer
         if why := LeanStep.obstacle(trainer):
             return why
@@ -104,8 +121,6 @@ class TrainingRequest(StepRequest):
             return "it trains on a collection of loaders"
         if not isinstance(self._replayed, Indexed):
             return "the training loader is not a plain DataLoader over an indexable dataset"
-        if self.loader.num_workers:
-            return "the training loader has worker processes (set num_workers to 0)"
         if any(config.reduce_on_plateau for config in self._each_step):
             return "a scheduler follows a metric at every step"
         return listener(trainer, ["clip_gradients", *["lr_scheduler_step"] * bool(self._each_step)])
@@ -135,8 +150,11 @@ class TrainingRequest(StepRequest):
             )
         )
 
+    def indices(self) -> Sequence[Any]:
+        return self._replayed.indices(self.epoch)[self.position :]
+
     def batches(self) -> Iterator[Any]:
-        """From here to the epoch's end."""
+        """The loader's batches from here to the epoch's end."""
         return self._replayed.batches_from(self.epoch, self.position + self.taken)
 
     def advance_to(self, taken: int) -> None:
@@ -152,11 +170,13 @@ class TrainingRequest(StepRequest):
                     tracker[stage] += count
         progress.is_last_batch = progress.current.ready == self.trainer.num_training_batches
         vars(self.optimizer)["_opt_called"] = True  # or schedulers warn that it never steps
-        if self._each_step:
-            self._loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+        for config in self._each_step:  # as Lightning would, at half of the cost
+            if progress.current.ready % config.frequency == 0:
+                self._loop.scheduler_progress.increment_ready()
+                config.scheduler.step()
+                self._loop.scheduler_progress.increment_completed()
 
     def close(self) -> None:
-        """What is left of the last step, once its weights and logs are in place."""
         self._loop._batches_that_stepped += self.taken - 1
         if self._loop._num_ready_batches_reached():
             self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
@@ -186,6 +206,12 @@ class EvaluationRequest(StepRequest):
 
     def length(self) -> int:
         return int(self._loop.max_batches[0])
+
+    def indices(self) -> Sequence[Any]:
+        order = (
+            self.loader.order() if isinstance(self.loader, Batches) else self.loader.batch_sampler
+        )
+        return [*itertools.islice(order, self.length())]
 
     def close(self) -> None:
         loop, count = self._loop, self.length()

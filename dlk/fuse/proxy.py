@@ -5,19 +5,26 @@ So the step can neither read one run's value for another's, nor leave anything b
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from lightning_fabric.utilities.data import AttributeDict
 from torch import Tensor, nn
 
-from dlk.fuse.batched import tensors_of
-from dlk.fuse.own.fingerprint import fingerprint, is_scalar
-from dlk.fuse.own.recorded import METRICS, FusionAbort, MetricProxy, Refusal, StepCalls, unwatched
+from dlk.facts import Facts
+from dlk.fuse.fingerprint import fingerprint, is_scalar
+from dlk.fuse.recorded import (
+    METRICS,
+    FusionAbort,
+    MetricProxy,
+    Opaque,
+    Refusal,
+    StepCalls,
+    unwatched,
+)
 from dlk.fuse.rules import Unfusable
 from dlk.managers.lightning.internals.requests import StepRequest
 from dlk.registry.hooks import package_of
@@ -48,43 +55,53 @@ class ModuleLayout:
     def __init__(self, request: StepRequest) -> None:
         self.request = request
         self.modules: dict[str, nn.Module] = dict(request.module.named_modules())
-        self.tensors = tensors_of(request.module)
         self.places = {id(module): place for place, module in enumerate(self.modules.values())}
-        self.numbers = {id(tensor): number for number, tensor in enumerate(self.tensors.values())}
-
-    def shape(self) -> tuple[Any, ...]:
-        """Equal for modules with the same classes and tensors, tied in the same way."""
-        tensors = [(t.shape, t.dtype, t.requires_grad, t.device) for t in self.tensors.values()]
-        parts: list[Any] = [*self.modules, *self.tensors, *tensors]
-        for module in self.modules.values():
+        self.tensors: dict[str, Tensor] = {}
+        """Its parameters and buffers, by name."""
+        self.numbers: dict[int, int] = {}
+        shape: list[Any] = []
+        for path, module in self.modules.items():
             own = vars(module)
-            parts += [type(module), *map(self.places.get, map(id, own["_modules"].values()))]
-            for home in _HOMES:
-                parts += map(self.numbers.get, map(id, own[home].values()))
-            parts += () if isinstance(module, METRICS) else own
-        return tuple(parts)
+            shape += path, type(module), *map(self.places.get, map(id, own["_modules"].values()))
+            shape += () if isinstance(module, METRICS) else own
+            for key, each in (*own["_parameters"].items(), *own["_buffers"].items()):
+                if each is not None and id(each) not in self.numbers:
+                    if nn.parameter.is_lazy(each):
+                        raise Unfusable("the model has a lazy layer")
+                    self.numbers[id(each)] = len(self.tensors)
+                    self.tensors[f"{path}.{key}" if path else key] = each
+                    shape += each.shape, each.dtype, each.requires_grad, each.device
+                shape += key, self.numbers.get(id(each))
+        self.shape = tuple(shape)
+        """Equal for modules with the same classes and tensors, tied in the same way."""
 
 
-@contextlib.contextmanager
-def proxying() -> Iterator[None]:
-    """Stand-ins keep their classes, as code may ask for those, so the hook sits in their base."""
-    stock = nn.Module.__getattr__
+class _Children(dict[str, Any]):
+    """A proxy's `_modules`, where `nn.Module` looks last for an attribute that it lacks.
 
-    def fetch(module: nn.Module, name: str) -> Any:
-        own = vars(module)
-        if name in own.get("_dlk_absent", ()):
-            return own["_dlk_fetch"](name)
-        return stock(module, name)
+    So a proxy can keep its class, which code may ask for, and torch needs no patch.
+    """
 
-    nn.Module.__getattr__ = fetch  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        nn.Module.__getattr__ = stock  # type: ignore[method-assign]
+    def __init__(self, children: Any, absent: Container[str], fetch: Callable[[str], Any]) -> None:
+        super().__init__(children)
+        self._absent, self._fetch = absent, fetch
+        self.unread: set[str] = set()
+        """The attributes that were looked for and then not read, which is to assign to them."""
+
+    def __contains__(self, name: Any) -> bool:
+        if name in self._absent:
+            self.unread.add(name)
+        return name in self._absent or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self._absent:
+            raise KeyError(name)
+        self.unread.discard(name)
+        return self._fetch(name)
 
 
 class ModuleProxy:
-    """For runs of one `shape`. Use it inside `proxying`."""
+    """Stands for the modules of runs that have one `ModuleLayout.shape`."""
 
     step: StepCalls
 
@@ -102,6 +119,8 @@ class ModuleProxy:
         self._expected: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._mutable: list[tuple[str, Any, Any]] = []
         self._empty: list[tuple[str, Any]] = []
+        self._lists: list[tuple[str, str, list[Any], list[Any]]] = []
+        self._children: list[tuple[str, _Children]] = []
         self.module = self._copies[id(first.request.module)]
         for path, module in first.modules.items():
             if not isinstance(module, METRICS):
@@ -112,9 +131,13 @@ class ModuleProxy:
         self.step, FusionAbort.latest = step, None
         for home, key, number in self._homes:
             home[key] = tensors[number]
-        output = getattr(self.module, self.hook)(
-            *(batch, index)[: 1 + self.runs[0].request.takes_index]
-        )
+        arguments = (batch, index)[: 1 + self.runs[0].request.takes_index]
+        try:
+            output = getattr(self.module, self.hook)(*arguments)
+        finally:
+            for prefix, children in self._children:
+                if children.unread:
+                    raise self._keeps_state(prefix + min(children.unread))
         if FusionAbort.latest:
             raise FusionAbort.latest
         for home, key, number in self._homes:
@@ -123,6 +146,15 @@ class ModuleProxy:
         return output
 
     def check_unchanged(self) -> None:
+        """Refuse a step that has left anything behind, but for an evaluation's list of outputs."""
+        for path, name, items, was in self._lists:
+            is_outputs = self.hook != "training_step" and (not was or isinstance(was[0], Opaque))
+            for item in items[len(was) :] if is_outputs else ():
+                self.step.append(path, name, item)
+                items[len(was)] = Opaque()
+                was.append(items[len(was)])
+            if len(items) != len(was) or not all(map(operator.is_, items, was)):
+                raise self._keeps_state(f"{path}.{name}" if path else name)
         changed = [name for name, value in self._empty if value]
         changed += [n for n, value, was in self._mutable if fingerprint(value, self._places) != was]
         for prefix, own, was in self._expected:
@@ -130,7 +162,10 @@ class ModuleProxy:
                 names = own.keys() | was.keys()
                 changed += [prefix + n for n in names if own.get(n, _ABSENT) is not was.get(n)]
         if changed:
-            raise Unfusable(f"its {self.hook} keeps state in self.{changed[0]}")
+            raise self._keeps_state(changed[0])
+
+    def _keeps_state(self, name: str) -> Unfusable:
+        return Unfusable(f"its {self.hook} keeps state in self.{name}")
 
     def _furnish(self, path: str, module: nn.Module) -> None:
         first, theirs, own = self.runs[0], vars(module), vars(self._copies[id(module)])
@@ -149,18 +184,22 @@ class ModuleProxy:
             elif name.endswith("_hooks") and values[0]:  # by numbers that differ between runs
                 hooks = self.shared(prefix + name, [list(each.values()) for each in values])
                 value = dict(zip(values[0], hooks, strict=True))
+            elif name in theirs and all(map(_is_list_of_scalars, values)):
+                self._agree(prefix + name, [*map(repr, values)])
+                self._lists.append((path, name, value := list(values[0]), list(value)))
             else:
                 value = self.shared(prefix + name, values)
             own[name] = expected[name] = value
             return value
 
-        own["_modules"] = {k: self._copies.get(id(v)) for k, v in theirs["_modules"].items()}
+        children = {key: self._copies.get(id(each)) for key, each in theirs["_modules"].items()}
+        own["_modules"] = _Children(children, theirs, fetch)
+        self._children.append((prefix, own["_modules"]))
         self._expected.append((prefix, own["_modules"], dict(own["_modules"])))
         for home in _HOMES:
             own[home] = dict.fromkeys(theirs[home])
             numbers = {key: first.numbers.get(id(each)) for key, each in theirs[home].items()}
             self._homes += [(own[home], key, n) for key, n in numbers.items() if n is not None]
-        own |= {"_dlk_absent": theirs, "_dlk_fetch": fetch}
         if not path:
             own["log"] = lambda *args, **kwargs: self.step.log(*args, **kwargs)
             own["log_dict"] = lambda *args, **kwargs: self.step.log_dict(*args, **kwargs)
@@ -177,6 +216,8 @@ class ModuleProxy:
         value = values[0]
         if all(map(is_scalar, values)):
             self._agree(name, [*map(repr, values)])
+            return value
+        if type(value) is Facts and values.count(value) == len(values):  # large, and frozen
             return value
         is_container = isinstance(value, dict | list | set)
         if is_container and all(type(each) is type(value) and not each for each in values):
@@ -208,16 +249,20 @@ class ModuleProxy:
             raise Differ(f"its {self.hook} reads self.{name}", kinds)
 
 
+def _is_list_of_scalars(value: Any) -> bool:
+    return type(value) is list and all(map(is_scalar, value))
+
+
 @functools.cache
 def _of_class(kind: type) -> tuple[set[str], set[str]]:
-    """The names of its attributes, and of those that a step could add to."""
+    """The names of a class's attributes, and of those that a step could add to."""
     own = [each for each in kind.__mro__ if package_of(each) not in _LIBRARIES]
     items = [item for each in own for item in vars(each).items() if item[0][:2] != "__"]
     return set(dir(kind)), {name for name, value in items if isinstance(value, list | dict | set)}
 
 
 class _Hparams(Mapping[str, Any]):
-    """Key by key, since the runs differ in some: in the rate, if nothing else."""
+    """The runs' `hparams`, compared key by key: they differ in the rate, if nothing else."""
 
     __slots__ = ("_all", "_known", "_shared")
 
@@ -244,6 +289,8 @@ class _Hparams(Mapping[str, Any]):
 
 
 class _Trainer:
+    """What a shared step may know of the runs' trainers."""
+
     def __init__(self, proxy: ModuleProxy) -> None:
         vars(self)["_proxy"] = proxy
 

@@ -1,4 +1,4 @@
-"""What a shared step logs and tells its metrics, kept so that each run can repeat it for itself."""
+"""What a shared step logs, appends and tells its metrics, kept for each run to repeat."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
@@ -33,7 +34,7 @@ _OPTIONS = {
 
 
 def unwatched(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For dlk's work inside a step, which is no part of the step's op trace."""
+    """Keep dlk's work inside a step out of the step's op trace."""
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         with torch._C.DisableTorchFunction():
@@ -53,7 +54,7 @@ class FusionAbort(BaseException):
 
 
 class Refusal(FusionAbort, Unfusable):
-    pass
+    """The step has done something that runs cannot share."""
 
 
 class _Output(NamedTuple):
@@ -74,6 +75,8 @@ class _Result(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A call of a method of the module or metric at `path`. "append" goes to one of its lists."""
+
     path: str
     method: str
     args: tuple[Any, ...]
@@ -87,6 +90,13 @@ class StepCalls:
         self.size = size
         self.calls: list[Call] = []
         self.tensors: list[Tensor] = []
+        self._rows: dict[int, Sequence[Tensor]] = {}
+
+    def row(self, number: int, row: int) -> Tensor:
+        """A run's own copy of one of the `tensors`."""
+        if number not in self._rows:
+            self._rows[number] = torch.unbind_copy(self.tensors[number])
+        return self._rows[number][row]
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         self.record(
@@ -100,6 +110,10 @@ class StepCalls:
         else:
             for name, value in dictionary.items():
                 self.log(name, value, **options)
+
+    def append(self, path: str, attribute: str, item: Any) -> None:
+        leaves, structure = pytree.tree_flatten(item)
+        self.record(path, "append", (attribute, structure, *leaves), {})
 
     @unwatched
     def record(self, path: str, method: str, args: Any, kwargs: dict[str, Any]) -> Pending:
@@ -116,9 +130,14 @@ class StepCalls:
             return _Module(value.path)
         if isinstance(value, Pending) and value.step is self:
             return _Result(value.number)
-        if isinstance(value, numbers.Number | str | None) or inspect.isbuiltin(value):
+        if isinstance(value, numbers.Number | str | pytree.TreeSpec | None) or inspect.isbuiltin(
+            value
+        ):
             return value
-        raise Refusal(f"its step logs, or gives a metric, a {type(value).__name__}")
+        raise Refusal(f"its step logs, keeps or gives a metric a {type(value).__name__}")
+
+    def methods(self) -> list[tuple[str, str]]:
+        return [call[:2] for call in self.calls]
 
     def outline(self) -> list[Any]:
         """Equal for steps that make the same calls, whatever the numbers in them."""
@@ -148,7 +167,7 @@ def _refuse(*args: Any) -> Any:
     raise Refusal("its step uses a metric's value, or that of .item(), for more than logging")
 
 
-class _Opaque:
+class Opaque:
     """A value that differs by run, and that Python must therefore not look at."""
 
     __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
@@ -158,7 +177,7 @@ class _Opaque:
         return object.__getattribute__(self, name) if name.startswith("__") else _refuse()
 
 
-class Pending(_Opaque):
+class Pending(Opaque):
     """What a metric will return."""
 
     def __init__(self, step: StepCalls, number: int) -> None:
@@ -183,7 +202,7 @@ def _operand(value: Any) -> Any:
     return value if isinstance(value, int | float) else _refuse()
 
 
-class Item(_Opaque):
+class Item(Opaque):
     """What `.item()` gives: each run's number, as in `log("acc", hits.item() / len(y))`."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -226,6 +245,8 @@ class MetricProxy(nn.Module):
 
 
 class RecordedCalls:
+    """The calls of all the steps of one request."""
+
     def __init__(self, steps: Sequence[StepCalls]) -> None:
         self._stretches = [
             _Stretch([*alike]) for _, alike in itertools.groupby(steps, StepCalls.outline)
@@ -246,6 +267,7 @@ class _Stretch:
         self.awaited = {value.number for value in values if isinstance(value, _Result)}
         self.uses = Counter(map(_target, calls))
         self.sums: dict[int, tuple[Any, Any]] = {}
+        self._columns: dict[int, list[Any]] = {}
         for number, call in enumerate(calls if self.middle else ()):
             is_plain = not any(isinstance(each, _Output) for each in call.kwargs.values())
             is_number = call.method == "log" and not isinstance(call.args[1], _Module | _Result)
@@ -265,19 +287,33 @@ class _Stretch:
         return values.to(dtype).numpy(force=True), np.array(sizes)
 
     def play(self, request: StepRequest, row: int) -> None:
-        first = self.steps[0]
-        self._repeat(first, dict(enumerate(first.calls)), request, row)
+        first, last = self.steps[0], self.steps[-1]
+        left = [n for n, call in enumerate(first.calls) if not self._in_one(n, call, request, row)]
+        self._repeat(first, {n: first.calls[n] for n in left}, request, row)
         if self.middle:
-            methods = {
-                number: method
-                for number, call in enumerate(first.calls)
-                if (method := self._shorten(number, call, request, row))
-            }
+            methods = {n: self._shorten(n, first.calls[n], request, row) for n in left}
+            methods = {number: method for number, method in methods.items() if method}
             for step in self.middle if methods else ():
                 calls = {n: step.calls[n]._replace(method=how) for n, how in methods.items()}
-                self._repeat(step, calls, request, row)
-        if len(self.steps) > 1:
-            self._repeat(self.steps[-1], dict(enumerate(self.steps[-1].calls)), request, row)
+                self._repeat(step, calls, request, row, is_inner=True)
+        if last is not first:
+            self._repeat(last, {n: last.calls[n] for n in left}, request, row)
+
+    def _in_one(self, number: int, call: Call, request: StepRequest, row: int) -> bool:
+        """Make all the steps' updates in one call, if the metric has an `update_many`."""
+        is_only = call.method == "update" and not call.kwargs and self.uses[_target(call)] == 1
+        if not is_only or not hasattr(metric := _find(request.module, call.path), "update_many"):
+            return False
+        if number not in self._columns:
+            columns = zip(*(step.calls[number].args for step in self.steps), strict=True)
+            self._columns[number] = [
+                torch.stack([step.tensors[column[0].number] for step in self.steps], 1)
+                if isinstance(column[0], _Output)
+                else column
+                for column in columns
+            ]
+        metric.update_many(*(x[row] if isinstance(x, Tensor) else x for x in self._columns[number]))
+        return True
 
     def _shorten(self, number: int, call: Call, request: StepRequest, row: int) -> str | None:
         """Make this call for all of the middle at once, or name the method to call at each step."""
@@ -285,6 +321,8 @@ class _Stretch:
             values, sizes = self.sums[number]
             request.accumulate(call.args[0], values[:, row] if values.ndim > 1 else values, sizes)
             return None
+        if call.method == "append":
+            return call.method
         if not call.path:
             return None if isinstance(call.args[-1], _Module) else call.method
         metric = _find(request.module, call.path)
@@ -299,25 +337,33 @@ class _Stretch:
         return None
 
     @staticmethod
-    def _repeat(step: StepCalls, calls: dict[int, Call], request: StepRequest, row: int) -> None:
+    def _repeat(
+        step: StepCalls,
+        calls: dict[int, Call],
+        request: StepRequest,
+        row: int,
+        *,
+        is_inner: bool = False,
+    ) -> None:
         results: dict[int, Any] = {}
 
         def real(value: Any) -> Any:
             if isinstance(value, _Output):
-                tensor = step.tensors[value.number][row]
-                return tensor.item() if value.is_item else tensor.clone()
+                tensor = step.row(value.number, row)
+                return tensor.item() if value.is_item else tensor
             if isinstance(value, _Module):
                 return _find(request.module, value.path)
             return results[value.number] if isinstance(value, _Result) else value
 
-        def call_all() -> None:
-            for number, (path, method, args, kwargs) in calls.items():
-                function = getattr(_find(request.module, path), method)
-                results[number] = function(*map(real, args), **{k: real(kwargs[k]) for k in kwargs})
-
-        is_silent = len(calls) < len(step.calls) and all(call.path for call in calls.values())
+        is_silent = is_inner and not any(call.method.startswith("log") for call in calls.values())
         with contextlib.nullcontext() if is_silent else request.logging(step.size):
-            call_all()
+            for number, (path, method, args, kwargs) in calls.items():
+                owner, values = _find(request.module, path), [*map(real, args)]
+                if method == "append":
+                    getattr(owner, values[0]).append(values[1].unflatten(values[2:]))
+                else:
+                    keywords = {key: real(value) for key, value in kwargs.items()}
+                    results[number] = getattr(owner, method)(*values, **keywords)
 
 
 def _target(call: Call) -> Any:

@@ -1,4 +1,4 @@
-"""Like runs take a request together. Their own objects change only by steps that have succeeded."""
+"""Like runs take their steps together. Only steps that have succeeded reach their objects."""
 
 from __future__ import annotations
 
@@ -9,22 +9,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from dlk.fuse.own.fingerprint import fingerprint
-from dlk.fuse.own.loaders import Loaders, StackedBatch
-from dlk.fuse.own.proxy import ModuleLayout
-from dlk.fuse.own.recorded import StepCalls
-from dlk.fuse.own.steps import Steps
-from dlk.fuse.randomness import rng_state
+from dlk.data.batches import Batches
+from dlk.fuse.fingerprint import fingerprint
+from dlk.fuse.loaders import Feed, StackedBatch, evaluation_feed, training_feed
+from dlk.fuse.proxy import ModuleLayout
+from dlk.fuse.recorded import StepCalls
 from dlk.fuse.rules import Unfusable
-from dlk.fuse.stack import Stack, linear_weights
-from dlk.fuse.trial_step import MOST_BYTES_EVALUATED, weight_bytes
+from dlk.fuse.stack import Stack
+from dlk.fuse.steps import Steps
 from dlk.managers.lightning.internals.requests import EvaluationRequest, TrainingRequest
 from dlk.optim import optimizers
 from dlk.process import signals
 from dlk.registry.hooks import package_of
 
-_LONGEST_SECONDS = 1.0
+LONGEST_SECONDS = 1.0
 """The runs show their progress and save only between requests."""
+_MOST_BYTES_EVALUATED = 2**23
+"""Of one run's activations on one batch. Above that, batching saves nothing, and costs memory."""
+_COPIES = 8
+"""Of a trained weight: itself, two gradients, two moments, the best, and two while restacking."""
 _OPTIMIZERS = (
     *(torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD),
     *(optimizers.Adam, optimizers.AdamW, optimizers.SGD),
@@ -33,7 +36,7 @@ _SETTINGS = ("amsgrad", "maximize", "dampening", "differentiable", "capturable")
 
 
 def kind_of(run: ModuleLayout) -> Any:
-    """Equal for runs that can try a request together. Raises `Unfusable`."""
+    """A value that is equal for runs that can try their steps together. Raises `Unfusable`."""
     request = run.request
     assert isinstance(request, TrainingRequest | EvaluationRequest)
     if why := request.refusal():
@@ -41,8 +44,6 @@ def kind_of(run: ModuleLayout) -> Any:
     for name in ("log", "log_dict"):
         if package_of(getattr(request.module, name)) != "lightning":
             raise Unfusable(f"the module has its own {name}")
-    if any(map(nn.parameter.is_lazy, run.tensors.values())):
-        raise Unfusable("the model has a lazy layer")
     if isinstance(request, EvaluationRequest):
         trainer = request.trainer
         return (
@@ -50,7 +51,7 @@ def kind_of(run: ModuleLayout) -> Any:
             trainer.current_epoch,
             trainer.global_step,
             request.length(),
-            run.shape(),
+            run.shape,
         )
     return (
         request.hook,
@@ -58,7 +59,7 @@ def kind_of(run: ModuleLayout) -> Any:
         request.step,
         request.position,
         _wiring(run, request),
-        run.shape(),
+        run.shape,
     )
 
 
@@ -81,39 +82,33 @@ def _wiring(run: ModuleLayout, request: TrainingRequest) -> Any:
 
 
 class VmapBatch:
-    """It keeps its stack and its loaders from one training request to the next."""
+    """Like runs in training. It keeps their stack and their feed from one request to the next."""
 
     def __init__(self) -> None:
         self.steps: list[StepCalls] = []
-        """Those of the latest request, also if an error ended that."""
+        """The calls of the latest request's steps, also if an error has ended that."""
         self.errors: dict[int, Exception] = {}
         """By row, what a run's scheduler has raised."""
         self.bytes_each = self.bytes_a_row = 0
         self._stack: Stack | None = None
-        self._loaders: tuple[Any, Loaders] | None = None
+        self._feed: tuple[Any, Feed] | None = None
         self._proven: set[Any] = set()
 
     def train(self, runs: Sequence[ModuleLayout], most: int) -> None:
         requests: list[Any] = [run.request for run in runs]
         first, self.steps, self.errors = requests[0], [], {}
-        known, self._loaders = self._loaders, None
-        if any(
-            request.follows_validation() for request in requests
-        ):  # its hooks may change the data
-            known = None
+        known, self._feed = self._feed, None
         is_there = known and known[0] == (first.epoch, first.position)
-        loaders = known[1] if known and is_there else Loaders.for_training(requests)
-        steps, batch = Steps(runs, self._proven), next(loaders)
+        may_differ = any(each.follows_validation() for each in requests)  # by its hooks
+        feed = known[1] if known and is_there and not may_differ else training_feed(requests)
+        steps = Steps(runs, self._proven, feed)
+        batch = steps.next_batch()
         stack = self._stack or self._begin(runs, steps, batch)
         stack.gather([run.tensors for run in runs], [request.optimizer for request in requests])
         stack.clip_by([request.clipping for request in requests])
-        # The first run's trainer tells the step where it is, and a loader may ask its own.
-        counting = {
-            0,
-            *loaders.readers,
-            *(r for r, s in enumerate(requests) if s.has_step_scheduler),
-        }
-        ends = time.process_time() + _LONGEST_SECONDS
+        scheduled = [row for row, request in enumerate(requests) if request.has_step_scheduler]
+        counting = {0, *feed.readers, *scheduled}  # the first trainer tells the step where it is
+        ends = time.process_time() + LONGEST_SECONDS
         try:
             while True:
                 self._step(stack, steps, batch, first.position + len(self.steps))
@@ -125,8 +120,10 @@ class VmapBatch:
                 is_over = len(self.steps) == most or time.process_time() > ends
                 if is_over or self.errors or signals.received():
                     break
-                batch = next(loaders)
-            self._loaders = (first.epoch, first.position + len(self.steps)), loaders
+                if scheduled:
+                    stack.read_settings()
+                batch = steps.next_batch()
+            self._feed = (first.epoch, first.position + len(self.steps)), feed
         finally:
             if self.steps:
                 stack.scatter()
@@ -143,7 +140,7 @@ class VmapBatch:
                 tensors[name].detach().copy_(each)
             raise
         stack.descend([taken.gradients[name] for name in stack.trained])
-        self.steps.append(taken.step)
+        self.steps.append(taken.calls)
 
     def _begin(self, runs: Sequence[ModuleLayout], steps: Steps, batch: StackedBatch) -> Stack:
         first, request = runs[0], runs[0].request
@@ -159,35 +156,30 @@ class VmapBatch:
             raise Unfusable("a gradient is sparse")
         if len({each.dtype for each in alone.gradients.values()}) > 1:
             raise Unfusable("the model's parameters have several dtypes")
-        held = fingerprint(request.loader).size
-        self.bytes_each = weight_bytes(request.module) + 2 * alone.bytes_kept + held
-        self.bytes_a_row = alone.bytes_kept // alone.step.size
-        transposed = linear_weights(request.module)
-        self._stack = Stack(
-            first.tensors, request.optimizer, len(runs), alone.gradients, transposed
-        )
-        for name, tensor in self._stack.tensors.items():
-            tensor.requires_grad_(first.tensors[name].requires_grad)
+        weights = [t.nbytes * (_COPIES if t.requires_grad else 3) for t in first.tensors.values()]
+        is_common = isinstance(request.loader, Batches)  # dlk prepares its rows once for all runs
+        held = 0 if is_common else fingerprint(request.loader).size
+        self.bytes_each = sum(weights) + 2 * alone.bytes_kept + held
+        self.bytes_a_row = alone.bytes_kept // alone.calls.size
+        self._stack = Stack(first.tensors, request.optimizer, len(runs), alone.gradients)
         return self._stack
 
 
 @torch.no_grad()
 def evaluate(runs: Sequence[ModuleLayout], proven: set[Any], bytes_a_row: int) -> list[StepCalls]:
+    """Take all the steps of like runs' validation or test."""
     requests: list[Any] = [run.request for run in runs]
-    if bytes_a_row * (requests[0].loader.batch_size or 1) > MOST_BYTES_EVALUATED:
+    if bytes_a_row * (requests[0].loader.batch_size or 1) > _MOST_BYTES_EVALUATED:
         raise Unfusable("its batches are too large to gain by batching")
     tensors = {name: torch.stack([run.tensors[name] for run in runs]) for name in runs[0].tensors}
     for name, tensor in tensors.items():
         tensor.requires_grad_(runs[0].tensors[name].requires_grad)
     buffers = {name: tensors[name].clone() for name, _ in requests[0].module.named_buffers()}
-    loaders, steps, taken = Loaders.for_evaluation(requests), Steps(runs, proven), []
+    steps, taken = Steps(runs, proven, evaluation_feed(requests)), []
     for index in range(requests[0].length()):
         if signals.received() and requests[0].trainer.testing:
             raise Unfusable("it was asked to stop")
-        rng, batch = rng_state(requests[0].device), next(loaders)
-        if rng != rng_state(requests[0].device):
-            raise Unfusable("its loader draws random numbers")
-        taken.append(steps.together(tensors, buffers, batch, index).step)
+        taken.append(steps.together(tensors, buffers, steps.next_batch(), index).calls)
     if not all(tensors[name].equal(was) for name, was in buffers.items()):
         raise Unfusable("its step writes to a buffer")
     is_each = any(call.kwargs.get("on_step") for step in taken for call in step.calls)
