@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dlk import lightning_alias
+from dlk.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dlk.errors import ConfigError, SweepFailed
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from dlk.train import Train
     from dlk.trained import export, load
 
-__version__ = "0.1.0"
 __all__ = [
     "ConfigError",
     "Facts",

@@ -23,7 +23,7 @@ _WAIT = "wait"
 _MOST_KNOWN = 5000
 
 
-class _Entry(NamedTuple):
+class _PlanRow(NamedTuple):
     name: str
     root: dict[str, Any]
     params: dict[str, Any]
@@ -52,12 +52,12 @@ def show_unchecked(
     if plan.sampler:
         print(_SAMPLED, file=sys.stderr)
     known = known_runs(plan)
-    rows = [] if plan.stage else [_Entry(r.name, r.root, r.params) for r in select(known, only)]
+    rows = [] if plan.stage else [_PlanRow(r.name, r.root, r.params) for r in select(known, only)]
     for each in needed(plan, stage):
         runs = plan.previews[each.name].runs if each.follows else known
         for run in select(runs, only_in(each.name, only), may_miss=True):
             rows.append(
-                _Entry(run.name, run.root, run.params, _WAIT if each.follows else "train", each)
+                _PlanRow(run.name, run.root, run.params, _WAIT if each.follows else "train", each)
             )
     if only is not None and not rows:
         raise no_match(only, [run.name for run in known])
@@ -74,14 +74,14 @@ def show_checked(study: Sweep | Stages, *, as_json: bool) -> None:
         for step in study.steps.values():
             rows += _rows(step.sweep) if step.sweep else []
             rows += [
-                _Entry(r.name, r.root, r.params, _WAIT, step.stage) for r in study.chosen(step)
+                _PlanRow(r.name, r.root, r.params, _WAIT, step.stage) for r in study.chosen(step)
             ]
     else:
         rows = _rows(study)
     _show(rows, as_json=as_json)
 
 
-def _rows(sweep: Sweep) -> list[_Entry]:
+def _rows(sweep: Sweep) -> list[_PlanRow]:
     if sweep.sampler:
         each = " for each group" if sweep.plan.runs[0].group else ""
         print(f"{_SAMPLED} It will go on to {sweep.sampler.trials} trials{each}.", file=sys.stderr)
@@ -95,7 +95,7 @@ def _rows(sweep: Sweep) -> list[_Entry]:
         print(sentence, file=sys.stderr)
     stage = sweep.plan.stage
     return [
-        _Entry(job.name, job.spec.root, job.spec.params, job.action, stage) for job in sweep.jobs
+        _PlanRow(job.name, job.spec.root, job.spec.params, job.action, stage) for job in sweep.jobs
     ]
 
 
@@ -113,14 +113,14 @@ def _encoded(value: Any, known: dict[int, str]) -> str:
     return known[id(value)]
 
 
-def _as_json(row: _Entry, known: dict[int, str]) -> str:
+def _as_json(row: _PlanRow, known: dict[int, str]) -> str:
     stage = {"stage": row.stage.name} if row.stage else {}
     waits = {"waits_for": row.stage.follows} if row.stage and row.action == _WAIT else {}
     head = json.dumps({"name": row.name, **stage, **waits}).removesuffix("}")
     return f'{head}, "config": {{"root": {_encoded(row.root, known)}}}}}'
 
 
-def _show(rows: Sequence[_Entry], *, as_json: bool) -> None:
+def _show(rows: Sequence[_PlanRow], *, as_json: bool) -> None:
     if as_json:
         known: dict[int, str] = {}
         print("[", ",\n".join(_as_json(row, known) for row in rows), "]", sep="\n")

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-import dlk
+from dlk.version import __version__
 
 
 def _show(wanted: bool) -> None:
     if wanted:
-        print(f"dlk {dlk.__version__}")
+        print(f"dlk {__version__}")
         raise typer.Exit
 
 

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import dlk
 from dlk.config import PlannedRun
 from dlk.execute.data import own_input
 from dlk.prepare.origins import Origins
@@ -27,6 +26,7 @@ from dlk.usercode import scripts
 from dlk.usercode.compare import PLUGIN, RunCode
 from dlk.usercode.notebook import script_code
 from dlk.usercode.workspace import Workspace
+from dlk.version import __version__
 
 
 class SpecBuilder:
@@ -155,7 +155,7 @@ class SpecBuilder:
 
     @functools.cached_property
     def _provenance(self) -> dict[str, Any]:
-        versions = {"dlk": dlk.__version__, "python": platform.python_version()}
+        versions = {"dlk": __version__, "python": platform.python_version()}
         for package in ("torch", "pytorch_lightning", "transformers"):
             if package in sys.modules:
                 versions[package] = importlib.metadata.version(package)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from dlk import __version__
 from dlk.credentials import redact
 from dlk.files import to_json
 from dlk.report import cautions, commands, noise, verdict, wording
@@ -23,6 +22,7 @@ from dlk.report.leaderboard import Leaderboard, count_states
 from dlk.report.page_data import exact, page_data
 from dlk.report.table import tabulate
 from dlk.runs.store import StoredRun, is_number
+from dlk.version import __version__
 
 _SCRIPTS = "common state filter table charts curves effects grid compare"
 _LOG_BYTES = 4000

@@ -164,7 +164,7 @@ class ReadRecorder(Tracker):
         if self._workspace.is_in_study(path):
             owner = os.path.relpath(os.path.realpath(path), self._job.spec.save_dir.resolve())
             other = self._job.spec.save_dir / owner.split(os.sep)[0]
-            is_leak = was and other.name != self._job.name and (other / "run.json").exists()
+            is_leak = bool(was) and other.name != self._job.name and (other / "run.json").exists()
             return [(name, other.name)] if is_leak else []
         if was and not digest and not self._inputs.ledger.writer(path, digests.digest(path)):
             self._changed(name)

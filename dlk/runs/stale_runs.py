@@ -53,7 +53,8 @@ class StaleRuns:
         trains: bool,
     ) -> dict[RunSpec, Job]:
         """Set stale runs aside, and return the new jobs. Under `--only`, the others stay."""
-        jobs, others = {}, []
+        jobs: dict[RunSpec, Job] = {}
+        others: list[str] = []
         starts = {spec.start_file for spec in specs if spec.start_file}
         for each in (each for each in findings if each.reasons(trains=trains)):
             is_start = any(start.is_relative_to(each.job.folder.path) for start in starts)

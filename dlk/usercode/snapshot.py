@@ -86,13 +86,13 @@ class Snapshot:
         if outer is not self:
             self._drop_other_versions()
         if outer is None:
-            sys.meta_path.insert(0, _Finder)
+            sys.meta_path.insert(0, _SnapshotFinder)
         try:
             yield self
         finally:
             _active = outer
             if outer is None:
-                sys.meta_path.remove(_Finder)
+                sys.meta_path.remove(_SnapshotFinder)
 
     def read_ahead(self, more: Iterable[str] = ()) -> None:
         """Read what a run could yet import: all below the user's folders on `sys.path`."""
@@ -298,7 +298,7 @@ def _note(module: ModuleType, source: SourceFile) -> None:
     active()._note(module, source)
 
 
-class _Finder:
+class _SnapshotFinder:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> Any:
         return _active._spec(name, path) if _active else None
@@ -306,7 +306,9 @@ class _Finder:
 
 def _find_elsewhere(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     finders: list[Any] = list(sys.meta_path)
-    for finder in finders[finders.index(_Finder) + 1 :] if _Finder in finders else finders:
+    for finder in (
+        finders[finders.index(_SnapshotFinder) + 1 :] if _SnapshotFinder in finders else finders
+    ):
         if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
             return spec
     return None

@@ -7,12 +7,12 @@ import os
 import sys
 from typing import Any
 
-import dlk
 from dlk.errors import ConfigError, Diagnostic, describe
 from dlk.process import devices
 from dlk.sweep.launchers.base import Task, Work
 from dlk.usercode import snapshot as snapshots
 from dlk.usercode.modules import is_own
+from dlk.version import __version__
 
 _for_good = contextlib.ExitStack()
 
@@ -21,7 +21,7 @@ class Bundle:
     """A `Work` whose own pickle needs only dlk. Unpickle its tasks with `load`."""
 
     def __init__(self, work: Work) -> None:
-        self._version = dlk.__version__
+        self._version = __version__
         self._directory = os.getcwd()
         self._import_dirs = [folder for folder in map(os.path.abspath, sys.path) if is_own(folder)]
         self._snapshot = snapshots.active()
@@ -36,8 +36,8 @@ class Bundle:
         import cloudpickle
 
         if self._work is None:
-            if self._version != dlk.__version__:
-                raise ConfigError(f"it has dlk {dlk.__version__}, and the command {self._version}")
+            if self._version != __version__:
+                raise ConfigError(f"it has dlk {__version__}, and the command {self._version}")
             with contextlib.suppress(OSError):  # only relative paths need it
                 os.chdir(self._directory)
             sys.path += [folder for folder in self._import_dirs if folder not in sys.path]
