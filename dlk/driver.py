@@ -11,7 +11,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dlk.config import PlannedRun
 from dlk.errors import ConfigError
@@ -30,9 +30,6 @@ from dlk.sweep.search.space import known_runs
 from dlk.sweep.selection import needed
 from dlk.sweep.stages import Stages
 from dlk.sweep.sweep import Options, Sweep
-
-if TYPE_CHECKING:
-    from dlk.train import Train
 
 Config = dict[str, Any]
 
@@ -55,8 +52,8 @@ class CurrentRun:
 
 
 class Driver:
-    def __init__(self, train: Train, base: type[Train], project: Project, options: Options) -> None:
-        """`base` has the steps that are not overridden."""
+    def __init__(self, train: Any, base: type, project: Project, options: Options) -> None:
+        """`train` is the `Train` object, and `base` has the steps that are not overridden."""
         self.train, self._base, self.project, self.options = train, base, project, options
         self.builder = project.builder
         self._working: list[CurrentRun] = []

@@ -50,7 +50,7 @@ _HANDLE_CLASSES = {
 }
 
 
-class Shape(enum.Enum):
+class StateShape(enum.Enum):
     ATOM = enum.auto()
     """It cannot change: a number, a text, or a library's class or function."""
     HANDLE = enum.auto()
@@ -63,24 +63,26 @@ class Shape(enum.Enum):
     """It is compared and saved as a whole: an array, a DataFrame, a long list."""
 
 
-def shape_of(value: Any) -> Shape:
+def shape_of(value: Any) -> StateShape:
     shape = _shape_of_class(cls := type(value))  # a proxy may lie about its class, or raise
-    if shape is Shape.ATOM:
+    if shape is StateShape.ATOM:
         return shape
     if issubclass(cls, (type, types.FunctionType, types.ModuleType)):
-        return Shape.HOLDER if is_own(value) or "__wrapped__" in vars(value) else Shape.ATOM
+        return (
+            StateShape.HOLDER if is_own(value) or "__wrapped__" in vars(value) else StateShape.ATOM
+        )
     if issubclass(cls, _CONTAINERS) and len(value) > _MOST_ITEMS:
-        return Shape.LEAF
+        return StateShape.LEAF
     if issubclass(cls, io.IOBase) and (value.closed or not value.readable()):
-        return Shape.HANDLE
-    return Shape.ATOM if shape is Shape.LEAF and _is_seeded_by_dlk(value) else shape
+        return StateShape.HANDLE
+    return StateShape.ATOM if shape is StateShape.LEAF and _is_seeded_by_dlk(value) else shape
 
 
 @functools.cache
-def _shape_of_class(cls: Any) -> Shape:
+def _shape_of_class(cls: Any) -> StateShape:
     bases = _bases(cls)
     if issubclass(cls, _ATOMS + _VIEWS) or bases & {"torch.dtype", "torch.device", "numpy.generic"}:
-        return Shape.ATOM
+        return StateShape.ATOM
     is_part = hasattr(cls, "state_dict") or issubclass(cls, _CONTAINERS)
     homes = (
         f"{base.__module__}." for base in cls.__mro__ if base is cls or base.__module__ != "typing"
@@ -90,17 +92,17 @@ def _shape_of_class(cls: Any) -> Shape:
         or bases & _HANDLE_CLASSES
         or any(home.startswith(f"{name}.") for home in homes for name in _HANDLES)
     ) and "torch.Module" not in bases:
-        return Shape.HANDLE
+        return StateShape.HANDLE
     if issubclass(cls, (tuple, frozenset, *_WRAPPERS)):
-        return Shape.FIXED
+        return StateShape.FIXED
     if issubclass(cls, (*_CONTAINERS, types.CellType, types.SimpleNamespace)):
-        return Shape.HOLDER
+        return StateShape.HOLDER
     ways = ("__reduce__", "__reduce_ex__", "__getstate__")
     is_plain = is_part or is_own(cls) or all(getattr(cls, w) is getattr(object, w) for w in ways)
     # A compiled class may keep state where Python cannot see it.
     is_compiled = any(base.__flags__ & _COMPILED for base in cls.__mro__[:-1])
     is_open = cls.__new__ is object.__new__ and not is_compiled
-    return Shape.HOLDER if is_plain and is_open else Shape.LEAF
+    return StateShape.HOLDER if is_plain and is_open else StateShape.LEAF
 
 
 @functools.cache
@@ -295,7 +297,7 @@ class _Summing(pickle.Pickler):
         if value is int:
             return NotImplemented
         is_code = isinstance(value, type) or inspect.isroutine(value)
-        if is_code or self._is_followed(value) or shape_of(value) is Shape.HANDLE:
+        if is_code or self._is_followed(value) or shape_of(value) is StateShape.HANDLE:
             return int, (id(value),)
         if is_a(value, "torch.Tensor"):
             self._summer.write(values_of(value))

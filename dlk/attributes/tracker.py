@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from dlk.attributes import pickling, shapes
-from dlk.attributes.shapes import ITEMS, Shape
+from dlk.attributes.shapes import ITEMS, StateShape
 from dlk.credentials import redact
 from dlk.errors import ConfigError, Diagnostic, some
 from dlk.patterns import matches
@@ -32,7 +32,7 @@ _CONTENT, _ABSENT = "=", object()
 class _Node:
     name: str
     value: Any
-    shape: Shape
+    shape: StateShape
     before: Any = None
     """A holder's members, or a leaf's checksum; `_ABSENT` once a leaf is known to have changed."""
 
@@ -62,7 +62,7 @@ class AttributeTracker:
     def know(self, objects: Mapping[str, Any]) -> None:
         """Give names to objects that are saved in another way, so that others may refer to them."""
         for name, value in objects.items():
-            self._add(name, value, Shape.HANDLE)
+            self._add(name, value, StateShape.HANDLE)
 
     def watch(self, roots: Mapping[str, Any]) -> None:
         """Note the present state of these objects, and of all that they lead to."""
@@ -70,13 +70,15 @@ class AttributeTracker:
         known = len(self._named)
         for name, value in roots.items():
             shape = shapes.shape_of(value)
-            found += self._add(name, value, Shape.HOLDER if shape is Shape.HANDLE else shape)
+            found += self._add(
+                name, value, StateShape.HOLDER if shape is StateShape.HANDLE else shape
+            )
         leaves = []
         while found:
             node = found.popleft()
-            if node.shape is Shape.LEAF:
+            if node.shape is StateShape.LEAF:
                 leaves.append(node)
-            elif node.shape is not Shape.HANDLE:
+            elif node.shape is not StateShape.HANDLE:
                 node.before = self._members(node)
                 for name, value in _children(node):
                     found += self._add(name, value, shapes.shape_of(value))
@@ -107,7 +109,7 @@ class AttributeTracker:
     def save(self) -> Saved:
         changes, unsaved, replaced = self._changed_leaves()
         for node in self._named.values():
-            if node.shape is Shape.HOLDER:
+            if node.shape is StateShape.HOLDER:
                 changes |= {
                     (node.name, key): value
                     for key, value in self._changed_members(node, replaced).items()
@@ -160,7 +162,7 @@ class AttributeTracker:
     @contextlib.contextmanager
     def handing_over(self) -> Iterator[list[str]]:
         """Fills a list, on the way out, with the attributes that the user's loading code sets."""
-        holders = [node for node in self._named.values() if node.shape is Shape.HOLDER]
+        holders = [node for node in self._named.values() if node.shape is StateShape.HOLDER]
         before = [_Node(n.name, n.value, n.shape, self._members(n)) for n in holders]
         names: list[str] = []
         yield names
@@ -175,14 +177,14 @@ class AttributeTracker:
             and not any(f"{name}.".startswith(f"{each}.") for each in handed_over)
         ]
 
-    def _add(self, name: str, value: Any, shape: Shape) -> list[_Node]:
-        if shape is Shape.ATOM or id(value) in self._nodes:
+    def _add(self, name: str, value: Any, shape: StateShape) -> list[_Node]:
+        if shape is StateShape.ATOM or id(value) in self._nodes:
             return []
         name = value.__qualname__ if isinstance(value, type) else name
         while name in self._named:
             name += "'"
         is_ignored = self.ignored and matches(name, self.ignored)
-        node = _Node(name, value, Shape.HANDLE if is_ignored else shape)
+        node = _Node(name, value, StateShape.HANDLE if is_ignored else shape)
         self._nodes[id(value)] = self._named[name] = node
         return [node]
 
@@ -198,15 +200,17 @@ class AttributeTracker:
         return found
 
     def _is_followed(self, value: Any) -> bool:
-        return (node := self._nodes.get(id(value))) is not None and node.shape is not Shape.LEAF
+        return (
+            node := self._nodes.get(id(value))
+        ) is not None and node.shape is not StateShape.LEAF
 
     def _changed_leaves(self) -> tuple[dict[tuple[str, str], Any], list[str], set[int]]:
         """The new contents, the names of what cannot be read, and the ids of what is replaced."""
         contents: dict[tuple[str, str], Any] = {}
         unreadable, replaced = [], set()
-        known = (node.value for node in self._named.values() if node.shape is Shape.HANDLE)
+        known = (node.value for node in self._named.values() if node.shape is StateShape.HANDLE)
         weights = {shapes.memory_of(each): each for each in known}
-        for node in (node for node in self._named.values() if node.shape is Shape.LEAF):
+        for node in (node for node in self._named.values() if node.shape is StateShape.LEAF):
             if (memory := shapes.memory_of(node.value)) and memory in weights:
                 contents[node.name, _CONTENT] = weights[memory], None
                 continue
@@ -223,14 +227,16 @@ class AttributeTracker:
             else:
                 contents[node.name, _CONTENT] = content
         for node in reversed(self._named.values()) if replaced else ():
-            if node.shape is Shape.FIXED and any(id(v) in replaced for _, v in _children(node)):
+            if node.shape is StateShape.FIXED and any(
+                id(v) in replaced for _, v in _children(node)
+            ):
                 replaced.add(id(node.value))
         unreadable += [n for i in replaced if "." not in (n := self._nodes[i].name)]  # a root
         return contents, unreadable, replaced
 
     def _changed_members(self, node: _Node, replaced: Collection[int]) -> dict[str, Any]:
         """Each with a tuple of its new value, which is empty if it has been deleted."""
-        if node.shape is not Shape.HOLDER:
+        if node.shape is not StateShape.HOLDER:
             return {}
         before, now = node.before, self._members(node)
         changed: dict[str, Any] = {key: () for key in before if key not in now}
@@ -254,7 +260,8 @@ class AttributeTracker:
         items = [*(value.values() if is_dict else value)] if is_several else [value]
         items = [item for item in items if not isinstance(item, str)]  # a dict's keys
         return bool(items) and all(
-            id(item) not in self._nodes and shapes.shape_of(item) is Shape.HANDLE for item in items
+            id(item) not in self._nodes and shapes.shape_of(item) is StateShape.HANDLE
+            for item in items
         )
 
 

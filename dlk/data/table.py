@@ -67,7 +67,7 @@ def file_error(path: Path, message: str, hint: str = "", line: int | None = None
     return ConfigError(Diagnostic(message, Place(str(path), line), hint))
 
 
-class _Attempt:
+class _Reading:
     def __init__(self) -> None:
         self.faults: list[Diagnostic] = []
 
@@ -81,9 +81,9 @@ class _Attempt:
 
 
 @contextlib.contextmanager
-def gathering() -> Iterator[_Attempt]:
+def gathering() -> Iterator[_Reading]:
     """Each `with attempt:` inside may fail; their faults are raised together at the end."""
-    attempt = _Attempt()
+    attempt = _Reading()
     yield attempt
     if attempt.faults:
         rest = len(attempt.faults) - MOST_FAULTS

@@ -8,17 +8,17 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from time import time_ns
 from typing import Any, ClassVar
 
-from dlk.errors import some
 from dlk.runs.context import Tracker
 from dlk.runs.record import Record
 from dlk.runs.spec import Job
 from dlk.usercode import digests, packages
 from dlk.usercode.ledger import FOLDER, Lines, now
-from dlk.usercode.modules import read_on_import
+from dlk.usercode.modules import read_on_import, script_key
 from dlk.usercode.site import _dlk_observer as observer
 from dlk.usercode.workspace import Workspace, counts, file_digest
 
@@ -28,15 +28,21 @@ _FILE = re.compile(r"[\w/.-]+\.\w{1,12}")
 
 
 class Leak(RuntimeError):
-    """A run has read a file that another run wrote."""
+    """A run has read a file that another run wrote, or a cache that is out of date."""
 
 
 class ReadRecorder(Tracker):
     _environment: ClassVar[dict[str, str]]
     """As it was before the first of the runs in progress."""
 
-    def __init__(self, job: Job, record: Record, workspace: Workspace) -> None:
-        """Observes from now on. `record.reads` may hold what earlier attempts read."""
+    def __init__(
+        self, job: Job, record: Record, workspace: Workspace, save: Callable[[], None]
+    ) -> None:
+        """Observes from now on. `save` calls `update`, and stores the record if it changed."""
+        record.workdir, self._began = workspace.scope.home, time_ns()
+        self._leak: Leak | None = None
+        self._caches: dict[str, str] = {}
+        """For each other run whose download or cache it has read, one of those files."""
         self._job, self._record, self._workspace = job, record, workspace
         self._scope, self._inputs, spec = workspace.scope, workspace.inputs, job.spec
         self._run = f"{record.run_id} {os.path.relpath(job.folder.path, self._inputs.save_dir)}"
@@ -44,6 +50,7 @@ class ReadRecorder(Tracker):
         self._data = [self._inputs.path(str(each)) for each in data if each]
         """The paths whose content is part of the run's identity."""
         self._code_files = {each.file for each in spec.code.sources().values()}
+        self._has_shell = any(each.endswith((".sh", ".bash")) for each in self._code_files)
         self._code_files.add(getattr(sys.modules["__main__"], "__file__", ""))
         self._patterns = observer.Patterns()
         self._listings: dict[str, dict[str, str]] = {}
@@ -66,15 +73,19 @@ class ReadRecorder(Tracker):
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
             os.environ[observer.VARIABLE] = "\n".join([*arguments, *workspace.roots])
         self._watch = observer.Watch(*arguments, *workspace.roots)
+        self._watch.on_output = save
         observer.start(self._watch)
 
     def update(self) -> bool:
         """Take what has been seen since, and say whether the record changed. Raises `Leak`."""
-        if not (rows := self._journal.new_rows()):
-            return False
-        before = repr([self._record.reads, self._record.changed_mid_run])
+        rows = self._journal.new_rows()
+        before = rows and repr([self._record.reads, self._record.changed_mid_run])
         self._take(rows)
-        return before != repr([self._record.reads, self._record.changed_mid_run])
+        for run, cache in self._caches.items():
+            self._take_sources(cache, self._inputs.ledger.sources.get(run, {}))
+        if self._leak:
+            raise self._leak
+        return bool(rows) and before != repr([self._record.reads, self._record.changed_mid_run])
 
     def prepare(self, *, is_over: bool) -> None:
         """Mark the start or the end of `prepare_data`: what appears in the data is its download."""
@@ -126,10 +137,9 @@ class ReadRecorder(Tracker):
                     yield observer.escaped(name) + f"{os.sep}**" * os.path.isdir(path)
 
     def _take(self, rows: Iterable[list[str]]) -> None:
-        leaks = []
-        for kind, time, name, *details in (row for row in rows if len(row) in (3, 5)):
+        for kind, time, name, *details in (row for row in rows if len(row) in (3, 6)):
             if kind == "read":
-                leaks += self._take_file(name, int(time), *details)
+                self._take_file(name, int(time), *details)
             elif kind == "list":
                 self._used.add(name)
                 self._take_listing(name, int(time))
@@ -141,38 +151,71 @@ class ReadRecorder(Tracker):
                 theirs = {} if is_here else self._workspace.versions
                 for package, version in packages.providers(name).items():
                     self._put("packages", package, theirs.get(package, version))
-        if leaks:  # what it has saved since is spoilt too, also for its own next attempt
-            self._record.changed_mid_run, self._record.run_id = [leaks[0][0]], os.urandom(8).hex()
-            other = "an earlier try" if leaks[0][1] == self._job.name else f"the run {leaks[0][1]}"
-            raise Leak(
-                f"it read {some([*dict(leaks)])}, which {other} wrote. "
-                "Have each run write below {output}. If all may share the file, as a download or a "
-                "cache, name its folder in the manager's inputs or give it to the datamodule."
-            )
 
-    def _take_file(self, name: str, time: int, was: str, digest: str) -> list[tuple[str, str]]:
-        """Record a file with its signature and digest as it was opened, or return the leak."""
-        path = self._scope.path(name)
+    def _take_file(self, name: str, time: int, was: str, digest: str, caller: str) -> None:
+        """Record a file, given its signature and digest as it was opened."""
+        path, ledger = self._scope.path(name), self._inputs.ledger
         self._used.add(name)
-        if self._is_declared(path) or self._is_code(name):
-            return []
-        is_same = bool(was) and os.path.isfile(path) and observer.signature(os.stat(path)) == was
+        if self._is_code(name):
+            return
+        is_there = os.path.isfile(path)
+        is_same = is_there and observer.signature(os.stat(path)) == was
         digest = digest or (digests.digest(path) if is_same else "")
-        if was and (write := self._inputs.ledger.writer(path, digest, time, self._run)):
-            is_leak = write.run != self._run and "data" not in write.flags
-            return [(name, write.run.partition(" ")[2])] * is_leak
-        if self._workspace.is_in_study(path):
-            owner = os.path.relpath(os.path.realpath(path), self._job.spec.save_dir.resolve())
-            other = self._job.spec.save_dir / owner.split(os.sep)[0]
-            is_leak = bool(was) and other.name != self._job.name and (other / "run.json").exists()
-            return [(name, other.name)] if is_leak else []
-        if was and not digest and not self._inputs.ledger.writer(path, digests.digest(path)):
+        if was and (write := ledger.writer(path, digest, time, self._run)):
+            if write.run != self._run and ("data" in write.flags or self._is_declared(path)):
+                self._caches.setdefault(write.run, name)
+            elif write.run != self._run:
+                self._fail_for_leak(name, write.run.partition(" ")[2])
+            return
+        if caller == "cache" and digest:
+            ledger.enter([now("source", self._run, name, "", file_digest(path, digest))])
+        if self._is_declared(path) or self._is_of_a_run(name):
+            return
+        is_fresh = bool(was) and int(was.rpartition(":")[2]) > self._began
+        if is_fresh and (self._has_shell or not is_there):  # written by what cannot be observed
+            ledger.enter([now("left", self._run, name, "newdata", digest)] * is_there)
+        elif was and not digest and not ledger.writer(path, digests.digest(path)):
             self._changed(name)
         elif not self._patterns.covers(name):
             self._put("files", name, file_digest(path, digest) if is_same else digest[:16])
             if pattern := self._patterns.add(name):
                 self._take_listing(pattern, time)
-        return []
+
+    def _take_sources(self, cache: str, sources: dict[str, str]) -> None:
+        """A run that reads a cache rests on the files that the cache was made from."""
+        for name, digest in sources.items():
+            if self._workspace.now("files", name) not in (None, "", digest):
+                self._fail(
+                    cache, f"it read {cache}, a cache of an earlier {name}. Delete the cache."
+                )
+            elif not self._is_declared(self._scope.path(name)) and len(sources) < 16:
+                self._put("files", name, digest)
+
+    def _is_of_a_run(self, name: str) -> bool:
+        """Whether a file is dlk's own, or lies in a run folder, which is a leak within a sweep."""
+        file, save_dir = Path(self._scope.path(name)), self._inputs.save_dir
+        if not self._workspace.is_in_study(str(file)):
+            return False
+        owner = next((up for up in file.resolve().parents if (up / "run.json").exists()), None)
+        is_sibling = owner and owner.parent.samefile(self._job.folder.path.parent)
+        if owner and is_sibling and owner.name != self._job.name and file.exists():
+            self._fail_for_leak(name, owner.name)
+        return bool(owner) or not file.is_relative_to(save_dir) or file.name.startswith(".")
+
+    def _fail_for_leak(self, name: str, writer: str) -> None:
+        other = "an earlier try" if writer == self._job.name else f"the run {writer}"
+        self._fail(
+            name,
+            f"it read {name}, which {other} wrote. Have each run write below {{output}}. If all "
+            "may share the file, as a download or a cache, put it in a folder that the manager's "
+            "inputs or the datamodule's parameters name.",
+        )
+
+    def _fail(self, name: str, message: str) -> None:
+        """What the run has saved since is spoilt too, also for its own next attempt."""
+        if not self._leak:
+            self._record.changed_mid_run, self._record.run_id = [name], os.urandom(8).hex()
+            self._leak = Leak(message)
 
     def _take_listing(self, pattern: str, time: int | None = None) -> None:
         path = self._scope.path(pattern)
@@ -201,12 +244,15 @@ class ReadRecorder(Tracker):
             return
         members = self._workspace.members(pattern)
         is_read = any(name.startswith(pattern.removesuffix("**")) for name in self._used)
-        if pattern in self._given and not is_read:  # a folder for compiled code to write to
+        if pattern in self._given and not is_read:  # it may be a folder to write to
             new = {path: members.pop(path) for path in members.keys() - first.keys()}
             self._inputs.ledger.enter(
                 now("left", self._run, os.path.relpath(path, self._scope.home), "new", digest)
                 for path, digest in new.items()
             )
+            if self._inputs.ledger.has_written_below(self._run, self._scope.path(pattern)[:-3]):
+                del listings[pattern]
+                return
         if members.items() - first.items() or not all(map(os.path.exists, first)):
             self._changed(pattern)
         listings[pattern] = self._workspace.listing_digest(members, pattern)
@@ -230,8 +276,8 @@ class ReadRecorder(Tracker):
         path = self._scope.path(name)
         if path in self._code_files or not name.endswith(".py"):
             return path in self._code_files
-        keys = self._job.folder.code(self._record).copies()
-        return any(Path(path).match(key.replace("__parent__/", "")) for key in keys)
+        key = script_key(os.path.realpath(path))  # of a module that a script has imported
+        return (self._job.folder.sources_dir / key).exists() and self._job.spec.code.has_scripts
 
     def _is_set_by_study(self, variable: str) -> bool:
         return f"task.manager.config.env.{variable}" in self._job.spec.values

@@ -69,6 +69,8 @@ class Record:
     """The study's file, as a path from the save_dir. Runs of different studies are ranked apart."""
     reads: dict[str, dict[str, str]] = field(default_factory=dict)
     """What it was seen to use: `files`, `listings`, `inputs`, `variables` and `packages`."""
+    workdir: str = ""
+    """The command's working directory, from which those names are paths."""
     code: dict[str, str] = field(default_factory=dict)
     """The hash of each file of the user's code, by its path below `plugins/`."""
     accepted_code: dict[str, str] | None = None

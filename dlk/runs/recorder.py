@@ -105,7 +105,9 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     for notice in record.notices:
         context.log(notice)
     workspace = job.spec.workspace
-    context.trackers = [code, ReadRecorder(job, record, workspace)] if workspace else [code]
+    context.trackers = [code]
+    if workspace and not job.debug:
+        context.trackers.append(ReadRecorder(job, record, workspace, context.track))
     return context
 
 

@@ -74,8 +74,9 @@ class Staleness:
 
     def _today(self, spec: RunSpec, stored: Record, is_ours: bool) -> Reads:
         """Today's digests under the names that a run recorded. A matched run has today's data."""
+        now_of = functools.partial(self._now, spec.workspace, workdir=stored.workdir)
         return {
-            kind: {n: now for n in names if (now := self._now(spec.workspace, kind, n)) is not None}
+            kind: {n: now for n in names if (now := now_of(kind, n)) is not None}
             for kind, names in stored.reads.items()
             if spec.workspace and not (is_ours and kind == "inputs")
         }

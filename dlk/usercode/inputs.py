@@ -15,7 +15,8 @@ from dlk.usercode.ledger import Ledger, ledger_of, now
 from dlk.usercode.modules import is_own
 from dlk.usercode.site import _dlk_observer as observer
 
-_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
+_CLUTTER = observer.CLUTTER - {".cache"}
+"""A `.cache` in declared data is part of the digests that runs have stored."""
 _CHECKS = "checks "
 """In the ledger, the run of what the command itself has the user's code do."""
 

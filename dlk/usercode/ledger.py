@@ -26,13 +26,15 @@ _CLOCK_TICK_NS = 20 * 10**6
 
 class Write(NamedTuple):
     kind: str
-    """An open "file", "folder" or "moved" folder; a file as it was "left"; or a "closed" entry."""
+    """An open "file", "folder" or "moved" folder; a file as it was "left"; a "closed" entry; or a
+    "source", which the run read as it made a cache."""
     time: int
     run: str
     """The run's id, and after a space its folder below the study's."""
     name: str
     flags: str
-    """It holds "new" if the run created the file, and "data" if any run may read it."""
+    """It holds "new" if the run created the file, "data" if any run may read it, and "given" if it
+    was only named to another program."""
     digest: str
 
 
@@ -70,7 +72,9 @@ class Ledger:
         self._by_path: dict[str, list[Write]] = {}
         self._data_by_last_name: dict[str, list[Write]] = {}
         self._open: dict[tuple[str, str], Write] = {}
-        self._open_folders: dict[str, Write] = {}
+        self._open_folders: dict[tuple[str, str], Write] = {}
+        self.sources: dict[str, dict[str, str]] = {}
+        """By run: the digests, by name, of the files that its caches were made from."""
 
     def refresh(self) -> Ledger:
         if self._lines.is_replaced():
@@ -83,15 +87,17 @@ class Ledger:
     def take(self, write: Write) -> None:
         """Count an entry, in memory alone."""
         path = self._path(write)
-        if write.kind == "closed":
+        if write.kind == "source":
+            self.sources.setdefault(write.run, {})[write.name] = write.digest
+        elif write.kind == "closed":
             self._open.pop((write.run, path), None)
-            self._open_folders = {p: w for (_, p), w in self._open.items() if w.kind != "file"}
-        elif write.kind != "left":
-            self._open.setdefault((write.run, path), write)
-        if write.kind in ("folder", "moved"):
-            self._open_folders.setdefault(path, write)
-        elif write.kind != "closed":
+            self._open_folders.pop((write.run, path), None)
+        elif write.kind in ("file", "left"):
             self._by_path.setdefault(path, []).append(write)
+            if write.kind == "file":
+                self._open.setdefault((write.run, path), write)
+        elif "given" not in write.flags or path in self._by_path:  # a user's file stays theirs
+            self._open_folders.setdefault((write.run, path), write)
         if write.kind == "left" and "new" in write.flags:
             self._data_by_last_name.setdefault(os.path.basename(path), []).append(write)
 
@@ -104,8 +110,9 @@ class Ledger:
         last = max(writes, key=lambda each: (each.time, each.kind), default=None)
         if last and (last.digest == digest or last.kind == "file" or last.run == run):
             return last
-        for folder, write in self._open_folders.items():
-            if (path + os.sep).startswith(folder + os.sep) and _is_due_to(path, write):
+        for (_, folder), write in self._open_folders.items():
+            is_inside = (path + os.sep).startswith(folder + os.sep)
+            if is_inside and write.time <= by and _is_due_to(path, write):
                 return write._replace(flags=write.flags + "new" * _is_new(path, write))
         return None
 
@@ -119,6 +126,12 @@ class Ledger:
             if (os.sep + each.name).endswith(os.sep + inside)
         )
 
+    def has_written_below(self, run: str, folder: str) -> bool:
+        below = (
+            writes for path, writes in self._by_path.items() if path.startswith(folder + os.sep)
+        )
+        return any(each.run == run for writes in below for each in writes)
+
     def enter(self, writes: Iterable[Write]) -> None:
         if rows := list(writes):
             append(str(self.file), rows)
@@ -128,7 +141,9 @@ class Ledger:
         """Enter what the open entries have left. What lies in the paths `data` is data."""
         folders = tuple(os.path.join(each, "") for each in data)
         rows = []
-        for write in [each for each in self.refresh()._open.values() if is_over(each)]:
+        for write in filter(
+            is_over, [*self.refresh()._open.values(), *self._open_folders.values()]
+        ):
             flags = write.flags + "data" * (self._path(write) + os.sep).startswith(folders)
             rows += [*self._left_by(write._replace(flags=flags)), write._replace(kind="closed")]
         self.enter(rows)

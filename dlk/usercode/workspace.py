@@ -24,14 +24,15 @@ Reads = dict[str, dict[str, str]]
 """Under "files", "listings", "inputs", "variables" and "packages": a digest or version by name."""
 
 _NOT_THE_USERS = re.compile(
-    r"(_?DLK|SLURM|SLURMD|SBATCH|PBS|LSB|LSF|SGE|RAY|SUBMITIT|OMPI|PMIX?|TORCHELASTIC|NVIDIA|MASTER"
-    r"|KUBERNETES|SSH|XDG|CONDA|LC|JPY|PYTEST|BASH)_.*"
-    r"|.*_(VISIBLE_DEVICES|NUM_THREADS|PROXY|proxy)|((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)"
-    r"|PL_GLOBAL_SEED|PL_SEED_WORKERS|JOB_ID|PYTHONPATH|PYTHONUNBUFFERED|VIRTUAL_ENV|(LD_LIBRARY_)?PATH"
-    r"|HOME|USER(NAME)?|LOGNAME|(OLD)?PWD|SHELL|SHLVL|_|TERM.*|COLUMNS|LINES|DISPLAY|HOST(NAME)?"
-    r"|TMUX.*|STY|LANG|TMP(DIR)?|TEMP"
+    r"(_?DLK|SLURMD?|SBATCH|PBS|LSB|LSF|SGE|SUBMITIT|OMPI|PMIX?|TORCHELASTIC|NVIDIA|KUBERNETES|SSH"
+    r"|XDG|CONDA|LC|JPY|PYTEST|BASH)_.*|.*_(VISIBLE_DEVICES|NUM_THREADS|PROXY|proxy)"
+    r"|(LOCAL|NODE|GROUP)_RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|RAY_(ADDRESS|JOB_ID)|JOB_ID"
+    r"|PL_GLOBAL_SEED|PL_SEED_WORKERS|PYTHON(PATH|UNBUFFERED)|VIRTUAL_ENV|(LD_LIBRARY_)?PATH"
+    r"|HOME|USER(NAME)?|LOGNAME|(OLD)?PWD|SHELL|SHLVL|_|TERM(_PROGRAM)?|COLUMNS|LINES|DISPLAY"
+    r"|HOST(NAME)?|TMUX(_PANE)?|STY|TMPDIR"
 )
-"""The variables that dlk, a launcher, a scheduler or a shell sets."""
+_IN_DOUBT = re.compile(r"T(E)?MP=.*[/\\].*|LANG=(C|POSIX|\w\w_\w\w)(\..*)?")
+"""The variables that dlk, a launcher, a scheduler or a shell sets; some only with such values."""
 _DIGITS = 16
 _FEW = 1000
 """Among more files than these, none is looked at for credentials."""
@@ -44,10 +45,19 @@ class Workspace:
         self.inputs, self.roots = inputs, (inputs.home, str(source_dir))
         self.scope, self._study_file = Scope(*self.roots), str(study_file)
         self.host, self.versions = socket.gethostname(), packages.installed()
-        self._variables = {k: _short(v) for k, v in os.environ.items() if counts(k)}
+        self._variables = {
+            name: _short(value)
+            for name, value in os.environ.items()
+            if counts(name) and not _IN_DOUBT.fullmatch(f"{name}={value}")
+        }
+        if "WORLD_SIZE" in os.environ:  # or else it may be the rank of a matrix
+            self._variables.pop("RANK", None)
 
-    def now(self, kind: str, name: str) -> str | None:
-        """What a run would record under this name today, or None if that says nothing of it."""
+    def now(self, kind: str, name: str, workdir: str = "") -> str | None:
+        """What a run would record under this name today, or None if that says nothing of it.
+
+        `workdir` is where the run's command was given.
+        """
         if kind == "variables":
             return self._variables.get(name, "")
         if kind == "packages":
@@ -55,7 +65,9 @@ class Workspace:
         if kind == "inputs":  # a run that is matched by its data's content may have them elsewhere
             is_there = os.path.exists(self.inputs.path(name))
             return self.inputs.digest(name) if is_there else None
-        found = self._content(kind, name, self.scope.home)
+        is_moved = os.path.isabs(name) and workdir not in ("", self.scope.home)
+        found = is_moved and self._content(kind, os.path.relpath(name, workdir), self.scope.home)
+        found = found or self._content(kind, name, self.scope.home)
         if found == "":  # the command may have been given in another folder
             found = self._content(kind, name, self.roots[1])
         # A path outside the project may be that of another machine, or of a job's scratch folder.

@@ -64,6 +64,9 @@ ROUTES = {
     "a glob": ("list(Path('parts').glob('*.txt'))", {"parts/new.txt": "2"}),
     "the project's own folder": ("os.listdir(); open('a.txt')", {"b.txt": "2"}),
     "a module loaded by its path": ("import runpy; runpy.run_path('m.py')", {"m.py": "X = 2"}),
+    "a file opened to read and write": ("open('a.txt', 'r+')", {"a.txt": "2"}),
+    "a glob in a folder": ("import glob; glob.glob('*', root_dir='parts')", {"parts/b": "2"}),
+    "a file that a program is given": ("os.system('wc a.txt'); open('a.txt')", {"a.txt": "2"}),
     "another Python": (CHILD, {"a.txt": "2"}),
     "a fork": (FORK, {"a.txt": "2"}),
 }
@@ -140,6 +143,11 @@ dict(os.environ), os.environ.copy(), list(os.environ.items()), os.listdir()
 [os.getenv(name) for name in ("SLURM_JOB_ID", "HF_TOKEN", "TERM", "CUDA_VISIBLE_DEVICES")]
 open("a.yaml"), open(Path.cwd() / "a.yaml"), open(".env"), open("token.txt")
 glob.glob("parts/*.txt")
+import sqlite3, zipfile
+with sqlite3.connect("log.db") as log:
+    log.execute(f"create table t{width} (x)")
+os.path.exists("unpacked") or zipfile.ZipFile("a.zip").extractall("unpacked")
+open("unpacked/a.txt")
 open("log.txt", "a").write(str(width))
 with tempfile.TemporaryDirectory() as folder:
     Path(folder, "scratch").write_text(str(width)), Path(folder, "scratch").read_text()
@@ -147,8 +155,8 @@ def download():
     Path("parts/fetched.txt").write_text(str(os.getpid()))
 Path("parts/fetched.txt").exists() or download()
 open("parts/fetched.txt")
-os.makedirs(os.environ["HF_HOME"], exist_ok=True)
-open(os.environ["HF_HOME"] + "/model", "a+").write("more")
+os.makedirs(os.environ["HF_HOME"] + "/hub", exist_ok=True)
+open(os.environ["HF_HOME"] + "/hub/model", "a+").write("more")
 """
 
 
@@ -156,11 +164,14 @@ open(os.environ["HF_HOME"] + "/model", "a+").write("more")
 def test_there_are_no_false_alarms(project, monkeypatch, tmp_path_factory):
     write({"a.yaml": "1", "parts/a.txt": "1", ".env": "SIZE=1\nAPI_KEY=a", "token.txt": "a"})
     monkeypatch.setenv("HF_HOME", "hub")
+    shutil.make_archive("a", "zip", "parts")
     project.args["does"] = HARMLESS
     project.train(*WIDER)
     for name in ("SLURM_JOB_ID", "HF_TOKEN", "TERM", "OTHER", "LESS"):
         monkeypatch.setenv(name, "7")
-    write({"a.yaml": "1", "notes.md": "", "parts/README": "", "hub/model": "", "token.txt": "b"})
+    write(
+        {"a.yaml": "1", "notes.md": "", "parts/README": "", "hub/hub/model": "", "token.txt": "b"}
+    )
     write({".env": "SIZE=1\nAPI_KEY=b"})
     moved = shutil.copytree(".", tmp_path_factory.mktemp("elsewhere") / "project")
     monkeypatch.chdir(moved)
@@ -189,6 +200,7 @@ SAVE, RESUME = "Path('last.txt').write_text('1')", "Path('last.txt').exists() an
 LEAKS = {
     "resuming": f"{RESUME}; {SAVE}",
     "renaming": f"{RESUME}; open('t', 'w'); os.replace('t', 'last.txt')",
+    "in place": f"open('last.txt', 'r+').write('2') if width > 1 else {SAVE}",
     "from a run's folder": "[open(f) for f in Path('runs').glob('*/metrics.json')]",
 }
 
@@ -200,6 +212,37 @@ def test_a_file_of_another_run_fails_its_reader_at_each_attempt(project, leak):
     assert "which the run width=1 wrote" in project.train(*WIDER, code=1)
     assert "failed: it read" in project.train(*WIDER, code=1)
     assert project.scores() == [1]
+
+
+CACHING = """
+def prepare_data():
+    Path("cached").write_text(Path("a.txt").read_text())
+os.path.exists("cached") or prepare_data()
+score = Path("cached").read_text()
+"""
+
+
+def test_a_cache_does_not_hide_the_file_that_it_was_made_from(project):
+    write({"a.txt": "2"})
+    project.args["does"] = CACHING
+    project.train(*WIDER)
+    write({"a.txt": "8"})
+
+    assert "since width=1, width=2 trained" in project.train(*WIDER, code=2)
+    assert "a cache of an earlier a.txt" in project.train(*WIDER, "--restart-stale", code=1)
+    os.remove("cached")
+    project.train(*WIDER)
+    assert project.scores() == [8, 4]
+
+
+def test_a_run_that_is_killed_before_it_reports_has_recorded_its_reads(project):
+    write({"a.txt": "2"})
+    save = "open(next(Path('runs').glob('*/output')) / 'state', 'w')"
+    project.args["does"] = f"open('a.txt'); {save}; os.kill(os.getpid(), 9)"
+    project.train(code=1)
+    write({"a.txt": "8"})
+
+    assert "a.txt has changed" in project.train(code=2)
 
 
 def test_what_torch_saves_is_seen_too(project):

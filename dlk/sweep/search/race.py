@@ -36,7 +36,7 @@ _SMALLEST_FIELD = 16
 """Fewer settings get the places of this many, as few cost little to keep."""
 
 
-class Progress(NamedTuple):
+class RaceProgress(NamedTuple):
     """How far the results take a race. Settings are known by their index."""
 
     wanted: list[int]
@@ -53,7 +53,7 @@ def replay(
     *,
     least: int = 2,
     is_pruned: bool = False,
-) -> Progress:
+) -> RaceProgress:
     """Run a race of `count` settings, for `least` rounds or more, until a result is missing.
 
     `losses_of(setting, n)` gives the losses of its first n replicates: None until they have all
@@ -66,7 +66,7 @@ def replay(
         for each in racing:
             wanted[each] = max(wanted[each], n)
         if len(losses) < len(racing):
-            return Progress(wanted, racing, False)
+            return RaceProgress(wanted, racing, False)
         if not all(losses.values()):  # those that it has crowded out get their turn
             field = racing = [each for each in field if losses.get(each, True)]
             n = 1
@@ -83,7 +83,7 @@ def replay(
         places = 5 * (len(field) if is_pruned else max(count, _SMALLEST_FIELD)) // (4 * n)
         bar = means[racing[0]] + noise.reach([best, *others])
         racing = racing[:2] + [each for each in racing[2:places] if means[each] <= bar]
-    return Progress(wanted, racing, True)
+    return RaceProgress(wanted, racing, True)
 
 
 class Race(Strategy):
@@ -147,7 +147,7 @@ class Race(Strategy):
         """The runs that one group's race has asked for so far."""
         settings = _by_setting(group.planned)
         ceiling = max(map(len, settings), default=1)
-        progress = Progress([1] * len(settings), [*range(len(settings))], False)
+        progress = RaceProgress([1] * len(settings), [*range(len(settings))], False)
         if group.is_complete and self._may_read:
             progress = replay(
                 len(settings),

@@ -1,8 +1,8 @@
 """Sees which files, folders, variables and packages a process uses, through Python's audit events.
 
 It runs in dlk's workers and in every Python that they start, so it needs only what is built in.
-What a run reads goes to its own journal, which `reads.py` takes up. What it writes outside its
-folder goes to the study's ledger, which `ledger.py` reads. Both have a line for each event.
+What a run reads goes to its own journal, for `read_recorder.py`. What it writes outside its folder
+goes to the study's ledger, for `ledger.py`. Both have a line for each event.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
     from types import FrameType
     from typing import Any
 
@@ -24,14 +24,16 @@ if TYPE_CHECKING:
 VARIABLE = "_DLK_WATCH"
 """It holds the arguments of a `Watch`, for the processes that a run starts."""
 
-_DLK = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
+_SITE = os.path.dirname(os.path.abspath(__file__))
+_DLK = os.path.dirname(os.path.dirname(_SITE)) + os.sep
 _STDLIB = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 _SYSTEM = "/proc /sys /dev /etc /usr /lib /lib64 /bin /sbin /run/user /run/secrets /System /Library"
-_CACHE_VARIABLES = (
-    "DLK_CACHE XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TRANSFORMERS_CACHE TORCH_HOME "
-    "TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR NUMBA_CACHE_DIR MPLCONFIGDIR"
+_CACHE_FOLDERS = (
+    "$DLK_CACHE $XDG_CACHE_HOME $HF_HOME/hub $HF_HOME/datasets $HF_HOME/modules $HF_HUB_CACHE "
+    "$HF_DATASETS_CACHE $TRANSFORMERS_CACHE $TORCH_HOME/hub $TORCHINDUCTOR_CACHE_DIR "
+    "$TRITON_CACHE_DIR $NUMBA_CACHE_DIR $MPLCONFIGDIR"
 )
-_CLUTTER = {"__pycache__", ".git", ".cache", ".DS_Store", ".ipynb_checkpoints"}
+CLUTTER = {"__pycache__", ".git", ".cache", ".DS_Store", ".ipynb_checkpoints"}
 _BOOKKEEPERS = (
     *("linecache.", "logging.", "tempfile.", "filelock.", "git.", "coverage.", "numba.", "triton."),
     *("wandb.", "mlflow.", "tensorboard.", "tensorboardX.", "torch.utils.tensorboard."),
@@ -45,9 +47,9 @@ _CACHES = (
     *("joblib.memory.", "diskcache.", "pooch.", "torch_geometric.data.", "tensorflow_datasets."),
 )
 """Modules whose files are downloads or caches, which any run may read."""
-_DOWNLOADERS = ("download", "urlretrieve", "prepare_data")
+_DOWNLOADERS = ("download", "urlretrieve", "prepare_data", "_extract_member", "_unpack_zipfile")
 """The same for a function with one of these in its name."""
-_READERS_OF_VARIABLES = ("omegaconf", "click", "typer", "jsonargparse", "pydantic_settings")
+_READERS_OF_VARIABLES = ("omegaconf", "click", "typer", "jsonargparse")
 """Libraries that read the variables that the user's code or config names."""
 _GLOBBING = {
     *(("glob", function) for function in ("_iterdir", "select_wildcard", "select_recursive_step")),
@@ -119,7 +121,9 @@ class Scope:
         """`roots` are the project's folders, beginning with the command's working directory."""
         self.home, self._roots = roots[0], tuple(os.path.join(each, "") for each in roots)
         folders = [*_SYSTEM.split(), sys.prefix, sys.base_prefix, _STDLIB[0], _DLK]
-        folders += filter(None, map(os.environ.get, _CACHE_VARIABLES.split()))
+        folders += (
+            f for f in map(os.path.expandvars, _CACHE_FOLDERS.split()) if f and "$" not in f
+        )
         foreign = [os.path.join(os.path.abspath(each), "") for each in folders]
         foreign += [os.path.expanduser(f"~{os.sep}{each}") for each in (".", f"Library{os.sep}")]
         self._foreign = tuple(f for f in foreign if not any(r.startswith(f) for r in self._roots))
@@ -133,7 +137,7 @@ class Scope:
             path = path[len(self._roots[0]) :]
         elif not os.path.isabs(given) or (path + os.sep).startswith(self._roots):
             path = os.path.relpath(path, self.home)
-        return path if _CLUTTER.isdisjoint(path.split(os.sep)) else None
+        return path if CLUTTER.isdisjoint(path.split(os.sep)) else None
 
     def path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.home, name))
@@ -153,6 +157,8 @@ class Watch:
         self._seen: set[tuple[str, ...]] = set()
         self._removed: set[str] = set()
         self._patterns = Patterns()
+        self.on_output: Callable[[], None] = lambda: None
+        """Called before the run writes in its `output/`, from which it may later resume."""
 
     def note(self, kind: str, name: str, *details: str) -> None:
         row = [kind, str(_state.time), name, *details]
@@ -165,13 +171,13 @@ class Watch:
         return is_new
 
     def read(self, name: str, may_be_absent: bool) -> None:
-        if self._patterns.covers(name) or _caller(self, name) == "bookkeeper":
+        if self._patterns.covers(name) or (caller := _caller(self, name)) == "bookkeeper":
             return
         try:
             status = os.stat(path := self.scope.path(name))
         except OSError:  # such as a config file that is optional
             if may_be_absent:
-                self.note_once("read", name, "", "")
+                self.note_once("read", name, "", "", caller)
             return
         if not stat.S_ISREG(status.st_mode) or (name, mark := signature(status)) in self._seen:
             return
@@ -183,7 +189,7 @@ class Watch:
 
             with open(path, "rb") as file:
                 digest = hashlib.sha256(file.read()).hexdigest()
-        self.note("read", name, mark, digest)
+        self.note("read", name, mark, digest, caller)
         if pattern := self._patterns.add(name):
             self.note_once("list", pattern)
 
@@ -199,18 +205,18 @@ class Watch:
         if os.path.lexists(self.scope.path(name)):
             self._removed.add(name)
 
-    def wrote(self, name: str, kind: str = "file", is_data: bool = False) -> None:
-        """Enter a `file` in the ledger, or a `folder`, which stands for all that appears in it."""
+    def wrote(self, name: str, kind: str = "file", flags: str = "") -> None:
+        """Enter a `file` in the ledger; or a `folder`, for all that changes at or below a path."""
         path = self.scope.path(name)
         if not self.ledger or self.scope.holds_project(path):
             return
-        was_there = os.path.lexists(path) or any(
-            f"{name}{os.sep}".startswith(f"{each}{os.sep}") for each in self._removed
-        )
-        is_data = is_data or _caller(self, name) != "user"
-        flags = "new" * (not was_there) + "data" * is_data
+        parts = name.split(os.sep)
+        is_removed = any(os.sep.join(parts[: n + 1]) in self._removed for n in range(len(parts)))
+        flags += "" if is_removed or os.path.lexists(path) else "new"
+        flags += "" if _caller(self, name) == "user" else "data"
         os.makedirs(os.path.dirname(self.ledger), exist_ok=True)
-        append(self.ledger, [(kind, _state.time, self.run, name, flags, "")])
+        # After a read of the same event, as in the mode "r+".
+        append(self.ledger, [(kind, _state.time + 1, self.run, name, flags, "")])
 
     def appended(self, name: str) -> None:
         if (name,) not in self._seen:  # a log may be opened for each line
@@ -228,7 +234,7 @@ def _frames() -> Iterator[tuple[FrameType, str, str]]:
     while frame:
         file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
         owner = "dlk" if file.startswith(_DLK) else "library" if is_installed(file) else "user"
-        if not module.rpartition(".")[2].startswith(("_dlk_", "sitecustomize")):
+        if not file.startswith(_SITE):
             yield frame, module, "python" if owner == "user" and file.startswith(_STDLIB) else owner
         frame = frame.f_back
 
@@ -239,7 +245,7 @@ def _caller(watch: Watch, name: str, is_listing: bool = False) -> str:
     is_in_study = watch.scope.path(name).startswith(os.path.dirname(watch.ledger or "\0/") + os.sep)
     for frame, module, owner in _frames():
         function = frame.f_code.co_name
-        if any(word in function.lower() for word in _DOWNLOADERS):
+        if f"{module}.".startswith(_CACHES) or any(w in function.lower() for w in _DOWNLOADERS):
             found = "cache"
         if has_owner or (has_owner := owner == "user"):
             continue
@@ -248,7 +254,6 @@ def _caller(watch: Watch, name: str, is_listing: bool = False) -> str:
             return "bookkeeper"
         if owner == "dlk" and (is_direct or is_in_study):
             return "bookkeeper"
-        found = "cache" if f"{module}.".startswith(_CACHES) else found
         is_direct, has_owner = is_direct and owner == "python", owner == "dlk"
     return found
 
@@ -262,11 +267,27 @@ def _named(given: Any) -> Iterator[tuple[Watch, str]]:
 
 
 def _on_open(path: Any, mode: str | None, flags: int) -> None:
+    is_read = not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
     for watch, name in _named(path):
-        if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        if is_read:
             watch.read(name, may_be_absent=mode is not None)
-        if flags & _WRITING:
-            (watch.appended if flags & os.O_APPEND else watch.wrote)(name)
+        if flags & os.O_APPEND:
+            watch.appended(name)
+        elif flags & _WRITING:  # a memory map is opened for both, and may never be changed
+            watch.wrote(name, "folder" if is_read else "file")
+    for watch in watches if flags & _WRITING and not isinstance(path, int) else ():
+        if os.path.abspath(os.fsdecode(path)).startswith(f"{watch.folder}output"):
+            watch.on_output()
+
+
+def _on_database(path: Any) -> None:
+    for watch, name in _named(path):
+        watch.read(name, may_be_absent=False)
+        watch.wrote(name, "folder", "data")
+
+
+def _on_glob(pattern: Any, _: bool, folder: Any = None, *more: Any) -> None:
+    _on_list(os.path.join(escaped(str(folder or "")), pattern), is_pattern=True)
 
 
 def _on_list(path: Any, is_pattern: bool = False) -> None:
@@ -304,16 +325,17 @@ def _on_program(words: Any, folder: Any = None) -> None:
         is_path = os.path.exists(path) or "." in os.path.basename(path) or path.count(os.sep) > 1
         for watch, name in _named(path) if is_path else ():
             if _caller(watch, name) != "bookkeeper":
-                watch.wrote(name, "folder", is_data=True)
+                watch.wrote(name, "folder", "data" + "given" * os.path.isfile(path))
 
 
 def _on_module(file: str | None) -> None:
+    file = file and os.fsdecode(file)
     if file and is_installed(file):
         site, marker, inside = file.rpartition(f"-packages{os.sep}")
         for watch in watches:
             watch.note_once("package", site + marker + inside.split(os.sep)[0].partition(".")[0])
         _see_torch_save()
-    elif file and file.endswith(".py"):
+    elif file and file.endswith((".py", ".so", ".pyd", ".dylib", ".dll")):
         _on_open(file, None, os.O_RDONLY)
 
 
@@ -365,16 +387,16 @@ _HANDLERS: dict[str, Any] = {
     "open": _on_open,
     "os.listdir": _on_list,
     "os.scandir": _on_list,
-    "glob.glob": lambda pattern, _: _on_list(pattern, is_pattern=True),
+    "glob.glob/2" if sys.version_info >= (3, 10) else "glob.glob": _on_glob,
     "pathlib.Path.glob": _on_path_glob,
     "pathlib.Path.rglob": lambda folder, pattern: _on_path_glob(folder, pattern, "**"),
     "os.mkdir": _on_mkdir,
     "os.rename": _on_rename,
     "os.link": _on_rename,
-    "os.symlink": _on_rename,
     "os.remove": _on_remove,
     "shutil.rmtree": _on_remove,
-    "sqlite3.connect": lambda path: _on_open(path, None, os.O_RDONLY),
+    "sqlite3.connect": _on_database,
+    "ctypes.dlopen": _on_module,
     "subprocess.Popen": lambda _, words, folder, environment: _on_program(words, folder),
     "os.system": _on_program,
     "exec": lambda code: _on_module(getattr(code, "co_filename", None)),
@@ -388,7 +410,7 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
         _state.is_busy, _state.time = True, time.time_ns()
         try:
             _HANDLERS[event](*arguments)
-        except (OSError, TypeError, ValueError):  # the call itself will say what is wrong
+        except Exception:  # the call itself will say what is wrong with its arguments
             return
         finally:
             _state.is_busy = False
