@@ -19,11 +19,13 @@ import time
 from pathlib import Path
 
 SCRIPT = """\
-import sys
+import argparse
 
 import numpy
 
-print("val loss", numpy.float64(sys.argv[2]) / 2)
+parser = argparse.ArgumentParser()
+parser.add_argument("--x", type=numpy.float64)
+print("val loss", parser.parse_args().x / 2)
 """
 
 

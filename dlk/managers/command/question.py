@@ -123,7 +123,7 @@ class Question:
         return [answer[name] for answer in self.answers if name in answer]
 
     def _nearest(self, key: str) -> str:
-        keys = [option.key for option in self.options]
+        keys = [each.key for each in self.options if not key.startswith(f"{each.key}.")]
         is_known = key.replace("_", "-") in [each.replace("_", "-") for each in keys]
         return "" if is_known else did_you_mean(key, keys)
 

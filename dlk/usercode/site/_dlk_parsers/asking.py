@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 _CHECK_SECONDS = 5
 """For trying the values of a sweep's other runs. Each run checks its own in any case."""
 taken: set[str] = set()
-"""The keys that the parsers of this process have taken."""
+left: set[str] = set()
+"""The keys that the parsers of this process have taken, and those that one has left."""
 has_parsed = is_asking = is_trying = False
 """Whether any parser was called; whether one is being asked; and whether its errors are dlk's."""
 
@@ -97,8 +98,9 @@ class Parser:
 def ask(parser: Parser, words: list[str]) -> Any:
     """Parse a command line, in which dlk's words for each value give way to the parser's own."""
     global has_parsed, is_asking
-    if is_asking or (not parser.is_strict and caller() == "import"):
-        return parser.parse(words)
+    is_for_others = QUESTION["style"] == "key=value" and type(parser).__name__ != "Hydra"
+    if is_asking or is_for_others or (not parser.is_strict and caller() == "import"):
+        return parser.parse(words) if is_asking else unasked(parser, words)
     has_parsed = is_asking = True
     try:
         return _ask(parser, words)
@@ -121,6 +123,7 @@ def _ask(parser: Parser, words: list[str]) -> Any:
     keys = [key for key, ours in QUESTION["words"].items() if without(words, ours) != words]
     if len(keys) == sum(map(bool, QUESTION["words"].values())) and (keys or is_probe):
         keys = list(runs[0])  # with the nulls, which have no words
+    keys += [key for key in left - taken if key not in keys and not QUESTION["words"][key]]
     if not keys and (runs[0] or not is_probe):
         return parser.parse(words)
     options = {key: option for key, option in zip(keys, map(parser.find, keys)) if option}
@@ -128,6 +131,7 @@ def _ask(parser: Parser, words: list[str]) -> Any:
         words = without(words, QUESTION["words"][key])
     unknown = [key for key in keys if key not in options]
     taken.update(options)
+    left.update(unknown)
     faults: list[tuple[int, str, str]] = []
     is_refused = bool(unknown) and parser.is_strict
     deadline, result, given = time.monotonic() + _CHECK_SECONDS, None, {}

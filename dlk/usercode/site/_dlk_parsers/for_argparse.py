@@ -21,6 +21,7 @@ class Argparse(Parser):
         self._call = functools.partial(original, parser)
         self._namespace, self._start = namespace, dict(getattr(namespace, "__dict__", {}))
         self.is_strict = "known" not in original.__name__
+        self._is_tyros = type(parser).__module__.startswith("tyro")
         self.options, self.hands_on = [], False
         self._read(parser, words, "")
 
@@ -60,7 +61,8 @@ class Argparse(Parser):
         return self._call(words, self._namespace)
 
     def held(self, result: Any, option: Option) -> Any:
-        return getattr(result if self.is_strict else result[0], option.dest, UNKNOWN)
+        held = getattr(result if self.is_strict else result[0], option.dest, UNKNOWN)
+        return None if self._is_tyros and held == ["None"] else held  # it converts words later
 
 
 def patch(module: Any) -> None:

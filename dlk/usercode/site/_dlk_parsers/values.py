@@ -50,7 +50,7 @@ def fit(held: Any, value: Any, option: Any) -> int:
     if value is None or value == []:
         is_empty = held is None or (is_list and not held)
         return EXACT if is_empty or (value is None and option.takes == "none") else WRONG
-    if not isinstance(held, _PLAIN):  # a path, an enum or an array
+    if not isinstance(held, _PLAIN) and not isinstance(value, bool):  # a path, an enum or an array
         return EXACT
     if isinstance(value, list):
         if is_list and len(held) == len(value):
