@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -33,9 +33,6 @@ class Hooks:
     A datamodule may have it too."""
     gpus_wanted: Callable[[Arguments], int] = lambda arguments: 0
     """How many a launcher should pick for a run, or `ALL_GPUS`."""
-    ask_program: Callable[[Sequence[tuple[Arguments, int]], str], Iterable[Any]] | None = None
-    """Given each run's arguments and seed, and the monitor: the faults that only a start of its
-    program shows, each with the number of its run. A dry run never calls it."""
     warm_up: Callable[[], None] = lambda: None
     """Does, in a process that runs will be forked from, what each would otherwise do once."""
     source_modules: Callable[[Arguments], Sequence[str]] = lambda arguments: ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import difflib
 import os
@@ -18,6 +19,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
+from dlk.credentials import redact
 from dlk.errors import ConfigError, Diagnostic
 from dlk.managers import base
 from dlk.managers.base import TrainerFailed, fault_in
@@ -26,7 +28,7 @@ from dlk.managers.command.code import ServedCode, all_that_was_read
 from dlk.managers.command.flags import Style
 from dlk.managers.command.metric_files import FORMATS, MetricFiles
 from dlk.managers.command.program import Program, running
-from dlk.managers.command.question import Question, sweep_faults
+from dlk.managers.command.question import SITE, Question
 from dlk.managers.command.script import Script
 from dlk.managers.reporting import SCORE_ASIDE, ReportingManager, Score
 from dlk.managers.reports import Report, read_metrics
@@ -99,13 +101,6 @@ class CommandManager(ReportingManager):
         return checked | {"style": script.style or "--key value"} | SCORE_ASIDE
 
     @classmethod
-    def ask_program(
-        cls, runs: Sequence[tuple[Mapping[str, Any], int]], monitor: str
-    ) -> Iterable[tuple[int, Diagnostic]]:
-        reader = patterns.LineReader(runs[0][0].get("metrics") or {}, monitor)
-        return sweep_faults([(Script.of(arguments), seed) for arguments, seed in runs], reader)
-
-    @classmethod
     def source_files(cls, arguments: Mapping[str, Any]) -> list[str]:
         words, values = Script.of(arguments).command, (arguments.get("args") or {}).values()
         program = os.path.realpath(words[0])
@@ -116,6 +111,8 @@ class CommandManager(ReportingManager):
     @classmethod
     def warm_up(cls) -> None:
         all_that_was_read()
+        # Where Python writes no bytecode itself, each script would spend 25 ms on dlk's hooks.
+        compileall.compile_dir(SITE, quiet=2)
 
     def train(self) -> dict[str, float]:
         context, folder = self.context, self.context.folder
@@ -183,7 +180,7 @@ class CommandManager(ReportingManager):
     def _reports_in(self, lines: Sequence[str], *, is_whole: bool) -> Iterator[tuple[Report, str]]:
         """Those in some lines of output, and the new ones in the files, each with its source."""
         for line in lines:
-            if text := line.rstrip():
+            if text := redact(line.rstrip()):
                 self._last_lines.append(text[:300])
             if self.context.debug:
                 with contextlib.suppress(OSError):

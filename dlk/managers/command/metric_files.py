@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import itertools
 import json
 import operator
@@ -91,23 +90,25 @@ class MetricFiles:
                 yield from ((source, report) for report in reports[known:])
 
     def _rows(self, file: Path, *, is_whole: bool) -> list[Report]:
-        content = file.read_bytes()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = content.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+        text = file.read_text(encoding="utf-8-sig", errors="replace")
         name = self.monitor.rpartition("/")[2]
         if file != self.path and name not in text and json.dumps(name)[1:-1] not in text:
             return []
+        lines = text.split("\n")[: None if is_whole else -1]
+        lines = [line for line in lines if line.strip() and not line.startswith(("#", "//"))]
         if file.name == _STATE:
-            rows = json.loads(text, parse_int=float).get("log_history", [])
-            return [json_report(row, self.monitor, str(file)) for row in rows]
-        text = text if is_whole else text[: text.rfind("\n") + 1]
-        if text.lstrip().startswith("{"):
-            rows = [json.loads(line, parse_int=float) for line in text.split("\n") if line.strip()]
-            reports = [json_report(row, self.monitor, str(file)) for row in rows]
+            reports = [*map(self._object, json.loads(text, parse_int=float).get("log_history", []))]
+        elif lines and lines[0].lstrip().startswith("{"):
+            reports = [self._object(json.loads(line, parse_int=float)) for line in lines]
         else:
-            reports = list(_table(text, self.monitor))
+            reports = list(_table(lines, self.monitor))
         is_ours = file == self.path or any(self.monitor in report for report in reports)
         return [report for report in reports if report and is_ours]
+
+    def _object(self, row: Any) -> Report:
+        if isinstance(row, dict) and isinstance(text := row.get(self.monitor), str):
+            raise ValueError(f'"{self.monitor}" is text, and not a number: {text[:80]}')
+        return json_report(row, self.monitor, "metrics_from")
 
     def _events(self, file: Path) -> list[Report]:
         """The new scalars of an event file, with those of one step in one report."""
@@ -131,11 +132,11 @@ class MetricFiles:
         return reports
 
 
-def _table(text: str, monitor: str) -> Iterator[Report]:
-    """The numbers in each row below a header. Beside semicolons, a comma is the decimal mark."""
-    lines = [line for line in text.split("\n") if line.strip() and not line.startswith("#")]
+def _table(lines: list[str], monitor: str) -> Iterator[Report]:
+    """The numbers in each row below the header. Beside semicolons, a comma is the decimal mark."""
+    lines = lines[next((i for i, line in enumerate(lines) if monitor in line), 0) :]
     delimiter = max(",;\t", key=lines[0].count) if lines else ","
-    rows = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     header = [name.strip() for name in next(rows, [])]
     if header.count(monitor) > 1:
         raise ValueError(f'it has two columns "{monitor}"')

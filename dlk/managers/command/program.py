@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
+from dlk.credentials import redact
 from dlk.managers.base import GRACE_SECONDS, TrainerFailed
 from dlk.managers.lines import LineSplitter
 from dlk.process import trees
@@ -50,7 +51,7 @@ class Program:
             if not (chunk := os.read(stream.fd, 2**16)):
                 self._streams.unregister(stream.fileobj)
             lines += stream.data.split(chunk)
-        self._log.writelines(line.rstrip("\r") + "\n" for line in lines)
+        self._log.write(redact("".join(line.rstrip("\r") + "\n" for line in lines)))
         self._log.flush()
         return lines
 

@@ -28,7 +28,7 @@ from dlk.managers.command.patterns import LineReader
 from dlk.managers.command.program import running
 from dlk.managers.command.script import Script
 
-_SITE = Path(dlk.usercode.__file__).with_name("site")
+SITE = Path(dlk.usercode.__file__).with_name("site")
 _MOST_BYTES = 60_000
 """Linux takes at most 128 KiB in one variable, and a byte takes two there."""
 _MOST_PROBES, _MOST_RUNS, _CHECK_SECONDS, _PROBE_SEED = 8, 100, 60, 48_611
@@ -161,7 +161,7 @@ def probe(purpose: str, scripts: Sequence[Script], reader: LineReader, patience:
         question = Question(purpose, scripts, first.flags, output)
         if not question.variables or not first.is_python:
             return Probe(question, not first.may_start_python, "")
-        ours = {"DLK_OUTPUT": str(output), "DLK_SEED": str(_PROBE_SEED), "PYTHONPATH": str(_SITE)}
+        ours = {"DLK_OUTPUT": str(output), "DLK_SEED": str(_PROBE_SEED), "PYTHONPATH": str(SITE)}
         environment, deadline = first.environment(ours | question.variables), time.time() + patience
         with running(first.words, environment, log, first.cwd) as program:
             while not (program.has_ended or has_reported or question.listen()):

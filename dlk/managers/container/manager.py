@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, StrictBool
 
+from dlk.credentials import redact
 from dlk.errors import ConfigError
 from dlk.managers import base
 from dlk.managers.base import BaseManager, TrainerFailed, fault_in
@@ -156,7 +157,7 @@ class ContainerManager(BaseManager):
         splitter, folder = LineSplitter(), self.context.folder
         with open(folder.log_file, "a", encoding="utf-8") as log:
             for chunk in itertools.chain(engine.logs(container), [b""]):
-                for line in (each.rstrip("\r") for each in splitter.split(chunk)):
+                for line in (redact(each.rstrip("\r")) for each in splitter.split(chunk)):
                     self._last_line = line if line.strip() else self._last_line
                     print(line, file=log, flush=True)
                     with contextlib.suppress(OSError):  # a closed terminal must not cost the run
