@@ -14,12 +14,11 @@ from dlk.config.node import REQUIRED
 from dlk.config.paths import SEED_NAMES
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.managers.command.patterns import LineReader
-from dlk.managers.command.question import Option, Question, probe
+from dlk.managers.command.question import Question, ScriptOption, probe
 from dlk.managers.command.script import Script
 
 _PATIENCE_SECONDS = 120
 _PATTERN = r"(?i)(?<!best )\be?val[a-z]*[ _/]loss[ ':=]+([0-9.,]+)"
-_STYLES = {"Hydra": "key=value", "globals": "--key=value"}
 _PLACE = r"_?(dir|directory|folder|root|path|file|prefix|to|f)"
 _WRITTEN = re.compile(
     rf"out|output|save|(\w+_)?(out|outputs?|save|logs?|logging|results?|work|exp|runs?)(_\w+)?{_PLACE}"
@@ -44,7 +43,7 @@ def study_for(script: Path, words: Sequence[str], folder: Path) -> str:
     if path.is_relative_to(folder.resolve()):
         path = path.relative_to(folder.resolve())
     command = [*interpreter, str(path) if interpreter else os.path.join(".", path), *words]
-    style = next((_STYLES.get(each.get("library", "")) for each in question.answers[::-1]), None)
+    style = question.answers[-1].get("style") if question.answers else None
     command += ["hydra.run.dir={output}"] * (style == "key=value")
     given = {word.partition("=")[0] for word in words}
     options = [each for each in dict.fromkeys(question.options) if each.flag not in given]
@@ -77,7 +76,7 @@ def _described(script: Path, command: list[str]) -> Question:
     return question
 
 
-def _arguments(options: Sequence[Option]) -> tuple[int, dict[str, str]]:
+def _arguments(options: Sequence[ScriptOption]) -> tuple[int, dict[str, str]]:
     """The script's own seed, and the flags that a study has to set. No default is copied."""
     seeds = [each for each in options if "_".join(each.words) in SEED_NAMES]
     args = {each.key: "{seed}" for each in seeds if each.default == seeds[0].default}
@@ -90,7 +89,7 @@ def _arguments(options: Sequence[Option]) -> tuple[int, dict[str, str]]:
     return seed if type(seed) is int and 0 <= seed < 2**32 else 0, args
 
 
-def _output_for(option: Option) -> str | None:
+def _output_for(option: ScriptOption) -> str | None:
     """Where in {output} to point a flag, if its name says that the script saves there."""
     name, default = "_".join(option.words), option.default
     if option.takes != "one" or _READ & {*option.words} or not isinstance(default, str | None):
@@ -108,7 +107,7 @@ def _output_for(option: Option) -> str | None:
     return "{output}" if is_folder else f"{{output}}/{Path(default).name}"
 
 
-def _example_axis(options: Sequence[Option]) -> list[str]:
+def _example_axis(options: Sequence[ScriptOption]) -> list[str]:
     floats = [each for each in options if type(each.default) is float and each.default]
     if not floats:
         return []

@@ -34,7 +34,7 @@ _MOST_BYTES = 60_000
 _MOST_PROBES, _MOST_RUNS, _CHECK_SECONDS, _PROBE_SEED = 8, 100, 60, 48_611
 
 
-class ParserOption(NamedTuple):
+class ScriptOption(NamedTuple):
     flag: str
     default: Any
     """None, unless it is a number, text or a truth value."""
@@ -82,8 +82,8 @@ class Question:
         self._file.unlink(missing_ok=True)
 
     @property
-    def options(self) -> list[ParserOption]:
-        return [ParserOption(*each) for listed in self._all("options") for each in listed]
+    def options(self) -> list[ScriptOption]:
+        return [ScriptOption(*each) for listed in self._all("options") for each in listed]
 
     @property
     def respelt(self) -> str:

@@ -60,7 +60,7 @@ def caller() -> str:
     return "installed"
 
 
-def _patch(module: ModuleType) -> None:
+def _patch(module: ModuleType) -> Any:
     try:
         import_module("." + ADAPTERS[module.__name__], __name__).patch(module)
     except (AttributeError, ImportError):  # a version that is built otherwise is not asked

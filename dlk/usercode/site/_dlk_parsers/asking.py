@@ -48,6 +48,8 @@ class Parser:
 
     is_strict = True
     """Whether a flag that it does not know is an error, and not left for another parser."""
+    style: str | None = None
+    """The style of the words that it is meant for, if those are not flags."""
     options: list[Option]
     commands: tuple[str, ...] = ()
     """Its subcommands, if the command line names none."""
@@ -98,7 +100,7 @@ class Parser:
 def ask(parser: Parser, words: list[str]) -> Any:
     """Parse a command line, in which dlk's words for each value give way to the parser's own."""
     global has_parsed, is_asking
-    is_for_others = QUESTION["style"] == "key=value" and type(parser).__name__ != "Hydra"
+    is_for_others = QUESTION["style"] == "key=value" != parser.style
     if is_asking or is_for_others or (not parser.is_strict and caller() == "import"):
         return parser.parse(words) if is_asking else unasked(parser, words)
     has_parsed = is_asking = True
@@ -139,8 +141,8 @@ def _ask(parser: Parser, words: list[str]) -> Any:
     for index in reversed(range(len(runs)) if is_tried else ()):  # which ends with this run's own
         if index == 0 or time.monotonic() < deadline:
             try:
-                result = (attempt := _Attempt(parser, words, options, runs[index])).settle()
-                given = attempt.respelt()
+                result = (search := _WordSearch(parser, words, options, runs[index])).settle()
+                given = search.respelt()
             except Rejected as error:
                 faults.insert(0, (index, error.args[1], error.args[0]))
     is_told = is_probe or unknown or faults
@@ -153,13 +155,13 @@ def _ask(parser: Parser, words: list[str]) -> Any:
         faults=faults,
         options=[_described(each, is_probe) for each in parser.options] if is_told else [],
         commands=parser.commands,
-        library=type(parser).__name__,
+        style=parser.style,
         is_last=bool(is_refused or faults or (is_probe and is_whole)),
     )
     return result if is_tried else parser.parse(words)
 
 
-class _Attempt:
+class _WordSearch:
     """The search for the words of one run's values. In the usual case it parses once."""
 
     def __init__(

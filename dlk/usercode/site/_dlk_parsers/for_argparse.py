@@ -91,7 +91,8 @@ def _asking(original: Any) -> Any:
         if asking.is_asking:
             return original(self, args, namespace)
         words = rest = asking.arguments(args)
-        parser, ours = Argparse(self, words, original, namespace), []
+        parser = Argparse(self, words, original, namespace)
+        ours: list[str] = []
         for part in QUESTION["words"].values():
             rest, before = asking.without(rest, part), rest
             ours += part if rest != before else []

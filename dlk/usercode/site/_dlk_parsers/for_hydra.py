@@ -15,6 +15,8 @@ _BARE = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z][\w/.-]*", re.ASCII | re
 
 
 class Hydra(Parser):
+    style = "key=value"
+
     def __init__(self, compose: Any, words: list[str]) -> None:
         self.parse, self._words = compose, words  # type: ignore[method-assign]
 
@@ -27,7 +29,7 @@ class Hydra(Parser):
         for ours in QUESTION["words"].values():
             words = asking.without(words, ours)
         try:
-            config = OmegaConf.to_container(self.parse(words))
+            config: Any = OmegaConf.to_container(self.parse(words))
         except Exception:  # as when a group has to be chosen
             return []
         choices = config.pop("hydra")["runtime"].get("choices", {})

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 UNKNOWN = object()
 """What a parser holds, where that cannot be looked up."""
 WRONG, CONVERTED, EXACT = range(3)
-_PLAIN = (bool, int, float, str, list, tuple, type(None))
+_PLAIN = (bool, int, float, str, list, type(None))
 
 
 def as_json(value: Any) -> str:
@@ -46,18 +46,18 @@ def fit(held: Any, value: Any, option: Any) -> int:
     """How well a parser's value agrees with the run's. A script may convert text as it likes."""
     if held is UNKNOWN:
         return EXACT
-    is_list = isinstance(held, (list, tuple))
+    held = list(held) if isinstance(held, tuple) else held
     if value is None or value == []:
-        is_empty = held is None or (is_list and not held)
+        is_empty = held is None or (isinstance(held, list) and not held)
         return EXACT if is_empty or (value is None and option.takes == "none") else WRONG
     if not isinstance(held, _PLAIN) and not isinstance(value, bool):  # a path, an enum or an array
         return EXACT
     if isinstance(value, list):
-        if is_list and len(held) == len(value):
+        if isinstance(held, list) and len(held) == len(value):
             return min(fit(theirs, ours, option) for theirs, ours in zip(held, value))
         is_spelt = QUESTION["style"] == "--key=value" and held == as_json(value)
         return CONVERTED if is_spelt else WRONG
-    if is_list and len(held) == 1:
+    if isinstance(held, list) and len(held) == 1:
         return fit(held[0], value, option)
     if isinstance(value, str):
         if isinstance(held, bool) and value.lower() in ("true", "false"):  # bool("false") is true
