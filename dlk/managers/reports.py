@@ -27,7 +27,7 @@ class Reports:
     def __init__(self, context: RunContext) -> None:
         self.context, self.monitor = context, context.record.monitor
         self.notes = Notes.read(context.folder) or Notes()
-        self.notes.final = None
+        self.notes.final, self.notes.refusals = None, []
         self.has_started_over = False
         self._has_saved = any(context.folder.output_dir.iterdir())
         self._earlier = self._stored_rows()

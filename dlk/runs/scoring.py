@@ -34,6 +34,8 @@ class Notes:
     """How many rows are from an attempt that the next one may or may not have resumed."""
     is_cut: bool = False
     """The pruner has ended the run."""
+    refusals: list[Any] = field(default_factory=list)
+    """The path, message and hint of each value that the script would not get."""
     final: dict[str, float] | None = None
     """Once the trainer has ended: the result that it gave itself, if any."""
 

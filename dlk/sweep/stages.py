@@ -12,6 +12,7 @@ from typing import Any
 from dlk.config import PlannedRun, Stage, save_dir_of
 from dlk.errors import ConfigError, Diagnostic, SweepFailed
 from dlk.prepare.origins import Origins, StandIns
+from dlk.prepare.programs import ask_programs
 from dlk.prepare.project import Project
 from dlk.report.wording import counted
 from dlk.runs.folder import REPLACED
@@ -82,6 +83,8 @@ class Stages:
     def run(self) -> list[RunResult]:
         """Train each stage. Raises `SweepFailed` at the end, if a run or a group failed."""
         self._view.say_once(self.messages)
+        waiting = (run for step in self.steps.values() for run in self.chosen(step))
+        ask_programs(self.project, [(run.root, run.place) for run in waiting])
         write_stages(self.save_dir, [stage.name for stage in self._plan.stages])
         for step in self.steps.values():
             self._store_waiting(step)

@@ -13,7 +13,7 @@ from dlk.config import Plan, PlannedRun, Section
 from dlk.errors import ConfigError, Diagnostic, SweepFailed
 from dlk.prepare.checker import Checker
 from dlk.prepare.origins import Origins
-from dlk.prepare.programs import ask_programs
+from dlk.prepare.programs import ask_programs, raise_refusals
 from dlk.prepare.project import Project
 from dlk.process.isolation import isolated
 from dlk.registry.resolver import BlockResolver
@@ -155,6 +155,8 @@ class Sweep:
             order = {job.folder.path: index for index, job in enumerate(self.search.every_job)}
             results.sort(key=lambda result: order.get(result.path, 0))
         if any(result.state == "failed" for result in results):
+            trained = {result.path for result in results if result.trained}
+            raise_refusals([job for job in self.search.every_job if job.folder.path in trained])
             raise SweepFailed.of(results)
         return results
 
@@ -197,7 +199,7 @@ class Sweep:
     def _ask_programs(self) -> None:
         """Let a script's own parser refuse the runs' values, if there is anything to train."""
         if any(not job.is_finished for job in self.search.examples) and not self.is_finished:
-            ask_programs(self.project, [job.spec for job in self.search.examples])
+            ask_programs(self.project, [(j.spec.root, j.spec.locate) for j in self.search.examples])
 
     def _precompute(self) -> None:
         """Fill the caches that local workers share. Under other launchers the first run does."""

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import dlk
-from dlk import SweepFailed
 
 SCRIPTS = Path(__file__).with_name("scripts")
 LIBRARIES = ["argparse", "click", "typer", "fire", "tyro", "jsonargparse", "absl", "hydra"]
@@ -57,7 +56,7 @@ def test_the_study_that_init_writes_changes_no_default(lab, parsing, seen):
 
 def test_however_a_flag_is_declared_it_gets_its_value(lab, script, seen):
     args = {"naive": False, "word": True, "count": False, "flip": False, "tags": ["a", "-b"]}
-    args |= {"steps": [1, 2], "depth": 1e3, "n": -3}
+    args |= {"steps": [1, 2], "depth": 1e3, "n": -3, "shuffle": False}
     script("awkward_flags.py", args=args)
     lab.train()
     assert {key: seen()[0][key] for key in args} == args
@@ -81,6 +80,13 @@ def test_a_value_that_would_not_arrive_is_refused_up_front(lab, script, seen, ke
     result = lab.dlk("train", lab.write())
     assert result.code == 2 and f"args.{key}: " in result.err and words in result.err
     assert not seen()
+
+
+def test_a_later_stages_flag_is_refused_before_the_first_trains(lab, script, seen):
+    script("with_argparse.py")
+    lab.config["_stages"] = {"tune": {}, "confirm": {"manager.args.apm": True}}
+    result = lab.dlk("train", lab.write())
+    assert result.code == 2 and "args.apm" in result.err and not seen()
 
 
 def test_a_dry_run_and_a_finished_sweep_start_nothing(lab, script):
@@ -108,8 +114,9 @@ def test_behind_a_shell_and_a_launcher_the_run_itself_asks(lab, script, seen):
     lab.train()
     assert seen() == [DEFAULTS | config["args"]]
     config["args"] = {"apm": False}
-    with pytest.raises(SweepFailed, match=r'no such flag\. Did you mean "amp"'):
-        lab.train(restart=True)
+    result = lab.dlk("train", lab.write(), "--restart")
+    assert result.code == 2 and f"study.hjson:{line_of('apm')}: args.apm" in result.err
+    assert 'Did you mean "amp"' in result.err and not Path("runs/tiny").exists()
     assert len(seen()) == 1
 
 

@@ -215,6 +215,8 @@ class CommandManager(ReportingManager):
         """Fail the run, unless the script has got each of its values."""
         question, self._question = self._question, None
         if question and (faults := [fault for _, fault in question.faults(is_over=is_over)]):
+            self.reports.notes.refusals = [(f.path, redact(f.message), f.hint) for f in faults]
+            self.reports.notes.write(self.context.folder)
             raise TrainerFailed(" ".join(f"{each.message} {each.hint}".strip() for each in faults))
         if question and question.respelt:
             self.context.log(f"its parser got {question.respelt}")

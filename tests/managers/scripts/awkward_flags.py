@@ -9,6 +9,7 @@ parser.add_argument("--word", type=lambda text: text == "yes" or text == "true",
 parser.add_argument("--count", type=int, choices=[0, 1], default=1)
 parser.add_argument("--flip", action="store_true", default=True)
 parser.add_argument("--keep", dest="flip", action="store_false")
+parser.add_argument("--shuffle", action="store_false")
 parser.add_argument("--stuck", action="store_true", default=True)
 parser.add_argument("--text", default="True")
 parser.add_argument("--tags", action="append", default=[])

@@ -42,6 +42,13 @@ class Option:
         self.before = facts.get("before")
         """The subcommand that it has to precede."""
 
+    def is_given(self, value: Any) -> Any:
+        """Whether a value calls for a switch. A `--shuffle` that clears `shuffle` means false."""
+        name = _dashed(self.flag).lstrip("-")
+        is_negation = name.startswith(("no-", "disable", "skip", "without"))
+        is_inverted = self.const is False and name == _dashed(self.dest) and not is_negation
+        return not value if is_inverted else value
+
 
 class Parser:
     """One call of a script's parser. A subclass adapts a library."""
@@ -81,7 +88,8 @@ class Parser:
         switches = [o for o in self.options if o.dest == option.dest and o.takes == "none"]
         if option.takes == "none" and isinstance(value, int):
             opposites = [[o.flag] for o in switches if o.const is (not option.const)]
-            return [[flag] * min(value, 100)] if value else [*opposites, []]
+            times = option.is_given(value)
+            return [[flag] * min(times, 100)] if times else [*opposites, []]
         found = [*map(given, self.texts(value))]
         if isinstance(value, list) and option.takes == "many":
             found.insert(0, [flag, *map(text_of, value)])
@@ -190,7 +198,7 @@ class _WordSearch:
             if key in held and self._fit(key, held) == WRONG:
                 given = " ".join(self.chosen[key]) or "no flag"
                 message = f"no words give the script {value!r}: with {given}, it has {held[key]!r}."
-                raise Rejected(message, key)
+                raise Rejected(message + " Text in quotes is passed as it is.", key)
         return result
 
     def respelt(self) -> dict[str, list[str]]:
@@ -241,7 +249,7 @@ class _WordSearch:
     def _fit(self, key: str, held: dict[str, Any]) -> int:
         option, value = self.options[key], self.values[key]
         if option.takes == "none" and isinstance(value, bool) and held[key] is not UNKNOWN:
-            return EXACT if value or held[key] != option.const else WRONG
+            return EXACT if option.is_given(value) or held[key] != option.const else WRONG
         return fit(held[key], value, option)
 
 
