@@ -40,6 +40,7 @@ _written: set[str] = set()
 """The credentials that the studies of this process write out."""
 _supplied: set[str] = set()
 """Those that they get from the environment."""
+_unfilled: dict[str, str] = {}
 
 
 class MissingSecret(ValueError):
@@ -107,7 +108,17 @@ def fill_secrets(value: Any) -> Any:
         _supplied.add(text)
         return text
 
-    return _mapped(lambda text, _: _REFERENCE.sub(secret, text), value, "")
+    def filled(text: str, key: str) -> str:
+        if (result := _REFERENCE.sub(secret, text)) != text:
+            _unfilled[result] = text
+        return result
+
+    return _mapped(filled, value, "")
+
+
+def with_references(value: Any) -> Any:
+    """The reverse of `fill_secrets`, for a config that a subclass of Train hands back."""
+    return _mapped(lambda text, _: _unfilled.get(text, text), value, "") if _unfilled else value
 
 
 def masked_line(line: str) -> str:

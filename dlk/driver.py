@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlk.config import PlannedRun
+from dlk.credentials import fill_secrets, with_references
 from dlk.errors import ConfigError
 from dlk.execute.build import Start
 from dlk.execute.runner import Runner
@@ -95,7 +96,9 @@ class Driver:
 
     def _train_job(self, job: Job, context: RunContext) -> None:
         with self._working_on(job, context):
-            self.train.run_oneturn({"root": json.loads(json.dumps(job.spec.root))}, job.name)
+            root = json.loads(json.dumps(job.spec.root))
+            root = fill_secrets(root) if self._own_steps() else root
+            self.train.run_oneturn({"root": root}, job.name)
 
     @contextlib.contextmanager
     def _working_on(self, job: Job, context: RunContext) -> Iterator[CurrentRun]:
@@ -132,7 +135,9 @@ class Driver:
         return CurrentRun(job, RunContext(job.folder, job.new_record(), job.spec.seed))
 
     def _job(self, config: Config, name: str) -> Job:
-        runs = self.project.planned([config], [name], known_runs(self.project.plan))
+        runs = self.project.planned(
+            [with_references(config)], [name], known_runs(self.project.plan)
+        )
         (spec,) = Checker(self.project, self.train.get_data).specs(runs)
         return Matcher().match([spec])[spec]
 

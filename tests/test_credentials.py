@@ -23,6 +23,7 @@ SCRIPT = "import sys; print(sys.argv); print('{\"val_loss\": %d}' % len(sys.argv
 def forgotten(monkeypatch):
     monkeypatch.setattr(credentials, "_written", set())
     monkeypatch.setattr(credentials, "_supplied", set())
+    monkeypatch.setattr(credentials, "_unfilled", {})
 
 
 def holders(secret, folder="runs"):
@@ -137,3 +138,17 @@ def test_a_line_of_a_jobs_script_leaves_its_key_to_the_environment(monkeypatch, 
         KEY not in line and subprocess.check_output(command, env=os.environ) == f"{KEY}\n".encode()
     )
     assert credentials.masked_line("module load cuda") == "module load cuda"
+
+
+def test_a_subclass_reads_a_secret_that_no_file_gets(lab, monkeypatch):
+    monkeypatch.setenv("LAB_KEY", KEY)
+    seen = []
+
+    class Remote(dlk.Train):
+        def get_datamodule(self, config, data):
+            seen.append(config["task"].pop("datamodule")["config"]["address"])
+            return super().get_datamodule(config, data)
+
+    lab.task["datamodule"] = {"_name": "remote", "config": {"address": "s3://{secret:LAB_KEY}/x"}}
+    Remote(lab.config, workers=0).run()
+    assert seen == [f"s3://{KEY}/x"] and not holders(KEY)

@@ -346,9 +346,9 @@ def _written(container: Any, writes: _Writes, values: dict[Steps, Any], lost: li
     inputs = container, *map(values.__getitem__, writes.sources)
     if known := writes.results.get(identities := tuple(map(id, inputs))):
         return known[0]
-    copy = container.copy() if type(container) in (dict, list) else []
+    copy: Any = container.copy() if type(container) in (dict, list) else []
     for step, inner in writes.items():
-        key = step if type(copy) is dict else key_in(copy, step)
+        key: Any = step if type(copy) is dict else key_in(copy, step)
         if key is None:
             lost += _links_in(inner)
         elif isinstance(inner, Link):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeVar
@@ -23,22 +24,30 @@ _FEWEST_DISTINCT = 30
 
 
 def together(
-    parts: np.ndarray, keys: np.ndarray, labels: pd.Series | None, shares: Sequence[int]
+    parts: np.ndarray,
+    keys: np.ndarray,
+    labels: pd.Series | None,
+    shares: Sequence[int],
+    notes: list[str],
 ) -> np.ndarray:
     """Each row's part: as in `parts`, unless that has rows with equal `keys` in two of them."""
     groups, distinct = pd.factorize(keys)
     is_parted = len(np.unique(groups * len(shares) + parts)) > len(distinct)
     if not is_parted or len(distinct) < max(_FEWEST_DISTINCT, len(shares)):
         return parts
+    count = f"{len(keys) - len(distinct):,} of {len(keys):,} rows"
+    notes.append(f"{count} repeat the input of another; copies stay in one split and one fold")
     return partition.by_group(groups, labels, shares)
 
 
-def split_texts(rows: Sequence[T], texts: Iterable[object], repeats: Repeats) -> dict[str, list[T]]:
+def split_texts(
+    rows: Sequence[T], texts: Iterable[object], repeats: Repeats, notes: list[str]
+) -> dict[str, list[T]]:
     """The rows of one file as train, valid and test. `texts` holds the input of each."""
-    parts = partition.partition(len(rows))
+    parts, keys = partition.partition(len(rows)), np.fromiter(map(hash, texts), "int64")
     if repeats == "together":
-        parts = together(parts, np.fromiter(map(hash, texts), "int64"), None, partition.SHARES)
-    return {name: [rows[i] for i in np.flatnonzero(parts == n)] for n, name in enumerate(SPLITS)}
+        parts = together(parts, keys, None, partition.SHARES, notes)
+    return {name: list(itertools.compress(rows, parts == n)) for n, name in enumerate(SPLITS)}
 
 
 def must_recur(train: Table, inputs: Sequence[str]) -> bool:

@@ -65,7 +65,7 @@ class Splitting:
         named = {name: settings[name] for name in vars(cls()) if name in settings}
         return cls(**named, texts=texts)
 
-    def cut(self, table: Table) -> dict[str, np.ndarray]:
+    def cut(self, table: Table, notes: list[str]) -> dict[str, np.ndarray]:
         """Each split's rows of a single table, in file order."""
         if self.split_column:
             parts = self._marks(table)
@@ -76,10 +76,10 @@ class Splitting:
             message = f"{len(table)} rows are too few to split into train, valid and test."
             raise table.error(message)
         elif self.split_by or self.order_by:
-            parts = self._share_out(table, partition.SHARES, "train, valid and test")
+            parts = self._share_out(table, partition.SHARES, "train, valid and test", notes)
         else:
             parts = partition.partition(len(table), self._strata(table))
-            parts = self._with_copies_together(table, parts, partition.SHARES)
+            parts = self._with_copies_together(table, parts, partition.SHARES, notes)
         return {SPLITS[part]: np.flatnonzero(parts == part) for part in np.unique(parts)}
 
     def note_unused_marks(self, table: Table, *, is_train: bool = False) -> list[str]:
@@ -138,7 +138,7 @@ class Splitting:
             return RunRows(tables, given, labelled, None, notes)
         count = folds + bool(self.order_by)
         _require(tables["train"], len(tables["train"]), count, "rows", f"{folds} folds")
-        parts = self._share_out(tables["train"], [1] * count, f"{folds} folds")
+        parts = self._share_out(tables["train"], [1] * count, f"{folds} folds", notes)
         sizes = ", ".join(f"{size:,}" for size in np.bincount(parts))
         how = "; fold 0 trains on the first and validates on the second" * bool(self.order_by)
         notes.append(f"{folds} folds: train and valid are cut into parts of {sizes} rows{how}")
@@ -149,7 +149,9 @@ class Splitting:
         ways["in the order of"] = self.order_by
         return "".join(f"; {way} {quote(name)}" for way, name in ways.items() if name)
 
-    def _share_out(self, table: Table, shares: Sequence[int], purpose: str) -> np.ndarray:
+    def _share_out(
+        self, table: Table, shares: Sequence[int], purpose: str, notes: list[str]
+    ) -> np.ndarray:
         groups = self._groups(table) if self.split_by else None
         if self.order_by:
             times = self._times(table)
@@ -161,23 +163,23 @@ class Splitting:
             return partition.by_time(times, breaks, shares)
         if groups is None:
             parts = partition.deal(len(table), self._strata(table), len(shares))
-            return self._with_copies_together(table, parts, shares)
+            return self._with_copies_together(table, parts, shares, notes)
         _require(table, groups.max() + 1, len(shares), f"values of {quote(self.split_by)}", purpose)
         return partition.by_group(groups, self._strata(table), shares)
 
     def _with_copies_together(
-        self, table: Table, parts: np.ndarray, shares: Sequence[int]
+        self, table: Table, parts: np.ndarray, shares: Sequence[int], notes: list[str]
     ) -> np.ndarray:
         if self.repeats == "allow":
             return parts
         try:
             named = [name for name in self.texts if table.find(name)]
-            inputs = named or likely_inputs(table, self.label)
-            regrouped = together(parts, row_keys(table, inputs), self._strata(table), shares)
+            keys = row_keys(table, inputs := named or likely_inputs(table, self.label))
         except ConfigError:  # the datamodule reports a faulty column, unless it ignores that
             return parts
-        is_natural = regrouped is not parts and not named and must_recur(table, inputs)
-        return parts if is_natural else regrouped
+        if pd.Index(keys).is_unique or (not named and must_recur(table, inputs)):
+            return parts
+        return together(parts, keys, self._strata(table), shares, notes)
 
     def _check_marks(self, tables: Mapping[str, Table]) -> None:
         hint = "`split_column` splits a single table: give that file as data_path."

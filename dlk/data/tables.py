@@ -84,7 +84,9 @@ def _read_folder(folder: Path, splitting: Splitting, text: Collection[str]) -> S
 
 
 def _split(table: Table, splitting: Splitting, digest: str) -> Splits:
-    parts, notes = splitting.cut(table), splitting.note_unused_marks(table)
+    notes: list[str] = []
+    parts = splitting.cut(table, notes)
+    notes += splitting.note_unused_marks(table)
     pieces: dict[str, dict[str, Any]] = {split: {} for split in parts}
     # Masks, as taking by index makes Arrow first join a column's chunks into a copy.
     masks = {split: np.isin(np.arange(len(table)), rows) for split, rows in parts.items()}

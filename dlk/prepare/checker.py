@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dlk.config import PlannedRun, leaves, save_dir_of, value_at, with_value
+from dlk.credentials import fill_secrets
 from dlk.errors import ConfigError, Diagnostic, some
 from dlk.execute.attributes import names_only_known
 from dlk.execute.build import Start, build_datamodule
@@ -132,7 +133,8 @@ class Checker:
 
     def _data(self, run: PlannedRun, resolved: ResolvedConfig) -> Any:
         reseed(resolved.settings.seed)
-        return self.get_data(json.loads(json.dumps(run.root)))
+        root = json.loads(json.dumps(run.root))
+        return self.get_data(fill_secrets(root) if "data" in resolved.replaced else root)
 
     def _hash_own_data(
         self, runs: Sequence[PlannedRun], configs: Sequence[ResolvedConfig]

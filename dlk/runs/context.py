@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
+from dlk.credentials import redact
 from dlk.errors import ConfigError, describe, did_you_mean
 from dlk.process import signals
 from dlk.runs.folder import Row, RunFolder
@@ -239,7 +240,7 @@ class RunContext:
 
     def notice(self, text: str) -> None:
         """Tell the user. The command prints each notice once, however many runs give it."""
-        self.log(text)
+        self.log(text := redact(text))
         if text not in self.record.notices:
             self.record.notices.append(text)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from dlk.credentials import hide
+from dlk.credentials import hide, with_references
 from dlk.errors import Place
 from dlk.facts import Facts
 from dlk.runs.context import RunContext, TrainerHook
@@ -134,7 +134,7 @@ class Job:
             saved |= {"ckpt": record.started_from, "weights": record.hashes["weights"]}
         if record.follows:
             saved |= {"follows": record.follows}
-        dumped = self.spec.dumped
+        dumped, root = self.spec.dumped, with_references(root)
         self.folder.write_config(dumped | {"root": root, "_run": dumped["_run"] | saved})
 
     def portable(self, facts: Facts | None) -> dict[str, Any]:

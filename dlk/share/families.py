@@ -127,7 +127,7 @@ def families(jobs: Sequence[Job], builder: Builder, matcher: Matcher) -> list[Br
 def _can_share(resolved: ResolvedConfig) -> bool:
     """Whether the config lets a run branch. A logger, for one, would miss the beginning."""
     manager = resolved.parts["manager"]
-    if any(each.templates for each in resolved.components() if each.kind == "scheduler"):
+    if any(c.templates or c.children for c in resolved.components() if c.kind == "scheduler"):
         return False  # only the run will know its rates
     parameters = schema_of(manager.target).parameters
     for name, value in manager.arguments.items():

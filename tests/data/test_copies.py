@@ -32,6 +32,7 @@ def shared(first, second):
 def test_copies_stay_in_one_split_and_one_fold(tmp_path):
     data = Basic.read(oversampled(tmp_path), {})
     assert sum(map(len, data.values())) == 180 and set(data["test"].label) == {"a", "b"}
+    assert data.notes[0].startswith("80 of 180 rows repeat")
     assert not shared(data["train"].x, data["valid"].x) + shared(data["train"].x, data["test"].x)
     for fold in range(3):
         tables = Splitting().parts(data, 3, fold).tables

@@ -74,7 +74,8 @@ def read_tagged(
             _refuse_wrong_columns(file, sentences)
         parts = {split: sentences}
         if split == "all":
-            parts = split_texts(sentences, (tuple(each.words) for each in sentences), repeats)
+            words = (tuple(each.words) for each in sentences)
+            parts = split_texts(sentences, words, repeats, splits.notes)
         for name, rows in parts.items():
             splits[name] = rows
             splits.origins[name] = Origin(str(file), notes=notes)

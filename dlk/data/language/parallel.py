@@ -56,8 +56,8 @@ def read_parallel(
             message = f"exactly one of {wanted} and {wanted}.gz must lie beside this file."
             raise file_error(path, message, hint)
         pairs = _aligned(path, targets, 4 if whole else 1)
-        sources_only = (pair.source for pair in pairs)
-        splits |= split_texts(pairs, sources_only, repeats) if whole else {split: pairs}
+        texts = (pair.source for pair in pairs)
+        splits |= split_texts(pairs, texts, repeats, splits.notes) if whole else {split: pairs}
         read |= {f"{split}.{i}": file for i, file in enumerate([path, *targets])}
     splits.digest = digest_of(read)
     splits.notes += note_unread(folder, [*read.values(), *chosen.values()])
