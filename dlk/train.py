@@ -41,6 +41,7 @@ class Train:
         stage: str | None = None,
         share: bool = True,
         accept_stale: bool = False,
+        stored_code: bool = False,
     ) -> None:
         if workers is not None and workers < 0:
             raise ConfigError(f"workers must be 0 or more, not {workers}.")
@@ -59,7 +60,9 @@ class Train:
             share=share,
             accept_stale=accept_stale,
         )
-        project = Project(config, os.fspath(ckpt or ""), overrides, search, [*map(Path, presets)])
+        project = Project(
+            config, os.fspath(ckpt or ""), overrides, search, [*map(Path, presets)], stored_code
+        )
         self.focus, self.ckpt = project.plan.focus, project.ckpt
         self.configs: list[Config] = []
         self.config_names: list[str] = []

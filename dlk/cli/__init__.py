@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import typer
 
 from dlk.cli.care import clean, status, stop
+from dlk.cli.compare import compare
 from dlk.cli.eval import evaluate
 from dlk.cli.init import init
 from dlk.cli.listing import list_components
@@ -36,7 +37,7 @@ def _new_app() -> typer.Typer:
 
 app, train_app = _new_app(), _new_app()
 train_app.command()(train)
-for command in (init, train, status, stop, clean, results, table, plot, report, predict):
+for command in (init, train, status, stop, clean, results, table, plot, report, compare, predict):
     app.command()(command)
 app.command("eval")(evaluate)
 app.command("list")(list_components)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import os
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -19,7 +18,8 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 10
 """Of each state but running."""
-_PATIENCE_SECONDS = 60
+_KILL_SECONDS = 15
+"""How long `dlk stop` waits for a run's process to be killed, on whichever machine."""
 
 
 def status(
@@ -43,6 +43,10 @@ def stop(
     only: Annotated[
         str | None, typer.Option("--only", metavar="GLOB", help="Stop these runs, by name.")
     ] = None,
+    wait: Annotated[
+        float,
+        typer.Option("--wait", metavar="SECONDS", min=0, help="Then kill what has not saved."),
+    ] = 60,
 ) -> None:
     """Stop a sweep as Ctrl-C would: its runs save, and the same command goes on from there."""
     from dlk.report.wording import counted
@@ -66,15 +70,15 @@ def stop(
     _echo(
         [f"Stopping {counted(len(running), 'run')}; {len(asked) - len(running):,} will not start."]
     )
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        if any(command.folder.is_live() for command in commands):
-            status.stop(status.read_or_refuse(save_dir), None)  # one may have just begun
-        elif not any(folder.is_live() for folder in running):
-            _echo(["Stopped. To go on, run the study's command again."])
-            return
-        time.sleep(0.2)
-    _echo(["Not all have saved yet. They stop when they can, which `dlk status` shows."])
+    lingering = status.wait_for_stop(save_dir, commands, running, wait)
+    if hung := [folder for folder in running if folder.is_live()]:
+        _echo([f"Killing {some([f.name for f in hung])}, which did not save within {wait:g} s."])
+        for folder in hung:
+            folder.request_stop(force=True)
+    if lingering and (left := status.wait_for_stop(save_dir, commands, running, _KILL_SECONDS)):
+        echo_notes([f"Still running: {some(left)}. `dlk status` shows where to end that by hand."])
+        raise SystemExit(1)
+    _echo(["Stopped. To go on, run the study's command again."])
 
 
 def clean(

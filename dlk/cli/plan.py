@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ from dlk.sweep.search.space import known_runs
 from dlk.sweep.selection import needed, no_match, only_in, select
 
 if TYPE_CHECKING:
+    from dlk.runs.spec import RunSpec
     from dlk.sweep.stages import Stages
     from dlk.sweep.sweep import Sweep
 
@@ -71,8 +72,11 @@ def show_checked(study: Sweep | Stages, *, as_json: bool) -> None:
         print(message, file=sys.stderr)
     rows = []
     if isinstance(study, Stages):
+        if count := len(study.adopted):
+            print(f"{counted(count, 'stored run')} will move to the first stage.", file=sys.stderr)
+        adopted = set(study.adopted.values())
         for step in study.steps.values():
-            rows += _rows(step.sweep) if step.sweep else []
+            rows += _rows(step.sweep, adopted) if step.sweep else []
             rows += [
                 _PlanRow(r.name, r.root, r.params, _WAIT, step.stage) for r in study.chosen(step)
             ]
@@ -81,7 +85,7 @@ def show_checked(study: Sweep | Stages, *, as_json: bool) -> None:
     _show(rows, as_json=as_json)
 
 
-def _rows(sweep: Sweep) -> list[_PlanRow]:
+def _rows(sweep: Sweep, adopted: Collection[RunSpec] = ()) -> list[_PlanRow]:
     if sweep.sampler:
         each = " for each group" if sweep.plan.runs[0].group else ""
         print(f"{_SAMPLED} It will go on to {sweep.sampler.trials} trials{each}.", file=sys.stderr)
@@ -93,10 +97,9 @@ def _rows(sweep: Sweep) -> list[_PlanRow]:
         )
     if sentence := sweep.savings():
         print(sentence, file=sys.stderr)
+    actions = {job: "move" if job.spec in adopted else job.action for job in sweep.jobs}
     stage = sweep.plan.stage
-    return [
-        _PlanRow(job.name, job.spec.root, job.spec.params, job.action, stage) for job in sweep.jobs
-    ]
+    return [_PlanRow(j.name, j.spec.root, j.spec.params, actions[j], stage) for j in sweep.jobs]
 
 
 def _encoded(value: Any, known: dict[int, str]) -> str:

@@ -1,6 +1,7 @@
 """`dlk-train`, also known as `dlk train`."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from dlk.cli.compare import Margin, SameValidation
 from dlk.cli.version import Version
 from dlk.errors import SweepFailed, printable
 
@@ -38,7 +40,7 @@ def train(
         str, _value("--ckpt", "CKPT", "Start from a checkpoint, a run's best or a sweep's winner.")
     ] = "",
     dry_run: Annotated[bool, _flag("--dry-run", "Print the plan and write nothing.")] = False,
-    as_json: Annotated[bool, _flag("--json", "With --dry-run: print it as JSON.")] = False,
+    as_json: Annotated[bool, _flag("--json", "With --dry-run or --against: print JSON.")] = False,
     no_check: Annotated[
         bool, _flag("--no-check", "With --dry-run: skip components and data, and run no code.")
     ] = False,
@@ -73,11 +75,24 @@ def train(
     launcher: Annotated[
         str | None, _value("--launcher", "local|ray|slurm", "Where the runs execute.")
     ] = None,
+    against: Annotated[
+        Path | None,
+        _value("--against", "A", "Train only the seeds that a verdict against A needs."),
+    ] = None,
+    margin: Margin = None,
+    same_validation: SameValidation = False,
+    stored_code: Annotated[
+        bool, _flag("--stored-code", "For a run's folder: train with the code that it keeps.")
+    ] = False,
     version: Version = False,
 ) -> None:
     """Train every run of a study that is not finished yet."""
-    if (as_json or no_check) and not dry_run:
+    if (no_check or (as_json and not against)) and not dry_run:
         raise typer.BadParameter("--json and --no-check go with --dry-run.")
+    if (margin is not None or same_validation) and not against:
+        raise typer.BadParameter("--margin and --same-validation go with --against.")
+    if against and (debug or fuse or only):
+        raise typer.BadParameter("--against cannot be combined with --debug, --fuse or --only.")
     edits = [*(overrides or []), *([f"_launcher._name={launcher}"] if launcher else [])]
     if no_check:
         from dlk.cli.plan import show_unchecked
@@ -87,26 +102,40 @@ def train(
 
     from dlk.managers.base import TrainerFailed
     from dlk.sweep.stages import Stages
+    from dlk.sweep.sweep import Sweep
     from dlk.train import Train, make_sweep
 
-    driver = Train(
-        config,
-        ckpt,
-        workers,
-        overrides=edits,
-        search=search or [],
-        presets=presets or [],
-        only=only,
-        restart=restart,
-        debug=debug,
-        fail_fast=fail_fast,
-        fuse=fuse,
-        share=not no_share,
-        restart_stale=restart_stale,
-        accept_stale=accept_stale,
-        stage=stage,
-    )
-    sweep = make_sweep(driver)
+    def make_train(more: Sequence[str]) -> Train:
+        return Train(
+            config,
+            ckpt,
+            workers,
+            overrides=[*edits, *more],
+            search=search or [],
+            presets=presets or [],
+            only=only,
+            restart=restart,
+            debug=debug,
+            fail_fast=fail_fast,
+            fuse=fuse,
+            share=not no_share,
+            restart_stale=restart_stale,
+            accept_stale=accept_stale,
+            stage=stage,
+            stored_code=stored_code,
+        )
+
+    if against:
+        from dlk.cli.against import sweep_beside, train_against
+        from dlk.report.comparison import Side
+
+        baseline = Side.of(against)
+        sweep: Sweep | Stages = (ours := sweep_beside(baseline, make_train))
+        if not dry_run:
+            train_against(ours, baseline, margin, same_validation=same_validation, as_json=as_json)
+            return
+    else:
+        sweep = make_sweep(make_train([]))
     if dry_run:
         from dlk.cli.plan import show_checked
 

@@ -80,9 +80,12 @@ class Stage(Overlay):
 
     @property
     def only_reseeds(self) -> bool:
-        """Whether it sets nothing but the seed, and says nothing of its weights."""
-        keys = [key.rpartition(".")[2] for key, _, _ in self._written()]
-        return keys == ["seed"] and self.node.child("_weights") is None
+        """Whether the only key that the stage sets is a seed."""
+        return [key.rpartition(".")[2] for key, _, _ in self._written()] == ["seed"]
+
+    @property
+    def states_weights(self) -> bool:
+        return self.node.child("_weights") is not None
 
     @property
     def sections(self) -> list[tuple[str, Node]]:

@@ -338,6 +338,7 @@ class Plan:
                 if stage.picks and self._typed.picks is None:
                     self._check_picks(stage, before)
                 others = others + self.probes.get(stage.follows, [])
+                others = list({run.linked.digest: run for run in others}.values())
                 self.probes[stage.name] = self._probe(stage, others, faults)
         faults.raise_any()
         folder = os.path.dirname(save_dir_of(self.runs[0].root))

@@ -184,9 +184,10 @@ class Checker:
         hashes = {}
         if ("task", "datamodule") not in broken or "datamodule" in resolved.parts:
             hashes["data"] = self._check_data(run, resolved, broken, start)
+        if not found.faults:
+            found.faults += protocol.leaks(run, self.origins.sources(run))
         if found.faults:
             return None
-        self.warnings |= dict.fromkeys(protocol.leaks(run, self.origins.sources(run)))
         hashes["weights"] = start.digest if start else ""
         spec = self._spec_builder.spec(run, resolved, values, hashes, started_from)
         if edited := self._edited(spec.code):

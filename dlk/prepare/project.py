@@ -16,6 +16,7 @@ from dlk.config import Plan, PlannedRun, Plugin, load_plan, safe_name
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute.build import Builder, Start
 from dlk.prepare.moved import PathRebaser
+from dlk.prepare.stored_code import stored_snapshot
 from dlk.registry import catalog
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.registry.resolved import ConfigResolver
@@ -32,6 +33,7 @@ class Project:
         overrides: Sequence[str],
         searches: Sequence[str],
         presets: Sequence[Path],
+        stored_code: bool = False,
     ) -> None:
         source = (
             config if isinstance(config, Mapping) else find_config(config, with_ckpt=bool(ckpt))
@@ -39,7 +41,7 @@ class Project:
         self._rebaser = PathRebaser(
             None if isinstance(source, Mapping) else RunFolder(source.parent)
         )
-        self.snapshot = snapshots.Snapshot()
+        self.snapshot = stored_snapshot(source) if stored_code else snapshots.Snapshot()
         with self.snapshot.serving():
             self.plan = load_plan(
                 source,

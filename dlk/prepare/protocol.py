@@ -3,30 +3,69 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dlk.config import VARIANT, PlannedRun
+from dlk.config import INCIDENTAL_KEYS, VARIANT, Plan, PlannedRun, Stage
 from dlk.config.roles import split_settings
+from dlk.config.runs import leaves
 from dlk.errors import Diagnostic, Place
 from dlk.report.columns import short_path
 from dlk.report.ranking import LOSS_BLOCK, loss_shapers
-from dlk.runs.grouping import group_key
+from dlk.runs.grouping import DATA, SEED, group_key, touches
 from dlk.runs.spec import RunSpec
 
 Root = Mapping[str, Any]
 
+_SPLIT = {"fold": 0, "folds": None, "split_column": None, "split_by": None, "order_by": None}
+"""The parameters of the built-in datamodules that choose the validation rows, with defaults."""
+
 
 def leaks(run: PlannedRun, sources: Sequence[Root]) -> Iterator[Diagnostic]:
-    """Its starting weights come from one of `sources`: that with its own folds, if one has them."""
-    if sources and all(_has_seen(source, run.root) for source in sources):
+    """A fault if the run would start from weights that were trained on its validation rows.
+
+    They come from the one of `sources` that has the run's own split, or else from any.
+    """
+    ours = _split(run.root)
+    related = [_split(each) for each in sources if _data_path(each) == _data_path(run.root)]
+    if ours not in related and (seen := [each for each in related if _has_seen(each, ours)]):
+        key = next(key for key in _SPLIT if seen[0][key] != ours[key])
         yield Diagnostic(
             "the starting weights were trained on rows that these runs validate on, as their folds"
-            " differ. Validation scores will be too good.",
-            run.place(("task", "datamodule", "config", "fold" if _folds(run.root)[1] else "folds")),
-            "Keep the folds as they were, or train from scratch: in a stage, with _weights: false.",
+            f" or splits differ: {key} was {json.dumps(seen[0][key])}.",
+            run.place(("task", "datamodule", "config", key)),
+            "Keep the split as it was, or train from scratch: in a stage, with _weights: false.",
         )
+
+
+def unstated_weights(plan: Plan, stage: Stage) -> list[Diagnostic]:
+    """A fault if a stage only makes new replicates of a winner, and `_weights` is left open.
+
+    From the winner's weights, such runs would pass for fresh ones that confirm it.
+    """
+    runs, probes = plan.previews[stage.name].runs, plan.probes[stage.name]
+    if stage.states_weights or not all(map(_is_replicate, [*runs, *probes])):
+        return []
+    adds_runs = any(all(_changed_paths(old.root, run.root) for old in run.follows) for run in runs)
+    if not (adds_runs or stage.only_reseeds):
+        return []
+    message = f"{stage} only changes seeds or folds, and does not say where its weights come from."
+    hint = "To confirm the winner on fresh runs, add _weights: false; to train on, _weights: true."
+    return [Diagnostic(message, stage.node.place, hint)]
+
+
+def _is_replicate(run: PlannedRun) -> bool:
+    """Whether a run differs from the winner that it follows in pooled values alone."""
+    changed = _changed_paths(run.follows[0].root, run.root)
+    return DATA not in changed and all(touches(path, [SEED, *run.pooled]) for path in changed)
+
+
+def _changed_paths(before: Root, after: Root) -> set[str]:
+    old, new = dict(leaves(before, ())), dict(leaves(after, ()))
+    changed = (path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
+    return {".".join(path) for path in changed if path[-1] not in INCIDENTAL_KEYS}
 
 
 def idle_variants(runs: Sequence[PlannedRun], specs: Sequence[RunSpec]) -> Iterator[Diagnostic]:
@@ -76,18 +115,14 @@ def _variant(run: PlannedRun) -> tuple[str, Place] | None:
     return next(((c.shown, c.column.place) for c in labels if c.column.key == VARIANT), None)
 
 
-def _has_seen(source: Root, root: Root) -> bool:
-    theirs, ours = _folds(source), _folds(root)
-    if theirs == ours or _data_path(source) != _data_path(root):
-        return False
-    # In time, a later fold validates on rows that no earlier one has seen.
-    is_later = theirs[0] == ours[0] and theirs[1] < ours[1]
-    return not (is_later and split_settings(root).get("order_by"))
+def _has_seen(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
+    """In time, a later fold validates on rows that no earlier one has trained on."""
+    is_later = theirs["fold"] < ours["fold"] and {**theirs, "fold": ours["fold"]} == ours
+    return not (is_later and ours["order_by"])
 
 
-def _folds(root: Root) -> tuple[Any, Any]:
-    settings = split_settings(root)
-    return settings.get("folds"), settings.get("fold", 0)
+def _split(root: Root) -> dict[str, Any]:
+    return {key: split_settings(root).get(key, usual) for key, usual in _SPLIT.items()}
 
 
 def _data_path(root: Root) -> Any:

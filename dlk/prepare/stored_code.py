@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from dlk.config import Plugin
-from dlk.errors import Diagnostic, Place
+from dlk.errors import ConfigError, Diagnostic, Place, some
 from dlk.prepare.moved import PathRebaser
 from dlk.registry import catalog
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.runs.folder import RunFolder
-from dlk.usercode.modules import SourceFile, module_name
+from dlk.usercode.modules import SourceFile, module_name, script_file
 from dlk.usercode.snapshot import Snapshot
 
 
@@ -46,3 +47,26 @@ def stored_code(folder: RunFolder) -> Iterator[None]:
                     Diagnostic(message, Place(str(folder.sources_dir))).as_warning(),
                     file=sys.stderr,
                 )
+
+
+def stored_snapshot(config: Path | Mapping[str, Any]) -> Snapshot:
+    """For `--stored-code`: a snapshot of all the code of the run whose config.json this is."""
+    folder = None if isinstance(config, Mapping) else RunFolder(config.parent)
+    if not folder or not (record := folder.read_record()):
+        raise ConfigError("--stored-code needs a run's folder in place of the study's file.")
+    copies = folder.code(record, accepted=True).copies()
+    kept = [
+        SourceFile(k, str(c.file.absolute()), c.text)
+        for k, c in copies.items()
+        if c.text is not None
+    ]
+    if lost := sorted(copies.keys() - {source.key for source in kept}):
+        raise ConfigError(f"{folder.path}: its copy of {some(lost)} is gone or edited.")
+    for source in (each for each in kept if not each.key.endswith(".py")):
+        if (
+            not (file := Path(script_file(source.key))).is_file()
+            or file.read_bytes() != source.text
+        ):
+            raise ConfigError(f"{source.key} has changed, and only Python runs from stored code.")
+    plugins = (folder.read_config() or {}).get("_plugins", [])
+    return Snapshot(kept, [*map(PathRebaser(folder).plugin_at, plugins)])

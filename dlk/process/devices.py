@@ -30,22 +30,42 @@ def gpus() -> list[str]:
     """
     torch, listed = sys.modules.get("torch"), listed_gpus()
     if listed is None:
-        return [*map(str, range(torch.cuda.device_count()))] if torch else _ask_nvidia_smi()
+        return [*map(str, range(torch.cuda.device_count()))] if torch else _ask_nvidia_smi("index")
     return listed[: torch.cuda.device_count()] if torch else listed
+
+
+def visibility_variable() -> str:
+    """The variable that limits a process's GPUs. On ROCm, HIP's wins where it is set."""
+    is_hip = "HIP_VISIBLE_DEVICES" in os.environ
+    return "HIP_VISIBLE_DEVICES" if is_hip else "CUDA_VISIBLE_DEVICES"
+
+
+def emptiest_first(names: list[str]) -> list[str]:
+    """These GPUs by the memory that all programs use on them, in whole GiB."""
+    used: dict[str, int] = {}
+    for line in _ask_nvidia_smi("index,uuid,memory.used") if names[1:] else ():
+        *ids, mebibytes = line.split(", ")
+        used |= dict.fromkeys(ids, int(mebibytes) // 1024 if mebibytes.isdigit() else 0)
+    return sorted(names, key=lambda name: used.get(name, 0))
+
+
+def has_apple_gpu() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and sys.platform == "darwin" and torch.backends.mps.is_available())
 
 
 def listed_gpus() -> list[str] | None:
     """What CUDA_VISIBLE_DEVICES names, if it is set. For CUDA, an entry of -1 ends the list."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    if (visible := os.environ.get(visibility_variable())) is None:
         return None
     names = visible.replace(" ", "").split(",")
     return list(itertools.takewhile(lambda name: name not in ("", "-1"), names))
 
 
-def _ask_nvidia_smi() -> list[str]:
-    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+def _ask_nvidia_smi(fields: str) -> list[str]:
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
-        return subprocess.check_output(command, text=True, timeout=60).split()
+        return subprocess.check_output(command, text=True, timeout=60).splitlines()
     except (OSError, subprocess.SubprocessError):
         return []
 

@@ -52,7 +52,7 @@ def how_it_ended(code: int) -> str:
 
 
 def _answer(function: Callable[[], Any], sender: Connection) -> None:
-    signals.exit_with_parent()
+    signals.die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends this
     outcome: tuple[Any, Any]
     try:

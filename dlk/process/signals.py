@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import ctypes
 import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -112,3 +114,26 @@ def exit_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def die_with_parent() -> None:
+    """As `exit_with_parent`, and on Linux even while native code holds the interpreter's lock.
+
+    There this process's own forks end with it too, such as the workers of a pool.
+    """
+    exit_with_parent()
+    if sys.platform != "linux":
+        return
+    prctl, set_death_signal = ctypes.CDLL(None).prctl, 1
+    forker = threading.local()
+
+    def before_fork() -> None:
+        # Linux sends the signal when the thread that forked ends, which others may do early.
+        forker.is_main = threading.current_thread() is threading.main_thread()
+
+    def in_fork() -> None:
+        if forker.is_main:
+            prctl(set_death_signal, signal.SIGKILL)
+
+    prctl(set_death_signal, signal.SIGKILL)
+    os.register_at_fork(before=before_fork, after_in_child=in_fork)

@@ -155,3 +155,46 @@ def _sd_of_differences(ours: list[float], theirs: list[float]) -> float:
     # replicate. Each is then known only to within the smallest step that can be seen.
     steps = (b - a for a, b in itertools.pairwise(sorted(ours + theirs)))
     return min((step for step in steps if step > _ROUNDING), default=_ROUNDING) / math.sqrt(6)
+
+
+SEQUENTIAL_TEST = "sequential paired t-test"
+
+
+class Verdict(NamedTuple):
+    """B against A, on the replicates that both have."""
+
+    word: Literal["better", "worse", "same", "undecided"]
+    difference: float | None
+    """B's mean minus A's."""
+    interval: tuple[float, float] | None
+    """Holds the true difference at all the looks at once, 95 times in 100. None without a test."""
+    n: int
+
+
+def look_level(pairs: int) -> float:
+    """The level of the t-test after this many pairs.
+
+    Over all the looks that anyone could take, these levels give under 5% of false verdicts. Most
+    of that is spent from 5 to 12 pairs, where the usual verdicts fall. The tests simulate both.
+    """
+    return 0.015 * min(pairs / 7, 1, 10 / pairs) ** 3
+
+
+def paired_verdict(
+    a: Sequence[float], b: Sequence[float], mode: str, margin: float | None = None
+) -> Verdict:
+    """Whether B's scores are better than A's. It may be asked again after each further pair."""
+    n, scale = len(a), max(map(abs, [*a, *b]), default=0) or 1
+    old, new = ([value / scale for value in side] for side in (a, b))
+    difference = mean(b) - mean(a) if n else None
+    if difference is None or max(Stat.of(side).sd or 0 for side in (old, new)) <= _ROUNDING:
+        return Verdict("undecided", difference, None, n)  # nothing shows how large the noise is
+    # Scores that vary with the seed, and yet agree to the last bit, come from one computation.
+    sd = 0 if n > 2 and old == new else _sd_of_differences(old, new) * scale
+    radius = t_quantile(look_level(n), n - 1) * sd / math.sqrt(n)
+    interval = low, high = difference - radius, difference + radius
+    if margin is not None and -margin <= low and high <= margin:
+        return Verdict("same", difference, interval, n)
+    if low <= 0 <= high or abs(difference) <= _ROUNDING * scale:
+        return Verdict("undecided", difference, interval, n)
+    return Verdict("better" if (low > 0) == (mode == "max") else "worse", difference, interval, n)

@@ -117,7 +117,7 @@ def pool(runs: Sequence[StoredRun], grouping: Grouping | None = None) -> list[Se
     """The settings of these runs, not yet ranked. Stale runs never pool with fresh ones."""
     grouping = grouping or Grouping([run.record for run in runs])
     varying = [path for path in grouping.varying if path not in grouping.pooled]
-    scored = list(filter(_SHAPES_THE_SCORED.fullmatch, varying))
+    scored = list(filter(shapes_the_scored, varying))
     losses = [path for path in varying if path.startswith(LOSS_BLOCK)]
     latest = max(((r.record.started, r.record.study) for r in runs if r.record.study), default=None)
     pools: dict[tuple[Comparison, Hashable], dict[StoredRun, Hashable]] = defaultdict(dict)
@@ -177,6 +177,11 @@ def requirement(settings: Iterable[Setting]) -> Requirement | None:
     records = (run.record for setting in settings for run in setting.runs)
     text = max(records, key=lambda record: record.started).require
     return Requirement(text) if text else None
+
+
+def shapes_the_scored(path: str) -> bool:
+    """Whether this value decides which examples and labels a run is scored on."""
+    return bool(_SHAPES_THE_SCORED.fullmatch(path))
 
 
 def loss_shapers(runs: Sequence[Run], metric: str) -> list[str]:

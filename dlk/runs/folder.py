@@ -147,9 +147,16 @@ class RunFolder:
         """By `dlk stop`: the run saves and ends, or does not start, until the next command."""
         return os.path.exists(self._stop_file)
 
-    def request_stop(self) -> None:
+    @property
+    def is_forced_to_stop(self) -> bool:
+        """Whether `dlk stop` has waited in vain, and wants the run's process killed."""
+        with contextlib.suppress(OSError):
+            return self._stop_file.read_bytes() == b"now"
+        return False
+
+    def request_stop(self, *, force: bool = False) -> None:
         self._stop_file.parent.mkdir(exist_ok=True)
-        self._stop_file.touch()
+        self._stop_file.write_bytes(b"now" if force else b"")
 
     def forget_stop(self) -> None:
         with contextlib.suppress(OSError):

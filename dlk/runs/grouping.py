@@ -66,12 +66,12 @@ class Grouping:
         tokens = [(path, token(run.values.get(path, MISSING))) for path in self.varying]
         values = [None if path in pooled else value for path, value in tokens]
         setting = (comparison, group_key(run), shared_data, start, *values, *_tuned_in_pooled(run))
-        return RunKeys(comparison, setting, (token(seed_of(run)), stratum(run)))
+        return RunKeys(comparison, setting, replicate_key(run))
 
     def _pooled_in(self, run: Run) -> set[str]:
         listed = tuple(run.pooled)
         if listed not in self._pooled:
-            inside = (path for path in self.varying if _touches(path, listed))
+            inside = (path for path in self.varying if touches(path, listed))
             self._pooled[listed] = {*self._seeds, *listed, *inside}
         return self._pooled[listed]
 
@@ -96,12 +96,17 @@ def pooled_values(run: Run) -> dict[str, Any]:
     return {run.paths[key]: run.params[key] for key in keys if run.paths.get(key, SEED) != SEED}
 
 
+def replicate_key(run: Run) -> tuple[Hashable, Hashable]:
+    """A key that is equal for the runs of different settings that have the same seed and fold."""
+    return token(seed_of(run)), stratum(run)
+
+
 def stratum(run: Run) -> Hashable:
     """A key that is equal for the replicates that differ in their seed alone."""
     if not run.pooled:
         return None
     fold = {_FOLD: run.values.get(_FOLD)} if _FOLD in run.pooled else {}
-    return token(fold | pooled_values(run))
+    return token(values) if (values := fold | pooled_values(run)) else None
 
 
 def setting_digest(spec: RunSpec, *, with_budget: bool) -> str:
@@ -110,7 +115,7 @@ def setting_digest(spec: RunSpec, *, with_budget: bool) -> str:
     values = {
         path: value
         for path, value in spec.values.items()
-        if path not in spec.defaults and not _touches(path, left_out)
+        if path not in spec.defaults and not touches(path, left_out)
     }
     start = spec.follows[-1]["setting"] if spec.follows else spec.hashes.get("weights")
     return hash_json([values, _tuned_in_pooled(spec), _unpooled_data(spec), start])[:16]
@@ -145,7 +150,7 @@ def _unpooled_data(spec: RunSpec) -> str | None:
 def _tuned_in_pooled(run: Run) -> list[tuple[str, Hashable]]:
     """The tuned values inside pooled blocks, such as a dropout while the model is pooled."""
     tuned = (key for key in run.paths if run.pooled and key not in run.roles)
-    inside = (key for key in tuned if _touches(run.paths[key], run.pooled))
+    inside = (key for key in tuned if touches(run.paths[key], run.pooled))
     return [(run.paths[key], token(run.params.get(key))) for key in inside]
 
 
@@ -155,7 +160,7 @@ def _data_set(run: Run) -> Hashable:
     return group_key(run), token({DATA: pooled[DATA]} if DATA in pooled else pooled)
 
 
-def _touches(path: str, others: Sequence[str]) -> bool:
+def touches(path: str, others: Sequence[str]) -> bool:
     """Whether `path` is one of `others`, or lies in or around one."""
     return any(f"{path}.".startswith(f"{o}.") or o.startswith(f"{path}.") for o in others)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from dlk.config import PlannedRun, Stage, save_dir_of
 from dlk.errors import ConfigError, Diagnostic, SweepFailed
+from dlk.prepare import protocol
 from dlk.prepare.origins import Origins, StandIns
 from dlk.prepare.programs import ask_programs
 from dlk.prepare.project import Project
@@ -21,6 +22,7 @@ from dlk.runs.matching import set_aside_if
 from dlk.runs.plan import PlannedGroup, read_or_empty, write_groups, write_stages
 from dlk.runs.spec import RunResult
 from dlk.runs.store import RunStore
+from dlk.sweep import adoption
 from dlk.sweep.selection import needed, no_match, only_in, select
 from dlk.sweep.sweep import Options, Sweep, check
 from dlk.sweep.view import View
@@ -60,6 +62,9 @@ class Stages:
         self._warnings: dict[str, None] = {}
         first, *later = needed(plan, options.stage)
         self.steps = {first.name: self._check(first, later)}
+        sweep = self.steps[first.name].sweep
+        self.adopted = adoption.find(self.save_dir, sweep) if sweep else {}
+        """The runs from before the study had stages, which `run` moves into the first."""
         for stage in later:
             self.steps[stage.name] = self._step(stage)
         steps = self.steps.values()
@@ -86,10 +91,12 @@ class Stages:
         waiting = (run for step in self.steps.values() for run in self.chosen(step))
         ask_programs(self.project, [(run.root, run.place) for run in waiting])
         write_stages(self.save_dir, [stage.name for stage in self._plan.stages])
+        if self.adopted:
+            self._adopt()
         for step in self.steps.values():
             self._store_waiting(step)
         results: list[RunResult] = []
-        changed: set[str | None] = set()
+        changed: set[str | None] = {self._plan.stages[0].name} if self.adopted else set()
         for name, step in list(self.steps.items()):
             is_halted = self.options.fail_fast and any(r.state == "failed" for r in results)
             if step.stage.follows in changed and not is_halted:
@@ -110,11 +117,22 @@ class Stages:
             raise SweepFailed.of(results, self._faults)
         return results
 
+    def _adopt(self) -> None:
+        first = self._plan.stages[0]
+        adoption.move(self.save_dir, self.adopted)
+        where = os.path.relpath(self.save_dir / first.name)
+        self._view.say(f"Moved {counted(len(self.adopted), 'run')} of this sweep to {where}.")
+        self.steps[first.name].sweep = self._first_sweep()
+
+    def _first_sweep(self) -> Sweep:
+        plan = self._plan
+        return self._make(plan.runs, self._for(plan.stages[0]), Origins(self.project, plan))
+
     def _check(self, first: Stage, later: Sequence[Stage]) -> StageSweep:
         """Check every stage, and return the first."""
         faults: list[Diagnostic] = []
         try:
-            sweep = self._make(self._plan.runs, self._for(first), Origins(self.project, self._plan))
+            sweep = self._first_sweep()
         except ConfigError as error:
             faults += error.faults
         for stage in later:
@@ -127,23 +145,11 @@ class Stages:
             except ConfigError as error:
                 if new := [fault for fault in error.faults if fault not in faults]:
                     faults += [*new, Diagnostic(f"That is in {stage}.", stage.node.place)]
-            if not faults and (warning := self._doubt_about_weights(stage, preview.runs)):
-                self._warnings[str(warning.as_warning())] = None
+            if not faults and any(has_weights(self.project, r.follows[0]) for r in preview.runs):
+                faults += protocol.unstated_weights(self._plan, stage)
         if faults:
             raise ConfigError(*faults)
         return StageSweep(first, sweep, [])
-
-    def _doubt_about_weights(self, stage: Stage, runs: Sequence[PlannedRun]) -> Diagnostic | None:
-        if not stage.takes_weights:
-            return None
-        if not all(has_weights(self.project, run.follows[0]) for run in runs):
-            message = f"{stage} takes only values, unless its manager leaves a checkpoint."
-            return Diagnostic(message, stage.node.place, "To say so, add _weights: false.")
-        if stage.only_reseeds:
-            message = f"{stage} only sets the seed, but its runs start from the winner's weights."
-            hint = "To confirm on fresh runs, add _weights: false; to train on, _weights: true."
-            return Diagnostic(message, stage.node.place, hint)
-        return None
 
     def _step(self, stage: Stage) -> StageSweep:
         assert stage.follows
@@ -173,11 +179,11 @@ class Stages:
 
     def _decide(self, name: str, sweep: Sweep) -> list[Winner | Undecided]:
         outcomes = decide(name, sweep.candidates())
-        followers = [record for store in self._after(name) for record in store.records.values()]
         for index, each in enumerate(outcomes):
             # Trying one more value from the command line must not undo the stages that followed.
             if not (isinstance(each, Winner) and each.outdone_by and each.runs[0].is_edited):
                 continue
+            followers = (r for store in self._after(name) for r in store.records.values())
             if any(is_displaced(record, [each]) for record in followers):
                 reason = f"{each.outdone_by} is better than this command's runs, so it stays"
                 outcomes[index] = Undecided(each.runs[0].group, reason)
@@ -214,6 +220,7 @@ class Stages:
         going_on = {token(run.follows[0].group) for run in planned}
         previews = self._plan.previews[stage.name].runs if stage.follows else []
         expected = {token(run.follows[0].group) for run in previews}
+        unplanned = {token(run.follows[0].group) for run in step.waiting}
         if self.options.only is not None and not (waiting or step.sweep):
             return
         say(f"Stage {stage.name}")
@@ -221,9 +228,11 @@ class Stages:
             if isinstance(each, Winner):
                 key, name = token(each.runs[0].group), f"{stage.follows}/{each.finished[0].name}"
                 other = f", although {each.outdone_by} is better" if each.outdone_by else ""
+                if stage.takes_weights and not each.finished[0].folder.checkpoint("best").exists():
+                    other += ", with its values alone: it left no checkpoint"
                 if key in going_on:
                     say(f"  goes on from {name}{other}")
-                elif key in expected:
+                elif key in expected - unplanned:
                     say(f"  _exclude drops every run that would go on from {name}.")
             elif token(each.group) in waiting:
                 which = ", ".join(f"{key}={value}" for key, value in each.group.items())

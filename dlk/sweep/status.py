@@ -190,9 +190,26 @@ def stop(
                 slurm_queue.cancel(array, only_pending=True)
     asked = [*active(statuses, only)]
     for status, run in asked:
-        if run.state == "running" or only is not None or not status.commands:
+        is_due = run.state == "running" or only is not None or not status.commands
+        if is_due and not status.folder(run).is_stopped:
             status.folder(run).request_stop()
     return asked
+
+
+def wait_for_stop(
+    path: Path, commands: Collection[ActiveSweep], runs: Collection[RunFolder], seconds: float
+) -> list[str]:
+    """Wait for these commands and runs to end, and name those that have not."""
+    deadline = time.monotonic() + seconds
+    while True:
+        alive = [f"process {c.pid} on {c.host}" for c in commands if c.folder.is_live()]
+        if alive:
+            with contextlib.suppress(ConfigError):  # it has just ended, and left no run
+                stop(read_or_refuse(path), None)  # one may have just begun
+        alive += [folder.name for folder in runs if folder.is_live()]
+        if not alive or time.monotonic() >= deadline:
+            return alive
+        time.sleep(0.2)
 
 
 def active(

@@ -136,8 +136,8 @@ class Sweep:
     def view(self) -> View:
         return View(may_animate=not self.launcher.in_process)
 
-    def run(self) -> list[RunResult]:
-        """Train what is missing. Raises `SweepFailed` at the end, if any run failed."""
+    def run(self, queue: JobQueue | None = None) -> list[RunResult]:
+        """Train what is missing, or `queue`. Raises `SweepFailed` at the end, if any run failed."""
         serving = self.project.snapshot.serving()
         if self.options.debug:
             with serving, tempfile.TemporaryDirectory(prefix="dlk-debug-") as scratch:
@@ -149,7 +149,7 @@ class Sweep:
             self._ask_programs()
             with serving:
                 self._precompute()
-                results = self._train(self.queue())
+                results = self._train(queue or self.queue())
             self.matcher.close_writes()
             self._has_run = True
             order = {job.folder.path: index for index, job in enumerate(self.search.every_job)}

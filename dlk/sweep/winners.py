@@ -10,6 +10,7 @@ from typing import Any
 from dlk.config import Plan, PlannedRun, is_lineage
 from dlk.errors import ConfigError, Diagnostic
 from dlk.execute.build import Start
+from dlk.prepare import protocol
 from dlk.prepare.origins import Origins
 from dlk.prepare.project import Project
 from dlk.process import devices
@@ -141,6 +142,7 @@ class StageInputs(Origins):
         self.stage, self.winners = plan.stage, winners
         self._by_runs = {id(winner.runs): winner for winner in winners}
         self._digests: dict[Path, str] = {}
+        self._unstated = protocol.unstated_weights(project.plan, self.stage)
 
     def follows(self, run: PlannedRun) -> list[dict[str, Any]]:
         return self._by_runs[id(run.follows)].lineage
@@ -171,11 +173,14 @@ class StageInputs(Origins):
         if not self.stage.takes_weights:
             return None
         file = winner.source(run).folder.checkpoint("best")
-        if not file.exists() and has_weights(self.project, winner.runs[0]):
+        is_needed = self.stage.states_weights or has_weights(self.project, winner.runs[0])
+        if not file.exists() and is_needed:
             refuse_if_cleaned(file)
             message = f"{self.stage} starts from {file}, which is not there."
             hint = "Train that run anew with --only and --restart, or add _weights: false."
             raise ConfigError(Diagnostic(message, self.stage.node.place, hint))
+        if file.exists() and self._unstated:  # a script's checkpoint, which no check could foresee
+            raise ConfigError(*self._unstated)
         return file if file.exists() else None
 
 

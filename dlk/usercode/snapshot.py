@@ -128,6 +128,8 @@ class Snapshot:
 
     def script(self, file: str) -> SourceFile | None:
         """A file that another program runs or imports, by its real path."""
+        if kept := self._kept.get(script_key(file)):
+            return SourceFile(kept.key, file, kept.text)
         is_there = file in self._texts or os.path.isfile(file)
         return SourceFile(script_key(file), file, self._read(file)) if is_there else None
 

@@ -21,6 +21,9 @@ def sbatch():
     script = "" if is_test else Path(arguments[-1]).read_text()
     flags = arguments if is_test else re.findall(r"^#SBATCH (.*)", script, re.M)
     options = dict(flag.lstrip("-").partition("=")[::2] for flag in flags)
+    for key, name in {"partition": "SBATCH_PARTITION", "time": "SBATCH_TIMELIMIT"}.items():
+        if name in os.environ and not (is_test and key in options):  # it wins over a script's lines
+            options[key] = os.environ[name]
     size = int(re.match(r"0-(\d+)", options.get("array", "0-0"))[1]) + 1
     if len(queue) + size > state["limit"]:
         sys.exit(

@@ -82,6 +82,25 @@ def test_a_refused_sweep_leaves_no_save_dir(sweep, lab):
     assert not Path("deep").exists()
 
 
+def test_a_save_dir_with_a_line_break_reaches_no_script(sweep, lab):
+    sweep.count([0])
+    lab.config["root"]["config"]["save_dir"] = "runs\nsecond line"
+    result = lab.dlk("train", lab.write())
+    assert result.code == 2 and "line breaks" in result.err and not cluster()["submitted"]
+
+
+def test_the_config_wins_over_a_profiles_variables(sweep, lab, monkeypatch):
+    sweep.count([0])
+    sweep.settings["minutes"] = 5
+    cluster(held=True)
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "999")
+    monkeypatch.setenv("SBATCH_PARTITION", "short")
+    train_until_shown(lab, monkeypatch, signal.SIGTERM)
+    [options] = cluster()["submitted"]
+    assert (options["time"], options["partition"]) == ("5", "short")
+    assert [file.stat().st_mode & 0o077 for file in Path("runs").rglob("work.pkl")] == [0]
+
+
 def test_a_sweep_above_the_submit_limit_goes_in_parts(sweep, lab):
     sweep.count([0, 1, 2, 3, 4])
     cluster(limit=2)

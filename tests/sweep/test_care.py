@@ -3,12 +3,16 @@
 import dataclasses
 import json
 import shutil
+import sys
 import threading
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from dlk import files
+from dlk.cli import care
 from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.sweep import status
@@ -92,6 +96,56 @@ def test_a_samplers_trials_to_come_are_queued_and_one_can_be_stopped(study):
     assert [run.state for run in study.train()] == ["done"] * 3
 
 
+@pytest.fixture
+def hung(lab):
+    """A command whose run hangs, and the processes of that run."""
+    shutil.copy(Path(__file__).with_name("hanging.py"), ".")
+    manager = {"_name": "steps", "config": {"trainer": "hanging.make", "max_steps": 1}}
+    lab.config["root"] = {"config": {"save_dir": "runs"}, "task": {"manager": manager}}
+    command = lab.spawn("train", lab.write())
+    lab.wait_for(Path("pids").exists)
+    time.sleep(0.2)
+    processes = [psutil.Process(int(pid)) for pid in Path("pids").read_text().split()]
+    yield command, processes
+    for process in filter(is_alive, processes):
+        process.kill()
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != "zombie"
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
+def test_a_hung_run_and_all_that_it_started_end_with_a_killed_command(lab, hung):
+    command, processes = hung
+    command.kill()
+    lab.wait_for(lambda: not any(map(is_alive, processes)), seconds=60)
+    assert [(run.state, run.trained) for run in lab.train()] == [("done", True)]
+
+
+@pytest.mark.parametrize("only", [[], ["--only", "*"]])
+def test_stop_kills_a_run_that_does_not_save(lab, hung, only):
+    command, processes = hung
+    stopped = lab.dlk("stop", "runs", "--wait", 0.5, *only)
+    assert stopped.code == 0 and "did not save within 0.5 s" in stopped.out
+    assert command.wait(60) == 130
+    lab.wait_for(lambda: not any(map(is_alive, processes)), seconds=60)
+    assert status.read(Path("runs")).counts == {"interrupted": 1}
+    assert [run.state for run in lab.train()] == ["done"]
+
+
+def test_stop_fails_if_a_run_cannot_be_ended(study, monkeypatch):
+    monkeypatch.setattr(care, "_KILL_SECONDS", 0)
+    folder = RunFolder(study.train()[0].path)
+    recorder.write(folder, dataclasses.replace(folder.read_record(), state="running"))
+    with folder.locked():
+        stopped = study.dlk("stop", "runs", "--wait", 0)
+    assert stopped.code == 1 and "Still running: level=1" in stopped.err
+
+
 def test_a_shell_that_cannot_write_still_sees_that_a_run_is_live(tmp_path, monkeypatch):
     def refuse(self, patience):
         raise PermissionError
@@ -150,7 +204,7 @@ def test_clean_spares_what_is_unfinished_and_what_a_fine_tune_started_from(study
 
 
 def test_clean_spares_what_a_later_stage_needs(study):
-    study.config["_stages"] = {"tune": {}, "confirm": {"_search": {"seed": [5]}}}
+    study.config["_stages"] = {"tune": {}, "confirm": {"_weights": True, "seed": 5}}
     assert study.dlk("train", study.write(), "--stage", "tune").code == 0
     shown = study.dlk("status", "runs").out
     assert "Stage tune: 3 done" in shown and "Stage confirm: not begun" in shown

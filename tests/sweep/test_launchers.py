@@ -1,12 +1,15 @@
 """What every launcher promises. Ray and Slurm take part under scripts/test-clusters."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from dlk.process import devices
 
 WITH_PROCESSES = ["local", "ray", "slurm"]
 
@@ -175,6 +178,9 @@ def test_an_object_that_cannot_travel_is_refused_in_one_line(sweep_on, lab, monk
         (["--launcher=ray", "_launcher.address=h:1", "_launcher.gpus=1.5"], "whole numbers"),
         (["--launcher=slurm", "_launcher.minuts=5"], 'Did you mean "minutes"'),
         (["--launcher=slurm", '_launcher.sbatch={"array": "1-9"}'], "sets --array itself"),
+        (["--launcher=slurm", r'_launcher.sbatch={"comment": "a\nb"}'], "a one-line value"),
+        (["--launcher=slurm", r'_launcher.sbatch={"a\nb": true}'], "a one-line value"),
+        (["--launcher=slurm", r'_launcher.partition="a\nb"'], "a one-line value"),
     ],
 )
 def test_bad_settings_are_refused_with_the_plan(sweep_on, lab, monkeypatch, arguments, message):
@@ -235,3 +241,26 @@ def test_another_shell_sees_the_sweep_and_stops_some_runs_and_then_all(sweep, la
     assert sweep.run().code == 0
     assert set(states(lab).values()) == {"done"}
     assert "resuming from step 2" in Path("runs/x2/log.txt").read_text()
+
+
+@pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])
+def test_a_run_gets_the_gpu_that_other_programs_use_least(sweep_on, lab, monkeypatch, variable):
+    sweep_on("local").count([0])
+    with open("counter.py", "a") as plugin:
+        plugin.write("\nCounter.gpus_wanted = lambda arguments: 1\n")
+        plugin.write(f"Counter.test = lambda self, **_: {{'gpu': int(os.environ['{variable}'])}}\n")
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 0, GPU-a, 70000; echo 1, GPU-b, 3")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{lab.path}:{os.environ['PATH']}")
+    monkeypatch.setenv(variable, "0,1")
+    monkeypatch.setattr("dlk.process.devices.gpus", devices.listed_gpus)
+    assert [run.metrics["gpu"] for run in lab.train()] == [1]
+
+
+def test_a_spawned_run_forks_its_own_workers_as_a_forked_one_does(sweep_on, lab, monkeypatch):
+    sweep_on("local").count([0])
+    with open("counter.py", "a") as plugin:
+        plugin.write("\nfrom multiprocessing import get_start_method as how\n")
+        plugin.write("Counter.test = lambda self, **_: {'forks': int(how() == 'fork')}\n")
+    monkeypatch.setattr("dlk.sweep.launchers.child._can_fork", lambda task: False)
+    assert [run.metrics["forks"] for run in lab.train()] == [sys.platform == "linux"]

@@ -90,7 +90,7 @@ def test_a_run_starts_from_its_own_replicate_and_they_pool(lab, study):
 
 
 def test_a_new_seed_never_starts_from_another_fold(lab, study):
-    study({"manager.fold": [0, 1], "seed": [0]}, again={"seed": 9})
+    study({"manager.fold": [0, 1], "seed": [0]}, again={"_weights": True, "seed": 9})
     lab.train("_pool=manager.fold")
     assert trails("again") == [f"fold={n}_seed=0 > fold={n}_seed=9" for n in (0, 1)]
 
@@ -127,7 +127,7 @@ def test_later_stages_follow_a_change_of_roles(lab, study):
 
 
 def test_a_run_is_trained_anew_once_its_own_replicate_exists(lab, study):
-    search = study(adapt={"_search": {"seed": [1, 2]}})
+    search = study(adapt={"_weights": True, "_search": {"seed": [1, 2]}})
     lab.train()
     search["seed"].append(2)
     assert trained(lab.train())[2:] == ["adapt/x=1_seed=2"]
@@ -177,29 +177,86 @@ def test_a_stage_that_only_changes_a_compared_value_leaves_no_group_behind(lab, 
 @pytest.mark.parametrize(
     ("stage", "words"),
     [
-        ({"_search": {"seed": [7, 8]}}, "only sets the seed"),
+        ({"_search": {"seed": [7, 8]}}, "only changes seeds or folds"),
+        ({"seed": 0}, "only changes seeds or folds"),
+        ({"seed": 7, "threads": 2, "manager.max_epochs": 2}, "only changes seeds or folds"),
+        ({"seed": 7, "manager.max_epochs": 3}, None),
+        ({"datamodule.folds": 2}, "these runs validate on"),
         ({"_search": {"seed": [7, 8]}, "_weights": True}, None),
-        ({"_search": {"datamodule.fold": [1, 2]}}, "rows that these runs validate on"),
+        (
+            {"_search": {"datamodule.fold": [1, 2]}, "_weights": True},
+            "these runs validate on",
+        ),
         ({"_search": {"datamodule.fold": [1, 2]}, "_weights": False}, None),
-        ({"datamodule.folds": None, "datamodule.fold": 0}, "rows that these runs validate on"),
+        ({"datamodule.folds": None, "datamodule.fold": 0}, "these runs validate on"),
         ({"datamodule.fold": 1}, None),
     ],
 )
-def test_weights_that_would_flatter_a_stage_are_pointed_out(lab, stage, words):
+def test_weights_that_would_flatter_a_stage_are_refused(lab, stage, words):
     lab.task["datamodule"] = {"_name": "basic", "config": {"folds": 3}}
     lab.config["root"]["_search"] = {"datamodule.fold": [0, 1]}
     lab.config["_stages"] = {"tune": {}, "next": stage}
     result = lab.dlk("train", lab.write(), "--dry-run")
-    assert result.code == 0, result.err
+    assert result.code == (2 if words else 0), result.err
     assert words in result.err if words else "warning" not in result.err
 
 
-def test_a_checkpoint_from_another_fold_is_pointed_out(lab):
+def test_a_seed_of_another_name_is_no_reason_to_go_on_from_weights(lab, study):
+    study({"manager.x": [0, 1], "manager.fold": [0]}, again={"_search": {"manager.fold": [5, 6]}})
+    with pytest.raises(ConfigError, match="add _weights: false"):
+        lab.train("_pool=manager.fold")
+    lab.config["_stages"]["again"]["manager.x"] = 0  # which may not be the winner's
+    assert len(trained(lab.train("_pool=manager.fold"))) == 4
+
+
+def test_a_stage_that_lacks_its_weights_says_so_and_blames_nothing_else(lab, study):
+    search = study({"seed": [0]}, longer={"manager.x": 3})
+    lab.train(stage="tune")
+    next(Path("runs/tune").glob("*/checkpoints/best.ckpt")).unlink()
+    search["seed"].append(1)
+    result = lab.dlk("train", lab.write(), "--workers", "1")
+    assert result.code == 1 and "which is not there" in result.err
+    assert "_exclude" not in result.err
+
+
+@pytest.mark.parametrize("sampler", [None, {"_name": "random", "config": {"trials": 2}}])
+def test_stages_that_are_added_to_a_finished_sweep_take_over_its_runs(lab, study, sampler):
+    study({"manager.x": "uniform(0, 1)" if sampler else [0, 1], "seed": [0, 1]}, confirm=CONFIRM)
+    added, lab.config["_sampler"] = lab.config.pop("_stages"), sampler
+    before = sorted(run.name for run in lab.train())
+    lab.config["_stages"] = added
+    assert "4 stored runs will move" in lab.dlk("train", lab.write(), "--dry-run").err
+    assert not Path("runs/tune").exists()
+    assert [name.split("/")[0] for name in trained(lab.train())] == ["confirm"] * 2
+    assert sorted(path.name for path in Path("runs/tune").glob("x=*")) == before
+    assert trained(lab.train()) == [] and not any(Path("runs").glob("x=*"))
+    assert lab.dlk("train", f"runs/tune/{before[0]}", "seed=2").code == 0
+    assert len(trails("tune")) == 5
+
+
+def test_a_first_stage_takes_no_run_with_other_values(lab, study):
+    study({"manager.x": [0, 1]}, confirm=CONFIRM)
+    added = lab.config.pop("_stages")
+    lab.train()
+    lab.config["_stages"] = added | {"tune": {"manager.goal": 0}}
+    assert len(trained(lab.train())) == 4 and len([*Path("runs").glob("x=*")]) == 2
+
+
+def test_a_finished_study_writes_nothing(lab, study):
+    study(variants=VARIANTS, confirm=CONFIRM)
+    lab.train()
+    written = {file: file.stat().st_mtime_ns for file in Path("runs").rglob("*.json")}
+    lab.train()
+    assert written == {file: file.stat().st_mtime_ns for file in Path("runs").rglob("*.json")}
+
+
+def test_a_checkpoint_from_another_fold_is_refused(lab):
     lab.task["datamodule"] = {"_name": "basic", "config": {"folds": 3}}
     (run,) = lab.train()
     for fold in (0, 1):
         words = f"datamodule.fold={fold}", "--ckpt", run.path, "--dry-run"
-        assert ("validate on" in lab.dlk("train", lab.write(), *words).err) == bool(fold)
+        result = lab.dlk("train", lab.write(), *words)
+        assert (result.code, "validate on" in result.err) == (2 * fold, bool(fold))
 
 
 def test_a_variant_that_changes_nothing_is_pointed_out(lab, study):

@@ -31,10 +31,14 @@ FORKABLE = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 class Children:
     """The tasks that run on one machine: the command's own, a Ray node or a Slurm job's."""
 
-    def __init__(self, work: Work, *, reuses: bool = False) -> None:
+    def __init__(
+        self, work: Work, environment: Mapping[str, str] | None = None, *, reuses: bool = False
+    ) -> None:
         """With `reuses`, a child whose task only started a program takes the next such task."""
         importlib.import_module("filelock")  # or each fork would import it anew
-        self._work, self._reuses = work, reuses
+        self._work, self._environment, self._reuses = work, environment or {}, reuses
+        self.has_lost_any = False
+        """Whether a task's process was killed, and so may have left programs running."""
         self._bundle = work if isinstance(work, Bundle) else None
         self.gpus: dict[Child, Sequence[str]] = {}
         """Each running child, with the GPUs that it was given."""
@@ -42,9 +46,9 @@ class Children:
 
     def start(self, task: Task, gpus: Sequence[str] | None = None) -> None:
         """Start a task on these GPUs. Without `gpus`, it sees all that this process sees."""
-        environment = {"OMP_NUM_THREADS": str(task[0].spec.threads)}
+        environment = {**self._environment, "OMP_NUM_THREADS": str(task[0].spec.threads)}
         if gpus is not None:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            environment[devices.visibility_variable()] = ",".join(gpus)
         stays = self._reuses and all(job.spec.leaves_no_trace for job in task)
         for child in self._idle if stays else ():
             if child.environment == environment and child.take(task):
@@ -64,10 +68,16 @@ class Children:
             if child.has_gone_idle():
                 self._idle.append(child)
                 ended.append(Ended(child.task))
-            elif child.process.is_alive():
-                continue
-            else:
+            elif not child.process.is_alive():
+                self.has_lost_any |= child.process.exitcode != 0
                 ended.append(Ended(child.task, child.finish()))
+            elif any(job.folder.is_forced_to_stop for job in child.task):
+                self.has_lost_any = True
+                child.process.kill()
+                child.finish()
+                ended.append(Ended(child.task))
+            else:
+                continue
             del self.gpus[child]
         return ended
 
@@ -76,6 +86,7 @@ class Children:
             child.stop(signum)
 
     def kill(self) -> None:
+        self.has_lost_any |= bool(self.gpus)
         children, self.gpus, self._idle = [*self.gpus, *self._idle], {}, []
         for child in children:
             child.process.kill()
@@ -172,7 +183,9 @@ def _main(
     orders: Connection,
     stays: bool,
 ) -> None:
-    signals.exit_with_parent()
+    signals.die_with_parent()
+    if sys.platform == "linux":  # a spawned run's loader workers are forks, as a forked run's are
+        multiprocessing.set_start_method("fork", force=True)
     os.environ.update(environment)
     # A terminal's Ctrl-C arrives here too; only the parent forces at the second.
     with signals.catching(repeat_raises=False):

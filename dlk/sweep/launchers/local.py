@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import os
 from collections import Counter
 from collections.abc import Sequence
 
-from dlk.process import devices, startup
+from dlk.process import devices, startup, trees
 from dlk.runs.spec import Job
 from dlk.sweep.launchers.base import Ended, Launcher, Task, Work
 from dlk.sweep.launchers.child import Children
@@ -16,21 +18,26 @@ class Local(Launcher):
     """This machine: `--workers` runs at a time, by default one per GPU or per core."""
 
     def open(self, work: Work, jobs: Sequence[Job], workers: int | None) -> None:
-        self._children = Children(work, reuses=True)
+        self._mark = os.urandom(16).hex()
+        self._children = Children(work, {trees.MARK: self._mark}, reuses=True)
         wanted = {job.spec.gpus for job in jobs}
         self._gpus = devices.gpus() if any(wanted) else []
+        self._emptiest = devices.emptiest_first(self._gpus)
         gpus_each = len(self._gpus) if devices.ALL_GPUS in wanted else max(wanted)
         threads_each = max(job.spec.threads for job in jobs)
         usual = len(self._gpus) // gpus_each if self._gpus else devices.cores() // threads_each
-        self.slots = workers or max(usual, 1)
+        self.slots = workers or (1 if any(wanted) and devices.has_apple_gpu() else max(usual, 1))
         if len(jobs) > 2:
             work.warm((jobs[0],))
         startup.freeze_heap()  # or each child's first collection would copy the whole heap
+        self._reaper = contextlib.ExitStack()
+        """Ends the programs that the runs have started, if this command is killed."""
+        self._reaper.enter_context(trees.ending_started(self._mark))
 
     def submit(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             load = Counter(gpu for gpus in self._children.gpus.values() for gpu in gpus)
-            idlest, wanted = sorted(self._gpus, key=load.__getitem__), task[0].spec.gpus
+            idlest, wanted = sorted(self._emptiest, key=load.__getitem__), task[0].spec.gpus
             gpus = self._gpus if wanted == devices.ALL_GPUS else idlest[:wanted]
             self._children.start(task, gpus or None)
 
@@ -42,6 +49,9 @@ class Local(Launcher):
 
     def close(self) -> None:
         self._children.kill()
+        if self._children.has_lost_any and os.name == "posix":
+            trees.Tree(-1, self._mark).kill()
+        self._reaper.close()
         gc.unfreeze()
 
 

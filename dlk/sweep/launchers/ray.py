@@ -289,7 +289,7 @@ def _was_cut_short(job: Job) -> bool:
         record = record_of(job)
         has_begun = record and record.attempts > job.seen_attempts
         if record and has_begun and record.state in ("running", "interrupted"):
-            return not job.folder.is_live()
+            return not job.folder.is_live() and not job.folder.is_stopped
     return False
 
 

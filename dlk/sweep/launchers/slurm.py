@@ -34,6 +34,14 @@ from dlk.sweep.launchers.slurm_watch import JobWatcher
 
 _OURS = ("array", "job-name", "output", "error", "signal", "dependency", "wrap", "no-requeue")
 _RETRY_SECONDS = 30
+_VARIABLES = {
+    "time": "TIMELIMIT",
+    "mem": "MEM_PER_NODE",
+    "array": "ARRAY_INX",
+    "requeue": "NO_REQUEUE",
+    "switches": "REQ_SWITCH",
+}
+"""The options that sbatch also takes from a variable of another name, after `SBATCH_`."""
 
 
 class Slurm(Launcher):
@@ -74,6 +82,9 @@ class Slurm(Launcher):
             **{key: value for key, value in named.items() if value},
             **{key: value for key, value in more.items() if value is not False},
         }
+        for key, value in self._options.items():  # each becomes a line of the job's script
+            if not re.fullmatch(r"[\w-]+", key) or not str(value).isprintable():
+                raise ValueError(f"sbatch option {key!r} must be a name with a one-line value.")
         self._watch = JobWatcher()
         self._backlog: list[Task] = []
         """The tasks that Slurm's submit limit has had no room for."""
@@ -90,8 +101,9 @@ class Slurm(Launcher):
         cpus = self.cpus or max(job.spec.threads for job in jobs)
         self._options = {"cpus-per-task": cpus, **self._options}
         save_dirs = {job.folder.path.parent for job in jobs}
-        if odd := [path for path in save_dirs if "%" in str(path) or "\\" in str(path)]:
-            raise ConfigError(f'Slurm cannot log under {odd[0]}: rename it without "%" and "\\".')
+        if odd := [p for p in map(str, save_dirs) if {*p} & {*"%\\"} or not p.isprintable()]:
+            hint = 'Choose a save_dir without "%", "\\" and line breaks.'
+            raise ConfigError(Diagnostic(f"Slurm cannot log under {odd[0]!r}.", hint=hint))
         try:
             slurm_queue.try_out(self._options)
             self._largest = slurm_queue.largest_array()
@@ -261,7 +273,7 @@ class Slurm(Launcher):
         )
         try:
             # submitit prints a refusal besides raising it.
-            with contextlib.redirect_stderr(io.StringIO()), executor.batch():
+            with _outranking(options), contextlib.redirect_stderr(io.StringIO()), executor.batch():
                 submitted = [
                     executor.submit(run_job, array, index, self.requeues)
                     for index in range(len(shares))
@@ -300,6 +312,19 @@ def _remove_old(arrays: set[Array]) -> None:
     for array in arrays:
         if time.time() - os.path.getmtime(array.path) > 24 * 3600:
             shutil.rmtree(array.path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _outranking(options: SbatchOptions) -> Iterator[None]:
+    """Hide the SBATCH_ variables that would win over these options in a job's script."""
+    keys = [*options, *_OURS]
+    names = [f"SBATCH_{name}".upper().replace("-", "_") for name in keys]
+    names += [f"SBATCH_{_VARIABLES[key]}" for key in keys if key in _VARIABLES]
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 @contextlib.contextmanager

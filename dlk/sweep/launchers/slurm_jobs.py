@@ -40,6 +40,7 @@ class Array:
         array = cls(home(save_dir) / f"dlk-{os.urandom(6).hex()}")
         array.path.mkdir(parents=True)
         # All in one pickle, which then holds once what the tasks share, such as a pruner's lists.
+        (array.path / "work.pkl").touch(mode=0o600)  # it holds the user's code
         (array.path / "work.pkl").write_bytes(masked(pickle.dumps((bundle, pack(shares)))))
         write_json(array.path / "runs.json", {"parallel": parallel, "jobs": manifest})
         return array
