@@ -10,7 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dlk.cli.compare import show
@@ -20,6 +20,7 @@ from dlk.process import signals
 from dlk.report.comparison import Contrast, Differences, Side
 from dlk.runs.folder import list_folders
 from dlk.runs.grouping import SEED, pooled_values, replicate_key, token
+from dlk.runs.plan import study_dir
 from dlk.runs.record import Record
 from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Task
@@ -27,6 +28,7 @@ from dlk.sweep.queue import JobQueue
 from dlk.sweep.search.grid import GridSearch
 from dlk.sweep.sweep import Sweep
 from dlk.train import Train, make_sweep
+from dlk.usercode.ledger import sharing_ledger
 
 MakeTrain = Callable[[Sequence[str]], Train]
 """Makes the command's `Train`, with further overrides."""
@@ -49,28 +51,30 @@ def train_against(
         raise SweepFailed(pairs.problem or f"{pairs.folder} has no run with a score.")
 
 
-def sweep_beside(baseline: Side, make_train: MakeTrain) -> Sweep:
+@contextlib.contextmanager
+def sweep_beside(baseline: Side, make_train: MakeTrain) -> Iterator[Sweep]:
     """The study's sweep. If A lies in the study's save_dir, each edit gets a folder beside it."""
     train = make_train([])
     plan = train._dlk.project.plan
     _refuse_several_settings(plan, baseline.first.record)
-    home = Path(os.path.normpath(save_dir_of(plan.runs[0].root))).expanduser().resolve()
-    theirs, pattern = baseline.first.folder.save_dir.resolve(), rf"{re.escape(home.name)}-edit(\d+)"
+    home = Path(save_dir_of(plan.runs[0].root)).expanduser().resolve()
+    theirs, pattern = baseline.first.folder.save_dir.resolve(), rf"{re.escape(home.name)}-edit\d+"
     edits = [f.path for f in list_folders(home.parent) if re.fullmatch(pattern, f.name)]
-    if theirs not in (home, *edits):
-        return _grid(train)
-    last = max((int(path.name.rpartition("edit")[2]) for path in edits), default=0)
 
-    def in_folder(number: int) -> Sweep:
-        folder = os.path.relpath(f"{home}-edit{number}")
-        return _grid(make_train([f"root.config.save_dir={json.dumps(folder)}"]))
+    def train_in(folder: Path) -> Train:
+        return make_train([f"root.config.save_dir={json.dumps(os.path.relpath(folder))}"])
 
-    if last and theirs != Path(f"{home}-edit{last}"):
+    if theirs in (home, *edits):
+        number = max((int(path.name.rpartition("edit")[2]) for path in edits), default=0)
+        last, home, sweep = Path(f"{home}-edit{number}"), Path(f"{home}-edit{number + 1}"), None
         with contextlib.suppress(ConfigError):  # the last folder holds another edit
-            sweep = in_folder(last)
-            if any(job.action != "train" for job in sweep.jobs):
-                return sweep
-    return in_folder(last + 1)
+            sweep = _grid(train_in(last)) if number and last != theirs else None
+        if sweep and any(job.action != "train" for job in sweep.jobs):
+            yield sweep
+            return
+        train = train_in(home)
+    with sharing_ledger(study_dir(theirs), home):
+        yield _grid(train)
 
 
 def _grid(train: Train) -> Sweep:
@@ -107,8 +111,10 @@ class Pairs(JobQueue):
         self._is_busy, self._done = False, [job for job in sweep.jobs if job.is_finished]
         # The order follows from what exists, never from a score, which would bias the test.
         self._left = sorted(sweep.jobs, key=lambda j: (not self._has_partner(j), not j.is_finished))
-        partner = baseline.runs.get(replicate_key(self._left[0].spec), baseline.first)
-        Differences(partner.record, self._left[0].new_record()).refuse_other_scores(
+        first = self._left[0]
+        inputs = {name: each for name, each in first.spec.inputs.items() if os.path.exists(name)}
+        partner = baseline.runs.get(replicate_key(first.spec), baseline.first)
+        Differences(partner.record, first.new_record(reads={"inputs": inputs})).refuse_other_scores(
             f"{baseline.label} and {self.folder}", same_validation=same_validation
         )
         self._look()

@@ -100,9 +100,9 @@ def train(
         show_unchecked(config, edits, search or [], presets or [], only, stage, as_json=as_json)
         return
 
+    from dlk.cli.plan import show_checked
     from dlk.managers.base import TrainerFailed
     from dlk.sweep.stages import Stages
-    from dlk.sweep.sweep import Sweep
     from dlk.train import Train, make_sweep
 
     def make_train(more: Sequence[str]) -> Train:
@@ -129,16 +129,16 @@ def train(
         from dlk.cli.against import sweep_beside, train_against
         from dlk.report.comparison import Side
 
-        baseline = Side.of(against)
-        sweep: Sweep | Stages = (ours := sweep_beside(baseline, make_train))
-        if not dry_run:
-            train_against(ours, baseline, margin, same_validation=same_validation, as_json=as_json)
-            return
-    else:
-        sweep = make_sweep(make_train([]))
+        with sweep_beside(baseline := Side.of(against), make_train) as ours:
+            if dry_run:
+                show_checked(ours, as_json=as_json)
+            else:
+                train_against(
+                    ours, baseline, margin, same_validation=same_validation, as_json=as_json
+                )
+        return
+    sweep = make_sweep(make_train([]))
     if dry_run:
-        from dlk.cli.plan import show_checked
-
         show_checked(sweep, as_json=as_json)
         return
     is_staged = isinstance(sweep, Stages)

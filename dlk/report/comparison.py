@@ -78,8 +78,11 @@ class Differences:
         # What a folder did not record is not compared.
         kinds = [kind for kind in a.reads if kind in b.reads]
         reads = {kind: _changed(a.reads[kind], b.reads[kind]) for kind in kinds}
-        named = (name for kind in ("inputs", "files", "listings") for name in reads.get(kind, ()))
-        self.files = list(dict.fromkeys(named))
+        files = reads.get("inputs", {}) | reads.get("files", {}) | reads.get("listings", {})
+        # A file that was only moved has the same digest under another name on the other side.
+        gone = {old for old, new in files.values() if not new}
+        moved = {new for old, new in files.values() if not old and new in gone}
+        self.files = [name for name, (old, new) in files.items() if (old or new) not in moved]
         self.variables, self.packages = [*reads.get("variables", {})], reads.get("packages", {})
 
     def refuse_other_scores(self, labels: str, *, same_validation: bool) -> None:
@@ -88,20 +91,23 @@ class Differences:
         if (a.objective, a.score) != (b.objective, b.score):
             ways = " and ".join(f"{r.monitor} ({r.mode}, {value_text(r.score)})" for r in (a, b))
             raise ConfigError(f"{labels} were scored by different monitors: {ways}.")
-        if paths := [
-            path for path in loss_shapers([a, b], a.monitor) if path.startswith(LOSS_BLOCK)
-        ]:
-            message = f"{labels} differ in {short_path(paths[0])}, and so in what {a.monitor} is."
-            raise ConfigError(Diagnostic(message, hint="Monitor a metric that both share."))
-        message = f"{labels} were scored on different validation data"
-        if paths := [p for p in self.values if shapes_the_scored(p) or p in _ALSO_SCORED]:
-            raise ConfigError(f"{message}: they differ in {some([*map(short_path, paths)])}.")
-        data = [name for name in self.files if PurePath(name).suffix not in _SETTINGS_SUFFIXES]
-        data += ["data_path"] * (a.hashes.get("data") != b.hashes.get("data"))
-        if data and not same_validation:
-            message = f"{message.replace('were', 'may have been', 1)}: they differ in {some(data)}."
-            hint = "If that leaves the validation examples as they were, pass --same-validation."
-            raise ConfigError(Diagnostic(message, hint=hint))
+        losses = loss_shapers([a, b], a.monitor)
+        sure = [path for path in self.values if shapes_the_scored(path) or path in _ALSO_SCORED]
+        sure += [path for path in losses if path.startswith(LOSS_BLOCK)]
+        doubts = [name for name in self.files if PurePath(name).suffix not in _SETTINGS_SUFFIXES]
+        if not self.files:  # built-in data, or a folder that recorded no reads
+            doubts += [short_path(p) for p, both in self.values.items() if "sha256:" in repr(both)]
+        if a.hashes.get("data") != b.hashes.get("data") and not doubts:
+            doubts.append("data_path")
+        doubts += map(short_path, losses)
+        what = "scored on different validation data, or by a different loss: they differ in"
+        if sure:
+            raise ConfigError(f"{labels} were {what} {some([*map(short_path, sure)])}.")
+        if doubts and not same_validation:
+            hint = f"If that has no bearing on how {a.monitor} is measured, pass --same-validation."
+            raise ConfigError(
+                Diagnostic(f"{labels} may have been {what} {some(doubts)}.", hint=hint)
+            )
 
 
 class Contrast:

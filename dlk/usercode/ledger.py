@@ -10,11 +10,13 @@ import contextlib
 import functools
 import math
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from dlk.files import link_or_copy
 from dlk.usercode import digests
 from dlk.usercode.site._dlk_observer import append
 
@@ -176,6 +178,21 @@ def ledger_of(study_dir: Path, home: str) -> Ledger:
 
 
 _ledger = functools.lru_cache(maxsize=8)(Ledger)
+
+
+@contextlib.contextmanager
+def sharing_ledger(old: Path, new: Path) -> Iterator[None]:
+    """Give a new save_dir an old one's ledger, so that neither takes the other's cache for data."""
+    with contextlib.suppress(OSError):  # it is not new, or the old one's runs wrote nothing
+        (old / ".written").stat()
+        new.mkdir(parents=True)
+        link_or_copy(old / ".written", new / ".written")
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if os.listdir(new) == [".written"]:  # after a refusal or a dry run
+                shutil.rmtree(new)
 
 
 def now(kind: str, run: str, name: str, flags: str, digest: str = "") -> Write:

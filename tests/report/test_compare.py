@@ -119,6 +119,7 @@ def test_against_leads_from_stale_runs_to_a_verdict_on_few_seeds(study, manager)
     assert study.go("--search", "seed=range(2)").code == 0
     edit("GAIN = 0", "GAIN = 2")
     edit("STREAM = 1", "STREAM = 2")
+    assert "dlk-train study.hjson --against runs" in study.go().err
     asked = study.go("--against", "runs")
     assert asked.code == 0, asked.err
     assert asked.out.startswith("runs-edit1 is better than runs") and asked.out.count("\n") == 3
@@ -162,6 +163,32 @@ def test_other_monitors_or_data_are_refused_before_anything_trains(study):
     assert refusal.code == 2 and "--same-validation" in refusal.err and len(calls()) == 1
     assert study.go("--against", "runs", "--same-validation").out.startswith("Undecided")
     assert study.dlk("compare", "runs", "runs-edit1").code == 2
+
+
+def test_what_the_runs_cache_beside_their_data_is_no_difference(study):
+    Path("data").mkdir()
+    Path("data/rows").write_text("1")
+    study.config["root"]["task"]["manager"]["config"]["inputs"] = ["data"]
+    edit("    return", '    open(f"data/cache{GAIN}", "w").close()\n    return')
+    study.go("--search", "seed=range(2)")
+    edit("GAIN = 0", "GAIN = 2")
+    assert study.go("--against", "runs", "--dry-run").code == 0 and not Path("runs-edit1").exists()
+    asked = study.go("--against", "runs")
+    assert asked.code == 0 and " is better " in asked.out, asked.err
+
+
+def test_an_edited_settings_file_is_compared_and_an_edited_table_is_refused(study):
+    edit("GAIN = 0", "GAIN = 0\nread = lambda name: float(open(name).read())")
+    edit("10 - GAIN", 'read("level.yaml") + read("valid.csv")')
+    for name in ("level.yaml", "valid.csv"):
+        Path(name).write_text("5")
+    study.go("--search", "seed=range(6)")
+    Path("level.yaml").write_text("1")
+    found = json.loads(study.go("--against", "runs", "--json").out)
+    assert (found["verdict"], found["files"]) == ("better", ["level.yaml"])
+    Path("valid.csv").write_text("4")
+    refusal = study.go("--against", "runs")
+    assert refusal.code == 2 and "valid.csv" in refusal.err
 
 
 def test_a_sweep_is_told_how_to_ask_about_its_winner(study):

@@ -27,7 +27,7 @@ class Walker:
 
     def fit(self, model, datamodule):
         context, folder = self.context, self.context.folder
-        fate = json.loads(Path("fate").read_text()) if Path("fate").exists() else {}
+        fate = json.loads(Path(".cache/fate").read_text()) if Path(".cache/fate").exists() else {}
         if fate.get(folder.name) == "fail":
             raise RuntimeError("broke")
         if fate.get(folder.name) == "stop":
@@ -67,7 +67,8 @@ def trained(results):
 
 
 def fate(**by_name):
-    Path("fate").write_text(json.dumps(by_name))
+    Path(".cache").mkdir(exist_ok=True)
+    Path(".cache/fate").write_text(json.dumps(by_name))
 
 
 def test_each_group_goes_on_from_its_own_winner(lab, study):
