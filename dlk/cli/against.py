@@ -25,7 +25,7 @@ from dlk.runs.record import Record
 from dlk.runs.spec import Job, RunResult
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue
-from dlk.sweep.search.grid import GridSearch
+from dlk.sweep.search.race import Race
 from dlk.sweep.sweep import Sweep
 from dlk.train import Train, make_sweep
 from dlk.usercode.ledger import sharing_ledger
@@ -79,8 +79,9 @@ def sweep_beside(baseline: Side, make_train: MakeTrain) -> Iterator[Sweep]:
 
 def _grid(train: Train) -> Sweep:
     sweep = make_sweep(train)
-    if not isinstance(sweep, Sweep) or type(sweep.search) is not GridSearch:
-        raise ConfigError("--against chooses the seeds to train itself. Remove _race.")
+    assert isinstance(sweep, Sweep)
+    if isinstance(sweep.search, Race):  # here the verdict chooses the seeds
+        sweep.search = sweep.search.entrants
     return sweep
 
 

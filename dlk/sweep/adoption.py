@@ -11,6 +11,7 @@ from dlk.runs import identity
 from dlk.runs.folder import RunFolder
 from dlk.runs.spec import RunSpec
 from dlk.runs.store import RunStore
+from dlk.sweep.search.race import Race
 from dlk.sweep.search.sampled import SampledSearch
 from dlk.sweep.sweep import Sweep
 
@@ -23,7 +24,8 @@ def find(save_dir: Path, first: Sweep) -> dict[Path, RunSpec]:
     if first.plan.stage and (name := first.plan.stage.name) in store.records:
         raise ConfigError(f'{save_dir / name} is a run. Give the stage "{name}" another name.')
     specs = [job.spec for job in first.search.every_job if job.action == "train"]
-    for space in first.search.spaces if isinstance(first.search, SampledSearch) else ():
+    search = first.search.entrants if isinstance(first.search, Race) else first.search
+    for space in search.spaces if isinstance(search, SampledSearch) else ():
         for point in filter(None, {space.point_of(record) for record in store.records.values()}):
             with contextlib.suppress(ConfigError):  # this config cannot make that point
                 specs += first.checker.specs(space.runs(point))
