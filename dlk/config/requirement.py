@@ -16,6 +16,8 @@ from dlk.config.node import Node
 # As in val/acc or ndcg@10; any other name goes in backticks.
 _NAME = re.compile(r"`([^`]+)`|(?<![\w.])[^\W\d]\w*(?:[/.][^\W\d]\w*|@\w+)*")
 _ORDER = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_ARITHMETIC = (ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.UnaryOp, ast.USub)
+_PARTS = (ast.Compare, *_ORDER, ast.Eq, ast.NotEq, *_ARITHMETIC, ast.Name, ast.Load, ast.Constant)
 
 
 class Requirement:
@@ -76,23 +78,8 @@ def read_requirement(document: Node) -> Requirement | None:
 
 def _is_condition(tree: ast.expr) -> bool:
     """Whether it compares numbers, with no more than arithmetic, `and`, `or` and `not`."""
-    match tree:
-        case ast.BoolOp(_, parts):
-            return all(map(_is_condition, parts))
-        case ast.UnaryOp(ast.Not(), part):
-            return _is_condition(part)
-        case ast.Compare(left, ops, rights):
-            is_order = all(isinstance(op, (*_ORDER, ast.Eq, ast.NotEq)) for op in ops)
-            return is_order and all(map(_is_arithmetic, [left, *rights]))
-    return False
-
-
-def _is_arithmetic(tree: ast.expr) -> bool:
-    match tree:
-        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() | ast.Pow(), right):
-            return _is_arithmetic(left) and _is_arithmetic(right)
-        case ast.UnaryOp(ast.USub(), part):
-            return _is_arithmetic(part)
-        case ast.Name() | ast.Constant(int() | float()):
-            return True
-    return False
+    if isinstance(tree, ast.BoolOp):
+        return all(map(_is_condition, tree.values))
+    if isinstance(tree, ast.UnaryOp) and isinstance(tree.op, ast.Not):
+        return _is_condition(tree.operand)
+    return isinstance(tree, ast.Compare) and all(isinstance(n, _PARTS) for n in ast.walk(tree))

@@ -112,6 +112,12 @@ class Setting:
         values = [x for run in self.counted.values() if is_number(x := run.value(metric))]
         return Stat.of(values) if values else None
 
+    def shortfall(self, required: Requirement | None) -> float | None:
+        """How far the setting's means are from meeting `_require`; None if they meet it."""
+        if required is None:
+            return None
+        return required.shortfall({n: stat.mean for n in required.names if (stat := self.stat(n))})
+
 
 def pool(runs: Sequence[StoredRun], grouping: Grouping | None = None) -> list[Setting]:
     """The settings of these runs, not yet ranked. Stale runs never pool with fresh ones."""
@@ -216,8 +222,7 @@ def _claim(ranking: list[Setting]) -> tuple[bool, bool, bool, str]:
 def _mark_infeasible(ranking: list[Setting]) -> None:
     if required := requirement(ranking):
         for setting in (each for each in ranking if each.standing < Standing.UNRANKED):
-            stats = {name: setting.stat(name) for name in required.names}
-            if not required.holds({name: stat.mean for name, stat in stats.items() if stat}):
+            if setting.shortfall(required) is not None:
                 setting.standing = Standing.INFEASIBLE
 
 

@@ -458,7 +458,7 @@ def test_a_run_begun_fused_goes_on_alone_and_predicts(own, interrupt, assert_equ
 def test_pruned_and_diverged_runs_leave_the_others(own):
     lab = own("    pass", lr=[1e30, 0.0, 1e-4, 1e-3, 0.003, 0.03, 0.05])
     del lab.config["root"]["_search"]["seed"]
-    lab.config["_pruner"] = {"_name": "asha"}
+    lab.config["_pruner"] = {"_name": "asha", "config": {"grace": 2}}
     with pytest.raises(SweepFailed) as failure:
         Train(lab.config, overrides=["manager.max_epochs=3"], fuse=True).run()
     runs = failure.value.records

@@ -167,7 +167,7 @@ def test_divergence_is_seen_at_a_step_that_has_no_row(lab):
 
 
 def test_a_pruned_run_keeps_its_metrics_and_its_state(lab):
-    lab.config["_pruner"] = {"_name": "asha"}
+    lab.config["_pruner"] = {"_name": "asha", "config": {"grace": 2}}
     best, *others = lab.train(search=["manager.hyperparameters.rate=[1, 2, 3, 4, 5, 6]"])
     pruned = [run for run in others if run.state == "pruned"]
     assert best.state == "done" and pruned

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -196,3 +197,16 @@ def test_a_bad_section_is_refused_with_its_line(lab, study, section, words):
 def test_a_requirement_says_how_far_it_is_from_being_met(text, shortfall):
     means = {"val/acc": 0.75, "parameters": 2e6, "top-5": 1, "ndcg@10": 1}
     assert Requirement(text).shortfall(means) == shortfall
+
+
+def test_the_manuals_examples_train(lab, repository):
+    page = (repository / "docs/search.md").read_text()
+    raced, sampled = re.findall(r"```hjson\n(.*?)```", page, re.DOTALL)
+    Path("raced.hjson").write_text(raced)
+    Path("sampled.hjson").write_text(sampled)
+    small = ["_sampler.trials=3", "manager.max_epochs=1"]
+    own, *others = dlk.Train("sampled.hjson", overrides=small, workers=0).run()
+
+    assert lab.record(own.path)["values"]["task.imodel.optimizer._name"] == "adamw"
+    assert all(("sgd" in run.name) == ("momentum" in run.name) for run in others)
+    assert len(json.loads(lab.dlk("train", "raced.hjson", "--dry-run", "--json").out)) == 8

@@ -10,8 +10,8 @@ import pytest
 from dlk import Train
 from dlk.config import Distribution
 from dlk.errors import ConfigError, SweepFailed
-from dlk.sweep.search import sampled, samplers
-from dlk.sweep.search.space import rounded
+from dlk.sweep.search import sampled
+from dlk.sweep.search.space import TrialOutcome, rounded
 from dlk.train import make_sweep
 
 BOWL = """
@@ -183,7 +183,7 @@ def test_a_trial_scores_the_mean_of_its_seeds(lab, study):
     (trial,) = make_sweep(Train(lab.config)).search.by_point.values()
 
     mean = statistics.fmean(result.metrics["val_loss"] for result in results)
-    assert trial.outcome(None, None) == samplers.TrialOutcome(trial.point, "done", mean)
+    assert trial.outcome(None, None) == TrialOutcome(trial.point, "done", mean)
 
 
 def test_lists_alone_are_sampled_without_repeats_until_none_is_left(lab, study, capsys):

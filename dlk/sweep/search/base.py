@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dlk.config import PlannedRun, Requirement
+from dlk.config import PlannedRun
 from dlk.errors import ConfigError
 from dlk.report.ranking import Setting
 from dlk.runs.grouping import Comparison, stratum
@@ -78,9 +78,3 @@ def as_setting(runs: Mapping[Job, StoredRun | None]) -> Setting | None:
     replicates = {run: (job.spec.seed, stratum(job.spec)) for job, run in runs.items() if run}
     comparison = Comparison(*next(iter(runs)).spec.objective, data="")
     return Setting(replicates, comparison) if len(replicates) == len(runs) else None
-
-
-def shortfall(setting: Setting, requirement: Requirement | None) -> float | None:
-    """How far a setting's means are from meeting `_require`; None if they meet it."""
-    stats = {name: setting.stat(name) for name in requirement.names} if requirement else {}
-    return requirement and requirement.shortfall({n: s.mean for n, s in stats.items() if s})

@@ -21,15 +21,7 @@ from dlk.runs.record import Record
 from dlk.runs.spec import Job, RunSpec
 from dlk.runs.store import StoredRun
 from dlk.sweep.queue import JobQueue, Rounds
-from dlk.sweep.search.base import (
-    Candidates,
-    Say,
-    Schedule,
-    Strategy,
-    as_setting,
-    shortfall,
-    stored_run,
-)
+from dlk.sweep.search.base import Candidates, Say, Schedule, Strategy, as_setting, stored_run
 from dlk.sweep.selection import select
 
 _SMALLEST_FIELD = 16
@@ -183,7 +175,7 @@ class Race(Strategy):
         setting = as_setting({job: self._run(job) for job in jobs})
         if not setting or setting.standing > Standing.DROPPED:
             return {}
-        is_infeasible = shortfall(setting, self.plan.requirement) is not None
+        is_infeasible = setting.shortfall(self.plan.requirement) is not None
         return {} if is_infeasible else setting.losses(*jobs[0].spec.objective)
 
     def _run(self, job: Job) -> StoredRun | None:

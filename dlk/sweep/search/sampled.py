@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlk.config import Requirement
 from dlk.errors import ConfigError, Diagnostic
@@ -31,19 +31,13 @@ from dlk.runs.spec import Job, RunResult, RunSpec
 from dlk.runs.store import state_of
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue
-from dlk.sweep.search.base import (
-    Candidates,
-    Say,
-    Schedule,
-    Strategy,
-    as_setting,
-    shortfall,
-    stored_run,
-)
+from dlk.sweep.search.base import Candidates, Say, Schedule, Strategy, as_setting, stored_run
 from dlk.sweep.search.pruning import read_decision
-from dlk.sweep.search.samplers import Sampler, TrialOutcome
-from dlk.sweep.search.space import Space, TrialPoint
+from dlk.sweep.search.space import Space, TrialOutcome, TrialPoint
 from dlk.sweep.selection import select
+
+if TYPE_CHECKING:  # it imports Optuna, which a grid does not need
+    from dlk.sweep.search.samplers import Sampler
 
 
 @dataclass(eq=False)
@@ -71,7 +65,7 @@ class Trial:
         if not states <= {*FINISHED}:  # a failed one is retried, so that is not final either
             return TrialOutcome(self.point, "failed" if "failed" in states else "running")
         setting = as_setting({job: stored_run(job) for job in jobs})
-        gap = setting and shortfall(setting, requirement)
+        gap = setting and setting.shortfall(requirement)
         if not setting or not setting.score or setting.standing is Standing.LOST:
             self._final = TrialOutcome(self.point, "failed")
         elif gap is not None and (setting.state == "done" or math.isfinite(gap)):
@@ -100,7 +94,8 @@ class SampledSearch(Strategy):
         self.by_point: dict[TrialPoint, Trial] = {}
         self._trials: dict[Space, list[Trial]] = defaultdict(list)
         """Each group's trials by number, so that the order in which they were found has no say."""
-        self._replicates = None if checker.plan.race_margin is None else 1
+        self.replicates = None if checker.plan.race_margin is None else 1
+        """How many of a trial's runs the sampler waits for: all, or in a race the first."""
         self._starts = {space: self._start_points(space) for space in self.spaces}
         self.spent = 0.0
         """The seconds that count against `hours`, as of the last run that ended."""
@@ -189,9 +184,6 @@ class SampledSearch(Strategy):
                 counts[space] = count
         return counts
 
-    def runs_per_trial(self, space: Space) -> int:
-        return self._replicates or space.runs_per_trial
-
     def add_trial(self, say: Say) -> list[Job]:
         """Propose a trial if one is lacking, and return its jobs. Hold the lock on the trials."""
         if not (lacking := self.lacking()):
@@ -217,7 +209,7 @@ class SampledSearch(Strategy):
         known, requirement = self._trials[space], self.checker.plan.requirement
         taken = {trial.number for trial in known}
         number = next(n for n in itertools.count() if n not in taken)
-        history = [trial.outcome(self._replicates, requirement) for trial in known]
+        history = [trial.outcome(self.replicates, requirement) for trial in known]
         if len(known) + 1 == self.sampler.trials and (caution := self.sampler.caution(history)):
             say(caution)
         points = itertools.chain(
@@ -268,7 +260,7 @@ class SampledSearch(Strategy):
         """List these trials' jobs, and return the jobs that the sampler waits for."""
         known = len(self.jobs)
         for trial in trials:
-            self.jobs += trial.jobs[: self._replicates]
+            self.jobs += trial.jobs[: self.replicates]
             self.every_job += trial.jobs
         return self.jobs[known:]
 
@@ -354,8 +346,8 @@ class TrialQueue(JobQueue):
 
     @property
     def waiting(self) -> int:
-        lacking = self.search.lacking().items()
-        return super().waiting + sum(n * self.search.runs_per_trial(space) for space, n in lacking)
+        lacking, first = self.search.lacking().items(), self.search.replicates
+        return super().waiting + sum(n * (first or space.runs_per_trial) for space, n in lacking)
 
     def take(self) -> Task | None:
         search = self.search

@@ -5,16 +5,17 @@ from __future__ import annotations
 import random
 import warnings
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any
 
+import optuna
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState, create_trial
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dlk.config import Distribution
-from dlk.sweep.search.space import Space, TrialPoint, rounded
-
-if TYPE_CHECKING:
-    import optuna
+from dlk.sweep.search.space import Space, TrialOutcome, TrialPoint, rounded
 
 TrialCount = Annotated[int, Field(ge=1, le=100_000)]
 Starts = str | list[str] | None
@@ -23,17 +24,6 @@ Starts = str | list[str] | None
 _INFORMED_DRAWS = 8
 _BLIND_DRAWS = 200
 _MOST_TO_LIST = 200_000
-
-
-class TrialOutcome(NamedTuple):
-    """How a trial went, over its seeds."""
-
-    point: TrialPoint
-    state: Literal["done", "pruned", "infeasible", "failed", "running"]
-    loss: float = 0.0
-    """The mean of the monitor, signed so that lower is better; or the shortfall from `_require`."""
-    depth: int = 0
-    """How far a pruned trial got: 1 or more."""
 
 
 class Sampler(ABC):
@@ -48,7 +38,7 @@ class Sampler(ABC):
     ) -> None:
         self.trials, self.seed, self.hours = trials, seed, hours
         self.start = [start] if isinstance(start, str) else start or []
-        self._mirrors: dict[Space, _Mirror] = {}
+        self._mirrors: dict[Space, _Mirror] = defaultdict(_Mirror)
 
     @abstractmethod
     def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
@@ -62,12 +52,8 @@ class Sampler(ABC):
         self, space: Space, number: int, history: Sequence[TrialOutcome]
     ) -> Iterator[TrialPoint]:
         """Points for trial `number`. The caller takes the first that is new and can train."""
-        import optuna
-
         rng = random.Random(f"{self.seed} {number}")
-        if space not in self._mirrors or self._mirrors[space].contradicts(history):
-            self._mirrors[space] = _Mirror(space)
-        informed = self._mirrors[space].updated(history)
+        informed = self._mirrors[space].updated(space, history)
         informed.sampler = self.optuna_sampler(rng.getrandbits(32))
         for _ in range(_INFORMED_DRAWS):
             yield _draw(informed, space)
@@ -82,8 +68,6 @@ class Random(Sampler):
     """Draws `trials` points independently."""
 
     def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
-        import optuna
-
         return optuna.samplers.RandomSampler(seed)
 
     def proposals(
@@ -115,8 +99,6 @@ class TPE(Sampler):
         )
 
     def optuna_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
-        import optuna
-
         # The constant liar steers away from the trials that other workers have in hand. Before
         # Optuna 5, it and `multivariate` warn that they are experimental.
         experimental = optuna.exceptions.ExperimentalWarning
@@ -129,30 +111,24 @@ class TPE(Sampler):
 class _Mirror:
     """One group's trials as an Optuna study. It is kept, as adding a trial is slow."""
 
-    def __init__(self, space: Space) -> None:
-        self.space, self.study = space, _study()
+    def __init__(self) -> None:
+        self.study = _study()
         self._added: dict[TrialOutcome, int] = {}
 
-    def contradicts(self, history: Sequence[TrialOutcome]) -> bool:
-        """Whether a trial that had ended now has another outcome, as after a retry."""
-        return any(old.state != "running" for old in self._added.keys() - history)
-
-    def updated(self, history: Sequence[TrialOutcome]) -> optuna.Study:
-        from optuna.trial import TrialState
-
+    def updated(self, space: Space, history: Sequence[TrialOutcome]) -> optuna.Study:
+        if any(old.state != "running" for old in self._added.keys() - history):  # it was retried
+            self.study, self._added = _study(), {}
         for ended in self._added.keys() - history:
             self.study.tell(self._added.pop(ended), state=TrialState.FAIL)  # which TPE ignores
         number = len(self.study.get_trials(deepcopy=False))
         for outcome in history:
-            if outcome not in self._added and self.space.holds(outcome.point):
-                self.study.add_trial(_frozen(self.space, outcome))
+            if outcome not in self._added and space.holds(outcome.point):
+                self.study.add_trial(_frozen(space, outcome))
                 self._added[outcome], number = number, number + 1
         return self.study
 
 
 def _study(sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
-    import optuna
-
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
@@ -162,8 +138,6 @@ def _study(sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
 
 
 def _draw(study: optuna.Study, space: Space) -> TrialPoint:
-    import optuna
-
     trial = study.ask()
     listed = space.choose(lambda name, count: trial.suggest_categorical(name, range(count)))
     drawn = []
@@ -176,14 +150,11 @@ def _draw(study: optuna.Study, space: Space) -> TrialPoint:
         else:
             value = trial.suggest_float(key, each.low, each.high, log=each.kind == "loguniform")
         drawn.append((key, rounded(each, value)))
-    study.tell(trial, state=optuna.trial.TrialState.FAIL)  # so that the next draw ignores it
+    study.tell(trial, state=TrialState.FAIL)  # so that the next draw ignores it
     return TrialPoint(listed, tuple(drawn))
 
 
 def _frozen(space: Space, outcome: TrialOutcome) -> optuna.trial.FrozenTrial:
-    from optuna.distributions import CategoricalDistribution
-    from optuna.trial import TrialState, create_trial
-
     params: dict[str, Any] = dict(outcome.point.drawn)
     distributions = {key: _distribution(space.distributions[key]) for key in params}
     for name, (index, count) in space.choices(outcome.point.listed).items():
@@ -204,8 +175,6 @@ def _frozen(space: Space, outcome: TrialOutcome) -> optuna.trial.FrozenTrial:
 
 
 def _distribution(written: Distribution) -> optuna.distributions.BaseDistribution:
-    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
-
     if written.options:
         return CategoricalDistribution(range(len(written.options)))
     if written.kind == "randint":

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dlk.config import Distribution, Plan, PlannedRun, save_dir_of
 from dlk.errors import Diagnostic
@@ -39,13 +39,23 @@ class TrialPoint(NamedTuple):
     """It stands for the config's own values, where no point of the search has them."""
 
 
+class TrialOutcome(NamedTuple):
+    """How a trial went, over its seeds."""
+
+    point: TrialPoint
+    state: Literal["done", "pruned", "infeasible", "failed", "running"]
+    loss: float = 0.0
+    """The mean of the monitor, signed so that lower is better; or the shortfall from `_require`."""
+    depth: int = 0
+    """How far a pruned trial got: 1 or more."""
+
+
 class Space:
     """The points that a sampler may propose for one group."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.distributions = plan, plan.distributions
         self.group = plan.runs[0].group
-        self._grid = functools.lru_cache(maxsize=8)(self._expand)
         self._lows = {key: each.low for key, each in self.distributions.items()}
         highs = {key: each.high for key, each in self.distributions.items()}
         inside = {key: _inside(each) for key, each in self.distributions.items()}
@@ -60,7 +70,6 @@ class Space:
         """The listed grid with the distributions at the ends and inside, to check."""
         self.runs_per_trial = max((len(runs) for g in grids for runs in g.values()), default=1)
         self.settings = {self._listed(run): run for run in self.probes}
-        self._chosen: dict[Listed, dict[str, tuple[int, int]]] = {}
         self._by_paths: dict[tuple[str, ...], dict[tuple[str, ...], Listed]] = defaultdict(dict)
         fixed = set.intersection(*map(set, self.settings))
         for listed, run in sorted(self.settings.items(), key=lambda item: -len(item[0])):
@@ -107,15 +116,14 @@ class Space:
 
     def choices(self, listed: Listed) -> dict[str, tuple[int, int]]:
         """The choices that lead to this setting: by name, the index and the number of options."""
-        if listed not in self._chosen:
-            made = self._chosen[listed] = {}
+        made = {}
 
-            def follow(name: str, key: str, options: list[str]) -> int:
-                made[name] = options.index(dict(listed).get(key, "")), len(options)
-                return made[name][0]
+        def follow(name: str, key: str, options: list[str]) -> int:
+            made[name] = options.index(dict(listed).get(key, "")), len(options)
+            return made[name][0]
 
-            self._narrow(follow)
-        return self._chosen[listed]
+        self._narrow(follow)
+        return made
 
     def holds(self, point: TrialPoint) -> bool:
         """Whether a point lies within the ranges, as one of `start` need not."""
@@ -164,22 +172,14 @@ class Space:
                 yield TrialPoint(listed, tuple(zip(keys, values, strict=True)))
 
     def _narrow(self, pick: Callable[[str, str, list[str]], int]) -> Listed:
-        left = self._tables
-        for key in self._listed_keys:
+        left = [dict(listed) for listed in self.settings]
+        for key in dict.fromkeys(key for listed in self.settings for key, _ in listed):
             options = list(dict.fromkeys(table.get(key, "") for table in left))
             if len(options) > 1:
                 # Optuna wants the same options whenever it meets a name again.
                 value = options[pick(f"{key} in {options}", key, options)]
                 left = [table for table in left if table.get(key, "") == value]
         return tuple(left[0].items())
-
-    @functools.cached_property
-    def _tables(self) -> list[dict[str, str]]:
-        return [dict(listed) for listed in self.settings]
-
-    @functools.cached_property
-    def _listed_keys(self) -> list[str]:
-        return list(dict.fromkeys(key for listed in self.settings for key, _ in listed))
 
     def _listed(self, run: PlannedRun) -> Listed:
         return tuple(
@@ -189,11 +189,8 @@ class Space:
         )
 
     def _at(self, values: Mapping[str, float]) -> dict[Listed, list[PlannedRun]]:
-        return self._grid(tuple(values.items()))
-
-    def _expand(self, values: tuple[tuple[str, float], ...]) -> dict[Listed, list[PlannedRun]]:
         grid = defaultdict(list)
-        for run in self.plan.trial(dict(values)):
+        for run in self.plan.trial(values):
             grid[self._listed(run)].append(run)
         return grid
 
@@ -218,11 +215,8 @@ def known_runs(plan: Plan) -> list[PlannedRun]:
     numbered = []
     for space in map(Space, plan.by_group()):
         for name, record in store.records.items():
-            if (
-                record.trial is not None
-                and (point := space.point_of(record))
-                and space.holds(point)
-            ):
+            point = space.point_of(record)
+            if record.trial is not None and point and space.holds(point):
                 runs = space.runs(point)
                 if any(run.name in (name, record.name) for run in runs):
                     numbered.append((record.trial, runs))
