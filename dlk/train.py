@@ -60,8 +60,10 @@ class Train:
             share=share,
             accept_stale=accept_stale,
         )
+        wants_todays_code = ckpt or restart or restart_stale or accept_stale
+        own_code = stored_code or (False if wants_todays_code else None)
         project = Project(
-            config, os.fspath(ckpt or ""), overrides, search, [*map(Path, presets)], stored_code
+            config, os.fspath(ckpt or ""), overrides, search, [*map(Path, presets)], own_code
         )
         self.focus, self.ckpt = project.plan.focus, project.ckpt
         self.configs: list[Config] = []

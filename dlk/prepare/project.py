@@ -16,7 +16,7 @@ from dlk.config import Plan, PlannedRun, Plugin, load_plan, safe_name
 from dlk.errors import ConfigError, Diagnostic, Place
 from dlk.execute.build import Builder, Start
 from dlk.prepare.moved import PathRebaser
-from dlk.prepare.stored_code import stored_snapshot
+from dlk.prepare.stored_code import snapshot_for_edits, stored_snapshot
 from dlk.registry import catalog
 from dlk.registry.plugins import load_plugins, make_importable
 from dlk.registry.resolved import ConfigResolver
@@ -33,15 +33,19 @@ class Project:
         overrides: Sequence[str],
         searches: Sequence[str],
         presets: Sequence[Path],
-        stored_code: bool = False,
+        stored_code: bool | None = None,
     ) -> None:
+        """`stored_code` is whether a run's folder trains with its own code; None if it may."""
         source = (
             config if isinstance(config, Mapping) else find_config(config, with_ckpt=bool(ckpt))
         )
         self._rebaser = PathRebaser(
             None if isinstance(source, Mapping) else RunFolder(source.parent)
         )
-        self.snapshot = stored_snapshot(source) if stored_code else snapshots.Snapshot()
+        if stored_code is None:
+            self.snapshot = snapshot_for_edits(source, [*overrides, *searches])
+        else:
+            self.snapshot = stored_snapshot(source) if stored_code else snapshots.Snapshot()
         with self.snapshot.serving():
             self.plan = load_plan(
                 source,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,3 +70,15 @@ def stored_snapshot(config: Path | Mapping[str, Any]) -> Snapshot:
             raise ConfigError(f"{source.key} has changed, and only Python runs from stored code.")
     plugins = (folder.read_config() or {}).get("_plugins", [])
     return Snapshot(kept, [*map(PathRebaser(folder).plugin_at, plugins)])
+
+
+def snapshot_for_edits(config: Path | Mapping[str, Any], edits: Sequence[str]) -> Snapshot:
+    """Its own code for a run that is varied within its save_dir, as it is ranked with that run.
+
+    Otherwise, or where that code is not whole, it is today's, and the run may be found stale.
+    """
+    paths = {edit.partition("=")[0].strip() for edit in edits if not edit.startswith("_launcher")}
+    if paths and not any(path.endswith("save_dir") for path in paths):
+        with contextlib.suppress(ConfigError):
+            return stored_snapshot(config)
+    return Snapshot()
