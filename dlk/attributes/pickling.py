@@ -133,7 +133,12 @@ class _Guarded(pickle._Unpickler):
     @classmethod
     def check(cls, instruction: bytes, check: Callable[[list[Any]], None]) -> None:
         carry_out = cls.dispatch[instruction[0]]
-        cls.dispatch[instruction[0]] = lambda self: (check(self.stack), carry_out(self))
+
+        def checked(self: Any) -> None:
+            check(self.stack)
+            carry_out(self)
+
+        cls.dispatch[instruction[0]] = checked
 
 
 _Guarded.check(pickle.REDUCE, lambda stack: _check_call(*stack[-2:]))

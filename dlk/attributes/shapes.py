@@ -64,7 +64,8 @@ class StateShape(enum.Enum):
 
 
 def shape_of(value: Any) -> StateShape:
-    shape = _shape_of_class(cls := type(value))  # a proxy may lie about its class, or raise
+    cls: type = type(value)  # a proxy may lie about its class, or raise
+    shape = _shape_of_class(cls)
     if shape is StateShape.ATOM:
         return shape
     if issubclass(cls, (type, types.FunctionType, types.ModuleType)):
@@ -112,7 +113,8 @@ def _bases(cls: type) -> frozenset[str]:
 
 
 def is_a(value: Any, *classes: str) -> bool:
-    return not _bases(type(value)).isdisjoint(classes)
+    cls: type = type(value)
+    return not _bases(cls).isdisjoint(classes)
 
 
 def is_own(code: Any) -> bool:
@@ -151,20 +153,21 @@ def members(holder: Any) -> dict[str, Any]:
             return {"cell_contents": holder.cell_contents}
         except ValueError:  # it is empty
             return {}
-    names = _WRAPPED if isinstance(holder, _WRAPPERS) else _slots(type(holder))
+    cls: type = type(holder)
+    names = _WRAPPED if isinstance(holder, _WRAPPERS) else _slots(cls)
     found = {name: getattr(holder, name) for name in names if hasattr(holder, name)}
-    found |= {"__class__": type(holder), **getattr(holder, "__dict__", {})}
+    found |= {"__class__": cls, **getattr(holder, "__dict__", {})}
     return found | {ITEMS: _items(holder)} if isinstance(holder, _CONTAINERS) else found
 
 
 def set_member(holder: Any, key: str, *value: Any) -> None:
     """Set one of a holder's `members`, past any `__setattr__` of its own; or delete it."""
-    is_cell = isinstance(holder, types.CellType)
+    cls: type = type(holder)
     if key == ITEMS:
         fill(holder, *value)
     elif isinstance(holder, type):
         (setattr if value else delattr)(holder, key, *value)
-    elif key in ("__class__", "__defaults__", *_slots(type(holder))) or is_cell:
+    elif key in ("__class__", "__defaults__", *_slots(cls)) or cls is types.CellType:
         (object.__setattr__ if value else object.__delattr__)(holder, key, *value)
     else:
         space = holder.__globals__ if isinstance(holder, types.FunctionType) else vars(holder)

@@ -131,7 +131,7 @@ def read_race_margin(document: Node) -> float | None:
     if node is None or node.value is None or node.value is False:
         return None
     settings = {} if node.value is True else node.plain
-    margin = settings.get("margin", 0) if isinstance(settings, dict) else None
+    margin: Any = settings.get("margin", 0) if isinstance(settings, dict) else None
     if type(margin) not in (int, float) or settings.keys() - {"margin"} or not margin >= 0:
         hint = "Write _race: true, or _race: {margin: 0.002} with a margin of 0 or more."
         raise error(f"_race cannot be {quote(node.plain)}.", node.place, hint)

@@ -68,12 +68,10 @@ class Lockstep:
                 break
         stack.scatter()
         for run, total in zip(self.runs, totals, strict=True):
-            run.step, run.loss_total, run.loss_items = (
-                run.step + steps,
-                total,
-                run.loss_items + items,
-            )
-        return (not first.batch and self._validate()) or [None] * len(self.runs)
+            run.step += steps
+            run.loss_total, run.loss_items = total, run.loss_items + items
+        validated: list[Any] = [] if first.batch else self._validate()
+        return validated or [None] * len(self.runs)
 
     def _loss(self, rows: Any) -> Tensor:
         return self.runs[0].imodel.batch_loss(rows)[0]

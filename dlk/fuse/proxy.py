@@ -157,10 +157,10 @@ class ModuleProxy:
                 raise self._keeps_state(f"{path}.{name}" if path else name)
         changed = [name for name, value in self._empty if value]
         changed += [n for n, value, was in self._mutable if fingerprint(value, self._places) != was]
-        for prefix, own, was in self._expected:
-            if len(own) != len(was) or not all(map(operator.is_, own.values(), was.values())):
-                names = own.keys() | was.keys()
-                changed += [prefix + n for n in names if own.get(n, _ABSENT) is not was.get(n)]
+        for prefix, own, old in self._expected:
+            if len(own) != len(old) or not all(map(operator.is_, own.values(), old.values())):
+                names = own.keys() | old.keys()
+                changed += [prefix + n for n in names if own.get(n, _ABSENT) is not old.get(n)]
         if changed:
             raise self._keeps_state(changed[0])
 

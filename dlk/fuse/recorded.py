@@ -43,6 +43,9 @@ def unwatched(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return call
 
 
+_unbind_copy: Any = torch.unbind_copy  # torch's stub says that it returns nothing
+
+
 class FusionAbort(BaseException):
     """Raised into a user's step. It holds even if the step catches it."""
 
@@ -95,7 +98,7 @@ class StepCalls:
     def row(self, number: int, row: int) -> Tensor:
         """A run's own copy of one of the `tensors`."""
         if number not in self._rows:
-            self._rows[number] = torch.unbind_copy(self.tensors[number])
+            self._rows[number] = _unbind_copy(self.tensors[number])
         return self._rows[number][row]
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
@@ -291,8 +294,8 @@ class _Stretch:
         left = [n for n, call in enumerate(first.calls) if not self._in_one(n, call, request, row)]
         self._repeat(first, {n: first.calls[n] for n in left}, request, row)
         if self.middle:
-            methods = {n: self._shorten(n, first.calls[n], request, row) for n in left}
-            methods = {number: method for number, method in methods.items() if method}
+            ways = {n: self._shorten(n, first.calls[n], request, row) for n in left}
+            methods = {number: method for number, method in ways.items() if method}
             for step in self.middle if methods else ():
                 calls = {n: step.calls[n]._replace(method=how) for n, how in methods.items()}
                 self._repeat(step, calls, request, row, is_inner=True)

@@ -87,7 +87,7 @@ def compatibility_key(job: Job, resolved: ResolvedConfig) -> str:
     parts = [each for part in (manager, *others) if part for each in part.walk()]
     names = [(each.path, each.name) for each in parts if each.kind != "scheduler"]
     unusual = {name: value for name, value in settings.items() if name not in _MAY_DIFFER}
-    key = [names, unusual, job.spec.hashes.get("data"), job.spec.hashes.get("weights")]
+    key: list[Any] = [names, unusual, job.spec.hashes.get("data"), job.spec.hashes.get("weights")]
     if is_plain(resolved):  # nothing compares such runs as they train
         imodel, starting = resolved.parts["imodel"], resolved.settings
         key += describe(resolved.parts["datamodule"]), describe(imodel, without=FACTORY_KINDS)

@@ -35,7 +35,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return F.linear(input, weight, bias)
     inputs, weights, *biases = stacked
     rows = inputs if inputs.ndim == 3 else inputs.reshape(len(inputs), -1, inputs.shape[-1])
-    multiply = torch.baddbmm if biases else torch.bmm
+    multiply: Any = torch.baddbmm if biases else torch.bmm
     if rows.shape[1] >= min(_LANES, weights.shape[1]):
         product = multiply(*[each.unsqueeze(2) for each in biases], weights, rows.mT).mT
     else:

@@ -55,9 +55,9 @@ class Side:
         runs = [run for setting in ours for run in setting.runs]
         ended = [run for run in runs if run.state not in UNFINISHED]
         done = [run for run in ended if run.state == "done" and run.score is not None]
-        scored = {replicate_key(run.record): run for run in done}
-        lost = {key: run for run in ended if (key := replicate_key(run.record)) not in scored}
-        return cls(label, scored, lost)
+        scored: dict[Hashable, StoredRun] = {replicate_key(run.record): run for run in done}
+        lost = ((replicate_key(run.record), run) for run in ended)
+        return cls(label, scored, {key: run for key, run in lost if key not in scored})
 
     @property
     def first(self) -> StoredRun:

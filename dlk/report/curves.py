@@ -77,7 +77,9 @@ def pool(
     epochs = {}
     for index, rows in enumerate(histories):
         for row in rows:
-            for metric, value in row.items() if is_number(step := row.get("step")) else ():
+            if not is_number(step := row.get("step")):
+                continue
+            for metric, value in row.items():
                 if metric != "step" and is_number(value):
                     by_run[metric][index][step] = value
     for reports in by_run.pop("epoch", {}).values():

@@ -20,6 +20,7 @@ Checkpoint = dict[str, Any]
 
 OWN_HINT = "Restore it, or train the run anew with --restart."
 
+_NUMPY_MAKERS: list[Any] = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
 # Inert containers that turn up in the hyperparameters and the state of plain LightningModules.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
@@ -32,7 +33,7 @@ _HARMLESS: list[Any] = [
     # torch goes by the name in the file, which differs between versions of NumPy and of Python.
     *[
         (maker, f"numpy.{home}.multiarray.{maker.__name__}")
-        for maker in (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
+        for maker in _NUMPY_MAKERS
         for home in ("core", "_core")
     ],
     *[

@@ -65,7 +65,7 @@ class Trial:
         if not states <= {*FINISHED}:  # a failed one is retried, so that is not final either
             return TrialOutcome(self.point, "failed" if "failed" in states else "running")
         setting = as_setting({job: stored_run(job) for job in jobs})
-        gap = setting and setting.shortfall(requirement)
+        gap = setting.shortfall(requirement) if setting else None
         if not setting or not setting.score or setting.standing is Standing.LOST:
             self._final = TrialOutcome(self.point, "failed")
         elif gap is not None and (setting.state == "done" or math.isfinite(gap)):

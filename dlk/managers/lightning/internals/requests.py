@@ -107,7 +107,7 @@ class TrainingRequest(StepRequest):
         limit, how = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
         self.clipping = {how.value if how else "norm": limit} if limit and limit > 0 else {}
         configs = trainer.lr_scheduler_configs
-        self._each_step = [config for config in configs if config.interval == "step"]
+        self._each_step: list[Any] = [config for config in configs if config.interval == "step"]
         self.has_step_scheduler = bool(self._each_step)
         self.taken = 0
 

@@ -138,7 +138,7 @@ class _Restorer(_CheckpointConnector):
     def _waits(self) -> bool:
         """Whether the weights and the optimizers are left for `resuming` to load."""
         ours, is_starting = self._loaded_checkpoint.get("dlk"), self.trainer.fit_loop.resumed
-        return bool(ours and is_starting) and "attributes" in ours["ranks"][0]
+        return bool(ours and is_starting and "attributes" in ours["ranks"][0])
 
     def restore_optimizers(self) -> None:
         if ours := self._loaded_checkpoint.get("dlk"):
