@@ -79,7 +79,7 @@ def test_the_component_examples_train_together(lab):
     lab.task["imodel"] |= optimizer | {"model": {"_name": "my_net"}}
     [run] = lab.train()
     assert len(lab.checkpoint(run.path)["optimizer_states"][0]["param_groups"]) == 4
-    assert list((run.path / "output").rglob("metrics.csv"))
+    assert run.state == "done"
 
 
 def test_the_subclass_example_trains_on_half_the_data(lab):

@@ -27,7 +27,9 @@ SCRIPT, PROJECT = HERE / "releases/studies.py", HERE / "releases/project"
 studies = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 each_study = pytest.mark.parametrize("name", studies.STUDIES)
 to_the_bit = pytest.mark.parametrize("stored_by_release", REBUILT, indirect=True)
-ANOTHER_SEED = f"_stages={json.dumps(studies.STAGES)}".replace("[5]", "[5, 6]")
+# The upgrade step for a stage that changes only seeds is to state `_weights`.
+STATED = f"_stages={json.dumps(studies.STAGES)}".replace('"more": {', '"more": {"_weights": true, ')
+ANOTHER_SEED = STATED.replace("[5]", "[5, 6]")
 RECORDED = ("name", "state", "params", "paths", "monitor", "mode", "values", "trial", "threads")
 
 
@@ -210,10 +212,7 @@ def test_resuming_and_training_afresh_give_the_bits_that_the_release_gave(lab, n
     ("name", "wider"),
     [
         ("shared", {"search": ["manager.max_epochs=[2, 3, 4]"]}),
-        (
-            "staged",
-            {"overrides": [ANOTHER_SEED]},
-        ),
+        ("staged", {"overrides": [ANOTHER_SEED]}),
         ("script", {"search": ["manager.args.lr=[0.5, 0.25, 0.1]"]}),
         ("own_fused", {"search": ["imodel.lr=[0.1, 0.05, 0.01]"]}),
     ],
@@ -221,7 +220,8 @@ def test_resuming_and_training_afresh_give_the_bits_that_the_release_gave(lab, n
 def test_the_later_kinds_of_study_open_repeat_predict_and_widen(answers, name, wider):
     expected = answers[name]["leaderboard"]
     assert within(expected, studies.leaderboard(f"finished/{name}")) == expected
-    assert not any(run.trained for run in studies.train(name, "finished"))
+    same = {"overrides": [STATED]} if name == "staged" else {}
+    assert not any(run.trained for run in studies.train(name, "finished", **same))
     if expected := answers[name].get("predictions"):
         assert_close(dlk.Predict(f"finished/{name}").run(studies.PARCELS), expected)
     assert sum(run.trained for run in studies.train(name, "finished", **wider)) == 1

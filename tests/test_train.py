@@ -313,7 +313,7 @@ def test_a_finished_run_frees_its_model(lab):
             models.append(weakref.ref(imodel))
             return imodel
 
-    Watching(lab.config, search=["seed=range(3)"]).run()
+    Watching(lab.config, workers=0, search=["seed=range(3)"]).run()
     assert len(models) == 3
 
 

@@ -38,7 +38,7 @@ def train_against(
     sweep: Sweep, baseline: Side, margin: float | None, *, same_validation: bool, as_json: bool
 ) -> None:
     """Train until there is a verdict, and print it. Raises `SweepFailed` if that was cut short."""
-    pairs = Pairs(sweep, baseline, margin, same_validation)
+    pairs = PairQueue(sweep, baseline, margin, same_validation)
     try:
         sweep.run(pairs)
     except SweepFailed as failure:
@@ -97,7 +97,7 @@ def _refuse_several_settings(plan: Plan, baseline: Record) -> None:
     raise ConfigError(Diagnostic("--against needs a study of one setting.", hint=hint))
 
 
-class Pairs(JobQueue):
+class PairQueue(JobQueue):
     """The study's runs, one at a time, each after its partner in A, until the verdict is in."""
 
     def __init__(

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 MARK = "_DLK_TREE"
+_REAPER = "reaper"
 
 
 class Tree(NamedTuple):
@@ -53,11 +54,12 @@ class Tree(NamedTuple):
 
 
 def _tidies_up(process: Any) -> bool:
-    """Python's and joblib's trackers free the shared memory of those that die, and then end."""
+    """Reapers, and Python's and joblib's trackers, clean up after those that die, and then end."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
-        return any(".resource_tracker import main" in word for word in process.cmdline())
+        is_tracker = any(".resource_tracker import main" in word for word in process.cmdline())
+        return is_tracker or process.environ().get(MARK) == _REAPER
     return False
 
 
@@ -96,6 +98,7 @@ def reaping(program: str, *arguments: str) -> Iterator[None]:
         waiter = [sys.executable, "-c", waits]
     with subprocess.Popen(
         [*waiter, sys.executable, "-P", program, *arguments],
+        env={**os.environ, MARK: _REAPER},
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

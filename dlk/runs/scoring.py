@@ -43,7 +43,7 @@ class Notes:
     def read(cls, folder: RunFolder) -> Notes | None:
         try:
             return cls(**json.loads((folder.path / _FILE).read_bytes()))
-        except (FileNotFoundError, ValueError):  # it is never synced
+        except (FileNotFoundError, NotADirectoryError, ValueError):  # it is never synced
             return None
 
     def write(self, folder: RunFolder) -> None:

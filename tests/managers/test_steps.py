@@ -116,7 +116,7 @@ def test_a_broken_run_resumes_from_its_latest_checkpoint_to_the_same_result(lab,
     assert saved()["step"] == 6
     Path(fate).unlink()
     calls()
-    lab.train()
+    lab.train(accept_stale=True)
     assert calls() == 4
     assert outcome(RUN) == outcome("unbroken/tiny")
 

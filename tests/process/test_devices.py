@@ -1,5 +1,6 @@
 """GPUs and Windows, as mocks: each fake does what that library's source or manual says."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -261,6 +262,8 @@ def test_runs_are_stopped_without_the_signals_that_windows_lacks(sweep_on, monke
         refresh(*arguments)
 
     monkeypatch.setattr(View, "refresh", press_ctrl_c_when_both_wait)
+    monkeypatch.setattr("dlk.process.trees.ending_started", contextlib.nullcontext)
+    monkeypatch.setattr(signals, "die_with_parent", signals.exit_with_parent)
     monkeypatch.setattr(os, "kill", None)
     monkeypatch.delattr(signal, "SIGKILL")
     with pytest.raises(KeyboardInterrupt):

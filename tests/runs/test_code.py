@@ -398,7 +398,7 @@ def test_a_copied_project_uses_its_own_files(climb, monkeypatch):
     monkeypatch.chdir(home.with_name(f"{home.name}-copy"))
     climb.stride(5)
     [beside] = climb.again("runs/climb", "seed=2")
-    [run] = climb.again("runs/climb/" + beside.path.name, "seed=1", restart_stale=True)
+    [run] = climb.again("runs/climb", "seed=1", restart_stale=True)
 
     assert beside.metrics["val_loss"] == -2  # the code of the run that it is ranked with
     assert run.metrics["val_loss"] == -10

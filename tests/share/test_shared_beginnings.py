@@ -354,7 +354,7 @@ def test_a_point_from_other_code_is_not_used(lab):
     shutil.rmtree("runs/max_epochs=2")
     Path("plugin.py").write_text(written("scale = 2"))
 
-    assert shared_steps(lab, lab.train(search=BUDGETS)) == [0, 0]
+    assert shared_steps(lab, lab.train(search=BUDGETS, accept_stale=True)) == [0, 0]
 
 
 def test_a_point_from_another_plugin_with_the_same_names_is_not_used(lab):
@@ -362,6 +362,6 @@ def test_a_point_from_another_plugin_with_the_same_names_is_not_used(lab):
     assert lab.dlk("train", lab.write(), "--search", BUDGETS[0]).code == 0
     shutil.rmtree("runs/max_epochs=2")
     lab.plugin(written("scale = 2"), "next.py")
-    assert lab.dlk("train", lab.write(), "--search", BUDGETS[0]).code == 0
+    assert lab.dlk("train", lab.write(), "--search", BUDGETS[0], "--accept-stale").code == 0
 
     assert lab.record("runs/max_epochs=2")["shared_steps"] == 0

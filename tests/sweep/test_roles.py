@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from dlk import ConfigError
 from dlk.report import leaderboard
 from dlk.runs.grouping import group
 
@@ -71,12 +72,14 @@ def test_stored_runs_take_on_a_changed_role_without_training(lab, study):
     assert settings()[2:] == [(hard, 1, 1), (hard, 2, 2)]
 
 
-def test_runs_on_an_older_version_of_a_pooled_data_set_stay_apart(lab, study):
+def test_runs_on_an_older_version_of_a_pooled_data_set_are_not_pooled_with_new_ones(lab, study):
     study(DATA, _pool=["data_path"])
     lab.train()
     Path("hard").write_text("60")
-    lab.train("seed=1")
-    assert sorted(n for *_, n in settings()) == [1, 3]
+    with pytest.raises(ConfigError, match="hard has changed"):
+        lab.train("seed=1")
+    lab.train("seed=1", restart_stale=True)
+    assert [n for *_, n in settings()] == [3]
 
 
 def test_a_variant_adopts_the_runs_of_a_study_without_variants_but_never_anothers(lab, study):

@@ -64,7 +64,7 @@ def test_a_signal_saves_marks_and_starts_nothing_new(gated, signum):
     read_until(gated.command, "Saving")
     Path("closed").unlink()
     assert gated.command.wait(60) == 128 + signum
-    assert sorted(path.name for path in Path("runs").iterdir()) == ["seed=0", "seed=1"]
+    assert sorted(path.name for path in Path("runs").glob("[!.]*")) == ["seed=0", "seed=1"]
     assert gated.record("runs/seed=0")["state"] == "interrupted"
     assert gated.checkpoint("runs/seed=0")["global_step"] == 3
     assert_finishes_exactly(gated)

@@ -52,7 +52,8 @@ def test_each_side_of_a_translation_gets_its_own_language_tag(tmp_path, tag_come
     else:
         assert batch["label"][0].tolist() == expected["labels"]
         assert Pretrained(module.facts, name).generate(batch, 1, 3)[0, 0] == french
-        assert "`source_language`" in ParallelText(PAIRS, tokenizer=name).notes[0]
+        with pytest.raises(ConfigError, match="tags each text with its language"):
+            ParallelText(PAIRS, tokenizer=name)
         with pytest.raises(ConfigError, match='Did you mean "fra_Latn"'):
             ParallelText(
                 PAIRS, tokenizer=name, source_language="deu_Latn", target_language="fr_Latn"

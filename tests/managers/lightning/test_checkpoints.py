@@ -101,7 +101,7 @@ def test_a_changed_base_is_refused(lab, study):
     with pytest.raises(dlk.ConfigError, match=refusal):
         dlk.load(done.path)
     with pytest.raises(dlk.SweepFailed, match=refusal):
-        study.train("save_dir=stopped")
+        study.train("save_dir=stopped", accept_stale=True)
     with pytest.raises((dlk.ConfigError, dlk.SweepFailed), match=refusal):
         study.train("save_dir=again", ckpt=done.path)
 
