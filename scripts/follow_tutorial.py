@@ -30,10 +30,22 @@ def agrees(shown: str, printed: str) -> bool:
     return bool(match) and all(abs(float(a) - float(b)) < TOLERANCE for a, b in pairs)
 
 
+def apply(diff: str) -> None:
+    """Edit the file that a diff's first line names."""
+    first, *lines = diff.splitlines(keepends=True)
+    file = Path(first.split()[1])
+    old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+    assert old in (text := file.read_text("utf-8")), f"{file} lacks:\n{old}"
+    file.write_text(text.replace(old, new), "utf-8")
+
+
 def follow(run: Callable[[str], tuple[int, str]] = in_shell) -> int:
     """Returns how many commands it ran."""
     count = 0
     for language, block in re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL):
+        if language == "diff":
+            apply(block)
+            continue
         if language != "console":
             Path(block.split()[1]).write_text(block, "utf-8")
             continue
@@ -41,7 +53,8 @@ def follow(run: Callable[[str], tuple[int, str]] = in_shell) -> int:
             command, _, shown = step.partition("\n")
             code, printed = run(command)
             assert agrees(shown, printed), f"$ {command}\n{printed}\nThe tutorial shows:\n{shown}"
-            assert code == (2 if "Did you mean" in shown else 0), f"{command} exited with {code}"
+            is_refused = "Did you mean" in shown or "are stale" in shown
+            assert code == (2 if is_refused else 0), f"{command} exited with {code}"
             count += 1
     return count
 

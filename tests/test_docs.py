@@ -65,7 +65,7 @@ def test_the_tutorial_prints_what_it_shows(lab, monkeypatch):
         result = lab.dlk(*["train"] * (program == "dlk-train"), *arguments)
         return result.code, result.err + result.out
 
-    assert checker["follow"](run) == 15
+    assert checker["follow"](run) == 19
     agrees = checker["agrees"]
     assert agrees("...\nloss 0.1332\n", "a\nb\nloss 0.1333\n")
     assert not any(agrees("loss 0.1332\n", each) for each in ("loss 0.1336\n", "lost 0.1332\n"))
@@ -91,7 +91,7 @@ def test_the_subclass_example_trains_on_half_the_data(lab):
 def test_the_public_page_lists_every_name_and_flag(lab):
     page = (REPOSITORY / "docs/public.md").read_text()
     assert all(f"`dlk.{name}" in page and getattr(dlk, name) for name in dlk.__all__)
-    commands = "train status stop clean results table report predict eval list init"
+    commands = "train status stop clean results table plot compare report predict eval list init"
     for command in commands.split():
         flags = re.findall(r"^  (-[-\w]+)", lab.dlk(command, "--help").out, re.MULTILINE)
         assert [flag for flag in flags if flag not in page and flag != "-h"] == []

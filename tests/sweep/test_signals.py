@@ -94,16 +94,16 @@ def test_a_lost_worker_fails_only_its_run(gated):
     Path("closed").unlink()
     assert gated.command.wait(60) == 1
     read_until(gated.command, "2 of 3 runs failed")
-    states = sorted(gated.record(folder)["state"] for folder in Path("runs").iterdir())
+    states = sorted(gated.record(folder)["state"] for folder in Path("runs").glob("seed=*"))
     assert states == ["done", "failed", "interrupted"]
     assert_finishes_exactly(gated)
 
 
 @pytest.mark.slow
-def test_two_commands_share_the_work(gated):
-    gated.config["_plugins"].append("open.py")
-    Path("open.py").write_text("import plugin\nplugin.Gate.on_train_batch_end = lambda *a: None")
+def test_two_commands_share_the_work(gated, monkeypatch):
+    exists = os.path.exists  # the gate is open for this process alone
+    monkeypatch.setattr(os.path, "exists", lambda path: path != "closed" and exists(path))
     assert [run.state for run in gated.train()] == ["running", "running", "done"]
     Path("closed").unlink()
     assert gated.command.wait(60) == 0
-    assert [gated.record(folder)["attempts"] for folder in Path("runs").iterdir()] == [1, 1, 1]
+    assert [gated.record(folder)["attempts"] for folder in Path("runs").glob("seed=*")] == [1, 1, 1]
