@@ -35,7 +35,8 @@ def apply(diff: str) -> None:
     first, *lines = diff.splitlines(keepends=True)
     file = Path(first.split()[1])
     old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
-    assert old in (text := file.read_text("utf-8")), f"{file} lacks:\n{old}"
+    text = file.read_text("utf-8")
+    assert old in text, f"{file} lacks:\n{old}"
     file.write_text(text.replace(old, new), "utf-8")
 
 
