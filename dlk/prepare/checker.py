@@ -59,6 +59,7 @@ class Checker:
         self.plan, self.resolver = self.origins.plan, project.builder.resolver
         self.restart = restart
         self._examples = functools.cache(self._stored_examples)
+        self._objectives = functools.cache(checks.stored_objectives)
         self.warnings: dict[Diagnostic, None] = {}
         self.notes: dict[str, None] = {}
         """What the datamodules say that they did."""
@@ -168,7 +169,7 @@ class Checker:
         faults = [
             *resolved.faults,
             *checks.class_faults(resolved),
-            *([*checks.monitor_faults(resolved)] or checks.mode_faults(resolved)),
+            *([*checks.monitor_faults(resolved)] or checks.mode_faults(resolved, self._objectives)),
             *(checks.device_faults(resolved) if is_local else ()),
         ]
         found.faults += placed(run, faults)

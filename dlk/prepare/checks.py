@@ -78,7 +78,9 @@ def device_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
             yield Diagnostic.at(("task", "manager", "config", "strategy"), message)
 
 
-def mode_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
+def mode_faults(
+    resolved: ResolvedConfig, objectives: Callable[[Path], set[Objective]]
+) -> Iterator[Diagnostic]:
     """A monitor may go without a `mode` only if it is plainly a loss, of which less is better."""
     ours = (c for c in resolved.components() if not is_users(c.target))
     for component in (resolved.config, *ours):
@@ -89,14 +91,14 @@ def mode_faults(resolved: ResolvedConfig) -> Iterator[Diagnostic]:
         if usual == "min" or component.value("mode") != "min":
             continue
         # Runs that have trained there with this monitor keep the mode that they stored.
-        if usual is None and (monitor, "min") in _objectives(resolved.save_dir):
+        if usual is None and (monitor, "min") in objectives(resolved.save_dir):
             continue
         message = f'monitor is "{monitor}", and no mode says whether more or less of it is better.'
         hint = 'Add mode: "max" beside it if more is better, or mode: "min" if less is.'
         yield Diagnostic.at((*component.path, "config", "monitor"), message, hint)
 
 
-def _objectives(save_dir: Path) -> set[Objective]:
+def stored_objectives(save_dir: Path) -> set[Objective]:
     store = RunStore(save_dir)
     store.read_new()
     return {record.objective for record in store.records.values()}

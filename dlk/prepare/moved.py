@@ -19,10 +19,8 @@ class PathRebaser:
         """What is found nowhere else is found there."""
         self.start_files: list[Path] = []
         if self._folder and config and isinstance(saved := config.get("_run"), dict):
-            self.import_dirs, self.start_files = (
-                [self._folder.sources_dir],
-                [self._folder.start_file],
-            )
+            self.import_dirs = [self._folder.sources_dir]
+            self.start_files = [self._folder.start_file]
             self._was = str(saved.get("folder", ""))
             if self._folder.path.parent != self._folder.save_dir:
                 self._was = self._was and str(RunFolder(Path(self._was)).finished.path)

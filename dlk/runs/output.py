@@ -54,9 +54,7 @@ def capturing_logs(folder: RunFolder) -> Iterator[None]:
     """Send what users' code logs, with loguru or with `logging`, to this run's log."""
     handler = logging.FileHandler(folder.log_file, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    if (
-        threading.current_thread().name == SHARED_PROCESS
-    ):  # other runs have their own logs, and their own threads
+    if threading.current_thread().name == SHARED_PROCESS:  # each run has its thread and its log
         thread = threading.get_ident()
         handler.addFilter(lambda _: threading.get_ident() == thread)
     with contextlib.closing(handler), contextlib.ExitStack() as stack:
