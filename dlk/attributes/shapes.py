@@ -36,6 +36,7 @@ _COMPILED = 1 << 7 | 1 << 8
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _WRAPPERS = (*_BOUND, functools.partial, staticmethod, classmethod, property)
 _WRAPPED = ("__self__", "__func__", "func", "args", "keywords", "fget")
+_OF_A_FUNCTION = ("__defaults__", "__kwdefaults__", "__dict__")
 _HANDLES = (
     *("_abc", "_thread", "concurrent", "logging", "os", "socket", "threading", "typing", "weakref"),
     *("h5py", "lmdb", "loguru", "matplotlib", "mlflow", "rich", "tensorboardX", "tqdm", "wandb"),
@@ -144,7 +145,7 @@ def members(holder: Any) -> dict[str, Any]:
         names, space = _names_in(holder.__code__, holder.__module__), holder.__globals__
         found = {name: space[name] for name in names if name in space}
         found |= zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
-        return found | {"__defaults__": holder.__defaults__}
+        return found | {name: getattr(holder, name) for name in _OF_A_FUNCTION}
     if isinstance(holder, type | types.ModuleType):
         found = {k: v for k, v in vars(holder).items() if k[:2] != "__" or inspect.isfunction(v)}
         return found | {"__bases__": getattr(holder, "__bases__", ())}
@@ -167,7 +168,7 @@ def set_member(holder: Any, key: str, *value: Any) -> None:
         fill(holder, *value)
     elif isinstance(holder, type):
         (setattr if value else delattr)(holder, key, *value)
-    elif key in ("__class__", "__defaults__", *_slots(cls)) or cls is types.CellType:
+    elif key in ("__class__", *_OF_A_FUNCTION, *_slots(cls)) or cls is types.CellType:
         (object.__setattr__ if value else object.__delattr__)(holder, key, *value)
     else:
         space = holder.__globals__ if isinstance(holder, types.FunctionType) else vars(holder)

@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 from torch.utils.data import DataLoader
 
 from dlk.managers.lightning.flags import quiet, restoring_flags
+from dlk.managers.lightning.internals.patching import patched
 from dlk.managers.lightning.ranks import Rank
 from dlk.registry.hooks import overrides
 from dlk.weights.files import Checkpoint
@@ -43,7 +44,7 @@ def set_up_as_for_fit(module: pl.LightningModule, datamodule: Any) -> None:
     def stop() -> None:
         raise _SetUp
 
-    stopping = _replacing(module, "configure_optimizers", stop)
+    stopping = patched(module, configure_optimizers=stop)
     with quiet(), restoring_flags(), stopping, contextlib.suppress(_SetUp):
         _trainer(accelerator="cpu", max_epochs=1).fit(module, datamodule=datamodule)
     module.trainer = None
@@ -82,22 +83,13 @@ def predict(
     def loaders() -> Any:
         return _hidden(own()) if loader is None else loader
 
-    with quiet(), restoring_flags(), _replacing(source, "predict_dataloader", loaders):
+    with quiet(), restoring_flags(), patched(source, predict_dataloader=loaders):
         trainer = _trainer(
             callbacks=[restoring, _Reporting(on_batch)],
             enable_progress_bar=sys.stderr.isatty(),
             **arguments,
         )
         trainer.predict(module, datamodule=datamodule, return_predictions=False)
-
-
-@contextlib.contextmanager
-def _replacing(owner: Any, hook: str, function: Callable[[], Any]) -> Iterator[None]:
-    vars(owner)[hook] = function
-    try:
-        yield
-    finally:
-        del vars(owner)[hook]
 
 
 def _hidden(loaders: Any) -> Any:

@@ -10,7 +10,6 @@ from pytorch_lightning.callbacks import LambdaCallback, ModelPruning
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from torchmetrics import Metric, MetricCollection
 
 from dlk.attributes.tracker import AttributeTracker
 from dlk.registry.hooks import is_users, package_of
@@ -28,11 +27,9 @@ _SETTINGS = {
 
 def watch(trainer: Any, ignored: list[str], *, with_layers: bool = True) -> AttributeTracker:
     """A tracker of the run as it stands. It is empty, and false, if all the code is dlk's."""
-    module, datamodule, optimizers = (
-        trainer.lightning_module,
-        trainer.datamodule,
-        trainer.optimizers,
-    )
+    module, datamodule = trainer.lightning_module, trainer.datamodule
+    optimizers, schedulers = trainer.optimizers, [c.scheduler for c in trainer.lr_scheduler_configs]
+    layers = dict(module.named_modules(prefix="imodel")) if with_layers else {"imodel": module}
 
     def skipped(holder: Any, keys: Iterable[str]) -> Collection[str]:
         if holder is module and not with_layers:
@@ -48,29 +45,27 @@ def watch(trainer: Any, ignored: list[str], *, with_layers: bool = True) -> Attr
         return ["_iterator"] if isinstance(holder, DataLoader) else ()
 
     tracker = AttributeTracker(ignored, skipped, folder=trainer.context.folder.path)
-    layers = dict(module.named_modules(prefix="imodel")) if with_layers else {"imodel": module}
     parts = [module, *filter(None, [datamodule]), *trainer.callbacks]
     is_ours = all(package_of(each) == "dlk" for each in parts)
-    if is_ours and not any(map(is_users, [*layers.values(), *optimizers])):
+    if is_ours and not any(map(is_users, [*layers.values(), *optimizers, *schedulers])):
         return tracker
     roots = layers | {f"optimizer{index}": each for index, each in enumerate(optimizers)}
     roots |= {f"callback{index}": each for index, each in enumerate(trainer.callbacks)}
+    roots |= {f"scheduler{index}": each for index, each in enumerate(schedulers)}
     tracker.know({name: each for name, each in roots.items() if _is_saved(each)})
-    tracker.know({f"scheduler{i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)})
     tracker.know(dict(module.named_parameters(prefix="imodel")))
     for name, layer in layers.items():
         buffers = layer._buffers.keys() - layer._non_persistent_buffers_set
         tracker.know({f"{name}.{key}": layer._buffers[key] for key in sorted(buffers)})
     for each in filter(None, (module, datamodule)):
         _ = each.hparams  # or Lightning would add the attribute when it first saves
+    roots["lr_lambdas"] = [each for s in schedulers for each in getattr(s, "lr_lambdas", ())]
     tracker.watch(roots | {"datamodule": datamodule, "trainer": trainer})
     return tracker
 
 
 def _is_saved(part: Any) -> bool:
-    if isinstance(part, nn.Module):
-        return isinstance(part, Metric | MetricCollection)
-    return not is_users(part) and not isinstance(part, LambdaCallback | ModelPruning)
+    return not is_users(part) and not isinstance(part, nn.Module | LambdaCallback | ModelPruning)
 
 
 def _is_saved_by_lightning(callback: pl.Callback) -> bool:

@@ -271,10 +271,59 @@ class InACallback(Plain):
         return Decay()
 
 
+def tick():
+    tick.count += 1
+    return tick.count
+
+
+class InMetrics(Scaled):
+    """In the plain attributes of metrics, and of a function."""
+
+    def __init__(self):
+        super().__init__()
+        self.extremes = torchmetrics.wrappers.MinMaxMetric(torchmetrics.MeanMetric())
+        self.recent = torchmetrics.wrappers.Running(torchmetrics.SumMetric(), 3)
+        tick.count = 0
+
+    def advance(self, loss):
+        self.extremes.update(loss)
+        self.recent.update(loss)
+        return sum(self.extremes.compute().values()) + self.recent.compute() + tick() / 7
+
+
+class Forgetful(torch.optim.lr_scheduler.LambdaLR):
+    calls = 0
+
+    def get_lr(self):
+        self.calls += 1
+        return [rate / self.calls for rate in super().get_lr()]
+
+    def state_dict(self):
+        return {k: v for k, v in super().state_dict().items() if k != "calls"}
+
+
+class InASchedule(Plain):
+    def configure_optimizers(self):
+        optimizer, noise = torch.optim.SGD(self.parameters(), 0.1), random.Random(0)
+        scheduler = Forgetful(optimizer, lambda _: noise.random())
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Rewiring(InASchedule):
+    """After its first epoch, it changes all that no checkpoint can bring back."""
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            self.head.weight.register_hook(lambda gradient: gradient / 10)
+            slower = torch.optim.lr_scheduler.ExponentialLR(self.trainer.optimizers[0], 0.5)
+            self.trainer.lr_scheduler_configs[0].scheduler = slower
+            self.trainer.fit_loop.max_epochs = 2
+
+
 RESUMABLE = [
     *(Containers, Arrays, Elsewhere, Averaged, Anchored, Handles, PrunedByHand, Growing, Lazy),
     *(KeptGradients, Reweighted, Curriculum, NoisyData, NoisyInWorkers, ShuffledStream),
-    InACallback,
+    *(InACallback, InMetrics, InASchedule),
 ]
 
 

@@ -79,6 +79,13 @@ def test_state_that_cannot_be_saved_is_never_lost_in_silence(lab, study):
     assert "resuming from step 5" in (study.train("save_dir=stopped").path / "log.txt").read_text()
 
 
+def test_a_run_that_rewired_its_training_is_not_resumed_without_that(study):
+    study.use(keeping.Rewiring)
+    study.stop_after(5)
+    with pytest.raises(dlk.SweepFailed, match=r"scheduler_configs, trainer\.fit_loop and 1 more"):
+        study.train()
+
+
 def test_a_sampler_that_follows_the_steps_is_drawn_as_under_lightning(lab, study):
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     pl.Trainer(max_epochs=3, accelerator="cpu", **off).fit(stock := keeping.Replaying())

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from dlk.attributes import shapes
 from dlk.attributes.tracker import Saved
 from dlk.data.batches import Batches
-from dlk.managers.lightning.internals import distributed, requests, resuming
+from dlk.managers.lightning.internals import distributed, requests, resuming, state
 from dlk.managers.lightning.internals.base import ExactBase, LoopBase
 from dlk.managers.lightning.internals.lean import LeanStep
 from dlk.managers.lightning.internals.logs import Results
@@ -127,6 +127,7 @@ class ExactLoop(LoopBase):
         self.forget_restart()
         torch.set_grad_enabled(True)
         self.on_run_start()
+        self._at_start = state.beyond_saving(trainer)
         if saved.get("has_validated"):
             trainer.validating = True
             self.epoch_loop.val_loop.setup_data()
@@ -136,12 +137,6 @@ class ExactLoop(LoopBase):
             self._reload(saved["built_in_epoch"], saved["at_reload"])
         if checkpoint:
             resuming.resume(trainer, checkpoint, self._reseed)
-        is_regrouped = not getattr(trainer.model, "find_unused_parameters", True)
-        if checkpoint and trainer.is_global_zero and trainer.world_size > 2 and is_regrouped:
-            trainer.context.notice(
-                "Without find_unused_parameters, DDP on three or more devices adds gradients in "
-                "another order after resuming, so the last bits differ from an unbroken run's."
-            )
 
     def _wrap(self, process: Callable[[Any], Any], loader: Any) -> Replayed:
         trainer = self.trainer
@@ -340,8 +335,9 @@ class ExactLoop(LoopBase):
         """What `resuming` needs to bring the user's objects and loaders back to this point."""
         if not (tracker := self.trainer.tracker):
             return {}
-        attributes = tracker.save()
-        attributes["unsaved"] += sorted(self._hidden_in_workers)
+        attributes, now = tracker.save(), state.beyond_saving(self.trainer)
+        changed = (k for k in now | self._at_start if now.get(k) != self._at_start.get(k))
+        attributes["unsaved"] += [*sorted(self._hidden_in_workers), *changed]
         return {
             "attributes": attributes,
             "at_epoch_start": self.at_epoch_start if self.mid_epoch else None,

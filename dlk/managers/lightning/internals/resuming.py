@@ -26,6 +26,8 @@ def resume(trainer: ExactBase, checkpoint: Checkpoint, reseed: Callable[[str], N
     loop, tracker, connector = trainer.fit_loop, trainer.tracker, trainer._checkpoint_connector
     saved = checkpoint["dlk"]["ranks"][trainer.global_rank]
     attributes, misfit = saved.get("attributes"), None
+    if state.SCHEDULERS in (unsaved := tracker.unsaved(attributes or {})):
+        raise refusal(unsaved)  # before another class of scheduler is given their state
     loop.groups_before_epoch = saved.get("groups_before_epoch", [])
     repeats_hook = loop.mid_epoch and trainer.overrides("on_train_epoch_start")
     with patched(connector, _loaded_checkpoint=checkpoint):

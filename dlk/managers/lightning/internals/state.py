@@ -12,36 +12,29 @@ from pytorch_lightning.trainer.connectors.logger_connector.result import (
     _ResultMetric,
 )
 from pytorch_lightning.utilities import move_data_to_device
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric
 
 from dlk.errors import ConfigError
 from dlk.managers.lightning.internals.base import ExactBase
 
 _LOG_FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 _ON_DEVICE = ("callback_metrics", "metrics", "gradients", "logged")
-_GROUPING = ("_groups", "_groups_checked", "_state_is_copy")
-"""A collection's metrics share their tensors, and without this each would add a batch to them."""
+SCHEDULERS = "trainer.lr_scheduler_configs"
 
 
 def capture(trainer: ExactBase) -> dict[str, Any]:
     module = trainer.lightning_module
-    modules = dict(module.named_modules())
     names = {parameter: name for name, parameter in module.named_parameters()}
     logged = trainer.fit_loop.epoch_loop._results.values()
     state = {
         "should_stop": trainer.should_stop,
         "callback_metrics": dict(trainer.latest_metrics()),
         "frozen": [name for parameter, name in names.items() if not parameter.requires_grad],
-        "in_eval_mode": [name for name, each in modules.items() if not each.training],
-        "metrics": {
+        "in_eval_mode": [name for name, each in module.named_modules() if not each.training],
+        "metrics": {  # of a built-in imodel, whose attributes are not tracked
             name: {"_update_count": each._update_count, **each.metric_state}
-            for name, each in modules.items()
-            if isinstance(each, Metric)
-        }
-        | {
-            name: {key: vars(each)[key] for key in _GROUPING if key in vars(each)}
-            for name, each in modules.items()
-            if isinstance(each, MetricCollection)
+            for name, each in module.named_modules()
+            if isinstance(each, Metric) and not trainer.tracker
         },
         "gradients": {  # manual optimisation may keep them from one batch to the next
             name: parameter.grad
@@ -60,6 +53,20 @@ def capture(trainer: ExactBase) -> dict[str, Any]:
     return move_data_to_device(state, torch.device("cpu")) | {
         "optimizers": optimizers,
         "groups_before_epoch": trainer.fit_loop.groups_before_epoch,
+    }
+
+
+def beyond_saving(trainer: ExactBase) -> dict[str, Any]:
+    """A summary of what no checkpoint brings back, by name. A run that changes one cannot go on."""
+    schedulers = [type(config.scheduler) for config in trainer.lr_scheduler_configs]
+    if any(isinstance(each, StochasticWeightAveraging) for each in trainer.callbacks):
+        schedulers = []  # it puts its own in again
+    parameters = trainer.lightning_module.named_parameters(prefix="imodel")
+    return {
+        "trainer.optimizers": [*map(type, trainer.optimizers)],
+        SCHEDULERS: schedulers,
+        "trainer.fit_loop": (trainer.fit_loop.max_epochs, trainer.fit_loop.max_steps),
+        **{f"{name}.hooks": len(p._backward_hooks) for name, p in parameters if p._backward_hooks},
     }
 
 
