@@ -23,13 +23,13 @@ from dlk.execute.attributes import read_attributes
 from dlk.execute.data import load_data
 from dlk.facts import Facts
 from dlk.managers.lightning.inference import Restoring, save_as_stock, set_up_as_for_fit
+from dlk.prepare.protocol import with_stored_split
 from dlk.prepare.stored_code import stored_code
 from dlk.process.seeds import reseed
 from dlk.registry import catalog, hooks
 from dlk.registry.component import FACTORY_KINDS, Steps
 from dlk.registry.plugins import load_plugins
 from dlk.registry.resolved import ConfigResolver, ResolvedConfig
-from dlk.runs import migrate
 from dlk.runs.folder import RunFolder
 from dlk.weights import files, frozen, tensors
 from dlk.weights.locate import find_checkpoint
@@ -76,7 +76,7 @@ def rebuild(
     saved = folder.read_config() if folder.is_run() else None
     config = saved or {"root": ours["root"]}
     if saved and (record := folder.read_record()):
-        config = config | {"root": migrate.with_stored_split(config["root"], lambda: [record])}
+        config = config | {"root": with_stored_split(config["root"], lambda: [record])}
     whole = config["root"]
     if overrides:
         whole = load_plan(config, overrides=overrides, plugin_kinds=lambda _: ()).runs[0].root

@@ -30,9 +30,8 @@ from dlk.registry import catalog
 from dlk.registry.component import FACTORY_KINDS, Component, Steps
 from dlk.registry.resolved import ResolvedConfig
 from dlk.registry.schema import python_literals
-from dlk.runs import migrate
 from dlk.runs.folder import RunFolder
-from dlk.runs.record import Record
+from dlk.runs.record import REPEATS, Record
 from dlk.runs.spec import RunSpec
 from dlk.usercode.inputs import Inputs
 
@@ -113,11 +112,11 @@ class Checker:
         """The run, with the split of the runs beside it, or of those that gave its weights."""
         save_dir = Path(save_dir_of(run.root)).expanduser()
         study = save_dir.parent if run.stage else save_dir
-        root = migrate.with_stored_split(run.root, lambda: self._examples(study))
+        root = protocol.with_stored_split(run.root, lambda: self._examples(study))
         return run if root is run.root else dataclasses.replace(run, root=root)
 
     def _stored_examples(self, study: Path) -> list[Record]:
-        """A record for each datamodule in a study's folder; or else that of the `--ckpt`."""
+        """The records in a study's folder, or else of the `--ckpt`, if all split row by row."""
         homes = [study, *(study / stage.name for stage in self.plan.stages)]
         folders = [file.parent for home in homes for file in home.glob("[!.]*/run.json")]
         with contextlib.suppress(ConfigError):  # `_start` reports it
@@ -127,9 +126,9 @@ class Checker:
         for folder in folders:
             with contextlib.suppress(ConfigError):
                 if record := RunFolder(folder).read_record():
+                    if record.values.get(REPEATS) == "together":
+                        return []
                     found[record.values.get("task.datamodule._name")] = record
-                    if migrate.REPEATS in record.values:
-                        return [record]
         return list(found.values())
 
     def _data(self, run: PlannedRun, resolved: ResolvedConfig) -> Any:
@@ -220,8 +219,6 @@ class Checker:
             key = (component, inputs)
             if own := self._found.once(run, component.path, key, self._check_component, *key):
                 values.add(own)
-        if values.values.get(migrate.REPEATS) == "allow":
-            del values.values[migrate.REPEATS]
         for part, block in resolved.foreign.items():
             values.values |= dict(flatten(f"task.{part}", block))
         return values

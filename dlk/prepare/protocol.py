@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dlk.config import INCIDENTAL_KEYS, VARIANT, Plan, PlannedRun, Stage
 from dlk.config.roles import split_settings
 from dlk.config.runs import leaves
 from dlk.errors import Diagnostic, Place
+from dlk.registry import catalog
 from dlk.report.columns import short_path
 from dlk.report.ranking import LOSS_BLOCK, loss_shapers
 from dlk.runs.grouping import DATA, SEED, group_key, touches
+from dlk.runs.record import REPEATS, Record
 from dlk.runs.spec import RunSpec
 
 Root = Mapping[str, Any]
@@ -38,6 +41,19 @@ def leaks(run: PlannedRun, sources: Sequence[Root]) -> Iterator[Diagnostic]:
             run.place(("task", "datamodule", "config", key)),
             "Keep the split as it was, or train from scratch: in a stage, with _weights: false.",
         )
+
+
+def with_stored_split(root: dict[str, Any], stored: Callable[[], Iterable[Record]]) -> Any:
+    """The root of a run that keeps the split of these stored runs, unless it states `repeats`."""
+    task = root.get("task", {})
+    block = task.get("datamodule", {"_name": "basic"} if "imodel" in task else {})
+    if not catalog.is_builtin("datamodule", name := block.get("_name")):
+        return root
+    alike = (each.values for each in stored() if each.values.get("task.datamodule._name") == name)
+    if {values.get(REPEATS) for values in alike} != {"allow"}:
+        return root
+    block = block | {"config": {"repeats": "allow"} | block.get("config", {})}
+    return root | {"task": task | {"datamodule": block}}
 
 
 def unstated_weights(plan: Plan, stage: Stage) -> list[Diagnostic]:
@@ -126,4 +142,5 @@ def _split(root: Root) -> dict[str, Any]:
 
 
 def _data_path(root: Root) -> Any:
-    return root.get("config", {}).get("data_path")
+    written = root.get("config", {}).get("data_path")
+    return os.path.realpath(os.path.expanduser(written)) if isinstance(written, str) else written

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dlk.config import paths
 from dlk.hashing import hash_json
 from dlk.runs.identity import BUDGET_PATHS
-from dlk.runs.record import Objective, Record
+from dlk.runs.record import REPEATS, Objective, Record
 from dlk.runs.spec import RunSpec
 
 SEED, DATA, _FOLD = map(paths.dotted, (paths.SEED, paths.DATA, paths.FOLD))
@@ -111,7 +111,7 @@ def stratum(run: Run) -> Hashable:
 
 def setting_digest(spec: RunSpec, *, with_budget: bool) -> str:
     """A hash that a setting's replicates share, whatever other runs and defaults are added."""
-    left_out = [SEED, *spec.pooled, *(() if with_budget else BUDGET_PATHS)]
+    left_out = [SEED, REPEATS, *spec.pooled, *(() if with_budget else BUDGET_PATHS)]
     values = {
         path: value
         for path, value in spec.values.items()

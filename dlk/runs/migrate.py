@@ -19,15 +19,15 @@ from typing import Any
 from dlk.config import INCIDENTAL_KEYS
 from dlk.credentials import hide, redact, remember
 from dlk.hashing import hash_file, hash_text
-from dlk.runs.record import FORMAT, Record
+from dlk.runs.record import FORMAT, REPEATS, Record
 from dlk.usercode import digests
 from dlk.usercode.compare import RunCode, agree
 from dlk.usercode.inputs import Inputs
 from dlk.usercode.store import Copy
 
 _VALUES, _CODE, _SIZES = "values of 726307f", "code of 726307f", "large inputs by size"
-REPEATS = "task.datamodule.config.repeats"
-"""The value "allow" is left out of a record, so that it equals one of format 1."""
+_SPLITTERS = ("basic", "text", "tokens", "parallel_text")
+"""The datamodules that could part a row from its copies, as they had no `repeats`."""
 _MOST_BYTES_READ = 2**30
 """A larger folder was hashed by its files' names and sizes."""
 
@@ -48,6 +48,8 @@ def read_record(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         for key in ("values", "params"):  # a credential was stored like any other value
             remember(stored[key])
             new[key] = hide(stored[key], references=key == "values")
+        if new["values"].get("task.datamodule._name") in _SPLITTERS:
+            new["values"] = {REPEATS: "allow"} | new["values"]
         new["error"] = redact(stored.get("error"))
     if stored.get("code") is None:  # only the files that the config names, by their last names
         new["code"] = {file.name: hash_file(file) for file in folder.glob("plugins/*.py")}
@@ -65,22 +67,6 @@ def read_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:
             if os.path.isdir(was) or not os.path.isdir(home):
                 return config | {"_run": saved | {"folder": was}}
     return config
-
-
-def with_stored_split(root: dict[str, Any], stored: Callable[[], Iterable[Record]]) -> Any:
-    """The root of a run that is to share its split with these stored runs.
-
-    Format 1 could part a row from its copies, and has no `repeats`. Such a split is kept.
-    """
-    task = root.get("task", {})
-    block = task.get("datamodule", {"_name": "basic"} if "imodel" in task else {})
-    if (name := block.get("_name")) not in ("basic", "text", "tokens", "parallel_text"):
-        return root
-    alike = [each.values for each in stored() if each.values.get("task.datamodule._name") == name]
-    if not alike or any(REPEATS in values for values in alike):
-        return root
-    block = block | {"config": {"repeats": "allow"} | block.get("config", {})}
-    return root | {"task": task | {"datamodule": block}}
 
 
 def read_plan(save_dir: Path) -> dict[str, Any]:

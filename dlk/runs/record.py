@@ -11,6 +11,7 @@ FORMAT = 2
 
 State = Literal["running", "done", "failed", "interrupted", "pruned"]
 FINISHED = ("done", "pruned")
+REPEATS = "task.datamodule.config.repeats"
 _MODES = {
     "min": "loss nll error err mse rmse mae mape perplexity ppl wer cer ece fid seconds",
     "max": "accuracy acc f1 precision recall auc auroc map mrr ndcg10 bleu rouge r2 iou reward",

@@ -80,6 +80,10 @@ def test_a_folder_from_before_copies_were_kept_together_keeps_its_split(lab):
     assert (old.trained, new.trained) == (False, True) and len(dlk.results("runs")) == 1
     assert '"allow"' in (new.path / "config.json").read_text()
 
+    lab.task["datamodule"]["config"]["repeats"] = "together"
+    with pytest.raises(ConfigError, match='repeats was "allow" and is now "together"'):
+        lab.train()
+
 
 def test_section_numbers_are_refused_as_one_class_and_can_be_two(lab):
     labels = ["3.1"] * 1500 + ["3.2", "3.10"] * 20
