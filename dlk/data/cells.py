@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +20,18 @@ from dlk.data.numbers import (
     parse_numbers,
     spells,
 )
-from dlk.data.table import TEXT, find_name, listing, name_key, quote
+from dlk.data.table import TEXT, file_error, find_name, listing, name_key, quote
 
 _DOTTED = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
 _LONG = r"^\s*-?\d{16,}\s*$"
 
 
 def typed_columns(
-    columns: list[tuple[str, pa.ChunkedArray]], delimiter: str, text: set[str], notes: list[str]
+    path: Path,
+    columns: list[tuple[str, pa.ChunkedArray]],
+    delimiter: str,
+    text: set[str],
+    notes: list[str],
 ) -> dict[str, pd.Series]:
     """Give each column its type, emptying `columns` to save memory. Doubts go to `notes`."""
     heads = [cells[:SAMPLE] for name, cells in columns if name_key(name) not in text]
@@ -37,7 +42,10 @@ def typed_columns(
         mark = decimal_mark(marked) or ("," if delimiter == ";" else "")
     elif delimiter == ";" and any(_has(head, _DOTTED) for head in heads):
         dotted = (_series(head) for head in heads if _has(head, r"\."))
-        if not decimal_mark(dotted):
+        if not (mark := decimal_mark(dotted)):
+            if any(_has(head, _DOTTED) and _has(head, r"^\s*-?[1-9]\d*\s*$") for head in heads):
+                message = "a column has whole numbers beside ones like 1.234, which may be 1234."
+                raise file_error(path, message, "Write thousands as 1234, or fractions as 1,234.")
             notes.append("a number such as 1.234 is read as a fraction; write thousands as 1234")
     del heads
     typed = {}

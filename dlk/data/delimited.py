@@ -58,7 +58,7 @@ def read_delimited(
     check_names([name for name, _ in columns], Origin(str(path)))
     listed = find_listed_numbers(columns, label, delimiter)
     merged = find_merged_labels(columns, label)
-    typed = typed_columns(columns, delimiter, {name_key(name) for name in text}, cells.notes)
+    typed = typed_columns(path, columns, delimiter, {*map(name_key, text)}, cells.notes)
     origin = Origin(str(path), "", np.asarray(cells.lines), True)
     if merged and Table(typed, origin).column(label).dtype.kind == "f":
         message = f"the labels {listing(merged[1])} would be one class, as they are one number."

@@ -89,7 +89,10 @@ def test_a_title_as_wide_as_the_table_is_no_header(read):
 
 
 def test_a_doubtful_reading_of_a_number_is_noted(read):
-    assert "read as a fraction" in read("a;label\n1.234;x\n987;y\n").origin.notes[0]
+    assert "read as a fraction" in read("a;label\n1.234;x\n9.870;y\n").origin.notes[0]
+    assert read("a;b\n1.234;1.234.567\n987;1\n").column("a").tolist() == [1234, 987]
+    with pytest.raises(ConfigError, match="may be 1234"):
+        read("a;label\n1.234;x\n987;y\n")
     assert not read("a;label\n1.234;x\n0.5;y\n").origin.notes
     assert '"1.1", "1.10" are read as the same' in read("a,label\n1,1.1\n2,1.10\n").origin.notes[0]
     assert not read("a,label\n1,1.1\n1.0,1.1\n").origin.notes
