@@ -89,6 +89,13 @@ def test_a_save_dir_with_a_line_break_reaches_no_script(sweep, lab):
     assert result.code == 2 and "line breaks" in result.err and not cluster()["submitted"]
 
 
+def test_a_credential_among_the_sbatch_options_reaches_no_script(sweep, lab):
+    sweep.count([0])
+    sweep.settings["sbatch"] = {"export": "ALL,WANDB_API_KEY=made-up-0123456789"}
+    result = lab.dlk("train", lab.write())
+    assert result.code == 2 and "made-up" not in result.err and not cluster()["submitted"]
+
+
 def test_the_config_wins_over_a_profiles_variables(sweep, lab, monkeypatch):
     sweep.count([0])
     sweep.settings["minutes"] = 5

@@ -56,7 +56,7 @@ class Children:
                 break
         else:
             work = self._work
-            if not (fork := _can_fork(task)):
+            if not (fork := devices.can_fork(task[0].spec.threads)):
                 work = self._bundle = self._bundle or Bundle(work)
             child = Child(work, task, environment, fork=fork, stays=stays)
         self.gpus[child] = gpus or ()
@@ -106,10 +106,6 @@ class NodeChildren(Children):
             self._work.warm(task)
         startup.freeze_heap()  # or each child's first collection would copy the whole heap
         super().start(task, gpus)
-
-
-def _can_fork(task: Task) -> bool:
-    return devices.can_fork(task[0].spec.threads)
 
 
 class Child:

@@ -45,7 +45,9 @@ class NodeActor:
 
     def check(self, bundle: Bundle, needs: Mapping[str, Diagnostic]) -> list[Diagnostic]:
         """Load the study, and return the reasons why runs cannot train on this node."""
-        name = f"the Ray node {socket.gethostname()} ({_address()})"
+        import ray
+
+        name = f"the Ray node {socket.gethostname()} ({ray.util.get_node_ip_address()})"
         faults = [
             fault._replace(message=f"{name} {fault.message}")
             for path, fault in needs.items()
@@ -68,12 +70,6 @@ class NodeActor:
         if stop:
             self._children.stop(signal.SIGTERM)
         return {self._numbers.pop(task): cause for task, cause in self._children.collect(0.1)}
-
-
-def _address() -> str:
-    import ray
-
-    return str(ray.util.get_node_ip_address())
 
 
 def _appears(path: str) -> bool:

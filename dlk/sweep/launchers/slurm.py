@@ -18,7 +18,7 @@ from pathlib import Path
 from pydantic import NonNegativeInt, PositiveInt
 
 from dlk import extras
-from dlk.credentials import masked_line
+from dlk.credentials import hide, masked_line
 from dlk.errors import ConfigError, Diagnostic
 from dlk.hashing import hash_json
 from dlk.report.wording import counted
@@ -85,6 +85,11 @@ class Slurm(Launcher):
         for key, value in self._options.items():  # each becomes a line of the job's script
             if not re.fullmatch(r"[\w-]+", key) or not str(value).isprintable():
                 raise ValueError(f"sbatch option {key!r} must be a name with a one-line value.")
+            if hide(value, key, references=True) != value:
+                raise ValueError(
+                    f"sbatch option {key!r} would put a credential into the job's script. "
+                    "Export it in your shell or in setup instead."
+                )
         self._watch = JobWatcher()
         self._backlog: list[Task] = []
         """The tasks that Slurm's submit limit has had no room for."""
