@@ -9,10 +9,11 @@ from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 from dlk.config.expressions import Distribution, Evaluator
-from dlk.config.faults import MAX_VALUES, error, quote
+from dlk.config.faults import MAX_VALUES, LimitError, error, quote
 from dlk.config.node import Node, Steps, canonical, from_python
-from dlk.config.paths import ROOT, split
-from dlk.errors import Place
+from dlk.config.paths import ROOT, block_of, kind_at, split
+from dlk.config.read import Presets
+from dlk.errors import ConfigError, Place
 
 T = TypeVar("T")
 DrawKey = tuple[Steps, tuple[int, int]]  # an axis: its block, and its column's order
@@ -86,11 +87,36 @@ class Axes:
     def __init__(self) -> None:
         self._evaluator = Evaluator()
         self._known: dict[tuple[str, Node], Axis] = {}
+        self._walked: set[Node] = set()
 
     def read(self, key: str, node: Node, source: str = "file") -> Axis:
         if (key, node) not in self._known:
             self._known[key, node] = self._read(key, node, source)
         return self._known[key, node]
+
+    def read_all(self, node: Node, path: Steps, presets: Presets) -> None:
+        """Meet a block's axes in written order, which names follow. Faults are the expansion's."""
+        is_module = path == block_of(path)
+        if isinstance(node.value, str) and is_module and presets.has(kind_at(path), node.value):
+            node = presets.get(kind_at(path), node.value, node.place)
+        if node in self._walked:
+            return
+        self._walked.add(node)
+        for item in node.value if isinstance(node.value, list) and is_module else ():
+            self.read_all(item, (*path, "0"), presets)
+        for key, child in node.value.items() if node.is_object else ():
+            if key[:1] != "_" and is_module:
+                self.read_all(child, (*path, key), presets)
+            for entry in child.value.items() if key == "_search" and child.is_object else ():
+                try:
+                    axis = self.read(*entry)
+                except LimitError:
+                    raise
+                except ConfigError:
+                    continue
+                for column in axis:
+                    for cell in column.candidates:
+                        self.read_all(cell, path + column.steps, presets)
 
     def _read(self, key: str, node: Node, source: str) -> Axis:
         keys = [part.strip() for part in key.split(",")]

@@ -139,8 +139,8 @@ class Expander:
                 elif key not in DIRECTIVES:
                     self._check_kind(key, node, path)
                     children[key] = self.block(child, (*path, key))
+                    check_runs(math.prod(map(len, children.values())), child.place)
         faults.raise_any()
-        check_runs(math.prod(map(len, children.values())), node.place)
         base = node.child("_base")
         expansions = []
         for parts in first_fastest(list(children.values())):
@@ -168,8 +168,8 @@ class Expander:
         for index, item in enumerate(node.value):
             with faults.gather():
                 items.append(self.block(item, (*path, str(index))))
+                check_runs(math.prod(map(len, items)), item.place)
         faults.raise_any()
-        check_runs(math.prod(map(len, items)), node.place)
         return [
             Expansion(
                 Node([part.node for part in parts], node.place),

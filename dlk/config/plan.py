@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from dlk.config.axes import Axes, Axis
-from dlk.config.count import RunCounter
 from dlk.config.edits import overlaps
 from dlk.config.exclude import idle_rules
 from dlk.config.expand import Code
@@ -243,7 +242,7 @@ class Plan:
 
     def _first_recipes(self, faults: Faults) -> dict[str | None, Recipe]:
         """A variant wins over the first stage, and the command line over both."""
-        setup, total = self._setup, 0
+        setup = self._setup
         recipes: dict[str | None, Recipe] = {}
         variants = self._variants
         with faults.gather():
@@ -261,9 +260,7 @@ class Plan:
             recipes[variant.name if variant else None] = Recipe(
                 setup, axes, layers, overlays, labels
             )
-            if not self.sampler:  # which does not multiply its lists
-                total += RunCounter(axes, setup.presets).check(setup.body, layers)
-            check_runs(total, (variant.node if variant else setup.body).place)
+            axes.read_all(setup.body, (), setup.presets)
         return recipes
 
     def _next_recipes(

@@ -68,6 +68,9 @@ def read_file(path: Path, warnings: list[Diagnostic]) -> Node:
             "script's own config, start from `dlk init --script train.py DIR`."
         )
         raise error("this is a YAML file, and a study is written in Hjson or JSON.", place, hint)
+    if path.suffix == ".py":
+        hint = f"To write one for it, run `dlk init --script {path} DIR`."
+        raise error("this is a script, and not a study.", place, hint)
     return _Reader(text, place.file, warnings).read()
 
 
@@ -220,7 +223,9 @@ class _Reader:
         entry = first not in "{[\"'" and _LOOKS_LIKE_ENTRY.match(self.text, start)
         if first in "}]," or quoted_key or (entry and not _LITERAL.match(self.text, start)):
             key = decoder.scanKeyName(self.text, key_start)[0]
-            hint = "Give it one, in quotes if it starts with #, // or /*."
+            hint = (
+                "Put text that starts with #, // or /* in quotes, and a block in {}, unlike YAML."
+            )
             raise error(f"{quote(key)} has no value on its line.", self.place(key_start), hint)
 
     def check_line_length(self, start: int) -> None:
