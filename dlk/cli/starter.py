@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
+import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,25 +36,29 @@ def study_for(script: Path, words: Sequence[str], folder: Path) -> str:
     """The text of a study that is run from `folder`. `words` follow the script in its command."""
     if not script.is_file():
         raise ConfigError(Diagnostic("there is no such script.", Place(str(script))))
-    interpreter = {".py": ["python"], ".sh": ["bash"]}.get(script.suffix, [])
+    python = next(filter(shutil.which, ("python", "python3")), sys.executable)
+    interpreter = {".py": [python], ".sh": ["bash"]}.get(script.suffix, [])
     start, path = [*interpreter, str(script.absolute())], script.resolve()
-    question = _described(script, [*start, *words])
+    question, last_words = _described(script, [*start, *words])
     if commands := question.answers and question.answers[-1].get("commands"):
         words = [*words, next((each for each in ("fit", "train") if each in commands), commands[0])]
-        question = _described(script, [*start, *words])
+        question, last_words = _described(script, [*start, *words])
     if path.is_relative_to(folder.resolve()):
         path = path.relative_to(folder.resolve())
     command = [*interpreter, str(path) if interpreter else os.path.join(".", path), *words]
     style = question.answers[-1].get("style") if question.answers else None
     command += ["hydra.run.dir={output}"] * (style == "key=value")
     given = {word.partition("=")[0] for word in words}
-    options = [each for each in dict.fromkeys(question.options) if each.flag not in given]
+    settled = {each.dest for each in question.options if each.flag in given}
+    options = [o for o in question.options if o.dest not in settled and o.words[-1] != "help"]
     seed, args = _arguments(options)
     axes = [*_example_axis(options), *["seed: [0, 1, 2]"] * ("{seed}" in args.values())]
-    others = ", ".join(dict.fromkeys(each.key for each in options if each.key not in args))
+    settled = {each.dest for each in options if each.key in args}
+    others = ", ".join(_one_key_each(each for each in options if each.dest not in settled))
     listed = textwrap.wrap(f"It also takes: {others}.", 84, break_on_hyphens=False)
     if not options:
         listed = ["It has no parser that dlk could ask. Write its flags here, as in lr: 0.1."]
+        listed += [f"Started with --help, it ended in {last_words}"] * bool(last_words)
     return _STUDY.format(
         axes="".join(f"\n      // {axis}" for axis in axes or ["manager.args.NAME: [1, 2]"]),
         seed=f"\n      seed: {seed}" * bool(seed),
@@ -66,26 +72,35 @@ def study_for(script: Path, words: Sequence[str], folder: Path) -> str:
     )
 
 
-def _described(script: Path, command: list[str]) -> Question:
-    """With --help, so that a parser that dlk does not know ends the script too."""
+def _described(script: Path, command: list[str]) -> tuple[Question, str]:
+    """The answers, and its error if it crashed. --help ends a script whose parser is unknown."""
     started = Script([*command, "--help"])
     question, _, said = probe("describe", [started], LineReader({}, ""), _PATIENCE_SECONDS)
     last = (said.strip().splitlines() or [""])[-1]
     if not question.answers and re.match("(ModuleNotFound|Import|Syntax)Error", last):
         raise ConfigError(Diagnostic(f"does not start: {last}", Place(str(script))))
-    return question
+    return question, last if "Traceback" in said else ""
+
+
+def _one_key_each(options: Iterable[ScriptOption]) -> list[str]:
+    """Of the flags that set one value, the first, and a long one before a short one."""
+    keys: dict[str, str] = {}
+    for option in options:
+        if keys.get(option.dest, "-").startswith("-"):
+            keys[option.dest] = option.key
+    return list(keys.values())
 
 
 def _arguments(options: Sequence[ScriptOption]) -> tuple[int, dict[str, str]]:
     """The script's own seed, and the flags that a study has to set. No default is copied."""
     seeds = [each for each in options if "_".join(each.words) in SEED_NAMES]
-    args = {each.key: "{seed}" for each in seeds if each.default == seeds[0].default}
+    seed = seeds[0].default if seeds else 0
+    by_dest = {each.dest: (each.key, "{seed}") for each in seeds if each.default == seed}
     for option in options:
         if output := _output_for(option):
-            args[option.key] = output
-        elif option.is_required:
-            args.setdefault(option.key, REQUIRED)
-    seed = seeds[0].default if seeds else 0
+            by_dest.setdefault(option.dest, (option.key, output))
+    required = [each for each in options if each.is_required and each.dest not in by_dest]
+    args = dict(by_dest.values()) | dict.fromkeys(_one_key_each(required), REQUIRED)
     return seed if type(seed) is int and 0 <= seed < 2**32 else 0, args
 
 

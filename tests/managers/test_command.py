@@ -128,6 +128,19 @@ def test_what_is_drawn_over_or_in_a_progress_bar_is_no_report():
     assert [report["val_loss"] for report in reports if report] == [5, 4, 3]
 
 
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["100% 3/3 [00:00<00:00, 9.1it/s, val loss 1]", "3 b [00:00, 9.1 b/s, val loss 1]"], []),
+        (["Epoch 2/2  ━━━ 4/4 0:00:00 • 0:00:00 5.1it/s", "    val loss 1", "val loss 2"], [2]),
+        (["4/4 ━━━━━━━━ 1s 5ms/step - val loss 2", "INFO [12:30:01,123] val loss 3"], [2, 3]),
+    ],
+)
+def test_other_bars_are_told_from_lines_that_look_like_them(lines, expected):
+    reports = map(LineReader(PATTERN, "val_loss").report_in, lines)
+    assert [report["val_loss"] for report in reports if report] == expected
+
+
 def test_debug_shows_the_scripts_traceback_and_not_dlks(lab, script):
     script("1 / 0")
     result = lab.dlk("train", lab.write(), "--debug")

@@ -68,6 +68,7 @@ def test_however_a_flag_is_declared_it_gets_its_value(lab, script, seen):
         ("stuck", [True, False], "no words give the script False"),
         ("text", ["yes", False], "it has 'False'"),
         ("naive", [True, "false"], "it has True"),
+        ("tag", ["wide", "64_32"], "it has 6432"),
         ("whole", [1, 0.5], "it has 0"),
         ("depth", [2, None], "with no flag, it has 8"),
         ("norm", ["batch", "lyer"], "invalid choice: 'lyer'"),
@@ -80,6 +81,30 @@ def test_a_value_that_would_not_arrive_is_refused_up_front(lab, script, seen, ke
     result = lab.dlk("train", lab.write())
     assert result.code == 2 and f"args.{key}: " in result.err and words in result.err
     assert not seen()
+
+
+def test_a_null_arrives_also_where_it_is_the_only_value(lab, script, seen):
+    source = "import argparse, ast, seen\nparser = argparse.ArgumentParser()\n"
+    source += "parser.add_argument('--top', type=ast.literal_eval, default=5)\n"
+    script(source + "seen.report(**vars(parser.parse_args()))", env={"PYTHONPATH": None})
+    lab.train(search=["manager.args.top=[null]"])
+    assert seen() == [{"top": None}]
+
+
+def test_a_parser_that_is_not_given_the_command_line_is_refused(lab, script):
+    source = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--lr')\n"
+    script(source + "parser.parse_args([]); print('val loss 1')", args={"lr": 0.1})
+    result = lab.dlk("train", lab.write())
+    assert result.code == 2 and "args.lr" in result.err and "is not given" in result.err
+
+
+def test_a_switch_of_clicks_that_is_on_by_default_is_never_left_on(lab, script, seen):
+    source = "import click, seen\n@click.command()\n"
+    source += "@click.option('--amp', is_flag=True, default=True)\n"
+    script(source + "def main(amp): seen.report(amp=amp)\nmain()", args={"amp": False})
+    result = lab.dlk("train", lab.write())
+    # Under older versions, the flag turns it off.
+    assert (result.code, seen()) in [(2, []), (0, [{"amp": False}])]
 
 
 def test_a_later_stages_flag_is_refused_before_the_first_trains(lab, script, seen):
@@ -135,7 +160,8 @@ def test_init_points_only_what_is_saved_at_the_output(lab, script, seen, monkeyp
     assert "made-up" not in Path("study.hjson").read_text()
     output = dlk.Train("study.hjson").run()[0].path / "output"
     expected = {"seed": 7, "save": f"{output}/best.pt", "log_dir": str(output), "token": "made-up"}
-    expected |= {"data_dir": "data", "model_path": "bert-base"}
+    expected |= {"data_dir": "data", "model_path": "bert-base", "output": "logits"}
+    assert "output-dir" not in Path("study.hjson").read_text()
     assert {key: seen()[0][key] for key in expected} == expected
     assert lab.dlk("init", "--script", "absent.py", "other").code == 2
 

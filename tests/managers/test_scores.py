@@ -126,6 +126,9 @@ def test_a_place_that_the_runs_would_share_is_refused(lab, script):
     ("files", "expected"),
     [
         ({"a.csv": "\ufeffstep; loss\r\n1;0,5\r\n\r\nstep; loss\r\n2;0,25"}, [0.5, 0.25]),
+        ({"a.csv": "epoch,loss\n0,NA\n1,0.5\n"}, [0.5]),
+        ({"a.json": json.dumps([{"loss": 2}, {"loss": 1}])}, [2, 1]),
+        ({"a.json": json.dumps({"loss": 2}, indent=1)}, [2]),
         ({"a.csv": "step,loss\n1,0,5\n"}, "more cells than the header"),
         ({"a.csv": "step,loss\n1,tensor(0.5)\n"}, "not a number"),
         ({"a.jsonl": '{"loss": 1}\n{"loss": '}, "cannot be read"),
@@ -133,11 +136,11 @@ def test_a_place_that_the_runs_would_share_is_refused(lab, script):
     ],
 )
 def test_a_file_is_read_as_it_was_saved_or_refused(tmp_path, files, expected):
-    reader = MetricFiles(tmp_path, "loss")
+    reader = MetricFiles(tmp_path / "a.json" if "a.json" in files else tmp_path, "loss")
     for name, text in files.items():
         (tmp_path / name).write_bytes(text.encode())
     if isinstance(expected, str):
         with pytest.raises(TrainerFailed, match=expected):
             reader.read(is_whole=True)
     else:
-        assert [report["loss"] for report in reader.read(is_whole=True)] == expected
+        assert [each["loss"] for each in reader.read(is_whole=True) if "loss" in each] == expected

@@ -96,9 +96,13 @@ class MetricFiles:
             return []
         lines = text.split("\n")[: None if is_whole else -1]
         lines = [line for line in lines if line.strip() and not line.startswith(("#", "//"))]
-        if file.name == _STATE:
-            reports = [*map(self._object, json.loads(text, parse_int=float).get("log_history", []))]
-        elif lines and lines[0].lstrip().startswith("{"):
+        first = lines[0].strip() if lines else ""
+        is_array = file.suffix == ".json" and first.startswith("[")
+        if file.name == _STATE or is_array or first == "{":  # one document, and not JSON Lines
+            found = json.loads(text, parse_int=float)
+            rows = found.get("log_history", [found]) if isinstance(found, dict) else found
+            reports = [*map(self._object, rows if isinstance(rows, list) else ())]
+        elif first.startswith("{"):
             reports = [self._object(json.loads(line, parse_int=float)) for line in lines]
         else:
             reports = list(_table(lines, self.monitor))
@@ -148,7 +152,7 @@ def _table(lines: list[str], monitor: str) -> Iterator[Report]:
             try:
                 report[name] = float(cell.replace(",", ".") if delimiter == ";" else cell)
             except ValueError:
-                if name == monitor and cell.strip():
+                if name == monitor and cell.strip() not in ("", "NA"):  # as Keras and R write
                     raise ValueError(f'"{monitor}" is not a number: {cell[:80]}') from None
         yield {name: value for name, value in report.items() if name}
 

@@ -20,8 +20,10 @@ _UNUSUAL = re.compile(
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?(?!\d)")
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+")
 _GOES_ON = re.compile(r"[-+]?\d+[,_']\d")
-_FRAME = re.compile(r"^.*?(\d%\||\d[a-zA-Z]+ \[\d\d:\d\d)([^\[\]]*(\[[^\]]*\]|\]|$))")
+_FRAME = re.compile(r"^.*?(\d%\|| \[\d+:[\d:]+(<|, +)[\d?])([^\[\]]*(\[[^\]]*\]|\]|$))")
 """A tqdm bar, up to its closing bracket. What a script prints may follow on the same line."""
+_RICH_FRAME = re.compile(r"(━ .*|\d/[\d-]+ +\d+:\d\d:\d\d )•")
+"""Lightning's bar where Rich is installed. Its metrics go on in indented lines."""
 
 
 def pattern_faults(patterns: Mapping[str, str]) -> list[Diagnostic]:
@@ -46,10 +48,12 @@ class LineReader:
         self.monitor = monitor
         self.was_drawn = False
         """Whether a progress bar has shown the monitor."""
+        self._is_rich = False
 
     def report_in(self, line: str) -> dict[str, float]:
         """A bar's frame, or a line that the next overwrites, holds work in progress and is none."""
-        rest = "" if line.endswith("\r") else _FRAME.sub("", line)
+        self._is_rich = bool(_RICH_FRAME.search(line)) or (self._is_rich and line[:1] == " ")
+        rest = "" if self._is_rich or line.endswith("\r") else _FRAME.sub("", line)
         if rest != line and (pattern := self.patterns.get(self.monitor)):
             self.was_drawn |= bool(pattern.search(line))
         report = {}
@@ -57,17 +61,17 @@ class LineReader:
             with contextlib.suppress(ValueError, RecursionError):
                 report = json_report(json.loads(rest, parse_int=float), self.monitor, "its output")
         for name, pattern in self.patterns.items():
-            if (value := _number(pattern, rest)) is not None:
-                _refuse_doubt(name, pattern, rest)
+            if (match := pattern.search(rest)) and (spans := _numbered(match)):
+                _refuse_doubt(name, match, spans)
+                report[name] = _read(rest, *spans[0])
+            elif not match and (value := _unusual_number(pattern, rest)) is not None:
                 report[name] = value
         return report
 
 
-def _refuse_doubt(name: str, pattern: re.Pattern[str], line: str) -> None:
+def _refuse_doubt(name: str, match: re.Match[str], spans: list[tuple[int, int]]) -> None:
     """Fail the run, unless it is clear which number a pattern means."""
-    if not (match := pattern.search(line)):
-        return
-    (start, end), *others = _numbered(match)
+    line, ((start, end), *others) = match.string, spans
     longer = _GOES_ON.match(line, start)
     if any(other > end for other, _ in others):
         doubt = "has several groups with a number. Write the others as (?:...)."
@@ -81,11 +85,8 @@ def _refuse_doubt(name: str, pattern: re.Pattern[str], line: str) -> None:
     raise TrainerFailed(f'in "{line[:200]}", the pattern for {name} {doubt}')
 
 
-def _number(pattern: re.Pattern[str], line: str) -> float | None:
-    """The whole number where the first group begins: `[0-9.]+` alone would read 3e-05 as 3."""
-    if match := pattern.search(line):
-        return next((_read(line, *span) for span in _numbered(match)), None)
-    # Nor must such a pattern pass over a loss that has become nan, or negative.
+def _unusual_number(pattern: re.Pattern[str], line: str) -> float | None:
+    """A pattern such as `[0-9.]+` must not pass over a loss that has become nan, or negative."""
     unusual: dict[int, str] = {}
     usual = ""
     for index, piece in enumerate(re.split(f"({_UNUSUAL.pattern})", line, flags=_UNUSUAL.flags)):
@@ -105,7 +106,7 @@ def _numbered(match: re.Match[str]) -> list[tuple[int, int]]:
 
 
 def _read(line: str, start: int, end: int) -> float:
-    """A comma is part of the number only where the group takes it in."""
+    """The whole number where a group begins, as in 3e-05. A comma counts only inside the group."""
     if number := _THOUSANDS.match(line, start, end):
         return float(number[0].replace(",", ""))
     if number := _DECIMAL_COMMA.match(line, start, end):

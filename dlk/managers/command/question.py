@@ -2,6 +2,7 @@
 
 The question travels in the variable `_DLK_ARGS`. Each parser that meets dlk's words appends an
 answer to a file: the keys that it has taken and those that it does not know, and its complaints.
+One that has a key's flag, and is not given its words, says that it has missed that key.
 The purpose is to "train", or else only to "check" a sweep's values or "describe" the options.
 """
 
@@ -32,10 +33,14 @@ SITE = Path(dlk.usercode.__file__).with_name("site")
 _MOST_BYTES = 60_000
 """Linux takes at most 128 KiB in one variable, and a byte takes two there."""
 _MOST_PROBES, _MOST_RUNS, _CHECK_SECONDS, _PROBE_SEED = 8, 100, 60, 48_611
+_UNKNOWN = "the script's parser has no such flag."
+_MISSED = "the script's parser has this flag, but is not given the command line."
 
 
 class ScriptOption(NamedTuple):
     flag: str
+    dest: str
+    """The flags that set one value share this."""
     default: Any
     """None, unless it is a number, text or a truth value."""
     is_required: bool
@@ -97,27 +102,24 @@ class Question:
         for faults in self._all("faults"):
             for index, key, message in faults:
                 yield index, self._fault(key, " ".join(message.split())[:600], self._nearest(key))
-        taken, unknown = ({k for keys in self._all(n) for k in keys} for n in ("taken", "unknown"))
+        taken, unknown, missed = map(self.keys, ("taken", "unknown", "missed"))
         is_refused = any(self._all("is_refused"))
-        for key in (key for key in self.scripts[0].values if key in unknown - taken):
-            nearest, way_out = self._nearest(key), ""
+        for key in (key for key in self.scripts[0].values if key in (unknown | missed) - taken):
+            hint = nearest = self._nearest(key)
             if not is_refused:
-                way_out = f'If it reads that one by itself, write the key as "--{key}".'
+                hint += f'If it reads that one by itself, write the key as "--{key}".'
             if is_refused or (not key.startswith("-") and (is_over or nearest)):
-                yield (
-                    0,
-                    self._fault(key, "the script's parser has no such flag.", nearest + way_out),
-                )
-        if (
-            is_refused
-            or any(self._all("faults"))
-            or not (is_over or any(self._all("has_no_parser")))
-        ):
+                yield 0, self._fault(key, _UNKNOWN if key in unknown else _MISSED, hint)
+        is_settled = is_over or any(self._all("has_no_parser"))
+        if is_refused or any(self._all("faults")) or not is_settled:
             return
         for index, script in enumerate(self.scripts):
             for key, value in script.values.items():
                 if key not in taken and flags.is_in_doubt(value, script.style):
                     yield index, self._fault(key, *_doubt(key, value))
+
+    def keys(self, name: str) -> set[str]:
+        return {key for keys in self._all(name) for key in keys}
 
     def _all(self, name: str) -> list[Any]:
         return [answer[name] for answer in self.answers if name in answer]
@@ -173,8 +175,7 @@ def probe(purpose: str, scripts: Sequence[Script], reader: LineReader, patience:
                     break
             status = program.process.poll()
         question.close()
-    unknown = [key for answer in question.answers for key in answer.get("unknown", ())]
-    is_named = status and any(f"--{key}" in log.getvalue()[-1000:] for key in unknown)
+    is_named = status and any(f"--{k}" in log.getvalue()[-1000:] for k in question.keys("unknown"))
     return Probe(question, has_reported or status == 0 or bool(is_named), log.getvalue())
 
 

@@ -84,8 +84,8 @@ class Script:
         theirs = self.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")) or ""
         folders = [*ours["PYTHONPATH"].split(os.pathsep)[:1], *str(theirs).split(os.pathsep)]
         folders += ["."] * bool(self.cwd and "-m" in self.command)
-        found["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, filter(None, folders)))
-        return {name: text for name, text in found.items() if self.env.get(name, "") is not None}
+        kept = {name: text for name, text in found.items() if self.env.get(name, "") is not None}
+        return kept | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, folders)))}
 
 
 def _variable(value: Any) -> str:
@@ -110,9 +110,8 @@ def _anchored(value: Any) -> Any:
         return {key: _anchored(item) for key, item in value.items()}
     if isinstance(value, list):
         return [*map(_anchored, value)]
-    is_path = isinstance(value, str) and (os.path.exists if os.sep in value else os.path.isfile)(
-        value
-    )
+    exists = os.path.exists if os.sep in str(value) else os.path.isfile
+    is_path = isinstance(value, str) and exists(value)
     return os.path.join(os.getcwd(), value) if is_path else value
 
 

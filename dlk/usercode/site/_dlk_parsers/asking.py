@@ -7,7 +7,7 @@ import sys
 import time
 
 from . import QUESTION, answer, caller
-from .values import EXACT, UNKNOWN, WRONG, fit, text_of, texts_of
+from .values import CONVERTED, EXACT, UNKNOWN, WRONG, fit, text_of, texts_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ class Rejected(BaseException):
 class Option:
     """One flag of a parser. A flag and its opposite are two, with the same `dest`."""
 
-    guesses = False
-    """It has no type, and so makes a number of whatever text looks like one."""
+    keeps_text = False
+    """It has been seen to keep a word as text, so it has misread any text that it converts."""
 
     def __init__(self, flag: str, dest: Any, default: Any = None, **facts: Any) -> None:
         self.flag, self.dest, self.default = flag, dest, default
@@ -108,9 +108,11 @@ class Parser:
 def ask(parser: Parser, words: list[str]) -> Any:
     """Parse a command line, in which dlk's words for each value give way to the parser's own."""
     global has_parsed, is_asking
+    if is_asking:
+        return parser.parse(words)
     is_for_others = QUESTION["style"] == "key=value" != parser.style
-    if is_asking or is_for_others or (not parser.is_strict and caller() == "import"):
-        return parser.parse(words) if is_asking else unasked(parser, words)
+    if is_for_others or (not parser.is_strict and caller() == "import"):
+        return unasked(parser, words)
     has_parsed = is_asking = True
     try:
         return _ask(parser, words)
@@ -131,10 +133,13 @@ def unasked(parser: Parser, words: list[str]) -> Any:
 def _ask(parser: Parser, words: list[str]) -> Any:
     is_probe, runs = QUESTION["purpose"] != "train", QUESTION["runs"]
     keys = [key for key, ours in QUESTION["words"].items() if without(words, ours) != words]
-    if len(keys) == sum(map(bool, QUESTION["words"].values())) and (keys or is_probe):
-        keys = list(runs[0])  # with the nulls, which have no words
+    if len(keys) == sum(map(bool, QUESTION["words"].values())):
+        # With the nulls. Where all are null, no word shows that this parser is the script's.
+        keys = [key for key in runs[0] if keys or is_probe or parser.find(key)]
     keys += [key for key in left - taken if key not in keys and not QUESTION["words"][key]]
     if not keys and (runs[0] or not is_probe):
+        if not parser.style and (missed := [key for key in runs[0] if parser.find(key)]):
+            answer(missed=missed)
         return parser.parse(words)
     options = {key: option for key, option in zip(keys, map(parser.find, keys)) if option}
     for key in options:
@@ -184,6 +189,8 @@ class _WordSearch:
         result, held = self._first_accepted()
         has_tried_more = False
         for key, untried in self.untried.items():
+            if isinstance(self.values[key], str) and self._fit(key, held) == CONVERTED:
+                has_tried_more, self.options[key].keeps_text = True, self._keeps_text(key)
             while untried and self._fit(key, held) < EXACT:
                 has_tried_more, other = True, {**self.chosen, key: untried.pop(0)}
                 try:
@@ -198,12 +205,22 @@ class _WordSearch:
             if key in held and self._fit(key, held) == WRONG:
                 given = " ".join(self.chosen[key]) or "no flag"
                 message = f"no words give the script {value!r}: with {given}, it has {held[key]!r}."
-                raise Rejected(message + " Text in quotes is passed as it is.", key)
+                hint = " Text in quotes is passed as it is."
+                if isinstance(value, str):
+                    hint = " If that is what you mean, write it so, without quotes."
+                raise Rejected(message + hint, key)
         return result
 
     def respelt(self) -> dict[str, list[str]]:
         """The words of each truth value and list, which the run's log shows."""
         return {k: w for k, w in self.chosen.items() if isinstance(self.values[k], (bool, list))}
+
+    def _keeps_text(self, key: str) -> bool:
+        words = self.parser.spellings(self.options[key], "word")[0]
+        try:
+            return bool(self._parse({**self.chosen, key: words})[1][key] == "word")
+        except Rejected:
+            return False
 
     def _first_accepted(self) -> tuple[Any, dict[str, Any]]:
         first_errors: dict[str, str] = {}
@@ -270,8 +287,9 @@ def _dashed(word: str) -> str:
     return str(word).replace("_", "-")
 
 
-def _described(option: Option, with_default: bool) -> tuple[str, Any, bool, str]:
+def _described(option: Option, with_default: bool) -> tuple[Any, ...]:
     default = option.default if with_default else None
     default = os.fspath(default) if isinstance(default, os.PathLike) else default
     is_plain = type(default) in (bool, int, float, str)
-    return option.flag, default if is_plain else None, option.required, option.takes
+    takes = "choice" if option.choices and option.takes == "one" else option.takes
+    return option.flag, str(option.dest), default if is_plain else None, option.required, takes

@@ -41,7 +41,9 @@ def _options(command: Any, before: str | None) -> list[Option]:
             "required": each.required,
             "before": before,
         }
-        on = getattr(each, "flag_value", True) if each.is_flag else True
+        # In later versions, `flag_value` is a sentinel unless the script has set it.
+        on = getattr(each, "flag_activation_value", getattr(each, "flag_value", True))
+        on = on if each.is_flag else True
         for flags, const in ((each.opts, on), (each.secondary_opts, False)):
             found += [Option(flag, each.name, each.default, const=const, **facts) for flag in flags]
     return found

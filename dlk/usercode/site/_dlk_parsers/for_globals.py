@@ -27,7 +27,7 @@ def _on_event(event: str, arguments: Any) -> None:
     answer(
         taken=[key for key in QUESTION["words"] if key in scope],
         unknown=[key for key in QUESTION["words"] if key not in scope],
-        options=[("--" + k, v if is_probe else None, False, "one") for k, v in plain.items()],
+        options=[("--" + k, k, v if is_probe else None, False, "one") for k, v in plain.items()],
         style="--key=value",
         is_last=is_probe,
     )

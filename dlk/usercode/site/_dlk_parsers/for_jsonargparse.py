@@ -15,7 +15,6 @@ class Jsonargparse(Argparse):
     def option(self, action: Any, flag: str, prefix: str, command: str | None) -> Option:
         option = super().option(action, flag, prefix, command)
         option.dest = prefix + action.dest
-        option.guesses = getattr(action, "_typehint", None) is Any
         if type(action).__name__ == "ActionYesNo":
             option.const = flag == action.option_strings[0]
         return option

@@ -62,7 +62,8 @@ def fit(held: Any, value: Any, option: Any) -> int:
     if isinstance(value, str):
         if isinstance(held, bool) and value.lower() in ("true", "false"):  # bool("false") is true
             return EXACT if held == (value.lower() == "true") else WRONG
-        return EXACT if held == value else WRONG if option.guesses else CONVERTED
+        is_misread = option.keeps_text and not isinstance(held, (str, list))
+        return EXACT if held == value else WRONG if is_misread else CONVERTED
     if not isinstance(held, str):
         return EXACT if held == value else WRONG
     if isinstance(value, bool):  # as text, only the option's choices show how it will be read
