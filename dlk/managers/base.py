@@ -30,6 +30,10 @@ class BaseManager:
     takes_ckpt = False
     context: RunContext
 
+    @classmethod
+    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
+        return int(arguments.get("gpus", 1))
+
     def test(self, model: None = None, datamodule: None = None) -> dict[str, float]:
         return self.context.metrics
 

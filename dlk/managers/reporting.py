@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -26,10 +25,6 @@ class ReportingManager(BaseManager):
 
     passes_text_on = True
     score: Score
-
-    @classmethod
-    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
-        return int(arguments.get("gpus", 1))
 
     def fit(self, model: None = None, datamodule: None = None) -> None:
         context, monitor = self.context, self.context.record.monitor

@@ -101,7 +101,6 @@ class Checker:
             for path, text in leaves(value_at(run.root, _ARGS), _ARGS)
             if isinstance(text, str)
             and (meant := python_literals(text)) != text
-            and "_" not in re.sub(r"(_\d{3})*_000$", "", text)  # 64_128 is two numbers
             and run.is_unquoted(path)
         }
         for path, value in changes.items():

@@ -21,7 +21,10 @@ from dlk.registry.hooks import hooks_of
 REQUIRED = inspect.Parameter.empty
 
 # What a Python programmer types without quotes, and Hjson hands over as a string.
-_PYTHON_LITERAL = re.compile(r"True|False|None|[-+]?(\d[\d_]*\.?|\.\d)[\d_]*([eE][-+]?\d+)?")
+# 10_000 is a number, but 64_128 may as well be two.
+_PYTHON_LITERAL = re.compile(
+    r"True|False|None|[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\d+(_\d{3})*_000)"
+)
 _JSON_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 
 

@@ -72,6 +72,12 @@ def test_an_input_that_holds_the_runs_is_refused(study):
         study.train()
 
 
+def test_output_is_the_folder_as_the_container_sees_it(study, engine):
+    study.settings["opts"] = {"save": "{output}/model.pt"}
+    study.train()
+    assert '"save": "/output/model.pt"' in (RUN / "log.txt").read_text()
+
+
 def test_ckpt_is_refused(study):
     with pytest.raises(ConfigError, match="takes no --ckpt"):
         study.train(ckpt=study.write())

@@ -34,6 +34,7 @@ def build(block, supplies=None):
         ("lr", 1, 1.0),
         ("steps", "10_000", 10_000),
         ("steps", 1e5, 100_000),
+        ("steps", "12_500", 12_500),
         ("on", "False", False),
         ("clip", "None", None),
         ("tag", "False", "False"),
@@ -43,6 +44,11 @@ def test_what_python_programmers_type_gets_the_parameters_type(lab, target, key,
     dlk.register("model", "probe")(target)
     value = build({"_name": "probe", "config": {key: written}})[key]
     assert (value, type(value)) == (meant, type(meant))
+
+
+def test_numbers_joined_by_an_underscore_stay_text_where_no_type_says_otherwise(lab):
+    dlk.register("model", "probe")(untyped)
+    assert build({"_name": "probe", "config": {"clip": "64_32"}})["clip"] == "64_32"
 
 
 def test_children_facts_and_factories_reach_their_parameters(lab):

@@ -24,6 +24,7 @@ from dlk.managers.lines import LineSplitter
 from dlk.managers.reports import EXAMPLE, read_metrics
 from dlk.process import devices
 from dlk.process.signals import Interrupted
+from dlk.registry.placeholders import replaced
 from dlk.runs import output
 from dlk.runs.context import RunContext
 
@@ -129,12 +130,14 @@ class ContainerManager(BaseManager):
             for name, path in self.inputs.items()
         }
         mounts = [Mount(self.inputs[name].resolve(), path, True) for name, path in paths.items()]
-        args = {"inputs": paths, "opts": self.opts, "output": "/output", "seed": context.seed}
+        outside = str(context.folder.output_dir.absolute())  # what {output} was filled with
+        command, opts = replaced([self.command, self.opts], lambda t: t.replace(outside, "/output"))
+        args = {"inputs": paths, "opts": opts, "output": "/output", "seed": context.seed}
         arguments = ["--json", json.dumps(args)]
-        context.log(f"running in {self.image}: {shlex.join([*self.command, *arguments])}")
+        context.log(f"running in {self.image}: {shlex.join([*command, *arguments])}")
         running = engine.running(
             self.image,
-            self.command,
+            command,
             arguments,
             label=label,
             mounts=[*mounts, Mount(context.folder.output_dir.resolve(), "/output", False)],

@@ -74,10 +74,6 @@ class StepsManager(BaseManager):
         return modules_of(arguments["trainer"])
 
     @classmethod
-    def gpus_wanted(cls, arguments: Mapping[str, Any]) -> int:
-        return int(arguments.get("gpus", 1))
-
-    @classmethod
     def hash_start(cls, file: Path) -> str:
         return checkpoint.digest(file)
 
