@@ -91,6 +91,7 @@ def hide(value: Any, key: str = "", *, references: bool = False) -> Any:
 def redact(value: Any) -> Any:
     """A text, or the texts in a plain value, without any credential that this process knows."""
     known = _written | {each for each in _supplied if len(each) > 3}
+    known |= {repr(each)[1:-1] for each in known}  # as an error message quotes it
     return _mapped(lambda text, _: _without(known, text), value, "") if known else value
 
 

@@ -98,6 +98,21 @@ def test_a_module_that_saves_and_prints_its_key_leaves_no_copy(lab, monkeypatch,
     assert dlk.load("runs").hparams.note == KEY
 
 
+def test_a_key_that_is_quoted_or_given_to_a_program_leaves_no_copy(lab, monkeypatch):
+    monkeypatch.setenv("LAB_KEY", f"{KEY}/like/a\\path")
+    Path("sender.py").write_text(
+        "import subprocess\n"
+        "def send(key):\n"
+        "    subprocess.run(['true', key])\n"
+        "    raise ConnectionError(repr(key))\n"
+    )
+    manager = {"function": "sender.send", "args": {"key": "{secret:LAB_KEY}"}}
+    lab.config["root"]["task"] = {"manager": {"_name": "function", "config": manager}}
+    lab.config["root"]["config"] = {"save_dir": "runs"}
+    done = lab.dlk("train", lab.write())
+    assert "ConnectionError" in done.err and KEY not in done.err and not holders(KEY)
+
+
 def test_an_unset_secret_is_refused_at_its_line(lab):
     lab.task["manager"] = {"_name": "command", "config": {"command": ["echo", "{secret:NO_KEY}"]}}
     del lab.task["imodel"], lab.task["datamodule"]

@@ -317,6 +317,8 @@ def _on_remove(path: Any, *_: Any) -> None:
 def _on_program(words: Any, folder: Any = None) -> None:
     """A program's writes cannot be seen, so what appears at the paths that it is given is its."""
     line = os.fsdecode(words) if isinstance(words, (str, bytes)) else " ".join(map(str, words))
+    if credentials := sys.modules.get("dlk.credentials"):  # a key may look like a path
+        line = credentials.redact(line)
     program, *words = line.translate(dict.fromkeys(map(ord, "<>=;|&\"'"), " ")).split() or [""]
     if "python" in os.path.basename(program):  # which has a watch of its own
         return
