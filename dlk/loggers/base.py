@@ -45,7 +45,7 @@ class Logger:
     def _open_once(self, rows_kept: int) -> None:
         if not self._is_open:
             self._is_open = True
-            with trees.unmarked():  # wandb starts a helper, which must outlive a failed function
+            with trees.hiding_variables(trees.MARK):  # wandb's helper must outlive a failed run
                 self.open(self.context.history[:rows_kept])
 
 

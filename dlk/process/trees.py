@@ -78,14 +78,13 @@ def ending_started(mark: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def unmarked() -> Iterator[None]:
-    """Programs started in this block are dlk's own, so `ending_started` spares them."""
-    mark = os.environ.pop(MARK, None)
+def hiding_variables(*names: str) -> Iterator[None]:
+    """Keep these from the programs that the block starts. Without `MARK`, they are spared."""
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
         yield
     finally:
-        if mark is not None:
-            os.environ[MARK] = mark
+        os.environ.update(hidden)
 
 
 @contextlib.contextmanager

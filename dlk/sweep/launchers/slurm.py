@@ -21,6 +21,7 @@ from dlk import extras
 from dlk.credentials import hide, masked_line
 from dlk.errors import ConfigError, Diagnostic
 from dlk.hashing import hash_json
+from dlk.process.trees import hiding_variables
 from dlk.report.wording import counted
 from dlk.runs.identity import digest
 from dlk.runs.spec import Job
@@ -319,17 +320,12 @@ def _remove_old(arrays: set[Array]) -> None:
             shutil.rmtree(array.path, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def _outranking(options: SbatchOptions) -> Iterator[None]:
+def _outranking(options: SbatchOptions) -> contextlib.AbstractContextManager[None]:
     """Hide the SBATCH_ variables that would win over these options in a job's script."""
     keys = [*options, *_OURS]
     names = [f"SBATCH_{name}".upper().replace("-", "_") for name in keys]
     names += [f"SBATCH_{_VARIABLES[key]}" for key in keys if key in _VARIABLES]
-    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
+    return hiding_variables(*names)
 
 
 @contextlib.contextmanager
