@@ -16,6 +16,8 @@ GPUS = int(os.environ["DLK_TEST_GPUS"])
 DEVICE = "cuda:0" if GPUS else "cpu"
 VISIBLE = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS)))).split(",")
 GRID = {"optimizer.lr": [0.003, 0.01], "seed": [0, 1]}
+PROBED = {"_name": "classifier", "model": {"_name": "probed"}, "optimizer": {"_name": "adamw"}}
+BUILT_IN = PROBED | {"model": {"_name": "mlp", "config": {"hidden": [32], "dropout": 0.1}}}
 # Lightning has float16, and with it the gradient scaler, only on a GPU.
 PRECISIONS = {"bf16-mixed": "torch.bfloat16"} | ({"16-mixed": "torch.float16"} if GPUS else {})
 
@@ -29,6 +31,14 @@ dlk.Train("notebook.json", workers=2).run()
 dlk.Train("drawn.json", workers=2).run()
 """
 
+BESIDE_A_PROGRAM = """
+import torch
+from dlk.process.devices import emptiest_first, gpus
+first = emptiest_first(gpus())[0]
+held = torch.ones(2**28, device=f"cuda:{gpus().index(first)}")
+assert emptiest_first(gpus())[0] != first
+"""
+
 
 @pytest.fixture(scope="module", autouse=True)
 def scratch(tmp_path_factory):
@@ -37,17 +47,17 @@ def scratch(tmp_path_factory):
         yield
 
 
-def study(name, search, *, callback="director", **settings):
+def study(name, search, *, callback="director", imodel=PROBED, **settings):
     """Write `name.json`, whose runs go to `name/`."""
     settings = {"max_epochs": 3, "checkpoint_steps": 7, **settings}
     settings["accelerator"] = "cuda" if GPUS else "cpu"
     manager = {"_name": "lightning", "config": settings}
     if callback:
         manager["callback"] = {"_name": callback}
-    imodel = {"_name": "classifier", "model": {"_name": "probed"}, "optimizer": {"_name": "adamw"}}
+    data = {"data_path": "sklearn:digits"} if "model" in imodel else {}
     root = {
         "_search": search,
-        "config": {"save_dir": name, "data_path": "sklearn:digits", "threads": 1},
+        "config": {"save_dir": name, "threads": 1} | data,
         "task": {"manager": manager, "imodel": imodel},
     }
     plugin = str(Path(__file__).with_name("probes.py"))
@@ -58,7 +68,7 @@ def study(name, search, *, callback="director", **settings):
 def python(*arguments, expect=0, gpus=1, **variables):
     """Its output, and the processes in which the model ran on each device and in each precision."""
     folder = tempfile.mkdtemp(dir=".")
-    variables |= {"SEEN": folder, "CUDA_VISIBLE_DEVICES": ",".join(VISIBLE[:gpus])}
+    variables |= {"DLK_SEEN": folder, "CUDA_VISIBLE_DEVICES": ",".join(VISIBLE[:gpus])}
     done = subprocess.run(
         [sys.executable, *arguments],
         env=os.environ | variables,
@@ -108,7 +118,7 @@ def assert_learnt(save_dir, count):
 
 @pytest.fixture(scope="module")
 def solo():
-    return dlk("train", study("solo", GRID), "--workers=4", MEET="4")
+    return dlk("train", study("solo", GRID), "--workers=4", DLK_MEET="4")
 
 
 def test_several_runs_share_one_device(solo):
@@ -118,7 +128,7 @@ def test_several_runs_share_one_device(solo):
 
 def test_a_killed_sweep_resumes(solo):
     config = study("killed", GRID)
-    dlk("train", config, "--workers=2", expect=-signal.SIGKILL, KILL="1")
+    dlk("train", config, "--workers=2", expect=-signal.SIGKILL, DLK_KILL="1")
     assert {record["state"] for record in runs("killed", "run.json").values()} == {"running"}
     assert dlk("train", config, "--workers=2").processes()
     assert any("resuming from step" in log.read_text() for log in Path("killed").glob("*/log.txt"))
@@ -138,6 +148,20 @@ def test_fused_runs_match_solo_ones(solo):
     assert gap <= 1e-3
 
 
+@pytest.mark.parametrize(
+    ("imodel", "rate"), [(BUILT_IN, "optimizer.lr"), ({"_name": "masked"}, "imodel.lr")]
+)
+def test_built_in_runs_and_whole_modules_fuse_too(imodel, rate):
+    name, search = imodel["_name"], {rate: [0.003, 0.01], "seed": [0, 1]}
+    config = study(name, search, callback=None, imodel=imodel)
+    assert "unfused" not in dlk("train", config, "--fuse", "--workers=1").err
+    assert [record["fused"] for record in runs(name, "run.json").values()] == [True] * 4
+    dlk("train", config, f"save_dir={name}-solo")
+    assert loss_gap(name, f"{name}-solo") <= 1e-3
+    for best in Path(f"{name}-solo").glob("*/checkpoints/best.ckpt"):
+        assert b"cuda:0" not in best.read_bytes()  # it is written as it was held: on the host
+
+
 def test_mixed_precision_learns():
     search = {"manager.precision": [*PRECISIONS], "optimizer.lr": [0.01]}
     mixed = dlk("train", study("mixed", search, precision="32-true"))
@@ -153,6 +177,7 @@ def test_the_cpu_predicts_what_the_device_does(solo):
     on_cpu = dlk("predict", "solo", "new.csv", gpus=0)
     on_device = dlk("predict", "solo", "new.csv") if GPUS else on_cpu
     assert on_cpu.processes("cpu") and on_device.processes()
+    assert dlk("predict", "solo", "new.csv", "--set", "manager.accelerator=cpu").processes("cpu")
     first, second = (
         [json.loads(line)["prediction"] for line in each.out.splitlines()]
         for each in (on_cpu, on_device)
@@ -198,11 +223,16 @@ def test_a_branch_has_its_trunks_state_and_rests_on_what_that_read():
     assert "noise.txt" in dlk("train", config, expect=2).err
 
 
+@pytest.mark.skipif(GPUS < 2, reason="needs two idle GPUs")
+def test_a_gpu_that_a_program_uses_is_passed_over():
+    python("-c", BESIDE_A_PROGRAM, gpus=2)
+
+
 @pytest.mark.skipif(GPUS == 1, reason="needs two GPUs")
 @pytest.mark.parametrize("starts_cuda", ["", "1"] if GPUS else [""])
 def test_one_run_trains_on_two_devices(starts_cuda):
     shutil.rmtree("shared", ignore_errors=True)
     config = study("shared", {"optimizer.lr": [0.01]}, devices=2)
-    shared = dlk("train", config, gpus=2, MEET="2", START_CUDA=starts_cuda)
+    shared = dlk("train", config, gpus=2, DLK_MEET="2", DLK_START_CUDA=starts_cuda)
     assert len(shared.processes() | shared.processes("cuda:1")) >= 2
     assert_learnt("shared", 1)
