@@ -41,11 +41,11 @@ def visibility_variable() -> str:
 
 
 def emptiest_first(names: list[str]) -> list[str]:
-    """These GPUs by the memory that all programs use on them, in whole GiB."""
+    """These GPUs by the memory that all programs use on them now."""
     used: dict[str, int] = {}
-    for line in _ask_nvidia_smi("index,uuid,memory.used") if names[1:] else ():
+    for line in _ask_nvidia_smi("index,uuid,memory.used"):
         *ids, mebibytes = line.split(", ")
-        used |= dict.fromkeys(ids, int(mebibytes) // 1024 if mebibytes.isdigit() else 0)
+        used |= dict.fromkeys(ids, int(mebibytes) if mebibytes.isdigit() else 0)
     return sorted(names, key=lambda name: used.get(name, 0))
 
 

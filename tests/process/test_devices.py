@@ -199,6 +199,42 @@ def test_by_default_no_two_runs_share_a_gpu(lab, monkeypatch, wanted, at_once, s
     assert {json.loads((run.path / "seen.json").read_text()) for run in runs} == seen
 
 
+def test_runs_take_turns_on_apples_one_gpu(lab, monkeypatch):
+    from dlk.sweep.launchers.local import Local
+
+    slots, submit = set(), Local.submit
+    monkeypatch.setattr(Local, "submit", lambda it, tasks: (slots.add(it.slots), submit(it, tasks)))
+    monkeypatch.setattr(devices, "has_apple_gpu", lambda: True)
+    monkeypatch.setattr(devices, "cores", lambda: 16)
+    lab.plugin(SEES)
+    lab.config["root"] = {"task": {"manager": {"_name": "sees", "config": {"gpus": 1}}}}
+    lab.train(workers=None)
+    assert slots == {1}
+
+
+def test_a_script_gets_a_free_port_for_torchrun(lab, monkeypatch):
+    monkeypatch.delenv("PET_MASTER_PORT", raising=False)
+    Path("port.py").write_text("import os; print('port', os.environ['PET_MASTER_PORT'])")
+    config = {"command": [sys.executable, "port.py"], "metrics": {"val_loss": "port ([0-9]+)"}}
+    lab.config["root"] = {"task": {"manager": {"_name": "command", "config": config}}}
+    assert 1024 <= lab.train()[0].metrics["val_loss"] != 29500
+
+
+def test_a_reaper_waits_without_the_shell_that_windows_lacks(lab, monkeypatch):
+    from dlk.process import trees
+
+    started, start = [], trees.subprocess.Popen
+    monkeypatch.setattr(trees, "sys", SimpleNamespace(platform="win32", executable=sys.executable))
+    monkeypatch.setattr(
+        trees.subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[0]
+    )
+    Path("reap.py").write_text("open('reaped', 'w').close()")
+    with trees.reaping("reap.py"):
+        assert started[0].args[0] == sys.executable
+        started[0].stdin.close()  # as the death of this process would
+        lab.wait_for(Path("reaped").exists)
+
+
 @pytest.mark.parametrize("given", ["auto", -1, [0], [1, 0]])
 def test_a_lightning_run_that_picks_its_own_gpus_has_the_machine(given):
     from dlk.managers.lightning.manager import LightningManager

@@ -245,16 +245,17 @@ def test_another_shell_sees_the_sweep_and_stops_some_runs_and_then_all(sweep, la
 
 @pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])
 def test_a_run_gets_the_gpu_that_other_programs_use_least(sweep_on, lab, monkeypatch, variable):
-    sweep_on("local").count([0])
+    sweep_on("local").count([0, 1])
     with open("counter.py", "a") as plugin:
         plugin.write("\nCounter.gpus_wanted = lambda arguments: 1\n")
         plugin.write(f"Counter.test = lambda self, **_: {{'gpu': int(os.environ['{variable}'])}}\n")
-    Path("nvidia-smi").write_text("#!/bin/sh\necho 0, GPU-a, 70000; echo 1, GPU-b, 3")
+    moves = "[ -e asked ] && echo 1, GPU-b, 70000 || echo 1, GPU-b, 3; : >asked"
+    Path("nvidia-smi").write_text(f"#!/bin/sh\necho 0, GPU-a, 500; {moves}")
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{lab.path}:{os.environ['PATH']}")
     monkeypatch.setenv(variable, "0,1")
     monkeypatch.setattr("dlk.process.devices.gpus", devices.listed_gpus)
-    assert [run.metrics["gpu"] for run in lab.train()] == [1]
+    assert sorted(run.metrics["gpu"] for run in lab.train()) == [0, 1]
 
 
 def test_a_spawned_run_forks_its_own_workers_as_a_forked_one_does(sweep_on, lab, monkeypatch):

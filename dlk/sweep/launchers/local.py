@@ -22,7 +22,6 @@ class Local(Launcher):
         self._children = Children(work, {trees.MARK: self._mark}, reuses=True)
         wanted = {job.spec.gpus for job in jobs}
         self._gpus = devices.gpus() if any(wanted) else []
-        self._emptiest = devices.emptiest_first(self._gpus)
         gpus_each = len(self._gpus) if devices.ALL_GPUS in wanted else max(wanted)
         threads_each = max(job.spec.threads for job in jobs)
         usual = len(self._gpus) // gpus_each if self._gpus else devices.cores() // threads_each
@@ -36,10 +35,16 @@ class Local(Launcher):
 
     def submit(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
-            load = Counter(gpu for gpus in self._children.gpus.values() for gpu in gpus)
-            idlest, wanted = sorted(self._emptiest, key=load.__getitem__), task[0].spec.gpus
-            gpus = self._gpus if wanted == devices.ALL_GPUS else idlest[:wanted]
-            self._children.start(task, gpus or None)
+            self._children.start(task, self._least_busy(task[0].spec.gpus) or None)
+
+    def _least_busy(self, wanted: int) -> list[str]:
+        if wanted == devices.ALL_GPUS:
+            return self._gpus
+        load = Counter(gpu for gpus in self._children.gpus.values() for gpu in gpus)
+        idlest = sorted(self._gpus, key=load.__getitem__)
+        if 0 < wanted < len(idlest) and load[idlest[wanted - 1]] == load[idlest[wanted]]:
+            idlest = sorted(devices.emptiest_first(idlest), key=load.__getitem__)
+        return idlest[:wanted]
 
     def collect(self, timeout: float) -> list[Ended]:
         return self._children.collect(timeout)
