@@ -11,7 +11,7 @@ from typing import Any
 from dlk.fuse.lockstep import Lockstep
 from dlk.fuse.plain import PlainRun
 from dlk.fuse.proxy import Differ, ModuleLayout
-from dlk.fuse.recorded import RecordedCalls
+from dlk.fuse.recorded import stretches
 from dlk.fuse.rules import Unfusable, brief
 from dlk.fuse.run import FusedRun, PrunerRequest, StepsTaken
 from dlk.fuse.shared import GlobalsWatch
@@ -163,7 +163,7 @@ class FusedGroup:
                 is_ours = isinstance(error, Unfusable)
                 reason = str(error) if is_ours else f"a step under vmap raised {brief(error)}"
                 return [(run, reason) for run in runs]
-        calls, count = RecordedCalls(batch.steps), len(batch.steps)
+        calls, count = stretches(batch.steps), len(batch.steps)
         return [
             (run, batch.errors.get(row) or StepsTaken(calls, row, count))
             for row, run in enumerate(runs)

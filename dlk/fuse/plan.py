@@ -124,6 +124,7 @@ class FusionQueue(JobQueue):
             if job.fused and (record := record_of(job)) and record.left_group:
                 text = f"--fuse: some runs go on unfused, because {record.left_group}."
                 self._sweep.view.say_once([text])
+                self._sweep.view.withdraw(job)
                 self._tasks.append((replace(job, fused=False),))
                 return True
         return False

@@ -37,13 +37,11 @@ def rng_state() -> Any:
 @contextlib.contextmanager
 def keeping_rng_state() -> Iterator[None]:
     """Put the global generators back, which the other runs of a group use meanwhile."""
-    python, numpy = random.getstate(), np.random.get_state()
-    states = [(generator, generator.get_state()) for generator in generators()]
+    python, numpy, restore = random.getstate(), np.random.get_state(), _bookmark()
     yield
     random.setstate(python)
     np.random.set_state(numpy)
-    for generator, state in states:
-        generator.set_state(state)
+    restore()
 
 
 class StepDraws:
@@ -56,7 +54,7 @@ class StepDraws:
         """`slot` is batched: each run's place in `seeds`. Without an `epoch`, draws are refused."""
         self.seeds, self.slot, self.epoch, self.index = seeds, slot, epoch, index
         self.count = 0
-        self._states: dict[int, list[Tensor]] = {}
+        self._bookmarks: dict[int, Callable[[], object]] = {}
 
     def call(self, func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Call one of the `RANDOM_FUNCTIONS`."""
@@ -77,23 +75,23 @@ class StepDraws:
         if self.epoch is None:
             raise Unfusable(UNSEEDED_DRAW)
         self.count += 1
-        every, drawn = generators(), []
+        drawn = []
         # Outside vmap, whose own rule for dropout calls another kernel than a GPU does alone.
         with torch._C._DisableFuncTorch():
-            before = [generator.get_state() for generator in every]
+            restore = _bookmark()
             for seed in self.seeds:
-                if seed in self._states:
-                    _set_states(every, self._states[seed])
+                if seed in self._bookmarks:
+                    self._bookmarks[seed]()
                 else:
-                    for generator in every:
+                    for generator in generators():
                         generator.manual_seed(seed_for("step", seed, self.epoch, self.index))
                 drawn.append(draw())
-                self._states[seed] = [generator.get_state() for generator in every]
-            _set_states(every, before)
+                self._bookmarks[seed] = _bookmark()
+            restore()
         own = self.slot.unsqueeze(0).to(drawn[0].device)
         return torch.stack(drawn).index_select(0, own).squeeze(0)
 
 
-def _set_states(every: list[torch.Generator], states: list[Tensor]) -> None:
-    for generator, state in zip(every, states, strict=True):
-        generator.set_state(state)
+def _bookmark() -> Callable[[], object]:
+    states = [(generator, generator.get_state()) for generator in generators()]
+    return lambda: [generator.set_state(state) for generator, state in states]

@@ -247,21 +247,12 @@ class MetricProxy(nn.Module):
         raise Refusal(f"its step asks the metric {self.path} for {name}")
 
 
-class RecordedCalls:
+def stretches(steps: Sequence[StepCalls]) -> list[Stretch]:
     """The calls of all the steps of one request."""
-
-    def __init__(self, steps: Sequence[StepCalls]) -> None:
-        self._stretches = [
-            _Stretch([*alike]) for _, alike in itertools.groupby(steps, StepCalls.outline)
-        ]
-
-    def play(self, request: StepRequest, row: int) -> None:
-        """Leave this run's logs and metrics as the steps would have."""
-        for stretch in self._stretches:
-            stretch.play(request, row)
+    return [Stretch([*alike]) for _, alike in itertools.groupby(steps, StepCalls.outline)]
 
 
-class _Stretch:
+class Stretch:
     """Steps with one outline. Between the first and the last, only their sums matter."""
 
     def __init__(self, steps: list[StepCalls]) -> None:
@@ -290,6 +281,7 @@ class _Stretch:
         return values.to(dtype).numpy(force=True), np.array(sizes)
 
     def play(self, request: StepRequest, row: int) -> None:
+        """Leave this run's logs and metrics as the steps would have."""
         first, last = self.steps[0], self.steps[-1]
         left = [n for n, call in enumerate(first.calls) if not self._in_one(n, call, request, row)]
         self._repeat(first, {n: first.calls[n] for n in left}, request, row)

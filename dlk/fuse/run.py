@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dlk.fuse.randomness import keeping_rng_state
-from dlk.fuse.recorded import RecordedCalls
+from dlk.fuse.recorded import Stretch
 from dlk.managers.lightning.internals.requests import StepRequest, StepTaker, TrainingRequest
 from dlk.process.signals import Interrupted
 from dlk.runs import output
@@ -23,7 +23,7 @@ class PrunerRequest:
 class StepsTaken(NamedTuple):
     """The answer to a request whose steps the group has taken. A refusal is the reason, as text."""
 
-    calls: RecordedCalls
+    stretches: list[Stretch]
     row: int
     steps: int
 
@@ -66,7 +66,8 @@ class FusedRun(StepTaker):
         if isinstance(request, TrainingRequest):
             self._note_fused()
             request.advance_to(answer.steps)
-        answer.calls.play(request, answer.row)
+        for stretch in answer.stretches:
+            stretch.play(request, answer.row)
         request.close()
         return True
 

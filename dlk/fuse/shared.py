@@ -158,10 +158,11 @@ def _results(cache: Any) -> Iterator[Any]:
 
 
 def _holdings(request: StepRequest) -> list[Any]:
-    """A run's loaders, and the plain attributes of its modules and its datamodule."""
-    trainer = request.trainer
-    owners = [*request.module.modules(), *filter(None, [trainer.datamodule])]
+    """A run's loaders and weights, and the plain attributes of its modules and its datamodule."""
+    trainer, module = request.trainer, request.module
+    owners = [*module.modules(), *filter(None, [trainer.datamodule])]
     values = [v for owner in owners for key, v in vars(owner).items() if key not in _MODULES_OWN]
+    values += *module.parameters(), *module.buffers()
     return [request.loader, trainer.val_dataloaders, *(v for v in values if not callable(v))]
 
 

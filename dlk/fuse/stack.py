@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dlk.fuse.rules import Unfusable
+from dlk.optim.optimizers import adam_kernel, adam_settings
 
 _ALIGNMENT = 16
 """In numbers. A kernel's rounding can depend on where in a cache line its input starts."""
-_ADAM_SETTINGS = operator.itemgetter("betas", "lr", "eps", "weight_decay", "decoupled_weight_decay")
 _SGD_SETTINGS = operator.itemgetter("lr", "momentum", "weight_decay", "nesterov")
 
 Tensors = Mapping[str, Tensor]
@@ -65,12 +65,12 @@ class Stack:
     @torch.no_grad()
     def gather(self, owns: Sequence[Tensors], optimizers: Sequence[Optimizer]) -> None:
         """Copy in the runs' tensors, and their optimizers' states and settings."""
-        self._owns, self._optimizers, counts = owns, optimizers, set()
+        self._runs, counts = [*zip(owns, optimizers, strict=True)], set()
         zero = self._count.new_zeros(())
         for name, rows in self._rows.items():
             torch._foreach_copy_(rows, [own[name] for own in owns])
         for name, moments in self._moment_rows.items():
-            states = [each.state.get(own[name], {}) for own, each in self._runs()]
+            states = [each.state.get(own[name], {}) for own, each in self._runs]
             counts |= {float(state.get("step", 0)) for state in states}
             for key, rows in moments.items():
                 found = [zero if (each := state.get(key)) is None else each for state in states]
@@ -84,11 +84,11 @@ class Stack:
     def scatter(self) -> None:
         """Leave the runs' own tensors, and their optimizers, as if those had taken the steps."""
         count = float(self._count)
-        targets = [own[name] for name in self._rows for own in self._owns]
+        targets = [own[name] for name in self._rows for own, _ in self._runs]
         sources = [row for rows in self._rows.values() for row in rows]
         for name, gradients in zip(self.trained, self._gradient_rows, strict=True):
             group = next(n for n, span in self._spans.items() if self._starts[name] < span.stop)
-            for row, (own, optimizer) in enumerate(self._runs()):
+            for row, (own, optimizer) in enumerate(self._runs):
                 parameter, settings = own[name], optimizer.param_groups[group]
                 parameter.grad = gradients[row]
                 if self._is_sgd and not settings["momentum"]:
@@ -106,7 +106,13 @@ class Stack:
 
     def read_settings(self) -> None:
         """Take up the optimizers' rates and other settings, as a scheduler has left them."""
-        self._settings = self._alike()
+        found: dict[Any, list[list[Tensor]]] = {}
+        for row, group, tensors in self._pieces:
+            settings = self._runs[row][1].param_groups[group]
+            key = _SGD_SETTINGS(settings) if self._is_sgd else adam_settings(settings)
+            found.setdefault(key, []).append(tensors)
+        self._settings = {values: list(zip(*some, strict=True)) for values, some in found.items()}
+        """The distinct settings, each with the lists of tensors that it applies to."""
 
     def clip_by(self, clippings: Sequence[Mapping[str, float]]) -> None:
         """Set each run's limit on its gradient, by "norm" or "value"."""
@@ -121,10 +127,11 @@ class Stack:
         torch._foreach_copy_(self._gradient_views, tuple(gradients))
         self._clip()
         self._count += 1
-        self._sgd() if self._is_sgd else self._adam()
-
-    def _runs(self) -> Iterator[tuple[Tensors, Optimizer]]:
-        return zip(self._owns, self._optimizers, strict=True)
+        for settings, tensors in self._settings.items():
+            if self._is_sgd:
+                _sgd_kernel(settings, *tensors)
+            else:
+                adam_kernel(settings, *tensors, counts=[self._count] * len(tensors[0]))
 
     def _view(self, matrix: Tensor, name: str) -> Tensor:
         shape, start = self._shapes[name], self._starts[name]
@@ -138,44 +145,20 @@ class Stack:
         if (limit := self._limits.get("value")) is not None:
             self._gradients.clamp_(-limit, limit)
 
-    def _alike(self) -> list[tuple[Any, list[Any]]]:
-        """The optimizers' distinct settings, each with the lists of tensors that it applies to."""
-        found: dict[Any, list[list[Tensor]]] = {}
-        values_of = _SGD_SETTINGS if self._is_sgd else _ADAM_SETTINGS
-        for row, group, tensors in self._pieces:
-            values = values_of(self._optimizers[row].param_groups[group])
-            key = values if self._is_sgd else (*values[0], *values[1:])  # betas may be a list
-            found.setdefault(key, []).append(tensors)
-        return [(values, list(zip(*some, strict=True))) for values, some in found.items()]
 
-    # These call the kernels of torch's own fused optimizers, whose Python costs more than they do.
-
-    def _adam(self) -> None:
-        for (beta1, beta2, lr, eps, decay, is_decoupled), tensors in self._settings:
-            weights, gradients, means, squares = tensors
-            (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
-                *(weights, gradients, means, squares, [], [self._count] * len(weights)),
-                lr=lr,
-                beta1=beta1,
-                beta2=beta2,
-                weight_decay=decay,
-                eps=eps,
-                amsgrad=False,
-                maximize=False,
-            )
-
-    def _sgd(self) -> None:
-        for (lr, momentum, decay, nesterov), (weights, gradients, velocities) in self._settings:
-            torch._fused_sgd_(
-                *(weights, gradients, velocities if momentum else []),
-                weight_decay=decay,
-                momentum=momentum,
-                lr=lr,
-                dampening=0.0,
-                nesterov=nesterov,
-                maximize=False,
-                is_first_step=False,  # a velocity of zero gives the same
-            )
+def _sgd_kernel(settings: Any, weights: Any, gradients: Any, velocities: Any) -> None:
+    """The kernel of torch's fused SGD, whose Python costs more than it does."""
+    lr, momentum, decay, nesterov = settings
+    torch._fused_sgd_(
+        *(weights, gradients, velocities if momentum else []),
+        weight_decay=decay,
+        momentum=momentum,
+        lr=lr,
+        dampening=0.0,
+        nesterov=nesterov,
+        maximize=False,
+        is_first_step=False,  # a velocity of zero gives the same
+    )
 
 
 def _lay_out(

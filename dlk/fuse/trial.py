@@ -63,10 +63,8 @@ def families(runner: Runner, compatible: Sequence[Job]) -> list[tuple[list[int],
     for row, each in enumerate(values):
         found.setdefault(tuple(map(each.get, parting)), []).append(row)
     alone = TrialResult(f"no other run is like it: {[*parting.values(), ''][0]}")
-    unfinished = [
-        rows for rows in found.values() if not all(compatible[r].is_finished for r in rows)
-    ]
-    return [(rows, tried(rows[0]) if len(rows) > 1 else alone) for rows in unfinished]
+    left = [rows for rows in found.values() if not all(compatible[r].is_finished for r in rows)]
+    return [(rows, tried(rows[0]) if len(rows) > 1 else alone) for rows in left]
 
 
 def _what_fills_caches(
@@ -93,7 +91,7 @@ def _what_fills_caches(
 
 
 def _try_out(runner: Runner, jobs: Sequence[Job]) -> TrialResult:
-    """Take the runs through one step and one batch of validation."""
+    """Take the runs through one step."""
     errors: list[str] = []
     with _started(runner, jobs, errors) as group:
         if any(run.request is None for run in group.runs):
@@ -101,12 +99,10 @@ def _try_out(runner: Runner, jobs: Sequence[Job]) -> TrialResult:
         answers = group.answers(most=1)
         if refusals := [answer for _, answer in answers if isinstance(answer, str)]:
             return TrialResult(refusals[0])
+        if name := group.watch.change():
+            return TrialResult(f"a step changes {name}")
         most = max(vmap_batch.bytes_each for vmap_batch in group.vmap_batches.values())
-        outcome = TrialResult("", "".join(group.parted_by[:1]), most)
-        if not (name := group.watch.change()) and _reach_validation(answers):
-            group.answers()
-            name = group.watch.change()
-        return TrialResult(f"a step changes {name}") if name else outcome
+        return TrialResult("", "".join(group.parted_by[:1]), most)
 
 
 @contextlib.contextmanager
@@ -118,8 +114,6 @@ def _started(runner: Runner, jobs: Sequence[Job], errors: list[str]) -> Iterator
         manager = build_manager(*arguments)
         manager.loggers = [DummyLogger() for _ in manager.loggers]
         manager.arguments |= {"accelerator": "cpu", "devices": 1}
-        if manager.arguments.get("limit_val_batches") != 0:
-            manager.arguments["limit_val_batches"] = 1
         return manager
 
     def live(run: FusedRun) -> None:
@@ -128,7 +122,8 @@ def _started(runner: Runner, jobs: Sequence[Job], errors: list[str]) -> Iterator
         seed_run(job.spec.seed)
         try:
             run.attach(RunContext(job.folder, job.new_record(), job.spec.seed))
-            runner.train(job, run.context)
+            with _observed(run.job, job.folder):
+                runner.train(job, run.context)
         except (Exception, SystemExit) as error:  # alone, each run records it in its folder
             errors.append(f"starting it raised {brief(error)}")
         except Interrupted:
@@ -143,15 +138,9 @@ def _started(runner: Runner, jobs: Sequence[Job], errors: list[str]) -> Iterator
         yield group
 
 
-def _reach_validation(answers: list[tuple[FusedRun, Any]]) -> bool:
-    """Bring the runs to a validation, if they have one.
-
-    No hook of an epoch's end is called, as those may write results elsewhere.
-    """
-    trainers = [run.request.trainer for run, _ in answers]
-    if not all(each.enable_validation and each.check_val_every_n_epoch == 1 for each in trainers):
-        return False
-    for trainer, (run, answer) in zip(trainers, answers, strict=True):
-        trainer.val_check_batch = 1
-        run.thread.resume(answer)
-    return all(run.request for run, _ in answers)
+def _observed(job: Job, scratch: RunFolder) -> contextlib.AbstractContextManager[None]:
+    """A file that the trial leaves elsewhere is the run's own, and no data for the others."""
+    if not job.spec.workspace:
+        return contextlib.nullcontext()
+    inputs = job.spec.workspace.inputs
+    return inputs.checking(inputs.trial_of(job.folder.path), str(scratch.path / ".journal"))

@@ -74,6 +74,28 @@ def _tensors(params: Iterable[Any]) -> Iterable[Any]:
             yield item[1] if isinstance(item, tuple) else item
 
 
+def adam_settings(group: dict[str, Any]) -> tuple[Any, ...]:
+    """What `adam_kernel` needs of a parameter group, as a value that can be hashed."""
+    decay = group["weight_decay"], group["decoupled_weight_decay"]
+    return group["lr"], *group["betas"], group["eps"], *decay
+
+
+def adam_kernel(settings: tuple[Any, ...], *tensors: Any, counts: Any) -> None:
+    """Update lists of weights, given their gradients and two moments, by torch's fused kernel."""
+    lr, beta1, beta2, eps, decay, is_decoupled = settings
+    kernel: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+    kernel(
+        *(*tensors, [], counts),
+        lr=lr,
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=decay,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
 class _Adam(torch.optim.Adam):
     """Can call torch's fused kernel directly: for a small model, the way there costs more."""
 
@@ -92,19 +114,10 @@ class _Adam(torch.optim.Adam):
             steps, means, squares = (
                 [self.state[p][key] for p in params] for key in ("step", "exp_avg", "exp_avg_sq")
             )
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            gradients = [p.grad for p in params]
             with torch.no_grad():
                 torch._foreach_add_(steps, _ONE, alpha=1)
-                kernel(
-                    *(params, [p.grad for p in params], means, squares, [], steps),
-                    lr=group["lr"],
-                    beta1=group["betas"][0],
-                    beta2=group["betas"][1],
-                    weight_decay=group["weight_decay"],
-                    eps=group["eps"],
-                    amsgrad=False,
-                    maximize=False,
-                )
+                adam_kernel(adam_settings(group), params, gradients, means, squares, counts=steps)
 
     def _is_routine(self, group: dict[str, Any]) -> bool:
         params = group["params"]

@@ -162,9 +162,11 @@ class ReadRecorder(Tracker):
         is_same = is_there and observer.signature(os.stat(path)) == was
         digest = digest or (digests.digest(path) if is_same else "")
         if was and (write := ledger.writer(path, digest, time, self._run)):
-            if write.run != self._run and ("data" in write.flags or self._is_declared(path)):
+            if write.run == self._inputs.trial_of(self._job.folder.path):
+                ledger.enter([write._replace(run=self._run, time=write.time + 1)])
+            elif write.run != self._run and ("data" in write.flags or self._is_declared(path)):
                 self._caches.setdefault(write.run, name)
-            elif write.run != self._run:
+            elif write.run != self._run and caller != "another":
                 self._fail_for_leak(name, write.run.partition(" ")[2])
             return
         if caller == "cache" and digest:

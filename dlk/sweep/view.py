@@ -90,9 +90,12 @@ class View:
             self._submitted[job] = None
             self._states.pop(job, None)
 
-    def ended(self, job: Job, result: RunResult, notices: Iterable[str]) -> None:
+    def withdraw(self, job: Job) -> None:
         self._submitted.pop(job, None)
         self._running.pop(job, None)
+
+    def ended(self, job: Job, result: RunResult, notices: Iterable[str]) -> None:
+        self.withdraw(job)
         self._states[job] = "elsewhere" if result.state == "running" else result.state
         self._trained += result.trained
         self.say_once(notices)

@@ -64,14 +64,21 @@ class Inputs:
         return os.path.isdir(path) and self.save_dir.resolve().is_relative_to(path.resolve())
 
     @contextlib.contextmanager
-    def checking(self) -> Iterator[None]:
-        """Call the user's code inside this before any run, so that its caches are known as such."""
-        observer.start(watch := observer.Watch("", str(self.ledger.file), _CHECKS, self.home))
+    def checking(self, run: str = _CHECKS, journal: str = "") -> Iterator[None]:
+        """Call the user's code inside this before any run, so that its caches are known as such.
+
+        What the `trial_of` a run writes is that run's alone.
+        """
+        observer.start(watch := observer.Watch(journal, str(self.ledger.file), run, self.home))
         try:
             yield
         finally:
             observer.watches.remove(watch)
-            self.ledger.close(lambda write: write.run == _CHECKS, data=[os.sep])
+            self.ledger.close(lambda write: write.run == run, data=[os.sep] * (run == _CHECKS))
+
+    def trial_of(self, folder: Path) -> str:
+        """The ledger's name for the trial that `--fuse` gives the run in this folder."""
+        return _CHECKS + os.path.relpath(folder, self.save_dir)
 
     def _count(self, written: str) -> dict[str, str]:
         top, ledger = self.path(written), self.ledger

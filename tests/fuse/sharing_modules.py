@@ -105,6 +105,52 @@ class KeptByALibrary(Base):
         self.rows.tensors[1].mul_(0.8)
 
 
+class WeightsKeptByALibrary(Base):
+    def setup(self, stage):
+        self.net = vars(tempfile).setdefault("layer_of_a_test", self.net)
+
+
+class ChangedInValidation(Base):
+    def validation_step(self, batch):
+        SCALE[0] *= 0.8
+        super().validation_step(batch)
+
+    def scale(self):
+        return float(SCALE[0])
+
+
+class Saving(Base):
+    def file(self):
+        return f"weights-{self.lr}.pt"
+
+    def on_validation_end(self):
+        torch.save(self.state_dict(), self.file())
+
+    def on_validation_start(self):
+        if self.current_epoch:
+            self.load_state_dict(torch.load(self.file()))
+
+
+class SavingToOneFile(Saving):
+    def file(self):
+        return "weights.pt"
+
+
+class Caching(Base):
+    def file(self):
+        return f"scale-{self.lr}.pt"
+
+    def setup(self, stage):
+        if not os.path.exists(self.file()):
+            torch.save(self.lr, self.file())
+        self.factor = torch.load(self.file())
+
+
+class CachingInOneFile(Caching):
+    def file(self):
+        return "scale.pt"
+
+
 class LateInTheStep(Base):
     def scale(self):
         SCALE[0] *= 0.8 if self.global_step > 2 else 1

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from dlk import SweepFailed
+
 
 @pytest.fixture
 def train(lab, capsys):
@@ -32,6 +34,8 @@ def train(lab, capsys):
         ("CachedDataset", "what the global sharing.cached_rows returns"),
         ("RestoredByTheLastRun", "the global sharing.RestoredByTheLastRun.settings"),
         ("LateInTheStep", "the global sharing.SCALE"),
+        ("ChangedInValidation", "the global sharing.SCALE"),
+        ("WeightsKeptByALibrary", "an object that several runs hold"),
         pytest.param("BoundedCache", "sharing.bounded_rows returns", marks=pytest.mark.slow),
         pytest.param("GlobalArray", "the global sharing.SCALE", marks=pytest.mark.slow),
         pytest.param("Environment", "the environment variables", marks=pytest.mark.slow),
@@ -42,6 +46,19 @@ def test_runs_go_on_apart_when_one_changes_what_they_share(train, name, words):
     _, said = train(name)
     (line,) = [line for line in said.splitlines() if "--fuse" in line]
     assert "go on unfused" in line and words in line and "failed" not in said
+    assert "/3]" not in said
+
+
+@pytest.mark.parametrize("name", ["Saving", "Caching"])
+def test_a_run_may_read_the_file_that_it_wrote(train, name):
+    assert "--fuse" not in train(name)[1]
+
+
+@pytest.mark.parametrize("name", ["SavingToOneFile", "CachingInOneFile"])
+def test_a_run_fails_if_it_reads_the_file_of_another_in_its_group(train, name):
+    with pytest.raises(SweepFailed, match=r"1 of 2 runs failed:\s.*\.pt, which the run lr=0\.\d"):
+        train(name)
+    assert not Path("solo").exists()
 
 
 def test_no_run_gets_what_another_seed_has_cached(train):

@@ -154,11 +154,17 @@ class Watch:
         self.rows: list[list[str]] = []
         self.journal, self.ledger, self.run, self.scope = journal, ledger, run, Scope(*roots)
         self.folder = os.path.dirname(journal) + os.sep if journal else "\0"
+        self._thread = _thread.get_ident()
         self._seen: set[tuple[str, ...]] = set()
         self._removed: set[str] = set()
         self._patterns = Patterns()
         self.on_output: Callable[[], None] = lambda: None
         """Called before the run writes in its `output/`, from which it may later resume."""
+
+    def is_waiting(self) -> bool:
+        """Whether another run of its fused group is at work, each of which has a thread."""
+        at_work = _thread.get_ident()
+        return at_work != self._thread and any(w._thread == at_work for w in watches if w.journal)
 
     def note(self, kind: str, name: str, *details: str) -> None:
         row = [kind, str(_state.time), name, *details]
@@ -179,9 +185,11 @@ class Watch:
             if may_be_absent:
                 self.note_once("read", name, "", "", caller)
             return
-        if not stat.S_ISREG(status.st_mode) or (name, mark := signature(status)) in self._seen:
+        # What one fused run reads may reach the others in memory, so it counts for all.
+        mark, caller = signature(status), "another" if self.is_waiting() else caller
+        if not stat.S_ISREG(status.st_mode) or (name, mark, caller) in self._seen:
             return
-        self._seen.add((name, mark))
+        self._seen.add((name, mark, caller))
         digest = ""
         # Hashed now, as the user may edit it for the next study before the run has ended.
         if status.st_size <= _SMALL_FILE and not name.endswith(".py"):
@@ -208,7 +216,7 @@ class Watch:
     def wrote(self, name: str, kind: str = "file", flags: str = "") -> None:
         """Enter a `file` in the ledger; or a `folder`, for all that changes at or below a path."""
         path = self.scope.path(name)
-        if not self.ledger or self.scope.holds_project(path):
+        if not self.ledger or self.scope.holds_project(path) or self.is_waiting():
             return
         parts = name.split(os.sep)
         is_removed = any(os.sep.join(parts[: n + 1]) in self._removed for n in range(len(parts)))
@@ -219,7 +227,7 @@ class Watch:
         append(self.ledger, [(kind, _state.time + 1, self.run, name, flags, "")])
 
     def appended(self, name: str) -> None:
-        if (name,) not in self._seen:  # a log may be opened for each line
+        if (name,) not in self._seen and not self.is_waiting():  # a log may be opened for each line
             self._seen.add((name,))
             self.wrote(name)
 
