@@ -16,10 +16,8 @@ from dlk.cli.compare import compare
 from dlk.cli.eval import evaluate
 from dlk.cli.init import init
 from dlk.cli.listing import list_components
-from dlk.cli.plot import plot
 from dlk.cli.predict import predict
-from dlk.cli.results import report, results
-from dlk.cli.table import table
+from dlk.cli.results import plot, report, results, table
 from dlk.cli.train import train
 from dlk.cli.version import Version
 from dlk.errors import ConfigError, SweepFailed

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from dlk.errors import Diagnostic
-from dlk.report.columns import ValueColumn, magnitude, short_path, spans_decades
+from dlk.report.columns import magnitude, short_path, spans_decades
 from dlk.report.leaderboard import Leaderboard
 from dlk.report.ranking import Standing, loss_shapers
 from dlk.report.verdict import why_no_winner, why_out
@@ -62,35 +62,26 @@ def for_programs(boards: Sequence[Leaderboard]) -> Iterator[str]:
 
 def _edges(board: Leaderboard) -> Iterator[str]:
     """A note for each searched number of which the winner has nearly the lowest or highest."""
-    for column in board.tuned_columns if board.ranked[1:] else ():
+    for column in (each for each in board.tuned_columns if each.searched and board.ranked[1:]):
         cell = board.ranked[0].cells.get(column.label)
-        # Below a smallest value of 0 there is little to try.
-        if not (
-            column.searched and (value := magnitude(cell)) and (found := _range(board, column))
-        ):
+        kind, *values = board.plan.ranges.get(column.label, ["list"])
+        if kind == "list":
+            values += [setting.cells.get(column.label) for setting in board.rivals[0]]
+        tried = {number for each in values if (number := magnitude(each)) is not None}
+        # Of two values, either is an edge. Below a smallest value of 0 there is little to try.
+        if len(tried) < (3 if kind == "list" else 2) or not (value := magnitude(cell)):
             continue
-        low, high, is_log, reach = found
+        low, high = min(tried), max(tried)
+        is_drawn = board.ranked[0].first.record.trial is not None
+        if not low <= value <= high or (is_drawn and not board.plan.ranges):
+            continue
+        is_log = spans_decades(tried) if kind == "list" else kind == "loguniform"
         scale = math.log if is_log else float
-        place = (scale(min(max(value, low), high)) - scale(low)) / (scale(high) - scale(low))
-        if low <= value <= high and min(place, 1 - place) <= reach:
+        place = (scale(value) - scale(low)) / (scale(high) - scale(low))
+        # A sampler seldom draws the very end of its range.
+        if min(place, 1 - place) <= (0.05 if kind != "list" or len(tried) > _MANY_VALUES else 0):
             yield (
                 f"{board.short[column.label]}={value_text(cell)}"
                 f" is at the edge of its range ({value_text(low)} to {value_text(high)}):"
                 f" try {'smaller' if place < 0.5 else 'larger'} values."
             )
-
-
-def _range(board: Leaderboard, column: ValueColumn) -> tuple[float, float, bool, float] | None:
-    """A searched number's ends, whether they are on a log scale, and the share that is edge."""
-    ranges, settings = board.plan.ranges, board.rivals[0]
-    kind, *values = ranges.get(column.label, ["list"])
-    if kind != "list":  # a sampler seldom draws the very end of its range
-        return (values[0], values[1], kind == "loguniform", 0.05) if values[0] < values[1] else None
-    values += [setting.cells.get(column.label) for setting in settings]
-    tried = {number for value in values if (number := magnitude(value)) is not None}
-    is_sampled = any(setting.first.record.trial is not None for setting in settings)
-    is_many = len(tried) > _MANY_VALUES
-    # Of two values, either is an edge. A few draws say little of a range that was not recorded.
-    if len(tried) < 3 or (is_sampled and not ranges and not is_many):
-        return None
-    return min(tried), max(tried), spans_decades(tried), 0.05 if is_many else 0

@@ -30,7 +30,6 @@ class PageCurves(NamedTuple):
     of_settings: list[dict[str, Curve]]
     of_runs: dict[StoredRun, dict[str, Curve]]
     """For the runs whose own curve is not their setting's, as far as a page has room."""
-    faults: list[Diagnostic]
 
 
 def read_history(run: StoredRun, faults: list[Diagnostic]) -> list[Row]:
@@ -47,15 +46,15 @@ def averaged(setting: Setting) -> list[StoredRun]:
     return list(setting.counted.values() or setting.runs)
 
 
-def read_curves(board: Leaderboard) -> PageCurves:
+def read_curves(board: Leaderboard, faults: list[Diagnostic]) -> PageCurves:
     """The curves for a page. Beyond the leaders, all settings share a budget of points."""
     share = max(FEWEST_POINTS, min(MOST_POINTS, POINTS_PER_METRIC // len(board.settings)))
     each = max(1, LEADERS // len(board.groups))
     leaders = {setting for group in board.groups for setting in group.settings[:each]}
     own_points = max(FEWEST_POINTS, min(MOST_POINTS, POINTS_PER_METRIC // len(board.runs)))
-    found = PageCurves([], {}, [])
+    found = PageCurves([], {})
     for setting in board.settings:
-        histories = {run: read_history(run, found.faults) for run in setting.runs}
+        histories = {run: read_history(run, faults) for run in setting.runs}
         inside, points = averaged(setting), MOST_POINTS if setting in leaders else share
         found.of_settings.append(pool([histories[run] for run in inside], points))
         has_room = setting in leaders or len(board.runs) <= _FEW_RUNS

@@ -33,13 +33,15 @@ class Digits(NamedTuple):
         percent: bool = False,
     ) -> Digits:
         """Enough digits to tell these means apart and to show their deviations."""
-        if metric in (*COUNTERS, "parameters"):
+        known = [stat for stat in stats if stat]
+        # A user's own "parameters" may be in millions.
+        is_count = all(stat.mean % 1 == 0 or stat.mean > 1000 for stat in known)
+        if metric in COUNTERS or (metric == "parameters" and is_count):
             return cls(0)
         scale = 100 if percent and metric not in COSTS else 1
         if decimals is not None:
             return cls(decimals, scale=scale, is_chosen=True)
-        usual = 1 if metric == "seconds" else 2 if percent else None
-        known = [stat for stat in stats if stat]
+        usual = 1 if metric == "seconds" else 2 if scale == 100 else None
         # Beyond six digits, scores differ by a float32's rounding.
         different = len({f"{stat.mean:.6g}" for stat in known})
         spreads = [stat for stat in known if (stat.sd or 0) > 1e-6 * abs(stat.mean)]

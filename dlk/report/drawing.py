@@ -41,7 +41,7 @@ def draw(panels: Sequence[Panel], suffix: str) -> bytes:
     from matplotlib.figure import Figure
 
     every = [series for panel in panels for series in panel.series]
-    styled = dict.fromkeys(s.label for s in every if s.kind not in ("faint", "front"))
+    styled = dict.fromkeys(s.label for s in every if s.kind in ("curve", "line", "points"))
     looks = {label: index for index, label in enumerate(styled)}
     labels = {s.label: textwrap.fill(printable(s.label), _LEGEND_LETTERS) for s in every if s.label}
     columns = 2 if all(len(label) < _LEGEND_LETTERS // 2 - 3 for label in labels) else 1
@@ -117,8 +117,8 @@ def _draw_series(axes: Any, series: Series, place: Callable[[Any], Any], look: i
     import numpy as np
 
     x, y = np.array([*map(place, series.x)]), np.array([stat.mean for stat in series.y])
-    if series.kind == "faint":
-        return axes.plot(x, y, "o", color="0.6", fillstyle="none", markersize=2.5, zorder=1)[0]
+    if marker := {"faint": "o", "crosses": "x"}.get(series.kind):
+        return axes.plot(x, y, marker, color="0.55", fillstyle="none", markersize=3, zorder=1)[0]
     if series.kind == "front":
         return axes.step(x, y, where="post", color="0.4", linewidth=0.8, zorder=1)[0]
     order = x.argsort(kind="stable")

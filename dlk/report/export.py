@@ -15,7 +15,7 @@ from dlk.files import to_json
 from dlk.report import cautions
 from dlk.report.curves import read_history
 from dlk.report.leaderboard import Leaderboard, load_or_refuse
-from dlk.report.ranking import Setting, Standing
+from dlk.report.ranking import Setting
 from dlk.report.wording import group_text
 from dlk.runs.store import COSTS, StoredRun
 
@@ -157,7 +157,7 @@ def _marks(setting: Setting) -> dict[str, bool]:
     return {
         "incomplete": bool(setting.missing),
         "dropped_out": setting.dropped_out,
-        "infeasible": setting.standing is Standing.INFEASIBLE,
+        "infeasible": setting.is_infeasible,
     }
 
 

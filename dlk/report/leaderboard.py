@@ -23,8 +23,10 @@ from dlk.runs.plan import read as read_plan
 from dlk.runs.record import usual_mode
 from dlk.runs.store import COSTS, STATES, RunStore, StoredRun
 
+Row = tuple[StoredRun | None, Setting]
+"""A row of the leaderboard: a run with its setting, or a setting alone."""
 _TOLD_APART = 20
-"""A main metric gets enough digits for this many of a leaderboard's first settings."""
+"""A metric gets enough digits for this many of a leaderboard's first settings."""
 
 
 @dataclass
@@ -122,19 +124,18 @@ class Leaderboard:
 
     @cached_property
     def runs(self) -> list[tuple[StoredRun, Setting]]:
-        """Each run with its setting, group by group, by the run's own score."""
+        """Each run with its setting, group by group, by its own score if it meets `_require`."""
         if self.groups[1:]:
             return [pair for each in self.groups for pair in each.runs]
         order = {comparison: index for index, comparison in enumerate(self.comparisons)}
 
-        def place(pair: tuple[StoredRun, Setting]) -> tuple[int, int, float]:
-            run, comparison = pair[0], pair[1].comparison
-            return order[comparison], STATES.index(run.state), comparison.loss(run.score)
+        def place(pair: tuple[StoredRun, Setting]) -> tuple[int, int, bool, float]:
+            run, kind = pair[0], pair[1].comparison
+            return order[kind], STATES.index(run.state), pair[1].is_infeasible, kind.loss(run.score)
 
         return sorted(((run, s) for s in self.settings for run in s.runs), key=place)
 
-    def rows(self, per_run: bool) -> Sequence[tuple[StoredRun | None, Setting]]:
-        """The rows of its table: each run with its setting, or each setting alone."""
+    def rows(self, per_run: bool) -> Sequence[Row]:
         return self.runs if per_run else [(None, setting) for setting in self.settings]
 
     @cached_property
@@ -174,11 +175,6 @@ class Leaderboard:
         return list(dict.fromkeys(paired))
 
     @cached_property
-    def main_metrics(self) -> set[str]:
-        """The monitors and their test metrics."""
-        return {name for c in self.comparisons for name in (c.monitor, test_metric_for(c.monitor))}
-
-    @cached_property
     def costs(self) -> list[str]:
         """Those of `COSTS` that dlk measured for some run, and no run reports itself."""
         unreported = (name for name in COSTS if name not in self.metrics)
@@ -186,10 +182,10 @@ class Leaderboard:
 
     @cached_property
     def digits(self) -> dict[str, Digits]:
-        """The format of each metric and cost."""
+        """The format of each metric and cost. Seconds differ by chance, and get no more digits."""
         leaders = self.settings[:_TOLD_APART]
         return {
-            name: Digits.of(name, (s.stat(name) for s in leaders if name in self.main_metrics))
+            name: Digits.of(name, (s.stat(name) for s in leaders if name != "seconds"))
             for name in self.metrics + self.costs
         }
 

@@ -8,7 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.resources import files
-from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
@@ -28,12 +27,6 @@ _SCRIPTS = "common state filter table charts curves effects grid compare"
 _LOG_BYTES = 4000
 
 
-class _Failure(NamedTuple):
-    error: str
-    runs: list[StoredRun]
-    log: str
-
-
 def render(boards: Sequence[Leaderboard]) -> str:
     """The page for these stages, as HTML."""
 
@@ -46,14 +39,9 @@ def render(boards: Sequence[Leaderboard]) -> str:
     environment.globals.update(
         cautions=cautions, commands=commands, verdict=verdict, wording=wording
     )
-    environment.filters["exact"] = exact
-    stages, damaged = [], []
-    for board in boards:
-        damaged += board.damaged
-        if board.settings:
-            curves = read_curves(board)
-            stages.append(page_data(board, curves))
-            damaged += curves.faults
+    environment.filters.update(exact=exact, log_end=_log_end)
+    damaged = [fault for board in boards for fault in board.damaged]
+    stages = [page_data(board, read_curves(board, damaged)) for board in boards if board.settings]
     runs = [run for board in boards for run, _ in board.runs]
     seconds = (run.record.elapsed for run in runs)
     root = boards[0].save_dir.parent if boards[0].stage else boards[0].save_dir
@@ -80,12 +68,12 @@ def render(boards: Sequence[Leaderboard]) -> str:
     )
 
 
-def _failures(runs: list[StoredRun]) -> list[_Failure]:
+def _failures(runs: list[StoredRun]) -> dict[str, list[StoredRun]]:
     by_error = defaultdict(list)
     for run in runs:
         if run.state in ("failed", "diverged"):
             by_error[str(run.record.error or "The run left no message.")].append(run)
-    return [_Failure(error, same, _log_end(same[0])) for error, same in by_error.items()]
+    return by_error
 
 
 def _log_end(run: StoredRun) -> str:

@@ -35,7 +35,7 @@ def page_data(board: Leaderboard, curves: PageCurves) -> dict[str, Any]:
         and not any(f"{path}.".startswith(f"{column.path}.") for path in board.grouping.varying)
     }
     runs = [
-        _run(board, run, apart)
+        _run(board, run, setting, apart)
         | {"setting": indices[setting], "wins": run in winners}
         | ({"curves": curves.of_runs[run]} if run in curves.of_runs else {})
         for run, setting in board.runs
@@ -91,6 +91,7 @@ def _setting(board: Leaderboard, group: Leaderboard, setting: Setting) -> dict[s
         "states": wording.standing_text(group, setting),
         "why": verdict.why_out(group, setting),
         "whole": setting.state == "done" and not setting.missing,
+        "infeasible": setting.is_infeasible,
         "n": setting.n,
         "wins": setting is group.best,
         "rival": setting in group.leads and group.leads[setting].is_close,
@@ -102,14 +103,16 @@ def _setting(board: Leaderboard, group: Leaderboard, setting: Setting) -> dict[s
     }
 
 
-def _run(board: Leaderboard, run: StoredRun, apart: dict[str, str]) -> dict[str, Any]:
+def _run(
+    board: Leaderboard, run: StoredRun, setting: Setting, apart: dict[str, str]
+) -> dict[str, Any]:
     values = {path: run.cells[label] for path, label in apart.items() if label in run.cells}
     values |= run.record.values
     paths = [*apart, *board.grouping.varying]
     return {
         "name": run.name,
         "state": run.state,
-        "states": wording.states_text([run]),
+        "states": wording.standing_text(board, setting, run),
         "cells": _cells(run.cells, board.columns),
         "metrics": [
             _cell(wording.number_text(value := run.value(name), digits), value)

@@ -91,6 +91,15 @@ class Setting:
         return self.comparison.stale
 
     @property
+    def is_infeasible(self) -> bool:
+        return self.standing is Standing.INFEASIBLE
+
+    @property
+    def left_race(self) -> bool:
+        """Whether it left a race for being behind, and not for a failure or for `_require`."""
+        return self.dropped_out and self.standing is Standing.DROPPED
+
+    @property
     def tier(self) -> tuple[Standing, int, int]:
         """What places a setting before its mean does. Means decide only within one tier."""
         stayed = self.n if self.standing is Standing.DROPPED else 0
@@ -119,9 +128,8 @@ class Setting:
         return required.shortfall({n: stat.mean for n in required.names if (stat := self.stat(n))})
 
 
-def pool(runs: Sequence[StoredRun], grouping: Grouping | None = None) -> list[Setting]:
+def pool(runs: Sequence[StoredRun], grouping: Grouping) -> list[Setting]:
     """The settings of these runs, not yet ranked. Stale runs never pool with fresh ones."""
-    grouping = grouping or Grouping([run.record for run in runs])
     varying = [path for path in grouping.varying if path not in grouping.pooled]
     scored = list(filter(shapes_the_scored, varying))
     losses = [path for path in varying if path.startswith(LOSS_BLOCK)]

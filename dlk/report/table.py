@@ -9,14 +9,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from dlk.config import VARIANT
 from dlk.errors import ConfigError, Diagnostic, did_you_mean
 from dlk.report.columns import matching, short_path
 from dlk.report.digits import COUNTERS, Digits
 from dlk.report.leaderboard import Leaderboard, check_metric, load, test_metric_for
 from dlk.report.noise import Stat, weigh
-from dlk.report.ranking import UNFINISHED, Setting, Standing, loss_shapers
+from dlk.report.ranking import UNFINISHED, Setting, loss_shapers
 from dlk.report.wording import counted, counts_text, value_text
-from dlk.runs.grouping import MISSING, disagree, token
+from dlk.runs.grouping import DATA, MISSING, disagree, token
 from dlk.runs.plan import study_dir
 from dlk.runs.store import COSTS
 
@@ -67,7 +68,6 @@ class PaperTable(NamedTuple):
     header: list[str]
     rows: list[PaperRow]
     caption: str
-    mixes_metrics: bool
 
     @property
     def cells(self) -> list[Cell]:
@@ -101,11 +101,14 @@ def tabulate(
     tables = []
     for board in boards:
         earlier = _earlier(board, boards)
-        header, body = _arrange(board, *_lay_out(board, down, across), earlier, options)
+        axes = _lay_out(board, down, across)
+        header, body = _arrange(board, *axes, earlier, options)
         caption = _finish(board, earlier, body, options)
-        caption += [*_unequal_tuning(header, body), *_absences(board, earlier)]
-        shown = {cell.metric for row in body for cell in row.cells if cell}
-        tables.append(PaperTable(board.stage, header, body, " ".join(caption), len(shown) > 1))
+        # The variants are what is compared, also where they lie along the top.
+        for way in [axes, axes[::-1]] if VARIANT in axes[1] else [axes]:
+            caption += _unequal_tuning(board, body, *way)
+        caption += _absences(board, earlier)
+        tables.append(PaperTable(board.stage, header, body, " ".join(caption)))
     return tables
 
 
@@ -147,7 +150,7 @@ def _lay_out(
         return axes[:1], axes[1:]
     # Bold compares the rows of a column, and it means nothing to compare data sets.
     paths = board.settings[0].first.record.paths
-    data = [axis for axis in axes if paths.get(axis) == "config.data_path"]
+    data = [axis for axis in axes if paths.get(axis) == DATA]
     return ([axis for axis in axes if axis not in data], data) if data else (axes[:1], axes[1:])
 
 
@@ -167,7 +170,7 @@ def _arrange(
             tuple(token(each.group.get(a, MISSING)) for a in axes) for axes in (down, across)
         )
         labels[row] = [_label(each.group, axis) for axis in down]
-        title = ", ".join(_title(each.group, axis, board.short[axis]) for axis in across)
+        title = _title(board, each.group, across)
         monitor, tried = each.comparisons[0].monitor, _tried(each, earlier)
         usual = test_metric_for(monitor) if test_metric_for(monitor) in board.metrics else monitor
         for index, metric in enumerate(dict.fromkeys(options.metrics or [usual])):
@@ -216,15 +219,19 @@ def _finish(
     return list(dict.fromkeys(caption))
 
 
-def _unequal_tuning(header: list[str], rows: list[PaperRow]) -> Iterator[str]:
-    """A row that was tuned over more settings than another has an edge that the cells hide."""
+def _unequal_tuning(
+    board: Leaderboard, rows: list[PaperRow], rivals: list[str], shared: list[str]
+) -> Iterator[str]:
+    """Of the groups that differ only in the axes `rivals`, one that was tuned more has an edge."""
+    contests: dict[str, dict[str, int]] = defaultdict(dict)
+    for cell in (cell for row in rows for cell in row.cells if cell and cell.stat):
+        name = "/".join(_label(cell.board.group, axis) for axis in rivals)
+        contests[_title(board, cell.board.group, shared)][name] = cell.tried
     titles = defaultdict(list)
-    for index, title in enumerate(header[len(rows[0].labels) :]):
-        tried = [(row, cell.tried) for row in rows if (cell := row.cells[index]) and cell.stat]
-        if len({count for _, count in tried}) > 1:
-            text = ", ".join(f"{'/'.join(row.labels)} from {count:,}" for row, count in tried)
-            titles[text].append(title)
-    is_everywhere = [*map(len, titles.values())] == [len(rows[0].cells)]
+    for title, tried in contests.items():
+        if len({*tried.values()}) > 1:
+            titles[", ".join(f"{name} from {n:,}" for name, n in tried.items())].append(title)
+    is_everywhere = [*map(len, titles.values())] == [len(contests)]
     counts = (text if is_everywhere else f"{text} ({', '.join(titles[text])})" for text in titles)
     if titles:
         yield (
@@ -258,10 +265,10 @@ def _label(group: dict[str, Any], axis: str) -> str:
     return value_text(group[axis]) if axis in group else "-"
 
 
-def _title(group: dict[str, Any], axis: str, name: str) -> str:
+def _title(board: Leaderboard, group: dict[str, Any], axes: list[str]) -> str:
     """A column's heading. A word speaks for itself, and a number gets its axis's name."""
-    label = _label(group, axis)
-    return label if isinstance(group.get(axis), str | dict) else f"{name}={label}"
+    names = ("" if isinstance(group.get(a), str | dict) else f"{board.short[a]}=" for a in axes)
+    return ", ".join(name + _label(group, axis) for name, axis in zip(names, axes, strict=True))
 
 
 def _score(board: Leaderboard, metric: str) -> tuple[Stat | None, str]:
@@ -274,7 +281,7 @@ def _score(board: Leaderboard, metric: str) -> tuple[Stat | None, str]:
             return stat, f"{stat.n} of {counted(wanted, board.replicate_noun)}"
     if board.to_go or stat:
         return stat, f"{counted(*board.to_go)} to go" if board.to_go else ""
-    if board.rivals[1:] or top.standing is Standing.INFEASIBLE:
+    if board.rivals[1:] or top.is_infeasible:
         return None, "no winner"
     if top.state == "done":
         return None, f"no {metric if best else top.comparison.monitor}"

@@ -14,9 +14,7 @@ from rich.text import Text
 from dlk.errors import printable
 from dlk.report import cautions, verdict, wording
 from dlk.report.alignment import as_lines
-from dlk.report.leaderboard import Leaderboard
-from dlk.report.ranking import Setting
-from dlk.runs.store import StoredRun
+from dlk.report.leaderboard import Leaderboard, Row, test_metric_for
 
 _GAP = 2
 _FEWEST_ROWS = 3
@@ -79,10 +77,8 @@ def _print_group(console: Console, board: Leaderboard, per_run: bool, limit: int
         say(console, f"Winning run: {board.winner.path}", style="dim", wrap=False)
 
 
-def _print_rows(
-    console: Console, board: Leaderboard, rows: Sequence[tuple[StoredRun | None, Setting]]
-) -> None:
-    whole = _columns(board, [run for run, _ in rows if run], [setting for _, setting in rows])
+def _print_rows(console: Console, board: Leaderboard, rows: Sequence[Row]) -> None:
+    whole = _columns(board, rows)
     if not console.is_terminal:
         grid = zip(*([column.title, *column.cells] for column in whole), strict=True)
         console.file.write("".join(f"{line}\n" for line in as_lines(list(grid))))
@@ -102,33 +98,29 @@ def _print_rows(
         say(console, note, style="dim")
 
 
-def _columns(
-    board: Leaderboard, runs: list[StoredRun], settings: list[Setting]
-) -> list[_TextColumn]:
-    """The table's columns: with a cell for each of `runs`, or without runs for each setting."""
+def _columns(board: Leaderboard, rows: Sequence[Row]) -> list[_TextColumn]:
+    runs, settings = [run for run, _ in rows if run], [setting for _, setting in rows]
     count = itertools.count(1)
-    places = [next(count) if r.state == "done" and r.score is not None else None for r in runs]
+    places = [next(count) if s.rank and r in s.counted.values() else None for r, s in rows if r]
     ranks = [str(rank or "") for rank in places or [setting.rank for setting in settings]]
     digits = max(map(len, ranks))
     columns = [_TextColumn("#".rjust(digits), [rank.rjust(digits) for rank in ranks], "fixed")]
     pooled = [column for column in board.columns if runs and column not in board.setting_columns]
-    values = [each.cells for each in runs] or [each.cells for each in settings]
+    values = [(run or setting).cells for run, setting in rows]
     for label in (column.label for column in (*board.tuned_columns, *pooled)):
         texts = [wording.value_text(each[label]) if label in each else "-" for each in values]
         columns.append(_TextColumn(board.short[label], texts, "value"))
+    monitor = settings[0].comparison.monitor
     for name in board.metrics:
         texts = [wording.number_text(run.value(name), board.digits[name]) for run in runs]
         texts = texts or [wording.stat_text(board, setting, name) for setting in settings]
-        columns.append(
-            _TextColumn(name, texts, "metric" if name in board.main_metrics else "extra")
-        )
+        is_main = name in (monitor, test_metric_for(monitor))
+        columns.append(_TextColumn(name, texts, "metric" if is_main else "extra"))
+    states = _TextColumn("state", [wording.standing_text(board, s, r) for r, s in rows], "fixed")
     if runs:
-        columns.append(_TextColumn("state", [wording.states_text([r]) for r in runs], "fixed"))
-        columns.append(_TextColumn("name", [run.name for run in runs], "name"))
+        columns += [states, _TextColumn("name", [run.name for run in runs], "name")]
     else:
-        states = [wording.standing_text(board, setting) for setting in settings]
-        columns.append(_TextColumn("n", [str(setting.n) for setting in settings], "metric"))
-        columns.append(_TextColumn("state", states, "fixed"))
+        columns += [_TextColumn("n", [str(setting.n) for setting in settings], "metric"), states]
         for name in board.costs:
             means = (stat and stat.mean for stat in (setting.stat(name) for setting in settings))
             texts = [wording.number_text(mean, board.digits[name]) for mean in means]

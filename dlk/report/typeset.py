@@ -98,7 +98,7 @@ def _item(table: PaperTable, cell: Cell) -> dict[str, Any]:
         **({"stage": table.stage} if table.stage else {}),
         "group": cell.board.group,
         "params": export.params(cell.board, best) if best else {},
-        **({"metric": cell.metric} if table.mixes_metrics else {}),
+        **({"metric": cell.metric} if any(c.metric != cell.metric for c in table.cells) else {}),
         "mean": mean,
         "sd": sd,
         "n": n,

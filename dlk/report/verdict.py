@@ -50,7 +50,7 @@ def why_no_winner(board: Leaderboard) -> tuple[str, str]:
         what = ", ".join(sorted(map(short_path, paths))) or "their data or monitor"
         cure = "List that axis in _compare, or monitor a metric that they share."
         return f"these runs differ in {what}, so their scores are not comparable", cure
-    if top.standing is Standing.INFEASIBLE:
+    if top.is_infeasible:
         return f"no setting meets {_required(board)}", f"The best has {why_out(board, top)}."
     if top.state == "done":
         return f"no finished run reports {top.comparison.monitor}", "Is there a valid split?"
@@ -60,7 +60,7 @@ def why_no_winner(board: Leaderboard) -> tuple[str, str]:
 def why_out(board: Leaderboard, setting: Setting) -> str:
     """The numbers that keep a setting from winning although it has a score, or ""."""
     peers, noun = board.rankings[setting.comparison], board.replicate_noun
-    if setting.standing is Standing.INFEASIBLE and (required := ranking.requirement(peers)):
+    if setting.is_infeasible and (required := ranking.requirement(peers)):
         stats = {name: setting.stat(name) for name in sorted(required.names)}
         return ", ".join(f"{n} {s.mean:.6g}" if s else f"no {n}" for n, s in stats.items())
     if setting.standing is Standing.DROPPED:
@@ -75,12 +75,12 @@ def why_out(board: Leaderboard, setting: Setting) -> str:
 
 
 def _ruled_out(board: Leaderboard) -> Iterator[str]:
-    if dropped := sum(setting.dropped_out for setting in board.ranked):
+    if dropped := sum(setting.left_race for setting in board.ranked):
         yield (
             f"{counted(dropped, 'setting')} dropped out of the race, too far behind."
             " The winner was tested against the finalists only."
         )
-    if count := sum(setting.standing is Standing.INFEASIBLE for setting in board.rivals[0]):
+    if count := sum(setting.is_infeasible for setting in board.rivals[0]):
         yield f"{_required(board)} rules out {counted(count, 'setting')}."
 
 

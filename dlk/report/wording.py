@@ -9,7 +9,7 @@ from typing import Any
 from dlk.report.columns import short_path
 from dlk.report.digits import Digits
 from dlk.report.leaderboard import Leaderboard, count_states
-from dlk.report.ranking import Setting, Standing
+from dlk.report.ranking import Setting
 from dlk.runs.grouping import Comparison
 from dlk.runs.store import StoredRun, is_number
 
@@ -42,10 +42,11 @@ def stat_text(board: Leaderboard, setting: Setting, metric: str) -> str:
 
 
 def setting_text(board: Leaderboard, setting: Setting) -> str:
-    """A setting by its tuned values, or by its first run if nothing is tuned."""
+    """A setting by its tuned values, or by its runs if nothing is tuned."""
     labels = (column.label for column in board.tuned_columns if column.label in setting.cells)
     pairs = [f"{board.short[label]}={value_text(setting.cells[label])}" for label in labels]
-    return ", ".join(pairs) or setting.first.name
+    more = " and its replicates" if setting.runs[1:] else ""
+    return ", ".join(pairs) or setting.first.name + more
 
 
 def group_text(group: Mapping[str, Any], short: Mapping[str, str] | None = None) -> str:
@@ -73,13 +74,13 @@ def comparison_text(board: Leaderboard, comparison: Comparison) -> str:
     return ", ".join(words + ["stale"] * comparison.stale)
 
 
-def standing_text(board: Leaderboard, setting: Setting) -> str:
-    """A setting's states, and whether a race or `_require` has ruled it out."""
-    if setting.standing is Standing.INFEASIBLE:
-        return f"{states_text(setting.runs)}, breaks _require"
-    if setting.standing is Standing.DROPPED and setting.dropped_out:
-        return f"dropped out after {counted(setting.n, board.replicate_noun)}"
-    return states_text(setting.runs)
+def standing_text(board: Leaderboard, setting: Setting, run: StoredRun | None = None) -> str:
+    """The state of a run, or the states of a setting's runs, and whether it is ruled out."""
+    runs = [run] if run else setting.runs
+    text = runs[0].state if all(each.state == runs[0].state for each in runs) else counts_text(runs)
+    if setting.left_race:
+        text = f"dropped out after {counted(setting.n, board.replicate_noun)}"
+    return text + " (stale)" * setting.is_stale + ", breaks _require" * setting.is_infeasible
 
 
 def score_note(board: Leaderboard) -> str:
@@ -88,17 +89,8 @@ def score_note(board: Leaderboard) -> str:
         monitors = " or ".join(dict.fromkeys(each.monitor for each in board.comparisons))
         return f"A run's scores are those of its best epoch by {monitors}, not of its last."
     if managers <= {"command", "function"}:
-        return "A run's scores are the result that it gave, or what `score` takes of its reports."
+        return "A run's scores are its result, or what the manager's score takes of its reports."
     return "A run's scores are what its manager returned: its best epoch's only if that keeps it."
-
-
-def states_text(runs: Iterable[StoredRun]) -> str:
-    """One state if the runs agree, or else a count of each."""
-    runs = list(runs)
-    stale = " (stale)" if any(run.record.stale for run in runs) else ""
-    if all(run.state == runs[0].state for run in runs):
-        return runs[0].state + stale
-    return counts_text(runs) + stale
 
 
 def counts_text(runs: Iterable[StoredRun]) -> str:

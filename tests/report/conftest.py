@@ -6,9 +6,7 @@ import typer
 from rich.console import Console
 from typer.testing import CliRunner
 
-from dlk.cli.plot import plot
-from dlk.cli.results import report, results
-from dlk.cli.table import table
+from dlk.cli.results import plot, report, results, table
 from dlk.report import leaderboard, terminal
 from dlk.runs import plan, recorder
 from dlk.runs.folder import RunFolder

@@ -412,10 +412,24 @@ def test_the_page_says_who_dropped_out_when_and_why(sweep, tab):
         sweep.seeds(
             losses, lr=lr, elapsed=seconds, race=3, dropped_out=lr == 3, require="seconds<5"
         )
-    assert tab.open(sweep.boards()).texts("#out:not([hidden]) li") == [
+    assert tab.open(sweep.boards()).texts("#out[open]:not([hidden]) li") == [
         "lr=3: dropped out after 2 seeds (0.5000 behind the leader on its 2 seeds)",
         "lr=1: done, breaks _require (seconds 9)",
     ]
+    assert "A red one breaks _require" in tab.texts("#effect-note")[0]
+    tab.click("#per-run")
+    assert tab.column("state")[-1] == "done, breaks _require"
+
+
+def test_what_two_parameters_could_explain_goes_to_the_one_that_fits_best(sweep, tab):
+    trials = [(1, 64, 0.13), (2, 64, 0.14), (3, 16, 0.2), (4, 16, 0.2), (5, 64, 0.14), (6, 8, 0.1)]
+    for trial, (lr, width, loss) in enumerate(trials):
+        sweep.add(loss, lr=lr, params={"width": width}, trial=trial)
+    tab.open(sweep.boards())
+    chart = tab.texts("#effect-charts b").index("width")
+    medians = tab(f"all('#effect-charts .js-plotly-plot')[{chart}].data[2].y")
+    assert medians == pytest.approx([0.1, 0.2, 0.14], abs=0.01)
+    assert "like-for-like sets" not in "".join(tab.texts("#effect-charts figcaption"))
 
 
 def test_the_page_stays_light_with_ten_thousand_runs(sweep, tab):

@@ -40,7 +40,7 @@ def test_curves_pool_seeds_and_skip_gaps_and_damage(sweep):
     with_history(first, [1.0, None, 3.0])
     with_history(second, [3.0, 2.0])
     (third.path / "history.jsonl").write_text("{oops\n")
-    (pooled,), _, faults = curves.read_curves(sweep.board())
+    (pooled,), _ = curves.read_curves(sweep.board(), faults := [])
     curve = {"step": [10, 20, 30], "epoch": [0, 1, 2], "mean": [2, 2, 3], "sd": [1.41, 0, 0]}
     assert pooled == {"val_loss": curve}
     assert [fault.place.file for fault in faults] == [third.name]
@@ -50,7 +50,7 @@ def test_a_long_curve_is_thinned_but_keeps_its_ends_and_extremes(sweep):
     losses = [1.0] * 5000
     losses[1234], losses[4321] = 0.0, 9.0
     with_history(sweep.add(0.0), losses)
-    curve = curves.read_curves(sweep.board())[0][0]["val_loss"]
+    curve = curves.read_curves(sweep.board(), [])[0][0]["val_loss"]
     assert len(curve["step"]) <= curves.MOST_POINTS + 2
     assert {10, 12350, 43220, 50000} <= set(curve["step"])
 

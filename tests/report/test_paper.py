@@ -35,6 +35,7 @@ from dlk.report.noise import Stat
         ("acc", [(0.98, 0.0081), (1.0, 0.0)], {"percent": True}, ["98.00 ± 0.81", "100.00 ± 0.00"]),
         ("acc", [(0.98, 0.0081)], {"percent": True, "decimals": 1}, ["98.0 ± 0.8"]),
         ("seconds", [(12.34, 0.5)], {"percent": True}, ["12.3 ± 0.5"]),
+        ("parameters", [(0.25, None), (4.0, None)], {}, ["0.2500", "4.0000"]),
         ("epoch", [(7.33, 1.5)], {"decimals": 2}, ["7"]),
     ],
 )
@@ -55,6 +56,7 @@ def test_each_cell_knows_how_many_settings_were_tried_through_all_its_stages(swe
         1,
     ]
     assert "more: ours from 3, base from 1." in cli("table", confirm.path, "--latex").stdout
+    assert "ours from 3, base from 1." in cli("table", confirm.path, "--columns=variant").stdout
     for lr in (0.2, 0.3):
         tune.cell([lr], "base", lr=lr)
     assert "different numbers" not in cli("table", sweep.path).stdout
@@ -109,13 +111,13 @@ def grid(sweep):
     return sweep
 
 
-def drawn(sweep, x=None, y=None):
+def drawn(sweep, x=None, y=None, x_mode=None):
     return [
         {
             s.label: [(x, round(y.mean, 2)) for x, y in zip(s.x, s.y, strict=True)]
             for s in panel.series
         }
-        for panel in figure.panels(sweep.boards(), x, y, [])
+        for panel in figure.panels(sweep.boards(), x, y, x_mode)
     ]
 
 
@@ -135,6 +137,35 @@ def test_each_compared_data_set_has_a_panel_and_each_variant_a_line(sweep):
             for lr in (1, 2):
                 sweep.cell([loss * lr], variant, data, lr=lr)
     assert drawn(sweep, "lr") == [{key: [(1, x), (2, 2 * x)] for key in "ab"} for x in (0.1, 5)]
+
+
+def test_a_value_is_drawn_from_the_stage_that_tuned_it_even_if_a_metric_has_its_name(sweep):
+    tune, confirm = sweep.stages("tune", "confirm")
+    for variant, best in [("a", 1), ("b", 2)]:
+        for lr in (1, 2):
+            tune.cell([abs(lr - best)], variant, lr=lr)
+        confirm.cell([0.1, 0.2], variant, lr=best, metrics={"lr": 0})
+    assert drawn(sweep, "lr") == [{"a": [(1, 0), (2, 1)], "b": [(2, 0), (1, 1)]}]
+
+
+def test_a_figure_marks_what_breaks_the_requirement_and_says_what_it_assumes(sweep):
+    for lr in (1, 2, 3):
+        folder = sweep.add(1 / lr, lr=lr, metrics={"speed": 4 - lr}, require="speed > 1")
+        rows = [{"step": step, "epoch": step // 2, "val_loss": 9 - step} for step in range(4)]
+        folder.write_history(rows)
+    sweep.add(lr=4, state="failed", require="speed > 1")
+    assert drawn(sweep, "lr") == [{"": [(2, 0.5), (1, 1)], "breaks _require": [(3, 0.33)]}]
+    assert drawn(sweep, "epoch")[0]["lr=3 (breaks _require)"] == [(0, 8), (1, 6)]
+    assert drawn(sweep, "speed", x_mode="max")[0]["Pareto front"] == [(3, 1), (2, 0.5), (1, 0.33)]
+    left_out, assumed = figure.panels(sweep.boards(), "speed", None)[0].notes
+    assert "1 setting" in left_out and "takes speed for a cost" in assumed
+    assert "no front" in figure.panels(sweep.boards(), "val_loss", "speed")[0].notes[1]
+
+
+def test_the_leaderboard_tells_apart_the_means_of_every_metric(sweep):
+    for lr, error in [(1, 0.00121), (2, 0.00124)]:
+        sweep.add(lr, lr=lr, metrics={"val_error": error})
+    assert "0.00121" in sweep.text() and "0.00124" in sweep.text()
 
 
 def test_seeds_that_report_at_other_steps_still_make_one_mean():

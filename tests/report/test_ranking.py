@@ -157,6 +157,18 @@ def test_a_race_and_a_requirement_decide_before_the_mean(sweep, cli):
     assert "incomplete" not in json.loads(cli("table", sweep.path, "--json").stdout)[0]
 
 
+def test_a_run_that_breaks_the_requirement_has_no_place_and_a_failure_is_no_dropping_out(sweep):
+    race = {"race": 3, "require": "seconds < 5"}
+    sweep.add(0.1, lr=0.1, elapsed=9.0, dropped_out=True, **race)
+    sweep.seeds([0.2, 0.3], lr=0.2, elapsed=1.0, **race)
+    for seed, state in enumerate(["done", "failed"]):
+        sweep.add(0.4, lr=0.3, seed=seed, state=state, elapsed=1.0, dropped_out=True, **race)
+    text = sweep.text(per_run=True)
+    first, _, _, slow = text.splitlines()[1:5]
+    assert first.split()[:2] == ["1", "0.2"] and "dropped out" not in text
+    assert slow.split()[0] == "0.1" and "breaks _require" in slow
+
+
 def test_a_lone_setting_that_breaks_the_requirement_does_not_win(sweep):
     sweep.add(0.1, lr=0.1, elapsed=7.0, require="seconds < 5")
     assert 'no setting meets _require "seconds < 5". The best has seconds 7' in sweep.text()

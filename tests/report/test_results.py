@@ -115,8 +115,7 @@ def test_stale_results_are_marked(sweep, cli):
 
 def test_results_and_report_import_nothing_heavy(grid):
     code = (
-        "import sys, pathlib; from dlk.cli.results import results, report;"
-        "from dlk.cli.table import table;"
+        "import sys, pathlib; from dlk.cli.results import results, report, table;"
         "path = pathlib.Path(sys.argv[1]); results(path); report(path); table(path);"
         "assert not {'torch', 'pandas', 'matplotlib'} & set(sys.modules)"
     )

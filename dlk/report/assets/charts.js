@@ -2,13 +2,15 @@
 
 const GREEN = "#0b7d55";
 const BLUE = "#2458c5";
+const RED = "#c81e1e";
 
 const scoreCell = (setting) => setting.metrics[data.metrics.indexOf(selection.ranking.monitor)];
 const score = (setting) => scoreCell(setting)[1];
 
 // Plotly reads tags and entities in every label.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const hoverText = (setting) => `${plain(clip(setting.label, 90))}<br>${scoreCell(setting)[0]}`;
+const markedLabel = (setting) => setting.label + (setting.infeasible ? " (breaks _require)" : "");
+const hoverText = (setting) => `${plain(clip(markedLabel(setting), 90))}<br>${scoreCell(setting)[0]}`;
 
 // Each different value of a column, in order.
 function levels(settings, column) {

@@ -37,7 +37,7 @@ function toggleTick(key) {
   }
 
   function labelOf(row) {
-    if (row.runs) return row.label;
+    if (row.runs) return markedLabel(row);
     const setting = data.settings[row.setting];
     // A large sweep's page has no room for each finished run's own curve.
     if (!row.curves && setting.runs.length > 1) return `${setting.label} (the mean of its runs)`;

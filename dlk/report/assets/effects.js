@@ -62,7 +62,7 @@
     });
   }
 
-  // Among settings that differ in this parameter alone, the value that most often is the best.
+  // Among settings that differ in this parameter alone, the value that is the best in most sets.
   function likeForLike(places, column, columns) {
     const sets = new Map();
     for (const setting of places.keys()) {
@@ -76,7 +76,7 @@
       if (places.get(best) < places.get(next)) wins.set(value, (wins.get(value) ?? 0) + 1);
     }
     const [value, count] = [...wins].sort((a, b) => b[1] - a[1])[0] ?? [];
-    return count && matched.length > 1 ? `${clip(value, 24)} is best in ${count} of ${matched.length} like-for-like sets` : "";
+    return count > matched.length / 2 && matched.length > 1 ? `${clip(value, 24)} is best in ${count} of ${matched.length} like-for-like sets` : "";
   }
 
   function caption(share, matched) {
@@ -103,7 +103,7 @@
       text: some.map(hoverText),
       marker: { opacity: shown.length > 200 ? 0.3 : 0.45, size: shown.length > 200 ? 4 : 7, ...look },
     });
-    const dots = marks(shown, { color: BLUE });
+    const dots = marks(shown, { color: shown.map((setting) => (setting.infeasible ? RED : BLUE)) });
     const best = marks(shown.filter((setting) => setting.rank === 1), { color: GREEN, size: 10, opacity: 1 });
     // A score from where a run was stopped says nothing beside final ones, so these have a strip of their own.
     const cut = thinned(stopped);
@@ -132,8 +132,9 @@
     const { monitor, better } = selection.ranking;
     const partial = selection.comparable.filter((setting) => setting.state === "done" && !setting.whole).length;
     return (
-      `A dot is a complete setting's mean ${monitor} (${better} is better), and the best is green.` +
-      " A bar is the median of those, after allowing for the other parameters." +
+      `A dot is a complete setting's mean ${monitor} (${better} is better), and the winner is green.` +
+      (scored.some((setting) => setting.infeasible) ? " A red one breaks _require: it cannot win, but counts in the effects." : "") +
+      " A bar is the median, after allowing for the other parameters." +
       (stopped.length ? " A cross is a pruned or diverged setting: it ranks last, and its score is in no median." : "") +
       " A like-for-like set differs in that parameter alone. The parameter that explains most of the ranking comes first." +
       (partial ? ` Left out for lack of a replicate: ${counted(partial, "setting")}.` : "") +
@@ -147,16 +148,20 @@
     const stopped = selection.comparable.filter((setting) => ["pruned", "diverged"].includes(setting.state));
     const settings = [...scored, ...stopped];
     const columns = scored.length && settings.length > 1 ? variedColumns(settings) : [];
-    const parameters = columns.map((column) => binned(settings, column));
-    const [drawn, places] = [withinReach(scored), placesOf(settings)];
-    const explained = shares(places, parameters);
     // Scores that span decades differ by factors, so there the parts are split on the log scale.
     const [there, back] = spansDecades(scored.map(score)) ? [Math.log, Math.exp] : [Number, Number];
-    const { centre, parts } = split(new Map(scored.map((s) => [s, there(score(s))])), parameters, median);
+    const scores = new Map(scored.map((s) => [s, there(score(s))]));
+    // What two parameters could each account for goes to the first: the one that fits best alone.
+    const fitted = (parameter) => ({ ...parameter, misfit: split(scores, [parameter], mean).unexplained });
+    const parameters = columns.map((column) => fitted(binned(settings, column))).sort((a, b) => a.misfit - b.misfit);
+    const [drawn, places] = [withinReach(scored), placesOf(settings)];
+    const explained = shares(places, parameters);
+    const { centre, parts } = split(scores, parameters, median);
     const order = [...parameters.keys()].sort((a, b) => (explained[b] || 0) - (explained[a] || 0));
     const figures = order.map((index) => {
-      const words = caption(explained[index], likeForLike(places, columns[index], columns));
-      const name = element("b", { title: data.columns[columns[index]] }, columnName(columns[index]));
+      const { column } = parameters[index];
+      const words = caption(explained[index], likeForLike(places, column, columns));
+      const name = element("b", { title: data.columns[column] }, columnName(column));
       return element("figure", {}, element("figcaption", {}, name, " ", element("span", { className: "quiet" }, words)), element("div"));
     });
     clearCharts($("effect-charts"));

@@ -10,12 +10,12 @@
     const best = ys.map(([y]) =>
       xs.map(([x]) => settings.find((s) => s.cells[across][0] === x && s.cells[down][0] === y)));
     // Colour goes by rank, or one terrible setting would leave all the others alike.
-    const scores = [...new Set(best.flat().filter(Boolean).sort((a, b) => a.setting - b.setting).map(score))];
-    const shade = (s) => scores.indexOf(score(s)) / Math.max(1, scores.length - 1);
+    const scores = [...new Set(best.flat().filter((s) => s && !s.infeasible).sort((a, b) => a.setting - b.setting).map(score))];
+    const shade = (s) => (s.infeasible ? 1 : scores.indexOf(score(s)) / Math.max(1, scores.length - 1));
     const each = (read) => best.map((row) => row.map((s) => (s ? read(s) : null)));
     const meanText = (s) => scoreCell(s)[0].split(" ")[0];
     const label = (s, x, y) => ({
-      x, y, showarrow: false, text: meanText(s), font: { color: shade(s) < 0.4 ? "white" : "#1b2330", size: 11 },
+      x, y, showarrow: false, text: meanText(s), font: { color: s.infeasible ? RED : shade(s) < 0.4 ? "white" : "#1b2330", size: 11 },
     });
     const heat = {
       type: "heatmap", z: each(shade), zmin: 0, zmax: 1, xgap: 2, ygap: 2,
@@ -100,7 +100,8 @@
     const columns = variedColumns(settings);
     $("parallel").hidden = columns.length < 2;
     const lack = columns.length < 2 ? "This needs complete settings that differ in two parameters or more." : "";
-    $("grid-note").textContent = lack + scopeNote(settings);
+    const out = settings.some((s) => s.infeasible) ? "A setting that breaks _require is pale, whatever its score, and its number is red." : "";
+    $("grid-note").textContent = (lack || out) + scopeNote(settings);
     if (!lack) drawParallel(settings, columns);
   });
 })();

@@ -99,7 +99,7 @@ function tableColumns() {
   function drawOut() {
     const out = selection.settings.filter((setting) => setting.why);
     $("out").hidden = !out.length;
-    $("out").firstChild.textContent = `Why ${counted(out.length, "setting")} cannot win by the mean alone`;
+    $("out").firstChild.textContent = `${counted(out.length, "setting")} ruled out or held back`;
     const items = out.slice(0, MOST_EXPLAINED).map((s) => element("li", {}, `${s.label}: ${s.states} (${s.why})`));
     const more = out.length > items.length ? [element("li", {}, "Filter to reach the others.")] : [];
     $("out").lastChild.replaceChildren(...items, ...more);
