@@ -80,7 +80,6 @@ def pruners(files: list[Path], sweeps: int) -> None:
         "asha, budgets unknown": lambda runs: pruned_by_dlk(ASHA(), runs, knows_budget=False),
         "asha, grace 2": lambda runs: pruned_by_dlk(ASHA(grace=2), runs),
         "median": lambda runs: pruned_by_dlk(Median(), runs),
-        "median, grace 2": lambda runs: pruned_by_dlk(Median(grace=2), runs),
         "Optuna halving": lambda runs: pruned_by_optuna(theirs.SuccessiveHalvingPruner(), runs),
         "Optuna Hyperband": lambda runs: pruned_by_optuna(theirs.HyperbandPruner(), runs),
         "Optuna median": lambda runs: pruned_by_optuna(theirs.MedianPruner(), runs),

@@ -69,7 +69,7 @@ def sweep_beside(baseline: Side, make_train: MakeTrain) -> Iterator[Sweep]:
         last, home, sweep = Path(f"{home}-edit{number}"), Path(f"{home}-edit{number + 1}"), None
         with contextlib.suppress(ConfigError):  # the last folder holds another edit
             sweep = _grid(train_in(last)) if number and last != theirs else None
-        if sweep and any(job.action != "train" for job in sweep.jobs):
+        if sweep and any(job.is_finished or job.seen_attempts for job in sweep.jobs):
             yield sweep
             return
         train = train_in(home)

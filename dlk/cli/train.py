@@ -168,24 +168,17 @@ def _show_results(results: "list[RunResult]", *, is_staged: bool) -> None:
 
     names: dict[Path, set[str]] = {}
     for result in results:
-        names.setdefault(_short(RunFolder(result.path).save_dir), set()).add(result.name)
-    boards = {save_dir: leaderboard.load(save_dir, some) for save_dir, some in names.items()}
+        path = RunFolder(result.path).save_dir
+        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        names.setdefault(path, set()).add(result.name)
+    boards = [leaderboard.load(save_dir, some) for save_dir, some in names.items()]
     if is_staged:
-        staged = [
-            replace(board, stage=path.name) for path, board in boards.items() if board.settings
-        ]
-        terminal.print_leaderboards(staged, Console(), per_run=True, limit=30)
-        last = staged[-1:]
-    else:
-        last = list(boards.values())
-        for board in last:
-            terminal.print_leaderboards([board], Console(), per_run=True, limit=30)
+        boards = [replace(board, stage=board.save_dir.name) for board in boards if board.settings]
+    for part in [boards] if is_staged else [[board] for board in boards]:
+        terminal.print_leaderboards(part, Console(), per_run=True, limit=30)
+    last = boards[-1:] if is_staged else boards
     for board in (board for board in last if board.groups[1:]):
         # As `dlk table` has it: a cell's other runs count, although this command left them out.
         whole = replace(leaderboard.load(board.save_dir), stage=board.stage)
         print()
         typeset.print_tables(table.tabulate([whole]), Console())
-
-
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

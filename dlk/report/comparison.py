@@ -14,7 +14,7 @@ from dlk.report import leaderboard
 from dlk.report.columns import short_path
 from dlk.report.digits import Digits
 from dlk.report.noise import SEQUENTIAL_TEST, Stat, Verdict, paired_verdict
-from dlk.report.ranking import LOSS_BLOCK, UNFINISHED, loss_shapers, shapes_the_scored
+from dlk.report.ranking import LOSS_BLOCK, UNFINISHED, Setting, loss_shapers, shapes_the_scored
 from dlk.report.winner import find_winner
 from dlk.report.wording import counted, number_text, value_text
 from dlk.runs.folder import RunFolder
@@ -38,6 +38,8 @@ class Side:
     """The runs that have a score, by replicate."""
     lost: dict[Hashable, StoredRun]
     """The runs that ended without one."""
+    beaten: list[Setting]
+    """If it is a sweep's winner, the settings that it was chosen over."""
 
     @classmethod
     def of(cls, path: Path, *, alone: bool = False) -> Side:
@@ -57,7 +59,9 @@ class Side:
         done = [run for run in ended if run.state == "done" and run.score is not None]
         scored: dict[Hashable, StoredRun] = {replicate_key(run.record): run for run in done}
         lost = ((replicate_key(run.record), run) for run in ended)
-        return cls(label, scored, {key: run for key, run in lost if key not in scored})
+        unscored: dict[Hashable, StoredRun] = {key: run for key, run in lost if key not in scored}
+        won = (each for each in board.groups if each.best and each.best.runs == runs)
+        return cls(label, scored, unscored, [s for each in won for s in each.rivals[0][1:]])
 
     @property
     def first(self) -> StoredRun:
@@ -83,7 +87,9 @@ class Differences:
         gone = {old for old, new in files.values() if not new}
         moved = {new for old, new in files.values() if not old and new in gone}
         self.files = [name for name, (old, new) in files.items() if (old or new) not in moved]
-        self.variables, self.packages = [*reads.get("variables", {})], reads.get("packages", {})
+        self.variables = [*reads.get("variables", {})]
+        # A package that only one side imported has not changed.
+        self.packages = {n: both for n, both in reads.get("packages", {}).items() if all(both)}
 
     def refuse_other_scores(self, labels: str, *, same_validation: bool) -> None:
         """Raise unless the records show that the two runs' scores measure the same thing."""
@@ -182,8 +188,11 @@ class Contrast:
     def answer(self) -> list[str]:
         """The verdict, its evidence, and what was changed."""
         a, b, word = self.a.label, self.b.label, self.verdict.word
+        is_equal = self.verdict.interval == (0, 0)
         first = {
-            "undecided": f"Undecided between {b} and {a}",
+            "undecided": f"{b} scores exactly as {a}"
+            if is_equal
+            else f"Undecided between {b} and {a}",
             "same": f"{b} is the same as {a}, to within {self.margin}",
         }.get(word, f"{b} is {word} than {a}")
         if self.pairs:
@@ -201,15 +210,19 @@ class Contrast:
         noun = "replicate" if any(replicate_key(x.record)[1] for x, _ in self.pairs) else "seed"
         lost = some([f"{run.folder.save_dir.name}/{run.name}" for run in self.lost])
         left_out = f" Left out, with no score: {lost}." if lost else ""
+        advice = f"train both with --search 'seed=range({n + 10 - n % 10})'."
         if n < 2:
-            advice = "Train both on the same seeds, as with --search 'seed=range(10)'."
-            return f"They share {counted(n, noun)}, and a test needs more. {advice}{left_out}"
+            return f"They share {counted(n, noun)}, and a test needs more: {advice}{left_out}"
         if interval is None:
             return f"The scores do not vary over {counted(n, noun)}, so noise cannot be measured."
         if interval == (0, 0):
             return f"The scores are exactly equal on each of {counted(n, noun)}.{left_out}"
         low, high, middle = (_signed(each) for each in (*interval, difference or 0.0))
-        more = f" More {noun}s may settle it." if word == "undecided" and not lost else ""
+        more = f" More may settle it: {advice}" if word == "undecided" and not lost else ""
+        if side := {"better": self.b, "worse": self.a}.get(word):
+            shared = self.a.runs.keys() & self.b.runs
+            if any(shared & setting.counted.keys() for setting in side.beaten):
+                more = f" {side.label} won its sweep on these {noun}s, which flatters it."
         test = f"{SEQUENTIAL_TEST}, {counted(n, noun)}"
         return f"Difference {middle}, 95% interval {low} to {high} ({test}).{more}{left_out}"
 

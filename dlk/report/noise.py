@@ -14,6 +14,7 @@ Finding = Literal["clear", "noise", "tie", "single", "flat"]
 # The promise is 5%. The rest is room for scores that are not normally distributed.
 LEVEL = 0.04
 LEVEL_TEXT = f"{LEVEL:.0%}"
+SEQUENTIAL_TEST = "sequential t-test"
 _DROP_LEVEL = 0.01
 _ROUNDING = 1e-6  # a few last bits of a float32
 
@@ -111,7 +112,7 @@ def reach(settings: Sequence[Losses]) -> float:
     return t_quantile(2 * _DROP_LEVEL, freedom) * error if error else math.inf
 
 
-def t_quantile(level: float, freedom: int) -> float:
+def t_quantile(level: float, freedom: float) -> float:
     """The value of Student's t whose two-sided p-value is `level`."""
     from scipy.special import stdtrit
 
@@ -157,9 +158,6 @@ def _sd_of_differences(ours: list[float], theirs: list[float]) -> float:
     return min((step for step in steps if step > _ROUNDING), default=_ROUNDING) / math.sqrt(6)
 
 
-SEQUENTIAL_TEST = "sequential paired t-test"
-
-
 class Verdict(NamedTuple):
     """B against A, on the replicates that both have."""
 
@@ -171,13 +169,23 @@ class Verdict(NamedTuple):
     n: int
 
 
-def look_level(pairs: int) -> float:
-    """The level of the t-test after this many pairs.
+def _radius(a: list[float], b: list[float]) -> float:
+    """Half the width of the interval for B minus A, after this many pairs.
 
-    Over all the looks that anyone could take, these levels give under 5% of false verdicts. Most
-    of that is spent from 5 to 12 pairs, where the usual verdicts fall. The tests simulate both.
+    Over all the looks that anyone could take, the levels give under 5% of false verdicts. Most of
+    that is spent from 5 to 12 pairs, where the usual verdicts fall. The tests simulate both.
+
+    Where a seed does much the same to both sides, the paired test decides alone. Where an edit
+    reshuffles the noise, Welch's has up to twice its degrees of freedom, and the paired one need
+    only agree at a laxer level.
     """
-    return 0.015 * min(pairs / 7, 1, 10 / pairs) ** 3
+    n = len(a)
+    level = 0.02 * min((n / 10) ** 2, (10 / n) ** 4)
+    x, y = ((Stat.of(side).sd or 0) ** 2 for side in (a, b))
+    welch = t_quantile(level, (n - 1) * (x + y) ** 2 / (x * x + y * y)) * math.sqrt(x + y)
+    sd = _sd_of_differences(a, b)
+    strict, lax = (t_quantile(each, n - 1) * sd for each in (level / 3, level * 3))
+    return min(strict, max(welch, lax)) / math.sqrt(n)
 
 
 def paired_verdict(
@@ -190,8 +198,7 @@ def paired_verdict(
     if difference is None or max(Stat.of(side).sd or 0 for side in (old, new)) <= _ROUNDING:
         return Verdict("undecided", difference, None, n)  # nothing shows how large the noise is
     # Scores that vary with the seed, and yet agree to the last bit, come from one computation.
-    sd = 0 if n > 2 and old == new else _sd_of_differences(old, new) * scale
-    radius = t_quantile(look_level(n), n - 1) * sd / math.sqrt(n)
+    radius = 0 if n > 2 and old == new else _radius(old, new) * scale
     interval = low, high = difference - radius, difference + radius
     if margin is not None and -margin <= low and high <= margin:
         return Verdict("same", difference, interval, n)

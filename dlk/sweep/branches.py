@@ -47,16 +47,12 @@ class Branches(JobQueue):
             if has_begun(job) or (not is_unborn and (trunk not in self._unended or is_passed)):
                 self._held.remove(job)
                 self._started.add(job)
-                self._forget_status(job)
+                if not job.folder.is_live():  # an earlier attempt's status says nothing of this one
+                    with contextlib.suppress(OSError):
+                        (job.folder.branches_dir / "status.json").unlink()
                 return (job,)
         return super().take()
 
     def tell(self, job: Job, result: RunResult) -> None:
         self._unended.discard(job)
         super().tell(job, result)
-
-    def _forget_status(self, job: Job) -> None:
-        """What an earlier command's attempt has passed says nothing of this command's runs."""
-        if not job.folder.is_live():
-            with contextlib.suppress(OSError):
-                (job.folder.branches_dir / "status.json").unlink()

@@ -170,7 +170,7 @@ class Sweep:
         queue = search.queue(self._schedule, lambda text: self.view.say_once([text]))
         if self.pruner is None:
             return queue
-        return Pruning(queue, self.pruner, search.every_job, self.plan.requirement)
+        return Pruning(queue, self.pruner, search, self.plan.requirement)
 
     def _schedule(self, jobs: Sequence[Job]) -> JobQueue:
         order = shuffled(jobs, self.pruner.seed) if self.pruner else jobs

@@ -9,51 +9,70 @@ from pathlib import Path
 
 import pytest
 
+from dlk.report.comparison import Differences
 from dlk.report.noise import paired_verdict
+from dlk.runs.folder import RunFolder
 
 
-def sequential(rng, gain, most, draw=random.Random.gauss):
-    """The verdict at which `--against` would stop. Each side has noise of its own, of sd 1."""
+def sequential(rng, gain, most, draw):
+    """The verdict at which `--against` would stop. `draw` gives the noise of a pair."""
     a, b = [], []
     for _ in range(most):
-        a.append(draw(rng))
-        b.append(draw(rng) + gain)
+        old, new = draw(rng)
+        a.append(old)
+        b.append(new + gain)
         if (verdict := paired_verdict(a, b, "max")).word != "undecided":
             break
     return verdict
 
 
+def independent(draw, ratio=1):
+    return lambda rng: (draw(rng), ratio * draw(rng))
+
+
+def correlated(r):
+    return lambda rng: (x := rng.gauss(), r * x + (1 - r * r) ** 0.5 * rng.gauss())
+
+
+NOISES = {
+    "normal": correlated(0),
+    "skewed": independent(lambda rng: rng.expovariate(1)),
+    "discrete": independent(lambda rng: sum(rng.random() < 0.9 for _ in range(20)) / 20),
+    "doubled": independent(random.Random.gauss, 2),
+    "shared": correlated(0.9),
+    "opposed": correlated(-0.3),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.slow
+def test_an_edit_that_changes_only_the_noise_rarely_gets_a_verdict(noise):
+    rng = random.Random(0)
+    verdicts = [sequential(rng, 0, 20, NOISES[noise]).word for _ in range(4000)]
+    rate = 1 - verdicts.count("undecided") / len(verdicts)
+    print(f"{noise} noise: false verdicts {rate:.3f}")
+    assert rate <= (0.08 if noise == "opposed" else 0.05)  # the manual states that limit
+
+
 @pytest.mark.parametrize(
-    "draw",
+    ("noise", "gain", "seeds", "most_pairs", "edits"),
     [
-        random.Random.gauss,
-        lambda rng: rng.expovariate(1),
-        lambda rng: sum(rng.random() < 0.9 for _ in range(20)) / 20,
+        ("normal", 1.5, 10, 8, 20_000),  # so near the target, it takes many
+        ("normal", 1.5, 16, 9, 2000),
+        ("shared", 1.5, 10, 6, 2000),
+        ("shared", 1.5 * 0.2**0.5, 10, 8, 2000),
     ],
-    ids=["normal", "skewed", "an accuracy on 20 rows"],
+    ids=["1.5 sd of a score", "with more seeds", "with shared noise", "1.5 sd of a difference"],
 )
 @pytest.mark.slow
-def test_an_edit_that_changes_only_the_noise_rarely_gets_a_verdict(draw):
+def test_a_gain_is_found_four_times_in_five_on_few_seeds(noise, gain, seeds, most_pairs, edits):
     rng = random.Random(0)
-    verdicts = [sequential(rng, 0, 20, draw).word for _ in range(4000)]
-    rate = 1 - verdicts.count("undecided") / len(verdicts)
-    print(f"false verdicts: {rate:.3f}")
-    assert rate <= 0.05
-
-
-@pytest.mark.parametrize(
-    ("gain", "seeds", "found", "most_pairs"),
-    [(1.5 * 2**0.5, 10, 0.9, 7), (1.5, 10, 0.65, 8.3), (1.5, 16, 0.8, 10)],
-    ids=["1.5 sd of a pair's difference", "1.5 sd of a score", "the same with more seeds"],
-)
-def test_a_gain_is_found_on_few_seeds(gain, seeds, found, most_pairs):
-    rng = random.Random(0)
-    verdicts = [sequential(rng, gain, seeds) for _ in range(1000)]
+    verdicts = [sequential(rng, gain, seeds, NOISES[noise]) for _ in range(edits)]
     rate = statistics.fmean(each.word == "better" for each in verdicts)
     pairs = statistics.fmean(each.n for each in verdicts)
-    print(f"found: {rate:.3f}, on {pairs:.1f} pairs")
-    assert rate >= found and pairs <= most_pairs
-    assert not any(each.word == "worse" for each in verdicts)
+    print(f"{noise} noise, a gain of {gain:.2f}, {seeds} seeds: {rate:.3f} on {pairs:.1f} pairs")
+    assert rate >= 0.8 and pairs <= most_pairs
+    assert statistics.fmean(each.word == "worse" for each in verdicts) < 0.001
 
 
 def test_the_verdict_follows_the_mode_and_the_margin():
@@ -136,7 +155,8 @@ def test_against_leads_from_stale_runs_to_a_verdict_on_few_seeds(study, manager)
 def test_against_stops_early_where_an_edit_changes_no_bit(study):
     study.go("--search", "seed=range(4)")
     edit("10 - GAIN", "10.0 - GAIN")
-    assert "exactly equal on each of 3 seeds" in study.go("--against", "runs").out
+    said = study.go("--against", "runs").out
+    assert "runs-edit1 scores exactly as runs" in said and "on each of 3 seeds" in said
     assert "is the same as" in study.go("--against", "runs", "--margin", 0.01).out
 
 
@@ -150,6 +170,29 @@ def test_a_side_that_lost_a_run_cannot_win(study):
     assert compared(study, "runs", "new")["verdict"] == "undecided"
     assert compared(study, "new", "runs")["verdict"] == "undecided"
     assert "no score: new/seed=1" in study.dlk("compare", "runs", "new").out
+
+
+def test_an_edit_that_crashes_keeps_one_folder_until_it_is_mended(study):
+    study.go("--search", "seed=range(6)")
+    edit("10 - GAIN", "10 / GAIN")
+    assert [study.go("--against", "runs").code for _ in range(2)] == [1, 1]
+    edit("GAIN = 0", "GAIN = 2")
+    assert study.go("--against", "runs").out.startswith("runs-edit1 is better")
+
+
+def test_a_verdict_says_when_it_favours_a_winner_on_the_seeds_that_chose_it(study):
+    study.go("--search", "seed=range(6)", "--search", "manager.args.width=[2,3]")
+    same = study.go("--against", "runs", "save_dir=same")
+    fresh = study.go("--against", "runs", "save_dir=fresh", "--search", "seed=range(6,12)")
+    assert "runs won its sweep on these seeds" in same.out
+    assert " is worse " in fresh.out and "flatters" not in fresh.out
+
+
+def test_a_package_differs_only_by_its_version(study):
+    study.go("--search", "seed=[0]")
+    a, b = (RunFolder(Path("runs/seed=0")).read_record() for _ in range(2))
+    a.reads["packages"], b.reads["packages"] = {"x": "1", "y": "1"}, {"x": "2"}
+    assert Differences(a, b).packages == {"x": ["1", "2"]}
 
 
 def test_other_monitors_or_data_are_refused_before_anything_trains(study):

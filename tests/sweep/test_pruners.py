@@ -130,6 +130,15 @@ def test_a_sampler_goes_on_beside_a_damaged_history(lab, study):
     assert len(lab.train("_sampler.trials=8")) == 8
 
 
+@pytest.mark.parametrize("race", [False, True])
+def test_the_setting_that_a_sampler_starts_from_is_never_pruned(lab, study, race):
+    study("uniform(0, 1)", level=5)
+    lab.config |= {"_sampler": {"_name": "random", "config": {"trials": 4}}, "_race": race}
+    lab.train()
+
+    assert [r.state for r in lab.train("_sampler.start=config") if r.trained] == ["done"]
+
+
 def test_the_order_follows_the_pruners_seed(lab, study):
     study("range(8)")
     first = epochs(lab.train())
@@ -144,7 +153,7 @@ def test_the_rules_decide_as_optunas_do(name):
 
     ours, theirs = {
         "asha": (ASHA(grace=2), optuna.pruners.SuccessiveHalvingPruner(2, 3)),
-        "median": (Median(grace=2), optuna.pruners.MedianPruner(5, 2)),
+        "median": (Median(grace=2, startup=5), optuna.pruners.MedianPruner(5, 2)),
     }[name]
     study, rng, curves = optuna.create_study(pruner=theirs), random.Random(0), []
     for _ in range(60):

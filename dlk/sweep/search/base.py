@@ -43,6 +43,8 @@ class Strategy(ABC):
     """Stand-ins for all that it may train, which tell what data and devices are needed."""
     is_sequential = False
     """Whether each result bears on the very next run, so that none should wait in a queue."""
+    spared: Collection[Job] = ()
+    """The runs that no pruner may stop."""
 
     @abstractmethod
     def open(self, only: str | None) -> None:

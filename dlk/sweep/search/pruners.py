@@ -89,7 +89,7 @@ class Median(Pruner):
     shares = tuple(Fraction(ninths, 9) for ninths in range(1, 9))
 
     def __init__(
-        self, grace: PositiveInt | None = None, startup: PositiveInt = 5, seed: NonNegativeInt = 0
+        self, grace: PositiveInt | None = None, startup: PositiveInt = 3, seed: NonNegativeInt = 0
     ) -> None:
         self.grace, self.startup, self.seed = grace, startup, seed
 

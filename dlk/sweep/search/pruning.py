@@ -28,6 +28,7 @@ from dlk.runs.spec import Job, RunResult, RunSpec
 from dlk.runs.store import RunStore, StoredRun, read_run
 from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue
+from dlk.sweep.search.base import Strategy
 from dlk.sweep.search.pruners import Pruner, Rival, Rung, likely_budget
 
 _DECISION = ".verdict.json"
@@ -211,20 +212,15 @@ class ShouldPrune:
 
 
 class Pruning(JobQueue):
-    """Wraps a queue, so that its runs are pruned against all of `every_job`, which may grow."""
+    """Wraps a queue, so that its runs are pruned against all the search's, which may grow."""
 
     def __init__(
-        self,
-        queue: JobQueue,
-        pruner: Pruner,
-        every_job: Sequence[Job],
-        requirement: Requirement | None,
+        self, queue: JobQueue, pruner: Pruner, search: Strategy, requirement: Requirement | None
     ) -> None:
         self.queue, self.pruner, self.jobs = queue, pruner, queue.jobs
-        self.requirement = requirement
-        self._every_job, self._entered = every_job, 0
+        self.search, self.requirement, self._entered = search, requirement, 0
         self._brackets: dict[Hashable, Bracket] = {}
-        self._should_prune: dict[Job, ShouldPrune] = {}
+        self._should_prune: dict[Job, ShouldPrune | None] = {}
 
     @property
     def waiting(self) -> int:
@@ -234,11 +230,12 @@ class Pruning(JobQueue):
         if not (task := self.queue.take()):
             return None
         # A setting's seeds always come together: all of a grid's at once, or one trial's.
-        new = self._every_job[self._entered :]
+        new = self.search.every_job[self._entered :]
         grouping = Grouping([job.spec for job in new])
         for job in new:
             setting = self._entered, grouping.keys(job.spec).setting
-            self._should_prune[job] = self._bracket(job).enter(job, setting)
+            should_prune = self._bracket(job).enter(job, setting)
+            self._should_prune[job] = None if job in self.search.spared else should_prune
             if job.is_finished:
                 self._bracket(job).curve(job.name)
         self._entered += len(new)

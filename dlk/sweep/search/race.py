@@ -92,7 +92,7 @@ class Race(Strategy):
         entrants = self.entrants
         entrants.open(only)
         self.every_job, self.examples = entrants.every_job, entrants.examples
-        self.is_sequential, self._only = entrants.is_sequential, only
+        self.is_sequential, self.spared, self._only = entrants.is_sequential, entrants.spared, only
         self.jobs = entrants.jobs if self.is_sequential else []
         self._replay()
 

@@ -97,6 +97,7 @@ class SampledSearch(Strategy):
         self.replicates = None if checker.plan.race_margin is None else 1
         """How many of a trial's runs the sampler waits for: all, or in a race the first."""
         self._starts = {space: self._start_points(space) for space in self.spaces}
+        self.spared: set[Job] = set()
         self.spent = 0.0
         """The seconds that count against `hours`, as of the last run that ended."""
         self._wanted = {space: int(min(sampler.trials, space.size)) for space in self.spaces}
@@ -262,6 +263,8 @@ class SampledSearch(Strategy):
         for trial in trials:
             self.jobs += trial.jobs[: self.replicates]
             self.every_job += trial.jobs
+            if trial.point in self._starts[trial.space]:  # or the search could end below it
+                self.spared.update(trial.jobs)
         return self.jobs[known:]
 
     def _say_if_exhausted(self, space: Space, say: Say) -> None:
@@ -322,15 +325,12 @@ class SampledSearch(Strategy):
         return self._adopt(found)
 
     def _refuse_several_studies(self) -> None:
-        def shared(spec: RunSpec) -> dict[str, object]:
-            return {"save_dir": spec.save_dir, **spec.objective._asdict()}
-
-        firsts: dict[Hashable, dict[str, object]] = {}
+        firsts: dict[Hashable, RunSpec] = {}
         for spec in self.probes:
-            own = shared(spec) | {"save_dir": self.probes[0].save_dir}
-            first = firsts.setdefault(group_key(spec), own)
-            for key, value in shared(spec).items():
-                if value != first[key]:
+            first = firsts.setdefault(group_key(spec), spec)
+            expected = {"save_dir": self.probes[0].save_dir, **first.objective._asdict()}
+            for key, value in {"save_dir": spec.save_dir, **spec.objective._asdict()}.items():
+                if value != expected[key]:
                     message = f"the trials of a _sampler must share one {key}."
                     hint = "Run one study for each."
                     raise ConfigError(Diagnostic(message, spec.place("config", key), hint))
