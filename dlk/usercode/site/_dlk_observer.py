@@ -330,9 +330,12 @@ def _on_program(words: Any, folder: Any = None) -> None:
     program, *words = line.translate(dict.fromkeys(map(ord, "<>=;|&\"'"), " ")).split() or [""]
     if "python" in os.path.basename(program):  # which has a watch of its own
         return
-    paths = [os.path.join(folder or ".", word) for word in (*words, ".") if ":" not in word]
-    for path in paths:
-        is_path = os.path.exists(path) or "." in os.path.basename(path) or path.count(os.sep) > 1
+    # In a script's own Python, any value that it was handed may be a key.
+    handed = {*os.environ.values(), *(part for each in sys.argv for part in each.split("="))}
+    for word in (word for word in (*words, ".") if ":" not in word):
+        path = os.path.join(folder or ".", word)
+        looks_like_path = "." in os.path.basename(path) or path.count(os.sep) > 1
+        is_path = os.path.exists(path) or (looks_like_path and word not in handed)
         for watch, name in _named(path) if is_path else ():
             if _caller(watch, name) != "bookkeeper":
                 watch.wrote(name, "folder", "data" + "given" * os.path.isfile(path))
