@@ -173,7 +173,7 @@ def test_a_subclass_reads_a_secret_that_no_file_gets(lab, monkeypatch):
 @pytest.mark.parametrize("written", ["made/up/key.0123456789", "{secret:LAB_KEY}"])
 def test_a_key_that_a_script_hands_to_a_program_is_not_taken_for_a_path(lab, monkeypatch, written):
     monkeypatch.setenv("LAB_KEY", "made/up/key.9876543210")
-    script = "import subprocess, sys; subprocess.run(['true', sys.argv[2]]); print('val loss 1')"
+    script = SCRIPT + "; import subprocess; subprocess.run(['true', sys.argv[2]])"
     manager = {"command": [sys.executable, "-c", script], "args": {"api_key": written}}
     lab.config["root"] = {
         "config": {"save_dir": "runs"},
