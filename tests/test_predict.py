@@ -12,31 +12,7 @@ from dlk.data.basic import Basic
 REPOSITORY = Path(__file__).parents[1]
 CUSTOMERS = REPOSITORY / "configs" / "samples" / "customers.csv"
 
-OWN_MODULES = """
-import pytorch_lightning as pl
-import torch
-
-import dlk
-
-
-@dlk.register("imodel", "predict_test_silent")
-class Silent(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(()))
-
-    def training_step(self, batch):
-        return (self.weight * batch["age"]).square().mean()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0)
-
-
-@dlk.register("imodel", "predict_test_speaking")
-class Speaking(Silent):
-    def predict_step(self, batch, batch_idx):
-        return batch["customer_id"]
-"""
+OWN_MODULES = (Path(__file__).parent / "sources/predict_own_modules.py").read_text()
 
 
 def trained(folder, imodel, label="outcome", **extra):

@@ -3,45 +3,14 @@
 import copy
 import json
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 import dlk
 
-WORSENING = '''
-import pytorch_lightning as pl, torch, dlk
-from loguru import logger
-
-@dlk.register("imodel", "counter")
-class Counter(pl.LightningModule):
-    """Its validation loss is the number of epochs that it has trained."""
-
-    def __init__(self, tag="", fail=False):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(1))
-        self.register_buffer("epochs", torch.zeros(()))
-        self.fail = fail
-        logger.info("built with tag " + tag)
-
-    def on_train_epoch_start(self):
-        self.epochs += 1
-
-    def training_step(self, batch, index):
-        if self.fail:
-            raise KeyError("no such thing")
-        self.log("train_size", float(len(batch["label"])), on_epoch=True, batch_size=1)
-        return self.weight.sum()
-
-    def validation_step(self, batch, index):
-        self.log("val_loss", self.epochs.item(), batch_size=1)
-
-    def test_step(self, batch, index):
-        self.log("test_epochs", self.epochs.item(), batch_size=1)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-'''
+WORSENING = (Path(__file__).parent / "sources/train_worsening.py").read_text()
 
 
 @pytest.fixture
@@ -212,30 +181,7 @@ def test_a_logger_is_one_block(lab):
     assert not lab.train()[0].trained
 
 
-LATE = """
-import pytorch_lightning as pl, torch, dlk
-
-@dlk.register("imodel", "late")
-class Late(pl.LightningModule):
-    def __init__(self, lr=0.1):
-        super().__init__()
-        self.lr = lr
-    def setup(self, stage):
-        self.net = torch.nn.Linear(2, 1)
-    def training_step(self, batch):
-        return (self.net(batch) - 3).square().mean()
-    def validation_step(self, batch):
-        self.log("val_loss", self.training_step(batch))
-    def test_step(self, batch):
-        self.log("test_loss", self.training_step(batch))
-    def on_load_checkpoint(self, checkpoint):
-        assert checkpoint["optimizer_states"]
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), self.lr)
-    def train_dataloader(self):
-        return torch.utils.data.DataLoader(torch.eye(2))
-    val_dataloader = test_dataloader = train_dataloader
-"""
+LATE = (Path(__file__).parent / "sources/train_late.py").read_text()
 
 
 def test_layers_made_in_setup_are_tested_and_fine_tuned_with_their_weights(lab):

@@ -21,31 +21,7 @@ while sum(node["Alive"] for node in ray.nodes()) != {count}:
     time.sleep(0.2)
 """
 
-HELD_MLP = """
-import time
-from pathlib import Path
-import pytorch_lightning as pl
-import dlk
-from dlk.data.basic import Basic
-
-@dlk.register("callback", "hold")
-class Hold(pl.Callback):
-    def __init__(self, dirpath):
-        self.folder = Path(dirpath).parent
-
-    def on_train_epoch_start(self, trainer, module):
-        while trainer.current_epoch == 1 and Path("hold").exists():
-            (self.folder / "held").touch()
-            time.sleep(0.05)
-
-@dlk.register("datamodule", "noting")
-class Noting(Basic):
-    @classmethod
-    def read(cls, *arguments):
-        with open("reads", "a") as file:
-            file.write("read ")
-        return super().read(*arguments)
-"""
+HELD_MLP = (Path(__file__).parent / "sources/ray_held_mlp.py").read_text()
 
 
 @pytest.fixture

@@ -7,71 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-OWN_MODEL = """
-import dlk, torch
-from torch import nn
+OWN_MODEL = (Path(__file__).parent / "sources/fused_equals_solo_own_model.py").read_text()
 
-@dlk.register("model", "own")
-class Own(nn.Module):
-    def __init__(self, facts: dlk.Facts):
-        super().__init__()
-        self.inputs = facts.inputs
-        self.convolution = nn.Conv1d(1, 4, 2, bias=False)
-        self.norm = nn.BatchNorm1d(4)
-        self.channels, self.dropout = nn.Dropout1d(0.25), nn.Dropout(0.3, inplace=True)
-        self.first, self.second = nn.Linear(12, 12), nn.Linear(12, 12)
-        self.second.weight = self.first.weight
-        self.head, self.unused = nn.Linear(12, facts.output_width), nn.Linear(2, 2)
-        self.register_buffer("offset", torch.randn(12))
+HABITS_MODEL = (Path(__file__).parent / "sources/fused_equals_solo_habits_model.py").read_text()
 
-    def forward(self, batch):
-        x = torch.stack([batch[name] for name in self.inputs], dim=1)
-        if self.training:
-            x = x + 0.1 * torch.randn_like(x) * torch.rand(4)
-        x = self.channels(self.norm(self.convolution(x[:, None]))).flatten(1) + self.offset
-        return self.head(self.dropout(self.second(self.first(x).tanh())))
-"""
-
-HABITS_MODEL = """
-import dlk, torch
-from torch import nn
-
-@dlk.register("model", "habits")
-class Habits(nn.Module):
-    def __init__(self, facts: dlk.Facts):
-        super().__init__()
-        self.embedding, self.norm = nn.Embedding(3, 4, padding_idx=0), nn.LayerNorm(4)
-        self.head = nn.Linear(4, facts.output_width)
-        self.drift = nn.Parameter(torch.zeros(4), requires_grad=False)
-        self.register_buffer("validations", torch.zeros(()))
-
-    def forward(self, batch):
-        x = batch.matrix
-        # Only an epoch's short last batch has padding, so no trial step sees any.
-        ids = torch.randint(int(len(x) == 32), 3, [len(x)])
-        x = self.norm(x + self.embedding(ids))
-        if self.training:
-            self.drift.add_(x.detach().mean(0))
-            return self.head(x + x[torch.randperm(len(x))] / 9)
-        self.validations += 1
-        x = nn.functional.dropout(x) + self.drift / self.validations
-        return self.head(x) / self.head.weight.view(-1).norm()
-"""
-
-EMBEDDING_MODEL = """
-import dlk, torch
-from torch import nn
-
-@dlk.register("model", "bag")
-class Bag(nn.Module):
-    def __init__(self, facts: dlk.Facts):
-        super().__init__()
-        self.embedding, self.dropout = nn.Embedding(20, 6), nn.Dropout(0.2)
-        self.head = nn.Linear(6, facts.output_width)
-
-    def forward(self, batch):
-        return self.head(self.dropout(self.embedding(batch["ids"])).mean(1))
-"""
+EMBEDDING_MODEL = (
+    Path(__file__).parent / "sources/fused_equals_solo_embedding_model.py"
+).read_text()
 
 
 def test_seeds_and_rates_with_dropout(family, assert_fuses):

@@ -16,18 +16,7 @@ from dlk.managers.lines import LineSplitter
 RUN = Path("runs/tiny")
 PATTERN = {"val_loss": "val loss ([0-9.]+)"}
 
-FAMILY = """
-import os, subprocess, sys, time
-out = os.environ["DLK_OUTPUT"]
-child = subprocess.Popen(["sleep", "600"])
-daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True)
-open(out + "/pids", "w").write(f"{os.getpid()} {child.pid} {int(daemon)}")
-level = float(sys.argv[-1])
-for step in range(3):
-    print("val loss", level)
-if level > 1:
-    time.sleep(600)
-"""
+FAMILY = (Path(__file__).parent / "sources/command_family.py").read_text()
 
 
 def search(lab, **axes):
@@ -249,20 +238,7 @@ def test_a_script_that_exits_with_0_on_the_jobs_sigterm_is_not_done(lab, script)
     assert lab.record(RUN)["state"] == "interrupted"
 
 
-EDITS = """
-import importlib, multiprocessing, os, pathlib
-import helper
-TENS = 10
-
-def late():
-    return TENS + importlib.import_module("parts." + "late").HUNDREDS
-
-if __name__ == "__main__":
-    for file in map(pathlib.Path, ["train.py", "helper.py", "parts/late.py"]):
-        file.write_text(file.read_text().replace("S = " + "1", "S = " + "2"))
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print("val loss", helper.ONES + TENS + pool.apply(late))
-"""
+EDITS = (Path(__file__).parent / "sources/command_edits.py").read_text()
 
 
 @pytest.mark.parametrize("command", ["python train.py", "python -m train", "sh run.sh"])

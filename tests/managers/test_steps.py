@@ -12,71 +12,8 @@ from dlk import ConfigError, SweepFailed, Train
 from dlk.managers.steps.manager import has_row
 from dlk.train import make_sweep
 
-TRAINERS = '''
-import os, random
-import numpy as np
-
-calls = 0
-
-class Walk:
-    """A random walk. A file named die, kill or nan makes that happen at the step that it holds."""
-    def __init__(self, hyperparameters):
-        self.rate, self.step, self.at = hyperparameters["rate"], 0, np.random.rand(2)
-        hyperparameters.clear()
-        self.fate = {int(open(n).read()): n for n in ("die", "kill", "nan") if os.path.exists(n)}
-    def __call__(self):
-        global calls
-        calls += 1
-        self.step += 1
-        fate = self.fate.get(self.step)
-        if fate == "die":
-            raise OSError("died")
-        if fate == "kill":
-            os.kill(os.getpid(), 9)
-        self.at += self.rate * (np.random.rand(2) + random.random())
-        metrics = {"train_loss": float("nan") if fate else self.at[0], "rate": self.rate}
-        return metrics | ({"val_loss": self.at[1], "n": self.step} if self.step % 2 == 0 else {})
-    def state_dict(self):
-        return {"step": self.step, "at": self.at}
-    def load_state_dict(self, state):
-        self.step, self.at = state["step"], state["at"]
-
-def constant(hyperparameters):
-    return lambda: hyperparameters["value"]
-
-def threads(hyperparameters):
-    from threadpoolctl import threadpool_info
-    return lambda: {"val_loss": max(pool["num_threads"] for pool in threadpool_info())}
-
-def no_arguments(): ...
-
-def no_callable(hyperparameters):
-    return 3
-
-class Half:
-    def __init__(self, hyperparameters): ...
-    def __call__(self): ...
-    def state_dict(self): ...
-'''
-TORCH = """
-import torch
-
-class Net:
-    def __init__(self, hyperparameters):
-        self.net = torch.nn.Linear(3, 1)
-        self.adam = torch.optim.Adam(self.net.parameters())
-    def __call__(self):
-        self.adam.zero_grad()
-        loss = self.net(torch.rand(3)).square().sum()
-        loss.backward()
-        self.adam.step()
-        return {"val_loss": loss.detach()}
-    def state_dict(self):
-        return [self.net.state_dict(), self.adam.state_dict()]
-    def load_state_dict(self, state):
-        self.net.load_state_dict(state[0])
-        self.adam.load_state_dict(state[1])
-"""
+TRAINERS = (Path(__file__).parent / "sources/steps_trainers.py").read_text()
+TORCH = (Path(__file__).parent / "sources/steps_torch.py").read_text()
 RUN = Path("runs/tiny")
 LAST = RUN / "checkpoints/last.ckpt"
 

@@ -243,24 +243,7 @@ def test_runs_share_one_copy_of_each_file(climb):
     assert sorted(os.listdir("runs")) == ["seed=0", "seed=1"]
 
 
-NET = """
-import torch
-
-import dlk
-from parts import shift
-
-
-@dlk.register("model", "shifted")
-class Shifted(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.line = torch.nn.Linear(1, 1)
-
-    def forward(self, batch):
-        from parts.scale import SCALE
-
-        return self.line(batch["x"][:, None]) * SCALE + shift.SHIFT
-"""
+NET = (Path(__file__).parent / "sources/code_net.py").read_text()
 
 
 @pytest.fixture

@@ -17,23 +17,7 @@ from dlk.runs import recorder
 from dlk.runs.folder import RunFolder
 from dlk.sweep import status
 
-TRAINER = """
-import os, time
-
-class Level:
-    def __init__(self, hyperparameters):
-        self.level = hyperparameters["level"]
-    def __call__(self):
-        if os.path.exists(f"raise-{self.level}"):
-            raise OSError("it broke")
-        if os.path.exists(f"slow-{self.level}"):
-            time.sleep(0.1)
-        return {"val_loss": self.level}
-    def state_dict(self):
-        return {}
-    def load_state_dict(self, state):
-        pass
-"""
+TRAINER = (Path(__file__).parent / "sources/care_trainer.py").read_text()
 
 
 @pytest.fixture

@@ -95,37 +95,7 @@ def test_a_killed_run_fails_alone_and_each_log_is_its_own(sweep_on, launcher):
     assert log.count("counting with") == log.count("counting with 2") == 1
 
 
-SCRIPT = """
-import os, sys
-import dlk
-from dlk.sweep.launchers import child
-from shop.prices import PRICE
-
-with open("script-ran", "a") as file:
-    file.write("once")
-child._can_fork = lambda task: False  # as on macOS, or once CUDA has started
-
-@dlk.register("manager", "from_main")
-class FromMain:
-    def __init__(self, x: int = 0):
-        self.x = x
-    def fit(self, model, datamodule):
-        pass
-    def test(self, model, datamodule):
-        return {"val_loss": self.x * PRICE + self.extra, "pid": os.getpid()}
-
-class Mine(dlk.Train):
-    def get_manager(self, config, name):
-        manager = super().get_manager(config, name)
-        manager.extra = self.extra + len(self.configs) + int(open("relative.txt").read())
-        return manager
-
-train = Mine("study.hjson", workers=2)
-train.extra = 10
-results = train.run()
-assert os.getpid() not in [result.metrics["pid"] for result in results]
-print([result.metrics["val_loss"] for result in results])
-"""
+SCRIPT = (Path(__file__).parent / "sources/launchers_script.py").read_text()
 
 
 @pytest.mark.parametrize("launcher", WITH_PROCESSES)
