@@ -127,7 +127,9 @@ def _draw_series(axes: Any, series: Series, place: Callable[[Any], Any], look: i
     colour, dashes, marker = (each[look % len(each)] for each in (_COLOURS, _DASHES, _MARKERS))
     style = {"color": colour, "marker": marker, "linestyle": dashes if is_joined else "none"}
     if series.kind == "curve":
-        axes.fill_between(x, y - sd, y + sd, color=colour, alpha=0.15, linewidth=0)
+        # On a log axis, a band that reaches zero would fill all that lies below it.
+        low = np.where(y > sd, y - sd, y / 4) if axes.get_yscale() == "log" else y - sd
+        axes.fill_between(x, low, y + sd, color=colour, alpha=0.15, linewidth=0)
         every = max(1, len(x) // 4)  # staggered, so that close curves do not hide their markers
         return axes.plot(x, y, markevery=(look % every, every), **style)[0]
     axes.errorbar(x, y, sd, fmt="none", ecolor=colour, elinewidth=0.7)

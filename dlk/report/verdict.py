@@ -93,11 +93,13 @@ def _margin(board: Leaderboard) -> str:
     best = board.ranked[0]
     (second, lead), *rest = board.leads.items()
     further = [each for _, each in rest]
+    close = sum(each.is_close for each in further)
+    more = f" The test cannot rule out {counted(close, 'more setting')} either." if close else ""
     noun, other = board.replicate_noun, f"the runner-up ({setting_text(board, second)})"
     gap = second.loss - best.loss
     is_on_fewer = 0 < lead.pairs < max(best.n, second.n)
     if lead.finding == "tie" and not is_on_fewer:
-        return f"It ties with {other}."
+        return f"It ties with {other}.{more}"
     opening = f"It leads {other} by {_size(gap)}"
     if is_on_fewer:
         shared = f"the {counted(lead.pairs, noun)} that they share"
@@ -110,9 +112,8 @@ def _margin(board: Leaderboard) -> str:
     if lead.finding == "flat":
         return f"{opening}. No {noun} changes either score, so chance cannot be ruled out."
     corrected = f", corrected for {len(board.leads):,} comparisons" if further else ""
-    test, close = f"({lead.test}{corrected})", sum(each.is_close for each in further)
+    test = f"({lead.test}{corrected})"
     if lead.is_close:
-        more = f" Nor can the test rule out {counted(close, 'more setting')}." if close else ""
         return f"{opening}, which is within {noun} noise {test}.{more}"
     if close:
         return f"{opening}, but is within {noun} noise of {counted(close, 'setting')} further down."

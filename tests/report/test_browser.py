@@ -354,7 +354,7 @@ def test_the_marks_agree_with_the_verdict_and_an_accuracy_sorts_best_first(sweep
     for lr in range(1, 9):
         sweep.seeds([1.8, 3.0, 4.2], lr=lr, metrics={"val_accuracy": lr / 10, "epoch": 2.0})
     tab.open(sweep.boards())
-    assert "Nor can the test rule out 7 more settings." in tab.texts("#winner")[0]
+    assert "The test cannot rule out 7 more settings either." in tab.texts("#winner")[0]
     assert ["≈" in place for place in tab.column("#")] == [False] + [True] * 8
     assert "one seed of the 3" in tab.texts(".reproduces")[0]
     tab.click(f"#sort-{tab.texts('#table th').index('val_accuracy') - 1}")

@@ -169,6 +169,12 @@ def test_a_run_that_breaks_the_requirement_has_no_place_and_a_failure_is_no_drop
     assert slow.split()[0] == "0.1" and "breaks _require" in slow
 
 
+def test_a_tie_also_counts_the_others_that_are_within_noise(sweep):
+    for lr, losses in enumerate([[1, 2, 3], [3, 2, 1], [3, 1, 2.1]]):
+        sweep.seeds(losses, lr=lr)
+    assert "ties with the runner-up (lr=1). The test cannot rule out 1 more" in sweep.text()
+
+
 def test_a_lone_setting_that_breaks_the_requirement_does_not_win(sweep):
     sweep.add(0.1, lr=0.1, elapsed=7.0, require="seconds < 5")
     assert 'no setting meets _require "seconds < 5". The best has seconds 7' in sweep.text()
