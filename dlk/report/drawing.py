@@ -124,8 +124,8 @@ def _draw_series(axes: Any, series: Series, place: Callable[[Any], Any], look: i
     order = x.argsort(kind="stable")
     x, y, sd = x[order], y[order], np.array([stat.sd or 0 for stat in series.y])[order]
     is_joined = series.kind != "points" and None not in map(magnitude, series.x)
-    colour, dashes, marker = (each[look % len(each)] for each in (_COLOURS, _DASHES, _MARKERS))
-    style = {"color": colour, "marker": marker, "linestyle": dashes if is_joined else "none"}
+    colour, dashes, symbol = (each[look % len(each)] for each in (_COLOURS, _DASHES, _MARKERS))
+    style = {"color": colour, "marker": symbol, "linestyle": dashes if is_joined else "none"}
     if series.kind == "curve":
         # On a log axis, a band that reaches zero would fill all that lies below it.
         low = np.where(y > sd, y - sd, y / 4) if axes.get_yscale() == "log" else y - sd
