@@ -97,7 +97,7 @@ def test_a_run_is_not_stale_for_another_runs_module(climb):
 def test_all_runs_train_from_the_code_as_the_command_found_it(climb, monkeypatch, how, act):
     climb.at_next_step(f"Path('gear/late.py').{act}; Path('gear/stride.py').{act}")
     if how == "spawn":
-        monkeypatch.setattr("dlk.sweep.launchers.child._can_fork", lambda task: False)
+        monkeypatch.setattr("dlk.process.devices.can_fork", lambda threads: False)
     climb.lab.train(search=["seed=[0, 1]"]) if how == "inline" else climb.train(*SEEDS)
 
     assert climb.heights() == {"seed=0": 2, "seed=1": 2}

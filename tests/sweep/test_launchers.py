@@ -121,7 +121,7 @@ def test_a_new_process_trains_to_the_same_bits(sweep_on, lab, launcher, monkeypa
     lab.config["root"]["config"]["data_path"] = "table.csv"
     lab.train("save_dir=here")
     sweep_on(launcher)
-    monkeypatch.setattr("dlk.sweep.launchers.child._can_fork", lambda task: False)
+    monkeypatch.setattr("dlk.process.devices.can_fork", lambda threads: False)
     (there,) = lab.train()
     lab.assert_same_bits(there.path, next(Path("here").glob("*/run.json")).parent)
 
@@ -133,7 +133,7 @@ def test_an_object_that_cannot_travel_is_refused_in_one_line(sweep_on, lab, monk
     from dlk.errors import ConfigError
 
     sweep_on("local").count([0])
-    monkeypatch.setattr("dlk.sweep.launchers.child._can_fork", lambda task: False)
+    monkeypatch.setattr("dlk.process.devices.can_fork", lambda threads: False)
     train = Train(lab.config)
     train.lock = threading.Lock()
     with pytest.raises(ConfigError, match=r"cannot be sent to another process.*lock"):
@@ -233,5 +233,5 @@ def test_a_spawned_run_forks_its_own_workers_as_a_forked_one_does(sweep_on, lab,
     with open("counter.py", "a") as plugin:
         plugin.write("\nfrom multiprocessing import get_start_method as how\n")
         plugin.write("Counter.test = lambda self, **_: {'forks': int(how() == 'fork')}\n")
-    monkeypatch.setattr("dlk.sweep.launchers.child._can_fork", lambda task: False)
+    monkeypatch.setattr("dlk.process.devices.can_fork", lambda threads: False)
     assert [run.metrics["forks"] for run in lab.train()] == [sys.platform == "linux"]

@@ -151,7 +151,7 @@ def test_every_private_name_of_lightnings_that_dlk_uses_is_guarded():
         stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
         guarded |= {text[5:] for text in map(ast.unparse, stores) if text.startswith("self.")}
     tried_out = {"_start_profiler", "_stop_profiler", "_forward_cache", "_compiler_ctx"}
-    not_lightnings = {"_update_count", "_defaults", "_optimizer_step_pre_hooks"}
+    not_lightnings = {"_update_count", "_defaults", "_backward_hooks", "_optimizer_step_pre_hooks"}
     assert {
         name for name in used if re.match("_[a-z]", name)
     } - guarded == tried_out | not_lightnings

@@ -4,11 +4,11 @@ from pathlib import Path
 from shop.prices import PRICE
 
 import dlk
-from dlk.sweep.launchers import child
+from dlk.process import devices
 
 with open("script-ran", "a") as file:
     file.write("once")
-child._can_fork = lambda task: False  # as on macOS, or once CUDA has started
+devices.can_fork = lambda threads: False  # as on macOS, or once CUDA has started
 
 
 @dlk.register("manager", "from_main")
