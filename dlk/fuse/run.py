@@ -14,6 +14,7 @@ from dlk.process.signals import Interrupted
 from dlk.runs import output
 from dlk.runs.context import RunContext
 from dlk.runs.spec import Job
+from dlk.usercode.site import _dlk_observer as observer
 
 
 class PrunerRequest:
@@ -158,6 +159,7 @@ class RunThread:
         return answer
 
     def _live(self, function: Callable[[], None]) -> None:
+        observer.claim_thread()
         try:
             self._await_turn()
             function()

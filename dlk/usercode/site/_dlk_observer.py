@@ -163,8 +163,7 @@ class Watch:
 
     def is_waiting(self) -> bool:
         """Whether another run of its fused group is at work, each of which has a thread."""
-        at_work = _thread.get_ident()
-        return at_work != self._thread and any(w._thread == at_work for w in watches if w.journal)
+        return _thread.get_ident() != self._thread and getattr(_state, "is_one_runs", False)
 
     def note(self, kind: str, name: str, *details: str) -> None:
         row = [kind, str(_state.time), name, *details]
@@ -427,6 +426,11 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
             return
         finally:
             _state.is_busy = False
+
+
+def claim_thread() -> None:
+    """Declare that all this thread does is for one fused run, even while that has no watch."""
+    _state.is_one_runs = True
 
 
 def start(watch: Watch) -> None:
