@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,8 +21,8 @@ from dlk.sweep.launchers.base import Task
 from dlk.sweep.queue import JobQueue
 from dlk.sweep.sweep import Sweep
 
-MOST_MEMBERS = 128 if sys.platform == "linux" else 64
-"""Each keeps its lock and its log open, and macOS allows a process 256 open files."""
+MOST_MEMBERS = 64
+"""Larger groups are no faster. Each run keeps two files open, of the 256 that macOS allows."""
 MOST_BYTES = 2**30
 
 

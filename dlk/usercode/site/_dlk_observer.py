@@ -29,10 +29,11 @@ _DLK = os.path.dirname(os.path.dirname(_SITE)) + os.sep
 _STDLIB = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 _SYSTEM = "/proc /sys /dev /etc /usr /lib /lib64 /bin /sbin /run/user /run/secrets /System /Library"
 _CACHE_FOLDERS = (
-    "$DLK_CACHE $XDG_CACHE_HOME $HF_HOME/hub $HF_HOME/datasets $HF_HOME/modules $HF_HUB_CACHE "
-    "$HF_DATASETS_CACHE $TRANSFORMERS_CACHE $TORCH_HOME/hub $TORCHINDUCTOR_CACHE_DIR "
-    "$TRITON_CACHE_DIR $NUMBA_CACHE_DIR $MPLCONFIGDIR"
+    "DLK_CACHE XDG_CACHE_HOME HF_HOME/hub HF_HOME/datasets HF_HOME/modules HF_HUB_CACHE "
+    "HF_DATASETS_CACHE TRANSFORMERS_CACHE TORCH_HOME/hub TORCHINDUCTOR_CACHE_DIR "
+    "TRITON_CACHE_DIR NUMBA_CACHE_DIR MPLCONFIGDIR"
 )
+"""Each begins with the name of an environment variable."""
 CLUTTER = {"__pycache__", ".git", ".cache", ".DS_Store", ".ipynb_checkpoints"}
 _BOOKKEEPERS = (
     *("linecache.", "logging.", "tempfile.", "filelock.", "git.", "coverage.", "numba.", "triton."),
@@ -121,9 +122,10 @@ class Scope:
         """`roots` are the project's folders, beginning with the command's working directory."""
         self.home, self._roots = roots[0], tuple(os.path.join(each, "") for each in roots)
         folders = [*_SYSTEM.split(), sys.prefix, sys.base_prefix, _STDLIB[0], _DLK]
-        folders += (
-            f for f in map(os.path.expandvars, _CACHE_FOLDERS.split()) if f and "$" not in f
-        )
+        # Not by `expandvars`, whose import of `re` would cost a script more than all the rest.
+        for variable, _, below in (each.partition("/") for each in _CACHE_FOLDERS.split()):
+            if home := os.environ.get(variable):
+                folders.append(os.path.join(home, below))
         foreign = [os.path.join(os.path.abspath(each), "") for each in folders]
         foreign += [os.path.expanduser(f"~{os.sep}{each}") for each in (".", f"Library{os.sep}")]
         self._foreign = tuple(f for f in foreign if not any(r.startswith(f) for r in self._roots))
@@ -274,6 +276,8 @@ def _named(given: Any) -> Iterator[tuple[Watch, str]]:
 
 
 def _on_open(path: Any, mode: str | None, flags: int) -> None:
+    if isinstance(path, str) and path.endswith(".pyc"):  # each import opens one
+        return
     is_read = not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
     for watch, name in _named(path):
         if is_read:
