@@ -68,7 +68,7 @@ def remember(value: Any, key: str = "") -> None:
 
 def remember_environment() -> None:
     """Learn the credentials that a run may take from the environment itself, and then print."""
-    for name, text in os.environ.items():
+    for name, text in os.environ.copy().items():
         _supplied.update(each for each in _found_in(text, name) if len(each) >= _SHORTEST_ELSEWHERE)
 
 

@@ -97,7 +97,7 @@ def reaping(program: str, *arguments: str) -> Iterator[None]:
         waiter = [sys.executable, "-c", waits]
     with subprocess.Popen(
         [*waiter, sys.executable, "-P", program, *arguments],
-        env={**os.environ, MARK: _REAPER},
+        env=os.environ.copy() | {MARK: _REAPER},
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

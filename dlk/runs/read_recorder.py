@@ -68,7 +68,7 @@ class ReadRecorder(Tracker):
         observer.append(str(self._journal.file), self._known_beforehand())
         arguments = str(self._journal.file), str(self._inputs.ledger.file), self._run
         if not observer.watches:  # the runs of a fused group have one between them
-            ReadRecorder._environment = dict(os.environ)
+            ReadRecorder._environment = os.environ.copy()
             folders = [os.path.dirname(observer.__file__), os.environ.get("PYTHONPATH")]
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
             os.environ[observer.VARIABLE] = "\n".join([*arguments, *workspace.roots])

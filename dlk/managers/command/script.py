@@ -79,7 +79,7 @@ class Script:
 
     def environment(self, ours: Mapping[str, str]) -> dict[str, str]:
         """The whole environment. `ours` gives way to `env`, but leads in PYTHONPATH."""
-        found = os.environ | {"PYTHONUNBUFFERED": "1"} | dict(ours)
+        found = os.environ.copy() | {"PYTHONUNBUFFERED": "1"} | dict(ours)
         found |= {name: _variable(value) for name, value in self.env.items()}
         theirs = self.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")) or ""
         folders = [*ours["PYTHONPATH"].split(os.pathsep)[:1], *str(theirs).split(os.pathsep)]

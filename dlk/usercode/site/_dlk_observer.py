@@ -334,7 +334,7 @@ def _on_program(words: Any, folder: Any = None) -> None:
     if "python" in os.path.basename(program):  # which has a watch of its own
         return
     # In a script's own Python, any value that it was handed may be a key.
-    handed = {*os.environ.values(), *(part for each in sys.argv for part in each.split("="))}
+    handed = {*os.environ.copy().values(), *(p for each in sys.argv for p in each.split("="))}
     for word in (word for word in (*words, ".") if ":" not in word):
         path = os.path.join(folder or ".", word)
         looks_like_path = "." in os.path.basename(path) or path.count(os.sep) > 1
@@ -397,6 +397,11 @@ class _Environ(os._Environ):
         callers = (f for f, module, _ in _frames() if module != "collections.abc")
         _state.copying = _position(next(callers, sys._getframe()))
         return super().__iter__()
+
+    def copy(self) -> dict[str, str]:
+        """A copy, without the cost of telling that no single variable was asked for."""
+        data = vars(self)["_data"]
+        return {self.decodekey(key): self.decodevalue(value) for key, value in data.items()}
 
 
 _HANDLERS: dict[str, Any] = {
