@@ -78,12 +78,14 @@ def test_bad_input_leaves_the_old_output_as_it_was(run, tmp_path):
     assert sorted(tmp_path.iterdir()) == [bad, output]
 
 
+@pytest.mark.slow
 def test_a_regressor_predicts_in_the_labels_units(tmp_path):
     run = trained(tmp_path, {"_name": "regressor", "model": {"_name": "mlp"}}, "monthly_bill")
     values = pd.Series([row["prediction"] for row in dlk.Predict(run).run(CUSTOMERS)])
     assert values.mean() == pytest.approx(pd.read_csv(CUSTOMERS).monthly_bill.mean(), rel=0.1)
 
 
+@pytest.mark.slow
 def test_an_own_module_predicts_only_with_a_predict_step(tmp_path):
     plugin = tmp_path / "predict_test_modules.py"
     plugin.write_text(OWN_MODULES)

@@ -427,6 +427,7 @@ def test_planning_shows_no_banner_of_lightning(own, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("body", [LOGS, TEMPLATE], ids=["logs", "template"])
+@pytest.mark.slow
 def test_runs_stopped_at_different_steps_resume_to_the_same_bits(own, interrupt, body):
     lab = own(body)
     unbroken = lab.train("save_dir=unbroken", fuse=True)

@@ -163,6 +163,7 @@ def test_a_resumed_lightning_run_is_one_entry_with_each_validation_once(lab, kin
     assert curves["test_loss"] == pytest.approx([run.metrics["test_loss"]])
 
 
+@pytest.mark.slow
 def test_workers_share_a_new_mlflow_store(lab):
     dashboard = MLflow(lab)
     lab.task["manager"]["logger"] = dashboard.block

@@ -432,6 +432,7 @@ def test_what_two_parameters_could_explain_goes_to_the_one_that_fits_best(sweep,
     assert "like-for-like sets" not in "".join(tab.texts("#effect-charts figcaption"))
 
 
+@pytest.mark.slow
 def test_the_page_stays_light_with_ten_thousand_runs(sweep, tab):
     def run(index):
         params = {"lr": 1.001**index / 1e5, "width": index % 4}

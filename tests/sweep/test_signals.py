@@ -45,6 +45,7 @@ def assert_finishes_exactly(lab):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_saves_marks_and_starts_nothing_new(gated, signum):
     os.killpg(gated.command.pid, signum)
     read_until(gated.command, "Saving")

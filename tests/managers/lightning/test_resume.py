@@ -186,6 +186,7 @@ def each_way(cases):
 
 
 @each_way(BUILT_IN)
+@pytest.mark.slow
 def test_built_ins_resume_exactly_from_every_step(lab, monkeypatch, case, step, stop_by):
     lab.plugin(LISTENER)
     assert_resumes_exactly(lab, monkeypatch, step, stop_by, BUILT_IN[case])
