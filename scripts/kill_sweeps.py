@@ -73,7 +73,7 @@ def strike(pid: int, blow: str) -> None:
         os.killpg(pid, signal.SIGKILL)
     elif blow == "kill -9 worker":
         workers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        os.kill(int(workers[0]) if workers else pid, signal.SIGKILL)
+        os.kill(int(workers[-1]) if workers[1:] else pid, signal.SIGKILL)  # the first is a reaper
     else:
         os.kill(pid, getattr(signal, blow, signal.SIGKILL))
 
@@ -103,7 +103,7 @@ def results(save_dir: Path) -> dict[str, object]:
     import torch
 
     found: dict[str, object] = {}
-    for run in save_dir.iterdir():
+    for run in save_dir.glob("[!.]*"):
         for name in ("history.jsonl", "metrics.json"):
             found[f"{run.name}/{name}"] = (run / name).read_bytes()
         for name in ("best.ckpt", "last.ckpt"):

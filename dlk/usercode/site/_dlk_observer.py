@@ -133,7 +133,8 @@ class Scope:
     def name(self, given: str) -> str | None:
         """A path's name, which survives a move of the project; None if the path cannot matter."""
         path = os.path.abspath(given)
-        if is_installed(path) or (path + os.sep).startswith(self._foreign):
+        is_socket_folder = f"{os.sep}pymp-" in path  # each loader worker makes one
+        if is_installed(path) or is_socket_folder or (path + os.sep).startswith(self._foreign):
             return None
         if path.startswith(self._roots[0]):
             path = path[len(self._roots[0]) :]
