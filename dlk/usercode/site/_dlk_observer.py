@@ -399,11 +399,6 @@ class _Environ(os._Environ):
         _state.copying = _position(next(callers, sys._getframe()))
         return super().__iter__()
 
-    def copy(self) -> dict[str, str]:
-        """A copy, without the cost of telling that no single variable was asked for."""
-        data = vars(self)["_data"]
-        return {self.decodekey(key): self.decodevalue(value) for key, value in data.items()}
-
 
 _HANDLERS: dict[str, Any] = {
     "open": _on_open,
