@@ -76,10 +76,11 @@ def test_the_component_examples_train_together(lab):
     optimizer = hjson.loads(examples("docs/components.md", "hjson")[0])
     manager = hjson.loads(examples("docs/lightning.md", "hjson")[1])
     lab.task |= manager
+    lab.task["manager"]["logger"] = {"_name": "pytorch_lightning.loggers.CSVLogger"}
     lab.task["imodel"] |= optimizer | {"model": {"_name": "my_net"}}
     [run] = lab.train()
     assert len(lab.checkpoint(run.path)["optimizer_states"][0]["param_groups"]) == 4
-    assert run.state == "done"
+    assert list((run.path / "output").rglob("metrics.csv"))
 
 
 def test_the_subclass_example_trains_on_half_the_data(lab):
