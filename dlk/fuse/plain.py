@@ -20,6 +20,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from dlk.fuse import layout
 from dlk.managers.lightning.manager import LightningManager
 from dlk.process.signals import Interrupted
+from dlk.runs import identity
 from dlk.runs.context import Pruned, numbers
 from dlk.weights.checkpointer import Checkpointer
 
@@ -78,7 +79,7 @@ class PlainRun(layout.PlainState):
     def _set_up(self) -> None:
         arguments, self.batches = self._manager.arguments, len(self.loader)
         self.steps_per_iteration = float(self.batches)
-        epochs, steps = _limit(arguments["max_epochs"]), _limit(arguments["max_steps"])
+        epochs, steps = (identity.limit(arguments[key]) for key in ("max_epochs", "max_steps"))
         self._last_step = min(epochs * self.batches, steps)
         self.loss_total, self.latest = torch.zeros((), device=self.device), {}
         if self.device.type != "cpu":
@@ -188,7 +189,3 @@ class PlainRun(layout.PlainState):
 def _as_logged(prefix: str, metrics: Mapping[str, Any]) -> dict[str, Tensor]:
     """The metrics in single precision, to which Lightning's `log` rounds them."""
     return {f"{prefix}_{key}": torch.tensor(float(value)) for key, value in metrics.items()}
-
-
-def _limit(budget: int | None) -> float:
-    return math.inf if budget is None or budget < 0 else budget

@@ -65,6 +65,19 @@ def fault_in(parameter: str, message: str, hint: str = "") -> Diagnostic:
 
 
 @contextlib.contextmanager
+def temporarily(mapping: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """Set entries, as of `os.environ`, and put them back: this may be the caller's own process."""
+    before = {key: mapping[key] for key in values if key in mapping}
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        for key in values:
+            mapping.pop(key, None)
+        mapping.update(before)
+
+
+@contextlib.contextmanager
 def without_arguments() -> Iterator[None]:
     """Hide dlk's command line from the user's code, whose parser then gives its defaults."""
     arguments, sys.argv = sys.argv, sys.argv[:1]

@@ -7,7 +7,7 @@ import copy
 import inspect
 import json
 import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,11 @@ class FunctionManager(ReportingManager):
     def train(self) -> dict[str, float]:
         context, mark = self.context, os.urandom(16).hex()
         variables = self.variables() | {trees.MARK: mark}
-        with trees.ending_started(mark), _environment(variables), base.without_arguments():
+        with (
+            trees.ending_started(mark),
+            base.temporarily(os.environ, variables),
+            base.without_arguments(),
+        ):
             function = base.import_trainer("function", self.function)
             # A generator is let go on to its next report, as it may be in the midst of saving.
             grace = base.GRACE_SECONDS * inspect.isgeneratorfunction(inspect.unwrap(function))
@@ -132,16 +136,3 @@ def _argument_faults(path: str, args: Mapping[str, Any]) -> list[Diagnostic]:
             hint = "Each entry of args is passed as a keyword."
             faults.append(fault_in("args", f'"{path}" needs "{name}".', hint))
     return faults
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set variables, and put them back afterwards, as this may be the caller's own process."""
-    before = {key: os.environ[key] for key in variables if key in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for key in variables:
-            os.environ.pop(key, None)
-        os.environ.update(before)

@@ -6,12 +6,12 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dlk.managers.base import TrainerFailed
-from dlk.runs.context import RunContext, numbers
+from dlk.runs.context import RunContext, flattened, numbers
 from dlk.runs.folder import Row
 from dlk.runs.scoring import POSITIONS, Notes
 
@@ -188,18 +188,9 @@ def _was_read(file: Path) -> bool:
     return False
 
 
-def flattened(metrics: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value by its name, where {"eval": {"loss": 1}} is "eval/loss"."""
-    for key, value in metrics.items():
-        if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def numbers_in(metrics: Mapping[Any, Any], context: RunContext, where: str) -> dict[str, float]:
     """The single numbers in a trainer's own result. The monitor has to be one."""
-    flat, monitor = dict(flattened(metrics)), context.record.monitor
+    flat, monitor = dict(flattened(metrics, "/")), context.record.monitor
     found = numbers(flat)
     others = [key for key in flat if key not in found]
     if monitor in others:
@@ -218,7 +209,7 @@ def not_a_number(where: str, monitor: str, value: Any) -> TrainerFailed:
 
 def json_report(found: Any, monitor: str, where: str) -> dict[str, float]:
     """The numbers in a JSON object that was read with its integers as floats."""
-    flat = dict(flattened(found)) if isinstance(found, dict) else {}
+    flat = dict(flattened(found, "/")) if isinstance(found, dict) else {}
     if isinstance(flat.get(monitor), list):
         raise not_a_number(where, monitor, flat[monitor])
     return {key: value for key, value in flat.items() if isinstance(value, float)}
@@ -234,7 +225,7 @@ def read_metrics(file: Path, context: RunContext) -> dict[str, float]:
         raise TrainerFailed(f"{file} is not JSON in UTF-8: {error}. {EXAMPLE}") from None
     if not isinstance(found, dict):
         raise TrainerFailed(f"{file} holds no JSON object. {EXAMPLE}")
-    flat = {key: math.nan if value is None else value for key, value in flattened(found)}
+    flat = {key: math.nan if value is None else value for key, value in flattened(found, "/")}
     return numbers_in(
         {k: str(v) if type(v) is bool else v for k, v in flat.items()}, context, str(file)
     )

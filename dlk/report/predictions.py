@@ -5,12 +5,13 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 from dlk.errors import ConfigError
 from dlk.files import to_json
 from dlk.report.export import csv_cell
+from dlk.runs.context import flattened
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -51,7 +52,7 @@ def _columns(rows: Rows) -> dict[str, list[Any]]:
     """`prediction`, and a column for each other value: `scores.left`, `scores.stayed`."""
     columns: dict[str, list[Any]] = {"prediction": []}
     for count, row in enumerate(rows):
-        cells = dict(_flat({k: v for k, v in row.items() if k != "prediction"}))
+        cells = dict(flattened({k: v for k, v in row.items() if k != "prediction"}, "."))
         cells["prediction"] = row.get("prediction")
         for name in cells:
             if name not in columns:
@@ -59,14 +60,6 @@ def _columns(rows: Rows) -> dict[str, list[Any]]:
         for name, column in columns.items():
             column.append(cells.get(name))
     return columns
-
-
-def _flat(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in row.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _cell(value: Any) -> Any:

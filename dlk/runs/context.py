@@ -278,3 +278,12 @@ def numbers(metrics: Mapping[Any, Any]) -> dict[str, float]:
             with contextlib.suppress(TypeError, ValueError, RuntimeError):
                 found[str(key)] = float(value)
     return found
+
+
+def flattened(nested: Mapping[Any, Any], mark: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value by its name. With the mark "/", {"eval": {"loss": 1}} has "eval/loss"."""
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, mark, f"{prefix}{key}{mark}")
+        else:
+            yield f"{prefix}{key}", value

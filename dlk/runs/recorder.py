@@ -66,7 +66,7 @@ def begin(job: Job, *, fused: bool = False) -> RunContext:
     remember(job.spec.root)  # this may be another process than the one that read the study
     remember_environment()
     folder, stored = job.folder, job.folder.read_record()
-    record = job.new_record(host=socket.gethostname(), started=_now(), fused=fused)
+    record = job.new_record(host=socket.gethostname(), started=timestamp(), fused=fused)
     goes_on = has_progress(job)
     if stored:
         record.started, record.elapsed = stored.started, stored.elapsed
@@ -198,7 +198,7 @@ def reserve(job: Job, state: State) -> None:
     with contextlib.suppress(Locked, OSError), job.folder.locked():
         record = job.folder.read_record()
         if record is None:
-            record = job.new_record(state=state, started=_now())
+            record = job.new_record(state=state, started=timestamp())
             job.write_config(job.spec.root, record)
         write(job.folder, dataclasses.replace(record, trial=job.trial))
 
@@ -234,7 +234,7 @@ def clean(folder: RunFolder, judged: Record, places: Sequence[Path], *, is_own: 
         if not (record and record.state in FINISHED and record.attempts == judged.attempts):
             return False
         if is_own:
-            write(folder, dataclasses.replace(record, cleaned=_now()))
+            write(folder, dataclasses.replace(record, cleaned=timestamp()))
         for place in places:
             (shutil.rmtree if place.is_dir() and not place.is_symlink() else Path.unlink)(place)
         if folder.start_file in places and (shared := folder.shared_start(record)).exists():
@@ -260,5 +260,5 @@ def abandon(job: Job, cause: str) -> Record | None:
         return record
 
 
-def _now() -> str:
+def timestamp() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

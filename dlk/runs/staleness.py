@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,7 +51,7 @@ class Staleness:
     def accept(self, finding: Finding, also: Sequence[str] = ()) -> None:
         """Make the record, in memory, that of a result of today's files."""
         spec, record = finding.job.spec, finding.record
-        time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        time = recorder.timestamp()
         record.accepted.append({"time": time, "changed": [*also, *finding.reasons(trains=True)]})
         for kind, today in self._today(spec, record, is_ours=False).items():
             record.reads[kind] |= today

@@ -14,6 +14,7 @@ from typing import Any
 from dlk.managers import base
 from dlk.managers.command import flags
 from dlk.managers.command.flags import Style
+from dlk.registry.placeholders import replaced
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*|uv|pixi")
 _SHELL = re.compile(r"(ba|z|da)?sh")
@@ -72,7 +73,7 @@ class Script:
         command = [str(base.filled_in(word, seed, output)) for word in self.command]
         args, cwd, env = (base.filled_in(v, seed, output) for v in (self.args, self.cwd, self.env))
         if cwd:
-            command, args = _anchored_words(command), _anchored(args)
+            command, args = _anchored_words(command), replaced(args, _anchored)
         return replace(
             self, command=command, args=args, cwd=cwd and os.path.expanduser(cwd), env=env
         )
@@ -104,15 +105,10 @@ def _anchored_words(words: Sequence[str]) -> list[str]:
     return found
 
 
-def _anchored(value: Any) -> Any:
-    """A value with each path of a file, or of a folder if it has a slash, made absolute."""
-    if isinstance(value, dict):
-        return {key: _anchored(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [*map(_anchored, value)]
-    exists = os.path.exists if os.sep in str(value) else os.path.isfile
-    is_path = isinstance(value, str) and exists(value)
-    return os.path.join(os.getcwd(), value) if is_path else value
+def _anchored(text: str) -> str:
+    """The text made absolute, if it is the path of a file, or of a folder and has a slash."""
+    exists = os.path.exists if os.sep in text else os.path.isfile
+    return os.path.join(os.getcwd(), text) if exists(text) else text
 
 
 def _start_of(file: str, size: int) -> bytes:

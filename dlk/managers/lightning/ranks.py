@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
+from dlk.managers.base import temporarily
 from dlk.process import devices, signals
 from dlk.process.isolation import how_it_ended
 from dlk.usercode import snapshot as snapshots
@@ -63,25 +64,13 @@ def _group(options: Mapping[str, Any], **place: Any) -> Iterator[None]:
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     variables = {"LOCAL_RANK": str(place["rank"]), "WORLD_SIZE": str(place["world_size"])}
-    with _setting(os.environ, variables):  # as Lightning's own launchers do
+    with temporarily(os.environ, variables):  # as Lightning's own launchers do
         try:
             dist.init_process_group(**options, **place)
             yield
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
-
-
-@contextlib.contextmanager
-def _setting(mapping: Any, values: Mapping[str, Any]) -> Iterator[None]:
-    before = {key: mapping[key] for key in values if key in mapping}
-    mapping.update(values)
-    try:
-        yield
-    finally:
-        for key in values:
-            mapping.pop(key, None)
-        mapping.update(before)
 
 
 _has_sharded = False
@@ -117,7 +106,7 @@ def run_ranks(
         ]
         try:
             # A new Python would run the user's script again, guarded or not.
-            with _setting(sys.modules, {} if forks else {"__main__": ModuleType("__main__")}):
+            with temporarily(sys.modules, {} if forks else {"__main__": ModuleType("__main__")}):
                 for process in others:
                     process.start()
             with _watching(others) if "nccl" in options["backend"] else contextlib.nullcontext():
